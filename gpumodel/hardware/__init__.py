@@ -1,0 +1,1 @@
+"""What you have: a GPU, a host, a cluster and its links."""

@@ -1,0 +1,1 @@
+"""What it costs: the roofline, collectives, the schedule of a step, memory and ranges."""

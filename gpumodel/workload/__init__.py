@@ -1,0 +1,1 @@
+"""What you run: a model, its operators, and training or inference settings."""
