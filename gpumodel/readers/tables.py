@@ -1,0 +1,209 @@
+"""Tables as people save them (CSV, TSV, xlsx, a DataFrame), and CSV that is safe to open in a spreadsheet."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from types import MappingProxyType
+from typing import Any
+
+import pandas as pd
+
+from gpumodel.errors import InputError, shown
+from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
+from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
+from gpumodel.readers.headers import Headers
+from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
+
+_SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean"}
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table's data rows. `given`, `rows`, `row_numbers` and `errors` each have one entry a row, in order."""
+
+    given: pd.DataFrame  # every cell as it was given
+    names: dict[str, str]  # header in `given` -> the known column that it names
+    rows: list[dict[str, Value]]  # known column -> value, without empty cells; not to be used if the row has an error
+    row_numbers: list[int]  # lines of a text file, rows of a sheet; a DataFrame's count from 1
+    errors: list[str]  # '' or why the row cannot be used
+    warnings: list[str]
+
+
+def read_table(
+    source: FilePath | bytes | pd.DataFrame,
+    columns: Mapping[str, type],
+    *,
+    name: str | None = None,
+    aliases: Mapping[str, str] = MappingProxyType({}),
+) -> Table:
+    """Read a path, a file's bytes or a DataFrame.
+
+    `columns` gives each known column's type: int, float, bool or str. `aliases` maps other headers to known columns.
+    Only numbers are converted; any other cell is passed on as text, for the model to take or refuse.
+    """
+    name = label(name or (source if isinstance(source, str | os.PathLike) else "The table"))
+    headers = Headers(columns, aliases)
+    grid = _grid(source, name, headers)
+    body = [row for row in grid.rows if not _repeats_header(row[1], grid.header)]
+    if not body:
+        raise InputError(f"{name}: a header but no rows. Add a row under it.")
+    check_shape(name, rows=len(body), columns=max(len(grid.header), *(len(cells) for _, cells in body)))
+    numbers = [number for number, _ in body]
+    padded = zip_longest(grid.header, *(cells for _, cells in body), fillvalue="" if grid.separator else None)
+    by_place = {at: column for at, column in enumerate(padded) if any(map(text_of, column))}
+    titles = _titles({at: column[0] for at, column in by_place.items()})
+    cells = {at: column[1:] for at, column in by_place.items()}
+    known = {at: found for at, column in by_place.items() if (found := headers.name(column[0]))}
+
+    errors = _ragged(grid, [len(row) for _, row in body], numbers, max(known), titles)
+    _mark_summaries(next(iter(cells.values())), numbers, errors)
+    sound = {at: _blank(cells[at], errors) for at in known}  # shifted cells are no evidence of a decimal mark
+    values = read_cells(sound, {at: columns[known[at]] for at in known}, grid.separator)
+    merged: dict[str, list[Any]] = {}
+    for at, column in values.items():
+        merged[known[at]] = _merge(merged[known[at]], column, known[at]) if known[at] in merged else column
+        _move_unclear(merged[known[at]], titles[at], numbers, errors)
+    return Table(
+        given=pd.DataFrame({titles[at]: pd.Series(column, dtype=object) for at, column in cells.items()}),
+        names={titles[at]: known[at] for at in known},
+        rows=[
+            {key: value for key, value in zip(merged, row, strict=True) if value != ""}
+            for row in zip(*merged.values(), strict=True)
+        ],
+        row_numbers=numbers,
+        errors=errors,
+        warnings=grid.warnings + headers.warnings([text_of(header) for header in grid.header]),
+    )
+
+
+def _grid(source: object, name: str, headers: Headers) -> Grid:
+    if isinstance(source, pd.DataFrame):
+        return _frame_grid(source, name, headers)
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputError(f"{name}: cannot read a {type(source).__name__}. Give a file's path or a DataFrame.")
+    data = read_bytes(source) if isinstance(source, str | os.PathLike) else bytes(source)
+    check_size(len(data), MAX_FILE_BYTES, name)
+    if data.startswith(b"PK\x03\x04"):
+        from gpumodel.readers.workbooks import workbook_grid  # openpyxl is slow to import
+
+        return workbook_grid(data, name, headers)
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise InputError(f"{name}: an old .xls workbook, or one with a password. Save it as plain xlsx or CSV.")
+    return text_grid(decode(data, name), name, headers)
+
+
+def _frame_grid(frame: pd.DataFrame, name: str, headers: Headers) -> Grid:
+    check_shape(name, rows=len(frame), columns=len(frame.columns))
+    if any(frame.index.names):  # a named index holds data
+        frame = frame.reset_index(allow_duplicates=True)
+    if not headers.count(list(frame.columns)):
+        raise no_header(name, headers)
+    rows = enumerate(zip(*(_objects(column) for _, column in frame.items()), strict=True), 1)
+    return Grid(list(frame.columns), [row for row in rows if any(map(text_of, row[1]))])
+
+
+def _objects(column: pd.Series[Any]) -> list[Any]:
+    """A column as Python objects, with None for every kind of missing value."""
+    objects = column.to_numpy(dtype=object, copy=True)
+    objects[column.isna().to_numpy()] = None
+    return list(objects)
+
+
+def _repeats_header(cells: Sequence[object], header: Sequence[object]) -> bool:
+    """Files that were joined end to end have the header again."""
+    return all(text_of(cell) == text_of(title) for cell, title in zip_longest(cells, header))
+
+
+def _titles(header: Mapping[int, object]) -> dict[int, str]:
+    """Each column's header as given, made up where there is none and numbered where it repeats."""
+    titles: dict[int, str] = {}
+    for at, cell in header.items():
+        title = first = str(cell) if text_of(cell) else f"column {at + 1}"
+        copy = 1
+        while title in titles.values():
+            copy += 1
+            title = f"{first} ({copy})"
+        titles[at] = title
+    return titles
+
+
+def _ragged(grid: Grid, lengths: list[int], numbers: list[int], last_known: int, titles: dict[int, str]) -> list[str]:
+    """An error for each line of text whose cells may have slipped into other columns; '' for the rest."""
+    errors = [""] * len(lengths)
+    if not grid.separator:
+        return errors
+    width = len(grid.header)
+    spilled = {number for number, cells in grid.rows if len(cells) > width and any(map(text_of, cells[width:]))}
+    longest = max(width, Counter(lengths).most_common(1)[0][0])  # most lines may end in a separator
+    for row, (length, number) in enumerate(zip(lengths, numbers, strict=True)):
+        if length <= last_known:
+            where = f"Row {number} ends before column {shown(titles[last_known].strip())}"
+            errors[row] = f"{where}: it has {length} of {width} cells. Add a {grid.separator!r} for each empty cell."
+        elif length > longest or number in spilled:
+            remedy = f"Remove the extra ones, or put quotes around a cell that holds a {grid.separator!r}."
+            errors[row] = f"Row {number} has {length} cells, but the header has {width} columns. {remedy}"
+    return errors
+
+
+def _mark_summaries(first_column: Sequence[object], numbers: list[int], errors: list[str]) -> None:
+    """A spreadsheet's row of totals would otherwise pass for one more run."""
+    for row, cell in enumerate(first_column):
+        if isinstance(cell, str) and cell.strip(" :").lower() in _SUMMARIES:
+            errors[row] = f"Row {numbers[row]} starts with {shown(cell)}, so it sums up other rows. Remove it."
+
+
+def _blank(cells: Sequence[object], errors: list[str]) -> Sequence[object]:
+    return [None if error else cell for cell, error in zip(cells, errors, strict=True)] if any(errors) else cells
+
+
+def _merge(first: list[Any], second: list[Any], name: str) -> list[Any]:
+    """Two columns for one setting: whichever is filled in, if they do not disagree."""
+
+    def one(a: Any, b: Any) -> Any:
+        if a == "" or isinstance(b, Unclear):
+            return b
+        if b == "" or str(a).casefold() == str(b).casefold():
+            return a
+        return Unclear(f"{shown(b)} here, but an earlier column gives {name} as {shown(a)}. Keep one of them.")
+
+    return list(map(one, first, second))
+
+
+def _move_unclear(column: list[Any], title: str, numbers: list[int], errors: list[str]) -> None:
+    """Empty a column's unclear cells, and say why in `errors`."""
+    if Unclear in set(map(type, column)):
+        for row, cell in enumerate(column):
+            if isinstance(cell, Unclear):
+                errors[row] = errors[row] or f"Row {numbers[row]}, column {shown(title.strip())}: {cell.reason}"
+                column[row] = ""
+
+
+def write_csv(frame: pd.DataFrame) -> str:
+    """CSV text in which missing values are empty and nothing runs as a formula when a spreadsheet opens it."""
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    writer.writerow(_inert(str(title)) for title in frame.columns)
+    writer.writerows(zip(*(_output_cells(column) for _, column in frame.items()), strict=True))
+    return out.getvalue()
+
+
+def _output_cells(column: pd.Series[Any]) -> list[Any]:
+    cells = _objects(column)
+    if pd.api.types.is_numeric_dtype(column):
+        return cells
+    texts = ["" if cell is None else str(cell) for cell in cells]
+    safe = {text: _inert(text) for text in set(texts)}
+    return [safe[text] for text in texts]
+
+
+def _inert(text: str) -> str:
+    """A leading apostrophe makes a spreadsheet show a cell as text. A signed number needs none."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    runs = text.startswith("\t") or text.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + text if runs and not readings(text.strip(" ")) else text

@@ -1,0 +1,187 @@
+"""Users' files as bytes, text and JSON, whatever saved them; and writing a file without ever leaving half of it."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from gpumodel.errors import InputError, shown
+
+FilePath = str | os.PathLike[str]
+
+MAX_FILE_BYTES = 100_000_000
+MAX_JSON_BYTES = 10_000_000
+MAX_JSON_DEPTH = 32
+MAX_DIGITS = 40
+
+_MARKS = (  # UTF-32 first: its little-endian mark starts like that of UTF-16
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # not tabs, newlines, or what a terminal log holds
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1b|[\u241b\ufffd])?\[[0-9;]{1,20}m")
+
+
+def label(name: object) -> str:
+    """A file's name as a message starts with it: on one line, and with its end kept if it is long."""
+    text = "".join(char if char.isprintable() else "?" for char in str(name)[-201:])
+    return text if len(text) <= 200 else "..." + text[-197:]
+
+
+def check_size(size: int, limit: int, name: str) -> None:
+    if size > limit:
+        raise InputError(f"{label(name)}: larger than the limit of {limit / 1e6:g} MB. Give a smaller file.")
+
+
+def _encodings(data: bytes) -> list[str]:
+    """The encodings to try, in order."""
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return [encoding]
+    head = data[:4096]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) / 4:  # in UTF-16, every other byte of Latin text is zero
+        return ["utf-16-le" if odd > even else "utf-16-be"]
+    return ["utf-8", "cp1252"]
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, without byte-order marks and with \\n newlines."""
+    check_size(len(data), MAX_FILE_BYTES, name)
+    for encoding in _encodings(data):
+        try:
+            text = data.decode(encoding).replace("\ufeff", "").rstrip("\x00\x1a")
+        except UnicodeDecodeError:
+            continue
+        if "\x00" not in text and len(_CONTROL.findall(text[:4096])) <= min(len(text), 4096) / 50:
+            return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    raise InputError(f"{label(name)}: not a text file, or a damaged one. Save it as UTF-8 text.")
+
+
+def terminal_lines(text: str) -> list[str]:
+    """The lines of a program's output, without colour codes (also those whose escape character a paste has lost)."""
+    check_size(len(text), MAX_FILE_BYTES, "The text")
+    return _COLOUR.sub("", text.replace("\ufeff", "")).splitlines()
+
+
+def read_bytes(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
+    """A file's content. One above `limit` bytes is refused unread."""
+    name = label(path)
+    try:
+        file = Path(path).expanduser()
+        if file.is_dir():
+            raise InputError(f"{name or shown(name)}: a folder, not a file. Name a file in it.")
+        check_size(file.stat().st_size, limit, name)
+        with file.open("rb") as stream:
+            data = stream.read(limit + 1)  # a pipe states no size
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{name}: no such file. Check the name and the folder.") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name}: cannot be read ({_reason(error)}). Check the name and its permissions.") from None
+    check_size(len(data), limit, name)
+    return data
+
+
+def read_text(path: FilePath) -> str:
+    return decode(read_bytes(path), str(path))
+
+
+def read_json(path: FilePath) -> dict[str, Any]:
+    return parse_json(decode(read_bytes(path, MAX_JSON_BYTES), str(path)), str(path))
+
+
+def parse_json(text: str, name: str) -> dict[str, Any]:
+    """A JSON object whose numbers are all finite and whose keys have one value each."""
+    check_size(len(text), MAX_JSON_BYTES, name)
+    name = label(name)
+    too_deep = InputError(f"{name}: nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file.")
+    try:
+        value = json.loads(
+            text.lstrip("\ufeff"),
+            parse_int=lambda digits: int(_finite(digits)),
+            parse_float=lambda digits: float(_finite(digits)),
+            parse_constant=_finite,
+            object_pairs_hook=_object,
+        )
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{name}: not valid JSON at {where} ({error.msg}). Correct it there.") from None
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(value, dict):
+        raise InputError(f'{name}: not a JSON object. It must look like {{"name": value, ...}}.')
+    if _depth(value) > MAX_JSON_DEPTH:
+        raise too_deep
+    return value
+
+
+def _finite(digits: str) -> str:
+    if len(digits) > MAX_DIGITS or not math.isfinite(float(digits)):
+        raise InputError(f"{shown(digits)} is not a finite number of at most {MAX_DIGITS} digits. Replace it.")
+    return digits
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result and result[key] != value:
+            raise InputError(f"the key {shown(key)} is given twice, with different values. Keep one.")
+        result[key] = value
+    return result
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
+        depth += 1
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return depth
+
+
+def write_atomic(path: FilePath, text: str) -> None:
+    """Write UTF-8 text. Whatever goes wrong, the file holds either all of its old content or all of the new."""
+    data = text.encode("utf-8", errors="backslashreplace")
+    try:
+        file = Path(path).expanduser()
+        if file.exists() and not file.is_file():  # a device or a pipe cannot be replaced; a folder fails here
+            file.write_bytes(data)
+        else:
+            _replace(file.resolve(), data)
+    except (OSError, ValueError, RuntimeError) as error:
+        remedy = "Name a file in a folder that exists and that you may write to."
+        raise InputError(f"{label(path)}: cannot be written ({_reason(error)}). {remedy}") from None
+
+
+def _replace(file: Path, data: bytes) -> None:
+    if file.exists() and not os.access(file, os.W_OK):
+        raise PermissionError(errno.EACCES, "the file is read-only")
+    draft = file.with_name(f".gpumodel-{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if file.exists():
+                shutil.copymode(file, draft)
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _reason(error: Exception) -> str:
+    return label(getattr(error, "strerror", None) or error)
