@@ -1,0 +1,59 @@
+"""The examples in the README and docs/ run, and their links lead somewhere.
+
+A page's ```python blocks and the `$ gpumodel ...` lines of its ```console blocks run in order, in one empty folder.
+"""
+
+import re
+import shlex
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def commands(block):
+    """The arguments of each gpumodel command in a console block, and the file that its output is sent to."""
+    for line in re.findall(r"^\$ gpumodel\b(.*)", block.replace("\\\n", " "), re.MULTILINE):
+        words = shlex.split(line, comments=True)
+        yield (words[:-2], words[-1]) if words[-2:-1] == [">"] else (words, None)
+
+
+def run(arguments, output_file):
+    if arguments[:1] in (["lab"], ["app"]):  # servers do not return: check their flags only
+        arguments = [*arguments, "--help"]
+    program = Path(sysconfig.get_path("scripts"), "gpumodel")
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, f"gpumodel {shlex.join(arguments)}\n{done.stdout}{done.stderr}"
+    if output_file:
+        Path(output_file).write_text(done.stdout, encoding="utf-8")
+
+
+@each_page
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        language, source = block.groups()
+        if language == "python":
+            blank_lines = "\n" * text.count("\n", 0, block.start(2))  # so that a traceback names the page's own line
+            exec(compile(blank_lines + source, str(page), "exec"), names)
+        elif language == "console":
+            for arguments, output_file in commands(source):
+                run(arguments, output_file)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_commands_are_read_from_a_console_block():
+    block = '$ gpumodel estimate --gpu "RTX 4090" \\\n  --json > a.json  # why\nprinted text\n$ ls\n$ gpumodel gpus\n'
+    assert list(commands(block)) == [(["estimate", "--gpu", "RTX 4090", "--json"], "a.json"), (["gpus"], None)]
