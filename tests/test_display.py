@@ -1,0 +1,177 @@
+"""Figures, their static pictures and the live views, without a browser."""
+
+import base64
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpumodel.errors import InputError
+from gpumodel.views import static
+from gpumodel.views.display import WIDGET_MIME, Text, View, choice, live, slider
+from gpumodel.views.plot import Plot
+from gpumodel.views.theme import BLUE, ORANGE, faint, figure, themed
+
+
+def elements(source, name, **attributes):
+    """The numeric attributes and the text of the picture's matching elements."""
+    return [
+        {key: float(value) for key, value in element.items() if re.fullmatch(r"-?[\d.]+", value)}
+        | {"text": element.text}
+        for element in ElementTree.fromstring(static.svg(source)).iter("{http://www.w3.org/2000/svg}" + name)
+        if attributes.items() <= element.attrib.items()
+    ]
+
+
+def texts(source):
+    return [element["text"] for element in elements(source, "text")]
+
+
+def dots(x, y, **layout):
+    return figure([{"x": x, "y": y, "mode": "markers"}], **layout)
+
+
+def bar(color, **trace):
+    return {"type": "bar", "marker": {"color": color}, **trace}
+
+
+def test_arrays_and_gaps_become_json():
+    trace = {"x": pd.Series(["a", None]), "y": np.array([1.5, np.inf]), "text": (np.int64(2), np.nan, pd.NA)}
+    assert json.loads(json.dumps(themed(figure([trace]))["data"], allow_nan=False)) == [
+        {"type": "scatter", "x": ["a", None], "y": [1.5, None], "text": [2, None, None]}
+    ]
+
+
+def test_a_plotly_figure_and_its_dict_give_one_picture():
+    source = figure([bar(BLUE, x=["a", "b"], y=np.array([1.0, 2.0]))], title="Bars", y="Time (s)")
+    assert static.svg(go.Figure(source)) == static.svg(source)
+
+
+def test_faint_keeps_the_colour():
+    assert faint("#ff8000", 0.5) == "rgba(255,128,0,0.5)"
+
+
+@pytest.mark.parametrize(("log", "ratio"), [(True, 1), (False, 10)])
+def test_points_are_spaced_as_the_axis_says(log, ratio):
+    a, b, c = elements(dots([1, 10, 100], [1, 2, 3], log_x=log), "circle")
+    assert (c["cx"] - b["cx"]) / (b["cx"] - a["cx"]) == pytest.approx(ratio, rel=0.01)
+    assert a["cy"] > b["cy"] > c["cy"]
+
+
+def test_a_tick_stands_under_its_value():
+    source = dots([3, 100, 20_000], [-1, -2, -3], log_x=True)
+    ticks = {element["text"]: element["x"] for element in elements(source, "text")}
+    assert ticks["100"] == elements(source, "circle")[1]["cx"]
+    assert "10k" in ticks
+
+
+def test_stacked_bars_meet_and_keep_their_proportions():
+    bars = [bar(BLUE, x=[1], y=["step"], orientation="h"), bar(ORANGE, x=[3], y=["step"], orientation="h")]
+    (first,), (second,) = (elements(figure(bars, barmode="stack"), "rect", fill=color) for color in (BLUE, ORANGE))
+    assert second["x"] == pytest.approx(first["x"] + first["width"], abs=0.2)
+    assert second["width"] == pytest.approx(3 * first["width"], abs=0.5)
+
+
+def test_grouped_bars_stand_side_by_side():
+    source = figure([bar(BLUE, x=["a"], y=[1]), bar(ORANGE, x=["a"], y=[2])])
+    (first,), (second,) = (elements(source, "rect", fill=color) for color in (BLUE, ORANGE))
+    assert second["x"] == pytest.approx(first["x"] + first["width"], abs=0.2)
+    assert second["height"] == pytest.approx(2 * first["height"], abs=0.3)
+
+
+def test_a_bar_starts_at_its_base():
+    source = figure([bar(BLUE, x=[1, 1], base=[0, 2], y=["GPU", "GPU"], orientation="h")], barmode="overlay")
+    first, second = elements(source, "rect", fill=BLUE)
+    assert second["x"] - first["x"] == pytest.approx(2 * first["width"], abs=0.3)
+
+
+def test_a_heatmap_merges_equal_neighbours():
+    cells = {"type": "heatmap", "z": [[0, 0, 1, None]], "colorscale": [[0, "#000000"], [1, "#ff0000"]]}
+    (black,), (red,) = (elements(figure([cells]), "rect", fill=f"rgb({level}, 0, 0)") for level in (0, 255))
+    assert black["width"] == pytest.approx(2 * red["width"], abs=0.3)
+
+
+def test_titles_and_the_legend_are_drawn_and_stay_text():
+    lines = [{"y": [1, 2], "name": "&lt;script&gt; & co"}, {"y": [2, 1], "name": "hidden", "showlegend": False}]
+    found = texts(figure(lines, title="<b>Speed</b>", x="Batch", y="Tokens/s"))
+    assert {"Speed", "Batch", "Tokens/s", "<script> & co"} <= set(found)
+    assert "hidden" not in found
+
+
+def test_the_picture_names_what_it_leaves_out():
+    assert "Not shown here: pie" in texts(figure([{"type": "pie", "values": [1, 2]}]))
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    values=st.lists(st.floats(width=32) | st.none(), max_size=4),
+    trace=st.sampled_from([{"type": "bar"}, {"mode": "lines+markers", "fill": "tozeroy"}]),
+    log=st.booleans(),
+)
+def test_any_numbers_give_a_valid_picture(values, trace, log):
+    picture = static.svg(figure([{"x": values, "y": values[::-1], **trace}], log_x=log, log_y=log))
+    assert ElementTree.fromstring(picture).tag.endswith("svg")
+    assert not re.search("nan|inf", picture)
+
+
+def test_a_view_is_the_same_every_time_but_for_its_widget():
+    source = dots([1, 2], [3, 4], title="Two dots")
+    first, second = (View(Plot(source), "<b>A &amp; B</b>", source)._repr_mimebundle_() for _ in range(2))
+    assert first.pop(WIDGET_MIME) != second.pop(WIDGET_MIME)
+    assert first == second
+    assert first["text/plain"] == "A & B\nFigure: Two dots"
+    assert base64.b64decode(re.search('base64,(.*?)"', first["text/html"])[1]).decode() == static.svg(source)
+
+
+def test_text_is_stored_as_written():
+    assert Text("**2.5** s")._repr_markdown_() == repr(Text("**2.5** s")) == "**2.5** s"
+
+
+def test_a_replaced_plot_reads_as_the_new_figure():
+    plot = Plot(dots([1], [2], annotations=[{"text": "old"}]))
+    assert plot.layout.annotations[0].text == "old"
+    plot.replace(figure([bar(BLUE, y=[5]), {"y": [6]}], title="New", annotations=[{"text": "a"}, {"text": "b"}]))
+    assert [(trace.type, list(trace.y)) for trace in plot.data] == [("bar", [5]), ("scatter", [6])]
+    assert [plot.layout.title.text, *(note.text for note in plot.layout.annotations)] == ["New", "a", "b"]
+
+
+def test_a_plot_sends_one_small_message_and_only_what_changed(monkeypatch):
+    plot, sent = Plot(dots([1], [2])), []
+    assert len(json.dumps(plot.get_state())) < 20_000  # plotly's own code is nearly 5 MB
+    monkeypatch.setattr(plot, "_send", lambda message, buffers=None: sent.append(set(message["state"])))
+    for source in (dots([1], [2]), dots([1], [3]), dots([1], [4], title="New")):
+        plot.replace(source)
+    assert sent == [{"_widget_data"}, {"_widget_data", "_widget_layout"}]
+
+
+def squares(n, kind):
+    if kind == "<bad>":
+        raise InputError(f"kind {kind} is unknown.")
+    return f"{n} squared is {n * n}.", dots([n], [n * n])
+
+
+def test_live_updates_in_place_and_survives_a_refusal():
+    view = live(squares, n=slider("Side", range(1, 9), 3), kind=choice("Kind", ["good", "<bad>"]))
+    (plot,) = view.plots
+    assert "3 squared is 9." in view.sentence.value
+    assert repr(view).startswith("Side: 3; Kind: good.")
+    view.controls["kind"].value = "<bad>"
+    assert "kind &lt;bad&gt; is unknown." in view.sentence.value
+    view.controls["n"].value = 5
+    view.controls["kind"].value = "good"
+    assert "5 squared is 25." in view.sentence.value
+    assert view.plots[0] is plot
+    assert list(plot.data[0].y) == [25]
+
+
+def test_live_can_start_refused():
+    view = live(squares, n=slider("Side", {"two": 2}), kind=choice("Kind", ["<bad>", "good"]))
+    assert "unknown" in view.sentence.value
+    view.controls["kind"].value = "good"
+    assert list(view.plots[0].data[0].y) == [4]

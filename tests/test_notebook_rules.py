@@ -1,0 +1,64 @@
+"""Stored notebooks are small, complete and the same on every machine. `make notebooks` stores them so."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from gpumodel.views.display import WIDGET_MIME
+
+NOTEBOOKS = sorted((Path(__file__).resolve().parents[1] / "notebooks").glob("*.ipynb"))
+
+
+@pytest.fixture(params=NOTEBOOKS, ids=lambda path: path.stem)
+def path(request):
+    return request.param
+
+
+@pytest.fixture
+def notebook(path):
+    return nbformat.read(path, as_version=4)
+
+
+@pytest.fixture
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def test_it_is_valid_and_under_300_kb(path, notebook):
+    nbformat.validate(notebook)
+    assert path.stat().st_size < 300_000
+
+
+def test_code_cells_are_under_25_lines(code_cells):
+    assert [cell.id for cell in code_cells if len(cell.source.splitlines()) >= 25] == []
+
+
+def test_it_was_run_from_top_to_bottom(code_cells):
+    assert [cell.execution_count for cell in code_cells] == list(range(1, len(code_cells) + 1))
+    assert not code_cells or any(cell.outputs for cell in code_cells)
+
+
+def test_no_error_or_warning_is_stored(code_cells):
+    stored = [(cell.id, output.get("name", output.output_type)) for cell in code_cells for output in cell.outputs]
+    assert [found for found in stored if found[1] in ("error", "stderr")] == []
+
+
+def test_no_widget_is_stored(path, notebook):
+    assert "widgets" not in notebook.metadata
+    assert WIDGET_MIME not in path.read_text(encoding="utf-8")
+
+
+def test_nothing_of_the_machine_is_stored(path):
+    text = re.sub(r"base64,[\w+/=]+|https?://\S+", "", path.read_text(encoding="utf-8"))
+    pattern = r"(?<![\w.])/(?:home|root|tmp|work|Users|var|opt)/\S*|site-packages|[A-Z]:\\\\Users| at 0x[0-9a-f]+"
+    assert re.findall(pattern, text) == []
+
+
+def test_only_figures_escape_nbval(code_cells):
+    for cell in code_cells:
+        marks = " ".join([cell.source, *cell.metadata.get("tags", [])]).lower().replace("_", "-")
+        assert "nbval-skip" not in marks, cell.id
+        if "ignore-output" in marks:
+            assert any("<img" in output.get("data", {}).get("text/html", "") for output in cell.outputs), cell.id
