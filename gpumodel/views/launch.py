@@ -98,7 +98,7 @@ def listening(port: int) -> bool:
 
 
 def _one_cell_notebook(code: str) -> str:
-    cell = {"cell_type": "code", "id": "app", "metadata": {}, "source": code, "outputs": [], "execution_count": None}
+    cell = dict[str, object](cell_type="code", id="app", metadata={}, source=code, outputs=[], execution_count=None)
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return json.dumps({"cells": [cell], "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5})
 

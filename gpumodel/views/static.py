@@ -101,7 +101,7 @@ def _place_bars(bars: list[Trace], mode: str) -> None:
 
 
 def _scale(name: str, traces: list[Trace], layout: dict[str, Any]) -> Scale:
-    values = []
+    values: list[Any] = []
     for trace in traces:
         values += [end for _, *ends in trace["spans"] for end in ends] if trace.get("along") == name else trace[name]
         values += [end for _, *ends in _errors(trace, name) for end in ends]
