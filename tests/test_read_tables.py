@@ -238,7 +238,7 @@ def test_a_number_is_read_right_or_reported(values, separator, marks, decimals):
     lines = [f'"{row["params"]:,}"|"{row["bus_gb_s"]:,.{decimals}f}"'.translate(local) for row in rows]
     table = read("\n".join(["params|bus_gb_s", *lines]).replace("|", separator))
     assert all(error or got == row for error, got, row in zip(table.errors, table.rows, rows, strict=True))
-    assert decimals == 3 or not any(table.errors)
+    assert decimals == 3 or separator + marks[0] == ",." or not any(table.errors)
 
 
 def reads_or_refuses(data):

@@ -26,9 +26,9 @@ class Formula(str):
 
 
 _OTHER = {".": ",", ",": "."}
-# Typographic minus, apostrophe and spaces, invisible marks, and full-width letters and digits, as plain ones.
-_PLAIN = str.maketrans("\u2212\u2019\u00a0\u202f\u2009", "-'   ", "\u200b\u200e\u200f\u2060\ufeff")
-_PLAIN |= {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_SPACES = str.maketrans("\u00a0\u202f\u2009", "   ", "\u200b\u200e\u200f\u2060\ufeff")  # odd ones, and invisible marks
+_PLAIN = str.maketrans("\u2212\u2019", "-'") | {code + 0xFEE0: code for code in range(33, 127)}  # and full-width forms
+_USUAL = re.compile(r"[0-9]+(\.(?![0-9]{3}$)[0-9]+)?")  # '2048' and '14.5', but not '1.024'
 _PATTERNS = {  # by decimal mark. Digits group in threes (or, in India, twos and a three) under one separator.
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?\d)(?:\d*|[1-9]\d{{0,2}}([ '_{other}])(?:(?:\d{{3}}\1)*|(?:\d\d\1)+)\d{{3}})"
@@ -43,7 +43,7 @@ _UNGROUP = {mark: str.maketrans(mark, ".", " '_" + other) for mark, other in _OT
 def text_of(cell: object) -> str:
     """A cell as stripped text; a stored number such as 4090.0 reads '4090'."""
     if isinstance(cell, str):
-        return (cell if cell.isascii() else cell.translate(_PLAIN)).strip()
+        return (cell if cell.isascii() else cell.translate(_SPACES)).strip()
     if isinstance(cell, float) and cell.is_integer():
         return f"{cell:.0f}"
     return "" if cell is None else str(cell).strip()
@@ -53,6 +53,9 @@ def readings(text: str) -> dict[str, float]:
     """The number that `text` is under each decimal mark: '2,5' has one reading, '1,024' two and '8B' none."""
     if len(text) > MAX_DIGITS:
         return {}
+    if usual := _USUAL.fullmatch(text):  # a short cut
+        return dict.fromkeys("." if usual[1] else ".,", float(text))
+    text = text.translate(_PLAIN)
     found = {mark: float(text.translate(_UNGROUP[mark])) for mark in _OTHER if _PATTERNS[mark].fullmatch(text)}
     return {mark: value for mark, value in found.items() if math.isfinite(value)}
 

@@ -112,11 +112,13 @@ def _objects(column: pd.Series[Any]) -> list[Any]:
     """A column as Python objects, with None for every kind of missing value."""
     objects = column.to_numpy(dtype=object, copy=True)
     objects[column.isna().to_numpy()] = None
-    return list(objects)
+    return objects.tolist()
 
 
 def _repeats_header(cells: Sequence[object], header: Sequence[object]) -> bool:
     """Files that were joined end to end have the header again."""
+    if text_of(cells[0]) != text_of(header[0]):
+        return False
     return all(text_of(cell) == text_of(title) for cell, title in zip_longest(cells, header))
 
 
