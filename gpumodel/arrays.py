@@ -1,0 +1,57 @@
+"""Arithmetic that reads the same for one point or a million.
+
+These are NumPy's functions with a short cut for plain numbers, which keeps a single estimate in fast Python floats.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A number, or a NumPy array that broadcasts against the others. Flags are 0 or 1."""
+
+T = TypeVar("T")
+
+GB = 1e9
+GIB = 2**30
+
+
+def where(condition: Array, yes: Array, no: Array) -> Array:
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, yes, no)
+    return yes if condition else no
+
+
+def maximum(a: Array, b: Array) -> Array:
+    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+
+
+def minimum(a: Array, b: Array) -> Array:
+    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
+
+
+def ceil(a: Array) -> Array:
+    return np.ceil(a) if isinstance(a, np.ndarray) else float(math.ceil(a))
+
+
+def anywhere(a: Array) -> bool:
+    return bool(a.any() if isinstance(a, np.ndarray) else a)
+
+
+def stack(records: Sequence[T]) -> T:
+    """Many dataclasses of numbers as one dataclass of arrays. A field on which all agree stays a single value."""
+    first: Any = records[0]
+    if all(record is first for record in records):
+        return records[0]
+    if dataclasses.is_dataclass(records[0]):
+        columns = {name: stack([getattr(record, name) for record in records]) for name in first.__dataclass_fields__}
+        return type(first)(**columns)  # type: ignore[no-any-return]
+    if all(record == first for record in records):
+        return records[0]
+    stacked: Any = np.array(records, dtype=float)
+    return stacked

@@ -1,0 +1,128 @@
+"""The link that a group of GPUs really gets: the slowest shared part of its path, and how sure that is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpumodel.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
+from gpumodel.hardware.cluster import Fabric
+from gpumodel.hardware.rig import Factors
+from gpumodel.timing.constants import Constants
+
+
+class Speed(NamedTuple):
+    """Bus bandwidth in bytes a second, with its 80% range."""
+
+    middle: Array
+    low: Array
+    high: Array
+
+
+class Link(NamedTuple):
+    ranks: Array
+    nodes: Array  # that the ranks span
+    speed: Speed
+    start_s: Array
+    hop_s: Array  # of a ring step inside a node
+    network_hop_s: Array
+
+    @property
+    def bytes_per_s(self) -> Array:
+        return self.speed.middle
+
+
+def _either(condition: Array, yes: Speed, no: Speed) -> Speed:
+    return Speed(*(where(condition, a, b) for a, b in zip(yes, no, strict=True)))
+
+
+def _slower(one: Speed, other: Speed) -> Speed:
+    return Speed(*map(minimum, one, other))
+
+
+def _faster(one: Speed, other: Speed) -> Speed:
+    return Speed(*map(maximum, one, other))
+
+
+def _speed(middle: Array, slower: Array, faster: Array, most: Array, doubt: Array) -> Speed:
+    middle = minimum(middle, most)
+    return Speed(middle, middle / slower**doubt, minimum(middle * faster**doubt, most))
+
+
+def pcie_speed(fabric: Fabric, k: Constants, factor: Array = 1.0, doubt: Array = 1.0) -> Speed:
+    """Without P2P every byte goes through host memory, so a switch's uplink carries all the cards below it."""
+    gpus, wire = fabric.gpus_per_node, fabric.pcie_bytes_per_s
+    sockets = where(fabric.sockets > 1, k.socket_efficiency, 1)
+    sharing = maximum(1, minimum(fabric.gpus_per_uplink, gpus))
+    unknown = fabric.gpus_per_uplink == 0
+    described = minimum(k.staged_efficiency * sockets, k.uplink_efficiency / sharing)
+    staged = where(unknown, k.host_efficiency * (maximum(gpus, 2) / 2) ** -k.host_crowding, described)
+    direct = maximum(staged, where(unknown, k.p2p_host_efficiency, k.p2p_efficiency * sockets))
+    share = where(gpus == 1, k.p2p_efficiency, where(fabric.p2p, direct, staged))  # alone, it talks only to the NIC
+    wide = unknown * (1 - fabric.p2p) * (gpus > 1)
+    slower, faster = where(wide, k.host_spread, k.described_host_spread), where(wide, k.host_spread, k.bus_spread)
+    return _speed(factor * share * wire, slower, faster, 0.9 * wire, doubt)
+
+
+def _node_speed(fabric: Fabric, span: Array, k: Constants, factors: Factors, doubts: Factors) -> Speed:
+    """Inside a node, among `span` neighbouring GPUs."""
+    pcie = pcie_speed(fabric, k, factors.link_speed, doubts.link_speed)
+    if not anywhere(fabric.nvlink_gpus):
+        return pcie
+    wire = fabric.nvlink_bytes_per_s * minimum(1, maximum(1, span - 1) / fabric.nvlink_peers)
+    nvlink = _speed(
+        factors.link_speed * k.nvlink_efficiency * wire, k.fabric_spread, k.fabric_spread, wire, doubts.link_speed
+    )
+    return _either((span > 1) * (span <= fabric.nvlink_gpus), _faster(nvlink, pcie), pcie)
+
+
+def _network_speed(fabric: Fabric, share: Array, k: Constants, factors: Factors, doubts: Factors) -> Speed:
+    """Between nodes, for a group that has `share` of each node's network."""
+    wire = fabric.network_bytes_per_s
+    tcp = k.tcp_efficiency * (1 + wire / GB / k.tcp_knee_gb_s) ** -0.5
+    efficiency = where(fabric.rdma, maximum(tcp, k.rdma_efficiency), tcp)
+    spread = where(fabric.rdma, k.fabric_spread, k.tcp_spread)
+    return _speed(factors.network_speed * efficiency * wire * share, spread, spread, wire * share, doubts.network_speed)
+
+
+def link_of(
+    fabric: Fabric, ranks: Array, stride: Array, k: Constants, factors: Factors = Factors(), doubts: Factors = Factors()
+) -> Link:
+    """The link of `ranks` GPUs that sit `stride` apart. All such groups talk at once, and share each node's network."""
+    span = ranks * stride
+    nodes = minimum(ranks, ceil(span / fabric.gpus_per_node))
+    in_node = _node_speed(fabric, minimum(span, fabric.gpus_per_node), k, factors, doubts)
+    share = minimum(1, 1 / minimum(stride, fabric.gpus_per_node))
+    network = _network_speed(fabric, share, k, factors, doubts) if anywhere(nodes > 1) else in_node
+    speed = _either(nodes > 1, _slower(in_node, network), in_node)
+    if anywhere(fabric.bus_bytes_per_s):
+        measured = _measured_speed(fabric, nodes, share, in_node, network, k, factors, doubts)
+        speed = _either(fabric.bus_bytes_per_s > 0, measured, speed)
+    hop_us = where(fabric.nvlink_gpus >= minimum(span, fabric.gpus_per_node), k.nvlink_hop_us, k.pcie_hop_us)
+    network_hop_us = where(fabric.rdma, k.rdma_hop_us, k.tcp_hop_us)
+    return Link(ranks, nodes, speed, 1e-6 * k.collective_us, 1e-6 * hop_us, 1e-6 * network_hop_us)
+
+
+def _measured_speed(
+    fabric: Fabric,
+    nodes: Array,
+    share: Array,
+    in_node: Speed,
+    network: Speed,
+    k: Constants,
+    factors: Factors,
+    doubts: Factors,
+) -> Speed:
+    """A measured bus bandwidth replaces the modelled rate, for the part of the cluster that it was measured on."""
+    bus = fabric.bus_bytes_per_s * factors.bus_speed + (fabric.bus_bytes_per_s == 0)
+    beyond = (fabric.gpus_per_node > fabric.bus_gpus_per_node) | (fabric.nodes > fabric.bus_nodes)
+    slower = where(beyond, k.described_host_spread * k.bus_spread, k.bus_spread)
+    measured = _speed(bus, slower, k.bus_spread, bus * k.bus_spread, doubts.bus_speed)
+    if not anywhere(fabric.nodes > 1):
+        return measured
+    wire = where(fabric.network_stated, fabric.network_bytes_per_s * share, float("inf"))
+    # A figure above the wire was measured inside a node, so the network may be as slow as its own range says
+    within_wire = Speed(wire, where(bus * share > wire, network.low, wire), wire)
+    across = _slower(Speed(*(share * rate for rate in measured)), within_wire)
+    across = _either(fabric.bus_nodes > 1, across, _slower(measured, network))
+    inside = _either(fabric.bus_nodes > 1, _faster(measured, in_node), measured)
+    return _either(nodes > 1, across, inside)

@@ -1,0 +1,69 @@
+"""How a step unfolds: what runs at the same time, and what waits."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpumodel.arrays import Array, anywhere, maximum, minimum, where
+from gpumodel.timing.case import Case
+from gpumodel.timing.traffic import Traffic
+from gpumodel.timing.work import Work
+
+COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
+
+
+class Schedule(NamedTuple):
+    forward_s: Array  # of one micro-batch, with launches and tensor-parallel waits
+    backward_s: Array
+    gather_wait_s: Array  # what each forward pass waits for weights
+    backward_wait_s: Array  # what each backward pass but the last waits
+    last_wait_s: Array
+    busy_s: Array  # all passes, those waits and the optimizer
+    bubble_s: Array
+    step_s: Array
+
+
+def exposed_s(transfer_s: Array, pass_s: Array, overlap: Array, hideable: Array = 1.0) -> Array:
+    """What is left of a transfer that runs beside a pass. Overlap is never perfect: the two slow each other."""
+    if not anywhere(transfer_s):
+        return 0.0
+    return transfer_s - overlap * minimum(hideable * transfer_s, pass_s)
+
+
+def schedule_of(case: Case, work: Work, traffic: Traffic, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
+    """The step, with GPU and host times scaled by `gpu` and link times by `link`."""
+    job, count = case.job, case.job.grad_accum
+
+    def pass_s(kernels_s: Array, waits_s: Array, launches_s: Array) -> Array:
+        """The host queues kernels ahead of the GPU, so its time is a floor and not an addend."""
+        return maximum(gpu * kernels_s + (link * waits_s if anywhere(waits_s) else 0), gpu * launches_s)
+
+    def wait_s(transfer_s: Array, beside_s: Array) -> Array:
+        return exposed_s(link * transfer_s, beside_s, traffic.overlap, traffic.hideable)
+
+    forward_s = pass_s(work.forward_s, traffic.forward.seconds, work.launch_forward_s)
+    backward_s = pass_s(work.backward_s, traffic.backward.seconds, work.launch_backward_s)
+    passes_s = forward_s + backward_s
+    gather_wait_s = wait_s(traffic.gather.seconds, forward_s)
+    last_wait_s = backward_wait_s = wait_s(traffic.regather.seconds + traffic.reduce.seconds, backward_s)
+    if anywhere(traffic.reductions < count):  # only the last backward pass has gradients to send, and to hide them
+        backward_wait_s = where(traffic.reductions < count, wait_s(traffic.regather.seconds, backward_s), last_wait_s)
+
+    micro_batch_s = passes_s + exposed_s(work.copies_s, passes_s, COPY_OVERLAP)
+    after_s = gpu * (work.optimizer_s + work.offload_s)
+    busy_s = (count * micro_batch_s + after_s) + count * gather_wait_s + last_wait_s + link * traffic.update.seconds
+    if anywhere(count > 1):
+        busy_s = busy_s + (count - 1) * backward_wait_s
+    bubble_s = _idle_passes(case, work) * passes_s if anywhere(job.pp > 1) else 0.0
+    loader_s = count * job.micro_batch / job.loader_samples_per_s
+    step_s = maximum(busy_s + bubble_s, loader_s)
+    return Schedule(forward_s, backward_s, gather_wait_s, backward_wait_s, last_wait_s, busy_s, bubble_s, step_s)
+
+
+def _idle_passes(case: Case, work: Work) -> Array:
+    """How many of its own micro-batches an average stage spends idle: filling, draining, or behind a fuller stage."""
+    job, layers = case.job, case.shape.layers
+    in_layers = work.layers_s / (work.forward_s + work.backward_s)
+    fullest = in_layers * case.stage_layers * job.pp / layers + (1 - in_layers)
+    together = job.pp - 1 + (job.grad_accum - 1) * (fullest - 1)
+    return where(job.sequential, (job.pp - 1) * job.grad_accum, together)

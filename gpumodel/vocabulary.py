@@ -1,0 +1,146 @@
+"""How a setting is declared and checked.
+
+A setting is a dataclass field made by `setting`. Its name is also its table column, sweep axis and command-line flag.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gpumodel.errors import InputError, shown, suggestion
+
+_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+
+
+def squeezed(text: str) -> str:
+    """Text without case, spaces or punctuation, for matching names as people type them."""
+    return re.sub(r"[\W_]", "", text.lower())
+
+
+def parse_count(text: str) -> float | None:
+    """'8B', '124 M' or '7e9' as a number; None for other text."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(e\+?\d{1,2})? ?([kmbt]?)", text.strip().lower())
+    return round(float(match[1] + (match[2] or "")) * _SUFFIXES.get(match[3], 1), 3) if match else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What one setting accepts."""
+
+    kind: type  # int, float, bool or str
+    help: str
+    choices: tuple[Any, ...] = ()
+    least: float = 1
+    most: float = 1e9
+
+    def check(self, name: str, value: Any) -> Any:
+        """`value` in its standard form, or an InputError that names the field."""
+        if self.kind is bool:
+            return _check_flag(name, value)
+        if self.kind is str:
+            return self._check_word(name, value)
+        if isinstance(value, np.ndarray | list | tuple | range):
+            return self._check_numbers(name, value)
+        return self._check_number(name, value)
+
+    def _check_word(self, name: str, value: Any) -> Any:
+        if not self.choices or (isinstance(value, str) and value in self.choices):
+            return value
+        word = squeezed(str(value))
+        word = {"no": "none", "off": "none", "false": "none", "zero3": "fsdp"}.get(word, word)
+        for choice in self.choices:
+            if squeezed(choice) == word:
+                return choice
+        raise InputError(f"{name}: {shown(value)} is not known. Use one of {', '.join(self.choices)}.")
+
+    def _check_number(self, name: str, value: Any) -> float:
+        number = value
+        if isinstance(value, str):
+            try:
+                number = float(value)
+            except ValueError:  # "2k" tokens could be 2,000 or 2,048, so only huge counts take a suffix
+                number = parse_count(value) if self.most > 1e12 else None
+        if (
+            not isinstance(number, numbers.Real)
+            or isinstance(number, bool)
+            or not self.least <= number <= self.most
+            or (self.kind is int and number % 1 != 0)
+            or (self.choices and number not in self.choices)
+        ):
+            raise InputError(f"{name}: {shown(value)} is not allowed. Use {self._allowed()}.")
+        return self.kind(number)  # type: ignore[no-any-return]
+
+    def _check_numbers(self, name: str, values: Any) -> Any:
+        if isinstance(values, np.ndarray) and values.ndim == 0:
+            return self._check_number(name, values.item())
+        if not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf":
+            return np.array([self._check_number(name, value) for value in values], dtype=float)
+        good = (values >= self.least) & (values <= self.most)
+        if self.kind is int:
+            good &= values == np.floor(values)
+        if self.choices:
+            good &= np.isin(values, self.choices)
+        if not good.all():
+            self._check_number(name, values[~good].flat[0].item())
+        return values.astype(float)
+
+    def _allowed(self) -> str:
+        if self.choices:
+            return " or ".join(map(str, self.choices))
+        if self.kind is int:
+            return f"a whole number from {self.least:,.0f} to {self.most:,.0f}"
+        return f"a number from {self.least:g} to {self.most:g}"
+
+
+def _check_flag(name: str, value: Any) -> bool:
+    word = str(value).strip().lower().removesuffix(".0")
+    if word in ("yes", "y", "true", "on", "1"):
+        return True
+    if word in ("no", "n", "false", "off", "0"):
+        return False
+    raise InputError(f"{name}: {shown(value)} is not allowed. Use yes or no.")
+
+
+def setting(default: Any, kind: type, help: str, **limits: Any) -> Any:
+    """A dataclass field that is a setting. A default of None means 'not stated'."""
+    return dataclasses.field(default=default, metadata={"setting": Setting(kind, help, **limits)})
+
+
+def choice(default: str | None, help: str, choices: Iterable[str]) -> Any:
+    return setting(default, str, help, choices=tuple(choices))
+
+
+@functools.cache
+def settings_of(owner: Any) -> dict[str, Setting]:
+    """The settings that a dataclass declares, by name."""
+    return {field.name: field.metadata["setting"] for field in dataclasses.fields(owner) if field.metadata}
+
+
+def check_settings(record: Any) -> None:
+    """Check each setting of a frozen dataclass and put it in standard form. None takes the default."""
+    values = vars(record)
+    for name, declared in settings_of(record.__class__).items():
+        default = getattr(type(record), name)
+        if values[name] is not default:
+            values[name] = default if values[name] is None else declared.check(name, values[name])
+
+
+def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{shown(name)} is not a setting.{suggestion(name, known) or ' See docs/settings.md.'}")
+
+
+class Settings(type):
+    """Makes a mistyped keyword an InputError with a suggestion, in place of Python's TypeError."""
+
+    def __call__(cls, *args: Any, **keywords: Any) -> Any:
+        refuse_unknown(keywords, cls.__dataclass_fields__)  # type: ignore[attr-defined]
+        return super().__call__(*args, **keywords)

@@ -1,0 +1,177 @@
+"""A model as numbers: every default filled in, and its parameters counted."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from gpumodel.arrays import Array, ceil, maximum, minimum, where
+from gpumodel.workload import resnet
+from gpumodel.workload.model import Model, Operator, typical_hidden
+
+_VOCAB = {"llama": 32000, "moe": 32000, "gpt2": 50257, "bert": 30522, "t5": 32128, "vit": 1000, "resnet": 1000}
+
+
+@dataclasses.dataclass
+class Shape:
+    kind: str  # transformer, resnet, mlp or custom: which list of operators it has
+    layers: Array = 1
+    hidden: Array = 1
+    heads: Array = 1
+    width: Array = 0  # heads x head_dim
+    kv_width: Array = 0
+    ffn: Array = 0
+    gated: Array = False
+    experts: Array = 1
+    active_experts: Array = 1
+    attentions: Array = 1  # in a layer, on average: T5's decoder layers have two
+    causal: Array = 0  # the share of them that is masked
+    rms_norm: Array = False
+    rotary: Array = False
+    dropout: Array = False
+    unfused_gelu: Array = False
+    vocab: Array = 1
+    head_width: Array = 0  # what the head projects from, at every token; 0 if it does not run
+    end_weights: Array = 0  # of other matmuls outside the layers, at every token
+    layer_params: Array = 0  # of all layers together
+    embedding_params: Array = 0  # whose gradients are ready last
+    params: Array = 0
+    operators: tuple[Operator, ...] = ()
+
+    @property
+    def mlp_weights(self) -> Array:
+        """Of one expert in one layer."""
+        return (2 + self.gated) * self.hidden * self.ffn
+
+    @property
+    def attention_weights(self) -> Array:
+        return self.attentions * 2 * self.hidden * (self.width + self.kv_width)
+
+    @property
+    def active_params(self) -> Array:
+        return self.params - self.layers * (self.experts - self.active_experts) * self.mlp_weights
+
+    @property
+    def lora_params_per_rank(self) -> Array:
+        """An adapter on every linear layer has rank x (inputs + outputs) weights."""
+        attention = self.attentions * (4 * self.hidden + 2 * self.width + 2 * self.kv_width)
+        return self.layers * (attention + self.experts * (2 + self.gated) * (self.hidden + self.ffn))
+
+    @property
+    def kv_bytes_per_token(self) -> Array:
+        """The 16-bit keys and values that decoding keeps, for the masked attentions."""
+        return 2 * 2 * self.kv_width * self.layers * self.attentions * self.causal
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def shape_of(model: Model, framework: str = "pytorch") -> Shape:
+    if model.family == "custom":
+        params = _given(model.params, 0)
+        return Shape("custom", operators=model.operators, params=params, layer_params=params)
+    if model.family == "resnet":
+        shape = _resnet(model)
+    elif model.family == "mlp":
+        shape = _mlp(model)
+    else:
+        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework)
+    if model.params is not None:  # position tables and tied heads explain the difference, so the layers keep theirs
+        shape.params = model.params
+        shape.layer_params = minimum(shape.layer_params, model.params)
+        shape.embedding_params = minimum(shape.embedding_params, model.params)
+    return shape
+
+
+def with_assumed_shape(model: Model) -> Model:
+    """A typical shape for a model known by its parameter count alone, with the MLP sized to meet the count."""
+    hidden = typical_hidden(model.params)
+    vocab = _given(model.vocab, maximum(1, minimum(_VOCAB[str(model.family)], model.params // (8 * hidden))))
+
+    def count(layers: Array, ffn: Array) -> Array:
+        trial = dataclasses.replace(model, hidden=hidden, vocab=vocab, layers=layers, ffn=ffn)
+        return _transformer(trial, "pytorch").params
+
+    per_layer = count(2, model.ffn) - count(1, model.ffn)
+    layers = maximum(1, 1 + (model.params - count(1, model.ffn) + per_layer / 2) // per_layer)
+    ffn = 1 + (model.params - count(layers, 1)) // (count(layers, 2) - count(layers, 1))
+    return dataclasses.replace(model, hidden=hidden, vocab=vocab, layers=layers, ffn=_given(model.ffn, maximum(1, ffn)))
+
+
+def _resnet(model: Model) -> Shape:
+    classes = _given(model.vocab, _VOCAB["resnet"])
+    body = sum(stage.params for stage in resnet.stages())
+    params = body + (resnet.FEATURES + 1) * classes
+    return Shape("resnet", resnet.BLOCKS, resnet.FEATURES, vocab=classes, layer_params=body, params=params)
+
+
+def _mlp(model: Model) -> Shape:
+    """`layers` hidden layers between the inputs and the outputs."""
+    hidden, inputs, outputs = model.hidden, _given(model.inputs, model.hidden), _given(model.vocab, 1)
+    body = (model.layers - 1) * (hidden + 1) * hidden
+    params = body + (inputs + 1) * hidden + (hidden + 1) * outputs
+    return Shape("mlp", model.layers, hidden, width=inputs, vocab=outputs, layer_params=body, params=params)
+
+
+def _transformer(model: Model, framework: str) -> Shape:
+    family, hidden = str(model.family), model.hidden
+    modern = family in ("llama", "moe")
+    gated = _given(model.gated_mlp, modern)
+    heads = _given(model.heads, maximum(1, hidden // where(hidden > 1024, 128, 64)))
+    head_dim = _given(model.head_dim, hidden / heads)
+    decoder = _given(model.decoder_layers, model.layers) if family == "t5" else 0
+    layers = model.layers + decoder
+    shape = Shape(
+        "transformer",
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        width=heads * head_dim,
+        kv_width=_given(model.kv_heads, heads) * head_dim,
+        ffn=_given(model.ffn, 64 * ceil(hidden / 24) if gated else 4 * hidden),
+        gated=gated,
+        experts=model.experts,
+        active_experts=_given(model.active_experts, minimum(2, model.experts)),
+        attentions=1 + decoder / layers,
+        causal=decoder / (layers + decoder) if family in ("t5", "bert", "vit") else 1,
+        rms_norm=modern or family == "t5",
+        rotary=modern,
+        dropout=_given(model.dropout, family in ("bert", "t5")),
+        unfused_gelu=_given(model.unfused_gelu, family == "gpt2" and framework == "hf-trainer"),
+        vocab=_given(model.vocab, _VOCAB[family]),
+    )
+    _count_layers(shape, _given(model.bias, "none" if shape.rms_norm else "all"))
+    _count_ends(shape, model)
+    return shape
+
+
+def _count_layers(shape: Shape, bias: str) -> None:
+    norms = (shape.attentions + 1) * (2 - shape.rms_norm) * shape.hidden  # LayerNorm has a bias, RMSNorm has none
+    router = (shape.experts > 1) * shape.experts * shape.hidden
+    biases = (bias != "none") * shape.attentions * (shape.width + 2 * shape.kv_width)
+    if bias == "all":
+        biases = (
+            biases + shape.attentions * shape.hidden + shape.experts * ((1 + shape.gated) * shape.ffn + shape.hidden)
+        )
+    layer = shape.attention_weights + shape.experts * shape.mlp_weights + router + norms + biases
+    shape.layer_params = shape.layers * layer
+
+
+def _count_ends(shape: Shape, model: Model) -> None:
+    """What lies before and after the layers: embeddings, a last norm and the head."""
+    hidden = shape.hidden
+    others = (2 - shape.rms_norm) * hidden + model.extra_params
+    if model.family == "vit":  # patches are projected, and one token of each image is classified
+        shape.end_weights = _given(model.inputs, 3 * 16 * 16) * hidden
+        shape.embedding_params = model.positions * hidden
+        others = others + 2 * hidden + model.lm_head * (hidden + 1) * shape.vocab
+    else:
+        narrow = _given(model.inputs, hidden)
+        tied = _given(model.tied_embeddings, model.family in ("gpt2", "bert", "t5"))
+        masked_lm = model.family == "bert" and model.lm_head  # BERT's head starts with a dense layer and a norm
+        shape.head_width = model.lm_head * narrow
+        shape.end_weights = (narrow != hidden) * 2 * narrow * hidden + masked_lm * hidden * hidden
+        shape.embedding_params = shape.vocab * narrow + model.positions * hidden
+        others = others + (not tied) * shape.head_width * shape.vocab + masked_lm * (3 * hidden + shape.vocab)
+    shape.params = shape.layer_params + shape.embedding_params + shape.end_weights + others

@@ -1,0 +1,48 @@
+"""How a model is trained: the settings, as a user gives them."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from gpumodel.arrays import Array
+from gpumodel.vocabulary import Settings, check_settings, choice, setting
+
+STRATEGIES = ("single", "ddp", "zero1", "zero2", "fsdp", "hsdp")
+PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
+OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "none": 0}
+"""Tensors that each optimizer keeps for a parameter. SGD has momentum."""
+FRAMEWORKS = ("pytorch", "hf-trainer", "deepspeed", "megatron", "custom-cuda", "other")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(metaclass=Settings):
+    """One optimizer step's settings. What is left out takes the framework's default."""
+
+    seq_len: Array = setting(None, int, "Tokens in a sample; patches for vit; the image side for resnet", most=1e8)
+    micro_batch: Array = setting(1, int, "Samples in one forward pass of one replica")
+    grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
+    strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES)
+    sync: str | None = choice(
+        None, "When gradients are reduced. Default: step for ddp and zero1", ("step", "micro_batch")
+    )
+    grad_bits: Array = setting(None, int, "Bits of a gradient on the wire. Default: the framework's", choices=(16, 32))
+    overlap: bool | None = setting(None, bool, "Whether communication overlaps compute. Default: the framework's")
+    reshard: bool = setting(True, bool, "Whether FSDP drops gathered weights after the forward pass")
+    tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
+    pp: Array = setting(1, int, "Pipeline stages", most=1e5)
+    pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
+    precision: str | None = choice(None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS)
+    optimizer: str = choice("adamw", "The optimizer", OPTIMIZER_STATES)
+    checkpointing: str = choice("none", "Activations that are recomputed", ("none", "selective", "full"))
+    attention: str = choice("flash", "flash is any fused kernel that stores no scores", ("flash", "eager"))
+    kernels: str = choice("eager", "How norms, activations and the loss run", ("eager", "fused", "compiled"))
+    finetune: str = choice("full", "Which weights train", ("full", "lora", "qlora"))
+    lora_rank: Array = setting(16, int, "The adapters' rank, on every linear layer", most=1e5)
+    offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))
+    framework: str = choice("pytorch", "Whose defaults apply", FRAMEWORKS)
+    loader_samples_per_s: Array = setting(
+        None, float, "Samples a second that one replica's loader gives", least=1e-6, most=1e12
+    )
+
+    def __post_init__(self) -> None:
+        check_settings(self)

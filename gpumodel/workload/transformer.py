@@ -1,0 +1,151 @@
+"""A transformer's operators.
+
+Traffic and saved bytes follow the kernels that Hugging Face's eager models run; the fused figures are one read of
+each input and one write of each output. tests/oracle checks FLOPs and saved bytes against PyTorch.
+Under tensor parallelism every operator is split, the norms along the sequence.
+"""
+
+from __future__ import annotations
+
+from gpumodel.arrays import Array, anywhere, maximum, minimum, where
+from gpumodel.workload.job import NF4_BYTES, Job
+from gpumodel.workload.op import Op, amended, elementwise, linear
+from gpumodel.workload.shape import Shape
+
+
+def transformer_ops(shape: Shape, job: Job) -> list[Op]:
+    tokens = job.micro_batch * job.seq_len
+    groups = (_norms, _projections, _attention, _mlp, _extras, _ends)
+    return [op for group in groups for op in group(shape, job, tokens) if anywhere(op.count > 0)]
+
+
+def _norm(shape: Shape, job: Job, tokens: Array, readers: Array) -> Op:
+    """A norm whose output `readers` matmuls read. Under autocast each keeps its own 16-bit copy."""
+    size, stream = job.value_bytes, where(job.autocast, 4, job.value_bytes)
+    in_steps = where(job.fused, False, shape.rms_norm)  # an eager RMSNorm is eight kernels, in fp32
+    copies = where(job.autocast * in_steps, readers, 1)
+    casts = where(job.fused, 0, 6 * job.autocast * copies)
+    elements = tokens * shape.hidden / job.tp
+    forward, backward = where(in_steps, 36, 2 * stream), where(in_steps, 80, 5 * stream)
+    op = elementwise("norms", elements, forward + casts, backward + casts, where(in_steps, 8, 1))
+    op.saved_bytes = elements * (4 * in_steps + stream + copies * size) + tokens / job.tp * where(shape.rms_norm, 4, 8)
+    return op
+
+
+def _norms(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    size, stream = job.value_bytes, where(job.autocast, 4, job.value_bytes)
+    blocks = shape.attentions + 1
+    readers = (3 * shape.attentions + 1 + shape.gated) / blocks
+    elements = tokens * shape.hidden / job.tp
+    dropout = shape.dropout * where(job.fused, 1, 2 * size + 1)
+    residuals = elementwise("residuals", elements, 3 * stream + dropout, where(job.fused, 3, 6) * stream + dropout, 1)
+    return [
+        amended(_norm(shape, job, tokens, readers), count=blocks),
+        amended(residuals, count=blocks, saved_bytes=elements * shape.dropout, launches=1 + shape.dropout),
+    ]
+
+
+def _projections(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    size, width, kv_width = job.value_bytes, shape.width / job.tp, shape.kv_width / job.tp
+    qkv = linear("q, k, v projections", tokens, shape.hidden, width + 2 * kv_width, job)
+    out = linear("output projection", tokens, width, shape.hidden, job)
+    passes = where(job.fused, 2, 10)
+    rotary = elementwise("rotary positions", tokens * (width + kv_width), passes * size, 1.5 * passes * size, passes)
+    return [
+        amended(qkv, count=shape.attentions, launches=where(job.fused, 1, 3)),
+        amended(out, count=shape.attentions, saved_bytes=size * tokens * width),
+        amended(rotary, count=shape.rotary),
+    ]
+
+
+def _attention(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    """A fused kernel skips the masked half and recomputes scores backward. Eager attention stores every score."""
+    size, width, heads = job.value_bytes, shape.width / job.tp, shape.heads / job.tp
+    keys = job.seq_len * (1 - shape.causal / 2)
+    flops = 4 * tokens * keys * width
+    qkv = size * tokens * (width + 2 * shape.kv_width / job.tp)
+    fused = Op("fused attention", "attention", flops, qkv + size * tokens * width, 2.5 * flops, 3 * qkv, sides=(keys,))
+
+    scores = tokens * heads * job.seq_len
+    square, moved = 4 * tokens * job.seq_len * width, size * (2 * scores + 4 * tokens * width)
+    sides = (job.seq_len, job.seq_len, shape.width / shape.heads)
+    matmuls = Op(
+        "attention matmuls", "matmul", square, moved, 2 * square, 2 * moved, 3 * size * tokens * width, 6, sides
+    )
+    upcast = where(job.fused, False, (size == 2) * maximum(shape.rms_norm, job.autocast))  # softmax in fp32
+    extra = where(job.fused, 0, 4 * size + 12 * upcast) + shape.dropout * (2 * size + 1)  # scale, mask, dropout
+    softmax = elementwise("softmax", scores, 2 * size + extra, 3 * size + extra, where(job.fused, 2, 5))
+    softmax.saved_bytes = scores * (size + 4 * upcast + shape.dropout * (size + 1))
+
+    eager = shape.attentions * (1 - job.flash)
+    return [
+        amended(fused, count=shape.attentions * job.flash, saved_bytes=qkv + 4 * tokens * heads, launches=3),
+        amended(matmuls, count=eager, makes_scores=True),
+        amended(softmax, count=eager, makes_scores=True),
+    ]
+
+
+def _mlp(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    """Each expert that has any token runs its own matmuls, on its share of the tokens."""
+    size, ffn, gated = job.value_bytes, shape.ffn / job.tp, shape.gated
+    routed = tokens * shape.active_experts
+    experts = minimum(shape.experts, maximum(routed, 1))
+    rows = routed / experts
+    up = linear("MLP up", rows, shape.hidden, (1 + gated) * ffn, job)
+    down = linear("MLP down", rows, ffn, shape.hidden, job)
+    slow_gelu = where(job.fused, False, shape.unfused_gelu)
+    forward = 2 + gated * where(job.fused, 1, 3) + 16 * slow_gelu
+    backward = 3 + gated * where(job.fused, 2, 6) + 32 * slow_gelu
+    launches = where(job.fused, 1, 1 + gated + 7 * slow_gelu)
+    activation = elementwise("activation", rows * ffn, size * forward, size * backward, launches)
+    kept = 2 + gated * where(job.fused, 1, 2) + 3 * slow_gelu
+
+    sparse = shape.experts > 1
+    router = linear("router", tokens, shape.hidden, shape.experts, job, "matmul")
+    elements = rows * shape.hidden / job.tp
+    dispatch = elementwise("expert dispatch", elements, 7 * size, 12 * size, 7)  # gather, weigh and scatter tokens
+    return [
+        amended(up, count=experts, launches=where(job.fused, 1, 1 + gated)),
+        amended(activation, count=experts, saved_bytes=kept * size * rows * ffn),
+        amended(down, count=experts),
+        amended(router, count=sparse, launches=8),
+        amended(dispatch, count=sparse * experts, saved_bytes=2 * size * elements),
+    ]
+
+
+def _extras(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    """What LoRA, 4-bit weights and FP8 add around each of a layer's linear maps."""
+    size, matrices = job.value_bytes, 2 + shape.gated
+    maps = 4 * shape.attentions + matrices * shape.experts
+    idle = (shape.experts - shape.active_experts) * matrices * (shape.hidden + shape.ffn)
+    edges = tokens * (shape.lora_params_per_rank / shape.layers - idle) / job.tp  # the maps' inputs and outputs
+    weights = shape.layer_params / shape.layers / job.tp
+
+    flops, passes = 2 * edges * job.lora_rank, where(job.compiled, 1.5, 4)
+    adapters = Op("LoRA adapters", "matmul", flops, passes * size * edges, 2 * flops, 1.5 * passes * size * edges)
+    unpack = elementwise("4-bit unpacking", weights, NF4_BYTES + size, NF4_BYTES + size, 3 * maps)
+    casts = elementwise("FP8 casts", edges / 2 + weights / 2, 4, 6, 2 * maps)
+    return [
+        amended(adapters, count=job.lora_rank > 0, launches=4 * maps, saved_bytes=size * tokens * job.lora_rank * maps),
+        amended(unpack, count=job.quantized),
+        amended(casts, count=job.fp8),
+    ]
+
+
+def _ends(shape: Shape, job: Job, tokens: Array) -> list[Op]:
+    size, has_head = job.value_bytes, shape.head_width > 0
+    embedding = elementwise("embedding", tokens * shape.hidden / job.tp, 2 * size, 3 * size, 6)
+    dense = linear(
+        "outer projections", tokens, shape.hidden, maximum(1, shape.end_weights / shape.hidden / job.tp), job, "matmul"
+    )
+    head = linear("head", tokens, maximum(1, shape.head_width), shape.vocab / job.tp, job, "matmul")
+    logits = tokens * shape.vocab / job.tp
+    traffic = 6 + 2 * job.loss_bytes  # each tensor of the peak is written and read
+    loss = elementwise("loss", logits, 0.4 * traffic, 0.6 * traffic, 5)
+    return [
+        amended(embedding, in_layers=False),
+        amended(_norm(shape, job, tokens, 1), name="last norm", in_layers=False),
+        amended(dense, count=shape.end_weights > 0, in_layers=False),
+        amended(head, count=has_head, in_layers=False),
+        amended(loss, count=has_head, in_layers=False, saved_bytes=logits * minimum(4, job.loss_bytes)),
+    ]
