@@ -1,0 +1,5 @@
+"""`python -m gpumodel` is the `gpumodel` command."""
+
+from gpumodel.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,45 @@
+"""A model's size, and where its parameters and FLOPs are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpumodel.analysis.caveats import shape_assumption
+from gpumodel.analysis.words import count, number
+from gpumodel.workload.job import Job
+from gpumodel.workload.model import Model
+from gpumodel.workload.operators import forward_flops, operators, runs
+from gpumodel.workload.shape import shape_of
+
+
+def model_figures(model: Model, seq_len: int) -> dict[str, int]:
+    shape = shape_of(model)
+    figures = {
+        "params": shape.params,
+        "active_params": shape.active_params,
+        "forward_flops": forward_flops(shape, seq_len),
+        "kv_bytes_per_token": shape.kv_bytes_per_token,
+        "seq_len": seq_len,
+    }
+    return {name: round(value) for name, value in figures.items()}
+
+
+def model_report(model: Model, seq_len: int) -> Iterator[str]:
+    shape, figures = shape_of(model), model_figures(model, seq_len)
+    yield f"{model.name or 'The model'}: {model.family} family"
+    if model.shape_assumed:
+        yield shape_assumption(model, shape)
+    yield from (f"  {name:<20}{value:>24,}" for name, value in figures.items())
+    others = shape.params - shape.layer_params - shape.embedding_params
+    yield "\nParameters"
+    for name, size in (
+        ("layers", shape.layer_params),
+        ("embeddings", shape.embedding_params),
+        ("head and others", others),
+    ):
+        if size > 0:
+            yield f"  {name:<26}{count(size):>10}{size / shape.params:>8.1%}"
+    yield "\nForward GFLOP of one sample, with the full attention square"
+    for op in operators(shape, Job(1, seq_len, flash=False)):
+        if flops := runs(op, shape) * op.flops:
+            yield f"  {op.name:<26}{number(flops / 1e9):>10}{flops / forward_flops(shape, seq_len):>8.1%}"

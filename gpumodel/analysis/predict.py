@@ -1,0 +1,92 @@
+"""A table of scenarios, one a row."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
+from gpumodel.errors import InputError
+from gpumodel.hardware.gpu import GPU
+from gpumodel.readers.gpus import read_gpus
+from gpumodel.timing.step import BOTTLENECKS, Step
+from gpumodel.vocabulary import refuse_unknown
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+CHUNK_ROWS = 2000
+Rows = Sequence[Mapping[str, Any]]
+
+
+def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
+    """Each row of a DataFrame, CSV, TSV or xlsx file as given, then its results, `caveats` and `error`.
+
+    A bad row fills `error` and spoils no other. `settings` fill the cells that are empty. `gpus` is a table of your
+    own cards, with the columns of data/specs.csv.
+    """
+    refuse_unknown(settings, SETTINGS)
+    measured, own = as_rig(rig), own_gpus(gpus)
+
+    def answer(rows: Rows) -> list[dict[str, Any]]:
+        answers: list[dict[str, Any]] = [{} for _ in rows]
+        cases = {}
+        for index, row in enumerate(rows):
+            try:
+                scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **row})
+                cases[index] = case = scenario.case()
+                answers[index]["caveats"] = " ".join(text for applies, text in caveats(scenario, case) if applies)
+            except InputError as refusal:
+                answers[index]["error"] = str(refusal)
+        if cases:
+            columns = Batch(list(cases.values())).map(lambda case, _: Step(case).results())
+            for index, *values in zip(cases, *(columns[name].tolist() for name in RESULTS), strict=True):
+                found = answers[index]
+                found.update(zip(RESULTS, values, strict=True))
+                found.update(bottleneck=BOTTLENECKS[int(found["bottleneck"])], fits=bool(found["fits"]))
+        return answers
+
+    return answered_table(table, {name: declared.kind for name, declared in SETTINGS.items()}, answer, RESULTS)
+
+
+def own_gpus(gpus: Any) -> Sequence[GPU]:
+    """A user's cards, from a table or a list."""
+    if gpus is None:
+        return ()
+    return gpus if isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus) else read_gpus(gpus)
+
+
+def answered_table(
+    source: Any, columns: Mapping[str, type], answer: Callable[[Rows], list[dict[str, Any]]], results: Sequence[str]
+) -> pd.DataFrame:
+    """Read a table, answer its rows a chunk at a time, and put the answers beside them."""
+    import pandas as pd
+    from tqdm import tqdm
+
+    from gpumodel.readers.tables import read_table
+
+    table = read_table(source, columns)
+    for warning in table.warnings:
+        warnings.warn(warning, stacklevel=3)
+    parts = []
+    with tqdm(total=len(table.rows), unit="row", delay=2, leave=False) as progress:
+        for start in range(0, len(table.rows), CHUNK_ROWS):
+            rows, errors = table.rows[start : start + CHUNK_ROWS], table.errors[start : start + CHUNK_ROWS]
+            answers = iter(answer([row for row, error in zip(rows, errors, strict=True) if not error]))
+            records = [{"caveats": "", "error": error, **({} if error else next(answers))} for error in errors]
+            parts.append(pd.DataFrame(records, columns=[*results, "caveats", "error"]))
+            progress.update(len(rows))
+    found = pd.concat(parts, ignore_index=True).infer_objects()
+    given = table.given.infer_objects()
+    if isinstance(source, pd.DataFrame) and len(source) == len(found):
+        given, found = source, found.set_axis(source.index)
+    renamed = {name: _unused(name, given.columns) for name in given.columns if name in found.columns}
+    return pd.concat([given.rename(columns=renamed), found], axis=1)
+
+
+def _unused(name: str, taken: Any) -> str:
+    """A new name for a given column that a result would hide."""
+    return name if name not in taken else _unused(f"given_{name}", taken)

@@ -1,0 +1,195 @@
+"""A model, a cluster and training settings together, and their way to numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpumodel.arrays import Array, anywhere, maximum
+from gpumodel.errors import InputError, shown
+from gpumodel.hardware.card import card
+from gpumodel.hardware.cluster import Cluster, fabric
+from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.hardware.rig import Rig
+from gpumodel.readers.models import read_model
+from gpumodel.timing.case import Case
+from gpumodel.vocabulary import Setting, refuse_unknown, settings_of
+from gpumodel.workload.job import job_of, sharding_of
+from gpumodel.workload.model import Model
+from gpumodel.workload.shape import shape_of
+from gpumodel.workload.training import Training
+
+ModelLike = Model | str | os.PathLike[str]
+RigLike = Rig | str | os.PathLike[str] | None
+
+SETTINGS: dict[str, Setting] = {
+    "model": Setting(str, "A preset, a parameter count such as 8B, a config.json or its folder, or a hub name"),
+    **settings_of(Cluster),
+    **settings_of(Training),
+    **settings_of(Model),
+    **FIGURES,
+}
+"""Every setting of a scenario, by its one name."""
+
+
+RESULTS = (
+    *("step_time_s", "compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s"),
+    *("comm_s", "comm_bytes_per_gpu", "bottleneck"),
+    *(f"{unit}_per_s_per_gpu{end}" for unit in ("tokens", "samples") for end in ("", "_low", "_high")),
+    *("mfu", "scaling_efficiency", "allocated_gib", "device_gib", "fits"),
+)
+
+
+def as_rig(rig: RigLike) -> Rig | None:
+    if rig is None or isinstance(rig, Rig):
+        return rig
+    from gpumodel.readers.rig_file import read_rig
+
+    return read_rig(rig)
+
+
+def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name in names}
+
+
+def _changed(record: Any, settings: Mapping[str, Any]) -> Any:
+    changes = _among(settings, settings_of(record.__class__))
+    return dataclasses.replace(record, **changes) if changes else record
+
+
+def model_from(settings: Mapping[str, Any]) -> Model:
+    """`model` is a label where the shape is given. Otherwise it names a model, which shape settings may change."""
+    name, shape = settings.get("model"), _among(settings, settings_of(Model))
+    shape = {key: value for key, value in shape.items() if value is not None}
+    whole = {"layers", "hidden"} <= shape.keys() or shape.get("family") == "resnet"
+    if name is None or (isinstance(name, str) and whole and not (_is_model(name) and "family" not in shape)):
+        if not shape:
+            raise InputError("model: missing. Name a preset such as llama-3-8b, a size such as 8B, or a config.json.")
+        return Model(name or "", **shape)
+    if isinstance(name, str) and "params" in shape and not _is_model(name):
+        return Model(name, **shape)
+    return _changed(read_model(name), shape)
+
+
+def _is_model(name: str) -> bool:
+    try:
+        return not read_model(name, hub=False).shape_assumed
+    except InputError:
+        return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    model: Model
+    given: Cluster  # before the rig fills it in
+    training: Training = dataclasses.field(default_factory=Training)
+    rig: Rig | None = None
+
+    @staticmethod
+    def of(
+        model: ModelLike | None = None,
+        cluster: Cluster | None = None,
+        training: Training | None = None,
+        rig: RigLike = None,
+        gpus: Sequence[GPU] = (),
+        **settings: Any,
+    ) -> Scenario:
+        """From objects, from settings by name, or both: settings win. `gpus` are a user's own cards."""
+        refuse_unknown(settings, SETTINGS)
+        for name, value, kind in (("cluster", cluster, Cluster), ("training", training, Training)):
+            if value is not None and not isinstance(value, kind):
+                raise InputError(
+                    f"{name}: {shown(value)} is not a gpumodel.{kind.__name__}. Make one, or use keywords."
+                )
+        measured = as_rig(rig)
+        if cluster is None:
+            stated = {
+                name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None
+            }
+            own = {} if measured is None else measured.settings
+            settings = {
+                **{name: own[name] for name in ("gpu", "gpus_per_node", "nodes") if name in own},
+                **settings,
+                **stated,
+            }
+        if gpus and isinstance(settings.get("gpu"), str):
+            settings["gpu"] = find_gpu(settings["gpu"], [*gpus, *listed_gpus()])
+        cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else _changed(cluster, settings)
+        training = (
+            Training(**_among(settings, settings_of(Training))) if training is None else _changed(training, settings)
+        )
+        scenario = Scenario(model_from({"model": model, **settings}), cluster, training, measured)
+        figures = {name: value for name, value in _among(settings, FIGURES).items() if value is not None}
+        return scenario.replace(**figures) if figures else scenario
+
+    def replace(self, **settings: Any) -> Scenario:
+        refuse_unknown(settings, SETTINGS)
+        model = _changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
+        cluster, figures = _changed(self.given, settings), _among(settings, FIGURES)
+        if figures:
+            cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
+        return Scenario(model, cluster, _changed(self.training, settings), self.rig)
+
+    @functools.cached_property
+    def cluster(self) -> Cluster:
+        return self.given if self.rig is None else self.rig.fill(self.given)
+
+    @property
+    def precision(self) -> str:
+        return self.training.precision or ("fp16-mixed" if self.cluster.gpu.bf16_tflops is None else "bf16-mixed")
+
+    @property
+    def seq_len(self) -> Array:
+        return self.model.usual_seq_len if self.training.seq_len is None else self.training.seq_len
+
+    def case(self) -> Case:
+        """The scenario as numbers, refused if any of its points is impossible."""
+        case = self.unchecked_case()
+        for impossible, reason in self.impossible(case):
+            if anywhere(impossible):
+                raise InputError(reason)
+        return case
+
+    def unchecked_case(self) -> Case:
+        cluster, run = self.cluster, self.training
+        replicas = maximum(1, cluster.gpus // (run.tp * run.pp))
+        job = job_of(run, self.precision, self.seq_len, replicas)
+        case = Case(
+            shape=shape_of(self.model, run.framework),
+            job=job,
+            sharding=sharding_of(run, job, replicas),
+            card=card(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),
+            fabric=fabric(cluster),
+        )
+        if self.rig is not None:
+            case.factors, case.doubts = self.rig.factors, self.rig.doubts_for(cluster)
+            if self.given.bus_gb_s is None:
+                case.fabric.bus_gpus_per_node, case.fabric.bus_nodes = self.rig.bus_gpus_per_node, self.rig.bus_nodes
+        return case
+
+    def impossible(self, case: Case) -> Iterator[tuple[Array, str]]:
+        """Where the settings contradict each other, and why."""
+        run, gpus, shape = self.training, self.cluster.gpus, case.shape
+        if shape.kind != "transformer":
+            family = self.model.family
+            yield run.tp > 1, f"tp: {_one(run.tp)}needs a transformer, and this model is {family}. Use tp=1."
+            yield run.pp > 1, f"pp: {_one(run.pp)}needs a transformer, and this model is {family}. Use pp=1."
+            yield run.finetune != "full", f"finetune: {run.finetune} needs a transformer, not {family}. Use full."
+        yield (
+            gpus % (run.tp * run.pp) != 0,
+            f"tp x pp: {_one(run.tp * run.pp)}does not divide the {_one(gpus)}GPUs. Change tp, pp or the GPU count.",
+        )
+        yield run.tp > shape.heads, f"tp: {_one(run.tp)}exceeds the {_one(shape.heads)}attention heads. Use fewer."
+        yield run.pp > shape.layers, f"pp: {_one(run.pp)}exceeds the {_one(shape.layers)}layers. Use fewer stages."
+        if run.strategy == "single":
+            yield gpus > run.tp * run.pp, f"strategy: single leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
+
+
+def _one(value: Array) -> str:
+    """A setting's value for a message, unless it varies over a grid."""
+    return "" if isinstance(value, np.ndarray) else f"{value:.0f} "

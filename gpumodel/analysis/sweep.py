@@ -1,0 +1,180 @@
+"""A grid of scenarios as a tidy table."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
+from gpumodel.arrays import Array, anywhere
+from gpumodel.errors import InputError
+from gpumodel.hardware.cluster import Cluster, link_name
+from gpumodel.hardware.gpu import GPU
+from gpumodel.readers.models import read_model
+from gpumodel.timing.step import BOTTLENECKS, Step
+from gpumodel.vocabulary import Setting, refuse_unknown, settings_of
+from gpumodel.workload.model import Model
+from gpumodel.workload.training import Training
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MOST_POINTS = 5_000_000
+MOST_COMBINATIONS = 20_000  # of choices, each of which is one pass through the model
+BLOCK_POINTS = 65_536  # timed at once: small enough to stay in the CPU's cache
+
+AXES = {**SETTINGS, "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12)}
+_LOOKUPS: dict[str, Callable[[Any], Any]] = {"gpu": GPU.named, "model": read_model, "intra_link": link_name}
+_ONE_AT_A_TIME = settings_of(Model).keys() - {"params", "layers", "ffn", "vocab"}  # a model refuses some mixes of these
+
+
+def sweep(
+    model: ModelLike | Iterable[ModelLike] | None = None,
+    cluster: Cluster | None = None,
+    training: Training | None = None,
+    *,
+    rig: RigLike = None,
+    **axes: Any,
+) -> pd.DataFrame:
+    """Every combination of the settings that are given as lists: one row each, the last axis varying fastest.
+
+    An impossible point has empty results and its reason in `error`. At most 5,000,000 points.
+    """
+    refuse_unknown(axes, AXES)
+    if {"tokens_per_gpu", "micro_batch"} <= axes.keys():
+        raise InputError("tokens_per_gpu: it sets micro_batch, which is also given. Use one of the two.")
+    given = {"model": model, **axes}
+    fixed = {name: _checked(name, value) for name, value in given.items() if not _is_axis(value)}
+    grid = _Grid({name: value for name, value in given.items() if _is_axis(value)})
+    fixed.update(cluster=cluster, training=training, rig=as_rig(rig))
+    refusals: list[InputError] = []
+    blocks = list(grid.blocks())
+    for index, settings in blocks:
+        try:
+            grid.fill(index, {**fixed, **settings})
+        except InputError as refusal:
+            refusals.append(refusal)
+            grid.mask(index, True, str(refusal))
+    if len(refusals) == len(blocks) and not grid.choices:  # the fault lies in no axis
+        raise refusals[0]
+    return grid.table()
+
+
+def _is_axis(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+
+
+def _checked(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    return _LOOKUPS[name](value) if name in _LOOKUPS else AXES[name].check(name, value)
+
+
+def _size(values: Any) -> int:
+    try:
+        return len(values)
+    except OverflowError:  # a vast range
+        return 2**63
+
+
+class _Grid:
+    """The axes and the result arrays. Numeric axes broadcast; each mix of the other axes is a pass of its own."""
+
+    def __init__(self, axes: dict[str, Any]) -> None:
+        axes = {n: v if isinstance(v, Sized) else list(itertools.islice(v, MOST_POINTS + 1)) for n, v in axes.items()}
+        axes = {name: values.ravel() if isinstance(values, np.ndarray) else values for name, values in axes.items()}
+        self.shape = tuple(_size(values) for values in axes.values())
+        if math.prod(self.shape) > MOST_POINTS:
+            raise InputError(
+                f"The sweep has {math.prod(self.shape):,} points, and the limit is {MOST_POINTS:,}. Use fewer values."
+            )
+        self.choices = [
+            name
+            for name, values in axes.items()
+            if AXES[name].kind not in (int, float) or name in _ONE_AT_A_TIME or any(value is None for value in values)
+        ]
+        if math.prod(len(axes[name]) for name in self.choices) > MOST_COMBINATIONS:
+            raise InputError(
+                f"{', '.join(self.choices)}: more than {MOST_COMBINATIONS:,} combinations. Use fewer values."
+            )
+        self.axes: dict[str, Any] = {}
+        for name, values in axes.items():
+            if len(values) == 0:
+                raise InputError(f"{name}: the list is empty. Give at least one value.")
+            numbers = values if isinstance(values, np.ndarray) else list(values)
+            self.axes[name] = [_checked(name, v) for v in values] if name in self.choices else _checked(name, numbers)
+        kinds = {"bottleneck": np.int8, "fits": np.bool_}
+        self.results: dict[str, Array] = {name: np.empty(self.shape, kinds.get(name, np.float64)) for name in RESULTS}
+        self.texts = {name: {"": 0} for name in ("caveats", "error")}
+        self.codes: dict[str, Array] = {name: np.zeros(self.shape, np.int32) for name in self.texts}
+
+    def blocks(self) -> Iterator[tuple[tuple[slice, ...], dict[str, Any]]]:
+        """Parts of the grid: where each lies, and its settings. The longest numeric axis is cut into lengths."""
+        sizes = dict(zip(self.axes, self.shape, strict=True))
+        numeric = {name: size for name, size in sizes.items() if name not in self.choices}
+        lengths = {name: numeric.get(name, 1) for name in sizes}
+        if numeric:
+            longest = max(numeric, key=numeric.__getitem__)
+            lengths[longest] = math.ceil(BLOCK_POINTS * numeric[longest] / math.prod(numeric.values()))
+        cuts = [
+            [slice(start, start + lengths[name]) for start in range(0, size, lengths[name])]
+            for name, size in sizes.items()
+        ]
+        for index in itertools.product(*cuts):
+            yield (
+                index,
+                {
+                    name: values[cut][0] if name in self.choices else self._along(name, values[cut])
+                    for (name, values), cut in zip(self.axes.items(), index, strict=True)
+                },
+            )
+
+    def _along(self, name: str, values: Array) -> Array:
+        return values.reshape([-1 if other == name else 1 for other in self.axes])
+
+    def fill(self, index: tuple[slice, ...], settings: dict[str, Any]) -> None:
+        tokens = settings.pop("tokens_per_gpu", None)
+        scenario = Scenario.of(**settings)
+        case = scenario.unchecked_case()
+        if tokens is not None:
+            case = case.with_batch(tokens / case.job.seq_len, case.job.grad_accum)
+        for name, values in Step(case).results().items():
+            self.results[name][index] = values
+        warnings = [(applies, text) for applies, text in caveats(scenario, case) if anywhere(applies)]
+        mixes = np.asarray(sum(applies * 2**bit for bit, (applies, _) in enumerate(warnings)))
+        for mix in np.unique(mixes[mixes > 0]):
+            text = " ".join(text for bit, (_, text) in enumerate(warnings) if mix >> bit & 1)
+            self._mark("caveats", index, mixes == mix, text)
+        for impossible, reason in scenario.impossible(case):
+            if anywhere(impossible):
+                self.mask(index, impossible, reason)
+
+    def _mark(self, column: str, index: tuple[slice, ...], points: Array, text: str) -> None:
+        code = self.texts[column].setdefault(text, len(self.texts[column]))
+        np.copyto(self.codes[column][*index, ...], code, where=points)
+
+    def mask(self, index: tuple[slice, ...], points: Array, reason: str) -> None:
+        self._mark("error", index, points, reason)
+        for name, values in self.results.items():
+            np.copyto(values[*index, ...], {"bottleneck": -1, "fits": False}.get(name, np.nan), where=points)
+
+    def table(self) -> pd.DataFrame:
+        import pandas as pd
+
+        columns: dict[str, Any] = {}
+        for name, values in self.axes.items():
+            if name in self.choices:
+                values = pd.Series([getattr(value, "name", value) for value in values]).to_numpy()
+            elif AXES[name].kind is int:
+                values = values.astype(np.int64)
+            columns[name] = np.broadcast_to(self._along(name, values), self.shape).flatten()
+        columns.update({name: values.ravel() for name, values in self.results.items()})
+        columns["bottleneck"] = pd.Categorical.from_codes(columns["bottleneck"], pd.Index(BOTTLENECKS))
+        for name, texts in self.texts.items():
+            columns[name] = pd.Categorical.from_codes(self.codes[name].ravel(), pd.Index(list(texts)))
+        return pd.DataFrame(columns, copy=False)

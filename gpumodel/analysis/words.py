@@ -1,0 +1,46 @@
+"""Numbers as a sentence shows them."""
+
+from __future__ import annotations
+
+import math
+
+
+def number(value: float) -> str:
+    """Three significant figures, with thousands separators and no exponent."""
+    if value == 0:
+        return "0"
+    digits = 2 - math.floor(math.log10(abs(value)))
+    return (
+        f"{round(value, 0 if value % 1 == 0 and value < 1e5 else digits):,.0f}"
+        if round(abs(value)) >= 100
+        else f"{value:.3g}"
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size or seconds == 0:
+            return f"{number(seconds / size)} {unit}"
+    return f"{number(seconds * 1e6)} us"
+
+
+def count(value: float) -> str:
+    """8.03B, 124M."""
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if value >= size:
+            return f"{number(value / size)}{suffix}"
+    return number(value)
+
+
+def gain(ratio: float) -> str:
+    """A change of throughput: +35%, or 2.4x."""
+    return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+.0%}"
+
+
+class Report(str):
+    """Text that a notebook shows as it would be printed."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)

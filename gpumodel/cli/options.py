@@ -1,0 +1,85 @@
+"""Settings as flags, and the ways that commands print."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from gpumodel.analysis.predict import own_gpus
+from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.hardware.gpu import FIGURES, find_gpu, listed_gpus
+from gpumodel.vocabulary import Setting, settings_of
+from gpumodel.workload.model import Model
+from gpumodel.workload.training import Training
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def add_flags(parser: Any, settings: Mapping[str, Setting], **keywords: Any) -> None:
+    """A flag for each setting. Values stay text: the settings check themselves."""
+    for name, declared in settings.items():
+        choices = f": {', '.join(map(str, declared.choices))}" if declared.choices else ""
+        metavar = {bool: "yes|no", int: "N", float: "X"}.get(declared.kind, "NAME")
+        alone = {"nargs": "?", "const": "yes"} if declared.kind is bool else {}
+        what, dot, default = declared.help.partition(". ")
+        parser.add_argument(flag(name), metavar=metavar, help=what + choices + dot + default, **{**alone, **keywords})
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rig", metavar="FILE", help="a rig.json from `gpumodel rig`")
+    parser.add_argument("--gpu-table", metavar="FILE", help="your own GPUs, with the columns of `gpumodel gpus --csv`")
+
+
+def add_scenario(parser: argparse.ArgumentParser, **keywords: Any) -> None:
+    """Every setting of a scenario, in groups."""
+    groups = {"training": settings_of(Training), "the model's shape": settings_of(Model), "the GPU's figures": FIGURES}
+    first = {
+        name: declared for name, declared in SETTINGS.items() if all(name not in group for group in groups.values())
+    }
+    for title, settings in {"the model and the cluster": first, **groups}.items():
+        add_flags(parser.add_argument_group(title), settings, **keywords)
+    add_files(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def given(args: argparse.Namespace, names: Mapping[str, Setting] = SETTINGS) -> dict[str, Any]:
+    """The settings that were given as flags. A name in the user's GPU table becomes that card."""
+    settings = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+    if getattr(args, "gpu_table", None) and "gpu" in settings:
+        cards, name = [*own_gpus(args.gpu_table), *listed_gpus()], settings["gpu"]
+        settings["gpu"] = [find_gpu(one, cards) for one in name] if isinstance(name, list) else find_gpu(name, cards)
+    return settings
+
+
+def scenario(args: argparse.Namespace) -> Scenario:
+    return Scenario.of(rig=args.rig, **given(args))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(table: pd.DataFrame) -> int:
+    """Print CSV. The exit status is 1 if any row has an error."""
+    from gpumodel.readers.tables import write_csv
+
+    sys.stdout.write(write_csv(table))
+    refused = int((table["error"] != "").sum())
+    if refused:
+        print(
+            f"gpumodel: {refused:,} of {len(table):,} rows have no result; the error column says why.", file=sys.stderr
+        )
+    return 1 if refused else 0

@@ -1,0 +1,83 @@
+"""`gpumodel estimate`, `explain`, `crossover`, `sweep` and `predict`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gpumodel.analysis.crossover import AXES as CROSSOVER_AXES
+from gpumodel.analysis.crossover import solve
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.predict import predict
+from gpumodel.analysis.sweep import AXES, sweep
+from gpumodel.cli import options
+
+
+def register(commands: options.Commands) -> None:
+    estimate = commands.add_parser("estimate", help="time one training step, and name what limits it")
+    estimate.add_argument("--explain", action="store_true", help="also print each formula with its numbers")
+    options.add_json(estimate)
+    explain = commands.add_parser("explain", help="the same, with each formula and its numbers")
+    explain.set_defaults(explain=True, json=False)
+    for parser in (estimate, explain):
+        options.add_scenario(parser)
+        parser.set_defaults(run=_estimate)
+
+    crossover = commands.add_parser("crossover", help="find where communication takes over")
+    crossover.add_argument("--over", default="tokens_per_gpu", metavar="AXIS", help=", ".join(CROSSOVER_AXES))
+    crossover.add_argument("--efficiency", metavar="X", help="solve for this scaling efficiency, such as 0.9")
+    crossover.add_argument("--global-batch-tokens", metavar="N", help="the batch that stays fixed over nodes")
+    options.add_json(crossover)
+    options.add_scenario(crossover)
+    crossover.set_defaults(run=_crossover)
+
+    about = "Give any flag several values (1 2 4, or 1,2,4) or a range of whole numbers (1..32). Prints CSV."
+    grid = commands.add_parser("sweep", help="every combination of several values, as CSV", description=about)
+    options.add_flags(grid, {"tokens_per_gpu": AXES["tokens_per_gpu"]}, nargs="+")
+    options.add_scenario(grid, nargs="+", const=None)
+    grid.set_defaults(run=_sweep)
+
+    table = commands.add_parser("predict", help="a table of scenarios, as CSV", description="Flags fill empty cells.")
+    table.add_argument("table", metavar="TABLE", help="CSV, TSV or xlsx: one scenario a row, settings as columns")
+    options.add_scenario(table)
+    table.set_defaults(run=_predict)
+
+
+def _estimate(args: argparse.Namespace) -> int:
+    answer = Estimate(options.scenario(args))
+    if args.json:
+        options.print_json({**answer.to_dict(), "verdict": answer.verdict, "notes": " ".join(answer.notes)})
+    else:
+        print(f"{answer}\n\n{answer.explain()}" if args.explain else answer)
+    return 0
+
+
+def _crossover(args: argparse.Namespace) -> int:
+    found = solve(options.scenario(args), args.over, args.efficiency, args.global_batch_tokens)
+    if args.json:
+        options.print_json({**dataclasses.asdict(found), "notes": " ".join(found.notes)})
+    else:
+        print(found)
+    return 0
+
+
+def _values(words: Sequence[str]) -> Any:
+    """One value, a list, or a range."""
+    values = [value for word in words for value in word.split(",")] or ["yes"]
+    span = re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", values[0]) if len(values) == 1 else None
+    return range(int(span[1]), int(span[2]) + 1) if span else values[0] if len(values) == 1 else values
+
+
+def _sweep(args: argparse.Namespace) -> int:
+    for name in AXES:
+        if getattr(args, name) is not None:
+            setattr(args, name, _values(getattr(args, name)))
+    options.print_table(sweep(rig=args.rig, **options.given(args, AXES)))
+    return 0  # impossible points are part of a grid's answer
+
+
+def _predict(args: argparse.Namespace) -> int:
+    return options.print_table(predict(args.table, rig=args.rig, gpus=args.gpu_table, **options.given(args)))

@@ -1,0 +1,34 @@
+"""A user's own table of GPUs, with the columns of data/specs.csv."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from gpumodel.errors import InputError, shown
+from gpumodel.hardware.gpu import GPU
+from gpumodel.vocabulary import settings_of, squeezed
+
+
+def read_gpus(source: Any) -> list[GPU]:
+    """The cards of a CSV, TSV or xlsx file, or a DataFrame. An empty cell means that the card lacks the figure."""
+    from gpumodel.readers.tables import read_table
+
+    table = read_table(
+        source, {name: declared.kind for name, declared in settings_of(GPU).items()}, aliases={"gpu": "name"}
+    )
+    for warning in table.warnings:
+        warnings.warn(warning, stacklevel=2)
+    gpus: dict[str, GPU] = {}
+    for number, row, error in zip(table.row_numbers, table.rows, table.errors, strict=True):
+        if error:
+            raise InputError(f"GPU table: {error}")
+        try:
+            if "name" not in row:
+                raise InputError("name: missing. Give each card a name.")
+            gpu = GPU(**row)  # type: ignore[arg-type]
+            if gpus.setdefault(squeezed(gpu.name), gpu) != gpu:
+                raise InputError(f"name: {shown(gpu.name)} stands twice, with different figures. Rename one.")
+        except InputError as refusal:
+            raise InputError(f"GPU table, row {number}: {refusal}") from None
+    return list(gpus.values())
