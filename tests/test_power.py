@@ -1,0 +1,53 @@
+"""Wall power, lanes, slots and listed prices, against sums worked out in the comments."""
+
+import pytest
+
+from gpumodel import GPU, Cluster, InputError
+from gpumodel.analysis import power
+from gpumodel.analysis.prices import listed_price, listed_prices
+
+
+def test_wall_draw_is_cards_and_host_over_the_supply_efficiency():
+    assert power.wall_w(Cluster("4090", 4), host_w=200, psu_efficiency=0.8) == 2500  # (4 x 450 + 200) / 0.8
+    assert power.wall_w(Cluster("3090", 4, power_limit_w=280), 0, 1) == 1120
+    assert power.wall_w(Cluster("3090", 4, 5, power_limit_w=999), 0, 1) == 1400  # one node, at its rated power
+    assert power.wall_w(Cluster("MI250X", 8), 0, 1) == 4 * 560  # two devices a card
+
+
+def test_the_suggested_limit_fills_the_circuit():
+    circuit = power.Circuit(15, 120)
+    limit_w = power.power_limit_for(circuit, Cluster("3090", 4))
+    assert power.wall_w(Cluster("3090", 4, power_limit_w=limit_w)) == pytest.approx(1440)  # 80% of 15 x 120
+
+
+@pytest.mark.parametrize(("cards", "named"), [(2, []), (4, ["120 V"]), (8, ["120 V", "230 V"])])
+def test_each_overloaded_circuit_is_named(cards, named):
+    text = " ".join(power.circuit_warnings(Cluster("4090", cards)))
+    assert [volts for volts in ("120 V", "230 V") if volts in text] == named
+
+
+def test_lanes_and_slots():
+    assert power.lanes_needed(Cluster("4090", 8)) == 128
+    assert power.lanes_needed(Cluster("4060 Ti", 4)) == 32  # an x8 card
+    assert list(power.board_warnings(Cluster("4090", 2, host="desktop"))) == []
+    lanes, slots = power.board_warnings(Cluster("4090", 8))
+    assert "need 128" in lanes
+    assert "take 24" in slots
+    assert not any("Lanes" in text for text in power.board_warnings(Cluster("4090", 8, host="switched")))
+    assert "no PCIe slot" in next(power.board_warnings(Cluster("H100 SXM")))
+
+
+def test_a_card_without_a_rated_power_is_refused_by_field():
+    with pytest.raises(InputError, match="tdp_w"):
+        power.wall_w(Cluster(GPU("mine", fp32_tflops=10, memory_gib=8, memory_gb_s=300)))
+
+
+def test_every_price_has_a_listed_card_a_date_and_a_source():
+    for (name, setting), price in listed_prices().items():
+        assert GPU.named(name).name == name
+        assert setting in ("card_price_usd", "rent_usd_per_gpu_hour")
+        assert price.usd > 0
+        assert price.date
+        assert price.source.startswith("https://")
+    assert listed_price("NVIDIA GeForce RTX 4090") == listed_prices()["RTX 4090", "card_price_usd"]
+    assert listed_price("T4") is None
