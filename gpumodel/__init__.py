@@ -3,6 +3,7 @@
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
 from gpumodel.analysis.predict import predict
+from gpumodel.analysis.spec_sheet import explain_spec
 from gpumodel.analysis.sweep import sweep
 from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
@@ -20,6 +21,7 @@ __all__ = [
     "Training",
     "crossover",
     "estimate",
+    "explain_spec",
     "predict",
     "read_gpus",
     "sweep",
