@@ -84,6 +84,12 @@ class Estimate:
         """Each formula with its numbers put in."""
         return Report(explanation(self._step, self._one_point()))
 
+    def _repr_html_(self) -> str | None:
+        """In a notebook: the verdict, the time bar, the memory bar and the notes."""
+        from gpumodel.views.answer import answer_html
+
+        return None if self._is_grid else answer_html(self)
+
     def __repr__(self) -> str:
         if self._is_grid:
             return f"Estimate of {self.step_time_s.size} scenarios"
