@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumodel.arrays import Array, where
-from gpumodel.hardware.cluster import Cluster
+from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster
+
+BORROWED_BUS_DOUBT = 2.0  # a bus that was measured with another card has twice the range
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,14 @@ class Factors:
     overlap: Array = 1.0
 
 
+class Bus(NamedTuple):
+    """A bus bandwidth, and the group of GPUs that it was measured on. The smaller group sorts first."""
+
+    nodes: int
+    gpus_per_node: int
+    bus_gb_s: float
+
+
 @dataclasses.dataclass(frozen=True)
 class Rig:
     """A measured cluster. Its factors always apply; its settings fill those that a scenario omits."""
@@ -35,20 +45,45 @@ class Rig:
     bus_gpus_per_node: int = 1  # where settings["bus_gb_s"] was measured
     bus_nodes: int = 1
     readings: tuple[dict[str, Any], ...] = ()
+    smaller_buses: tuple[Bus, ...] = ()  # for clusters that fit in a smaller group that was also measured
+    warnings: tuple[str, ...] = ()
+
+    def __eq__(self, other: object) -> bool:
+        """A rig that was just made equals the one read back from its file."""
+        names = Rig.__dataclass_fields__
+        return isinstance(other, Rig) and all(getattr(self, name) == getattr(other, name) for name in names)
 
     def fill(self, cluster: Cluster) -> Cluster:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
+        if self._has_other_links(cluster):
+            omitted.pop("bus_gb_s", None)
+        if self._lacks_nvlink(cluster):
+            omitted.pop("intra_link", None)
+        if "bus_gb_s" in omitted:
+            for bus in sorted(self.smaller_buses, reverse=True):
+                inside = (cluster.nodes <= bus.nodes) & (cluster.gpus_per_node <= bus.gpus_per_node)
+                omitted["bus_gb_s"] = where(inside, bus.bus_gb_s, omitted["bus_gb_s"])
         return dataclasses.replace(cluster, **omitted) if omitted else cluster
 
     def doubts_for(self, cluster: Cluster) -> Factors:
         """The doubts that hold on `cluster`: beyond what was measured, the default range returns."""
         if self.measured_gpu not in (None, cluster.gpu.name):
-            return Factors()
-        larger_node = cluster.gpus_per_node > self.measured_gpus_per_node
-        more_nodes = cluster.nodes > self.measured_nodes
+            return Factors(bus_speed=BORROWED_BUS_DOUBT if "bus_gb_s" in self.settings else 1.0)
+        other_links = self._has_other_links(cluster)
+        larger_node = other_links | (cluster.gpus_per_node > self.measured_gpus_per_node)
+        more_nodes = other_links | (cluster.nodes > self.measured_nodes)
         return dataclasses.replace(
             self.doubts,
             link_speed=where(larger_node, 1.0, self.doubts.link_speed),
             network_speed=where(more_nodes, 1.0, self.doubts.network_speed),
             bus_speed=where(larger_node | more_nodes, 1.0, self.doubts.bus_speed),
         )
+
+    def _lacks_nvlink(self, cluster: Cluster) -> bool:
+        return self.settings.get("intra_link") in FABRIC_PEERS and cluster.gpu.nvlink_gb_s is None
+
+    def _has_other_links(self, cluster: Cluster) -> bool:
+        """Whether the scenario contradicts the rig's links, so that what was measured on them does not hold."""
+        stated = [name for name in ("host", "intra_link", "p2p", "rdma") if name in self.settings]
+        differs = any(cluster.stated(name) not in (None, self.settings[name]) for name in stated)
+        return differs or self._lacks_nvlink(cluster)
