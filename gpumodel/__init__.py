@@ -2,6 +2,7 @@
 
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
+from gpumodel.analysis.infer import infer, infer_table
 from gpumodel.analysis.predict import predict
 from gpumodel.analysis.spec_sheet import explain_spec
 from gpumodel.analysis.sweep import sweep
@@ -22,6 +23,8 @@ __all__ = [
     "crossover",
     "estimate",
     "explain_spec",
+    "infer",
+    "infer_table",
     "predict",
     "read_gpus",
     "sweep",

@@ -1,0 +1,34 @@
+"""`gpumodel infer`."""
+
+from __future__ import annotations
+
+import argparse
+
+from gpumodel.analysis.infer import INFERENCE_SETTINGS, infer, infer_table
+from gpumodel.cli import options
+from gpumodel.errors import InputError
+
+
+def register(commands: options.Commands) -> None:
+    parser = commands.add_parser("infer", help="prefill and decode speed, the KV cache and fit")
+    parser.add_argument(
+        "table", nargs="?", metavar="TABLE", help="one scenario a row; prints CSV, and flags fill empty cells"
+    )
+    options.add_json(parser)
+    options.add_flags(parser, INFERENCE_SETTINGS)
+    options.add_files(parser)
+    parser.set_defaults(run=_infer)
+
+
+def _infer(args: argparse.Namespace) -> int:
+    settings = options.given(args, INFERENCE_SETTINGS)
+    if args.table is not None:
+        if args.json:
+            raise InputError("--json: a table is printed as CSV. Leave the flag out.")
+        return options.print_table(infer_table(args.table, rig=args.rig, gpus=args.gpu_table, **settings))
+    served = infer(rig=args.rig, **settings)
+    if args.json:
+        options.print_json({**served.to_dict(), "notes": " ".join(served.notes)})
+    else:
+        print(served)
+    return 0

@@ -1,0 +1,184 @@
+"""Prefill and decode: forward passes over the same operators and roofline as training."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumodel.arrays import GIB, Array, ceil, maximum, minimum, where
+from gpumodel.hardware.card import Card
+from gpumodel.hardware.cluster import Fabric
+from gpumodel.hardware.rig import Factors
+from gpumodel.timing.collectives import all_reduce, send
+from gpumodel.timing.constants import Constants
+from gpumodel.timing.links import Speed, link_of
+from gpumodel.timing.roofline import Roof, cost, roof
+from gpumodel.workload.inference import Serving
+from gpumodel.workload.job import Job
+from gpumodel.workload.op import Op, amended, linear
+from gpumodel.workload.operators import operators, runs
+from gpumodel.workload.shape import Shape
+
+UNLISTED = 1.6  # an unlisted engine or format raises the range's ratios to this power
+PREFILL_TOKENS = 2048  # engines bound their working memory by prefilling about this many tokens at once
+
+
+@dataclasses.dataclass
+class ServingCase:
+    shape: Shape
+    serving: Serving
+    card: Card
+    fabric: Fabric
+    factors: Factors = Factors()
+
+
+class Pass(NamedTuple):
+    """One forward pass through all layers."""
+
+    compute_s: Array
+    memory_s: Array
+    launches_s: Array
+    comm_s: Array
+    link: Speed
+
+    def seconds(self, link: Array = 1.0) -> Array:
+        return maximum(self.compute_s + self.memory_s + link * self.comm_s, self.launches_s)
+
+
+def _job(case: ServingCase, seq_len: Array, flash: Array) -> Job:
+    serving = case.serving
+    return Job(
+        serving.batch,
+        seq_len,
+        tp=serving.tp,
+        linear_bytes=serving.linear_bytes,
+        fp8=serving.eight_bit,
+        flash=flash,
+        fused=1 - maximum(serving.eager, serving.fp32_graph),
+        native=1 - serving.eager,
+    )
+
+
+def _ops(case: ServingCase, job: Job) -> list[Op]:
+    """Training's operators without the loss, and with the head on each request's last token alone."""
+    shape, serving = case.shape, case.serving
+    head = linear(
+        "head",
+        serving.batch,
+        shape.hidden,
+        shape.vocab / job.tp,
+        dataclasses.replace(job, linear_bytes=serving.outer_bytes),
+    )
+    ops = [op for op in operators(shape, job) if op.name not in ("head", "loss")]
+    for op in ops:
+        if op.name == "FP8 casts":  # the weights were cast beforehand, and the activations are cast in fused kernels
+            op.bytes, op.launches = 3 * job.micro_batch * job.seq_len * shape.hidden, 2
+    return [*ops, amended(head, kind="matmul", in_layers=False)]
+
+
+def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constants) -> Pass:
+    shape, serving = case.shape, case.serving
+    compute_s = total_s = launches = 0.0
+    for op in ops:
+        forward, _ = cost(op, ceiling, k)
+        compute_s = compute_s + runs(op, shape) * forward.compute_s
+        total_s = total_s + runs(op, shape) * forward.seconds
+        launches = launches + runs(op, shape) * op.launches
+    activations, calls = 2 * job.micro_batch * job.seq_len * shape.hidden, 2 * shape.layers
+    tensors = link_of(case.fabric, serving.tp, 1, k, case.factors)
+    stages = link_of(case.fabric, serving.pp, serving.tp, k, case.factors)
+    comm_s = (
+        all_reduce(calls * activations, tensors, calls).seconds + (serving.pp - 1) * send(activations, stages).seconds
+    )
+    launches_s = serving.eager * launches * 1e-6 * k.launch_us * case.factors.host_overhead
+    return Pass(compute_s, total_s - compute_s, launches_s, comm_s, tensors.speed)
+
+
+def prefill(case: ServingCase, k: Constants) -> Pass:
+    """All prompts. Cards that split the layers work in turn, unless chunks of the prompt follow each other."""
+    serving = case.serving
+    job = _job(case, maximum(1, serving.prompt_tokens), 1 - serving.fp32_graph)
+    chunks = maximum(1, ceil(job.micro_batch * job.seq_len / serving.chunk_tokens))
+    ceiling = roof(case.card, job, k, case.factors)
+    ops = _ops(case, job)
+    for op in ops:
+        if op.kind == "linear":
+            op.flops = op.flops / where(serving.unpacks, k.unpacked_prefill, 1) / k.prefill_efficiency
+        if op.makes_scores:  # a chunk attends only to what came before it
+            op.count = op.count * (1 + 1 / chunks) / 2
+    whole = _timed(case, job, ops, ceiling, k)
+    share = (1 + (serving.pp - 1) / chunks) / serving.pp
+    return whole._replace(compute_s=share * whole.compute_s, memory_s=share * whole.memory_s)
+
+
+def decode(case: ServingCase, k: Constants) -> Pass:
+    """One token for each request, halfway through generation: it reads every weight, and each request's cache."""
+    shape, serving = case.shape, case.serving
+    job = _job(case, 1, True)
+    ceiling = roof(case.card, job, k, case.factors)
+    ceiling = ceiling._replace(bytes_per_s=ceiling.bytes_per_s * where(case.card.hbm, k.hbm_decode_efficiency, 1))
+    keys = serving.batch * (serving.prompt_tokens + serving.new_tokens / 2) / serving.tp
+    cache = Op(
+        "attention over the cache", "matmul", 4 * keys * shape.width, 2 * keys * shape.kv_width * serving.kv_bytes
+    )
+    cache.bytes, cache.launches = cache.bytes / k.cache_efficiency, 3
+    ops = [op for op in _ops(case, job) if op.kind != "attention"]
+    for op in ops:
+        if op.kind == "linear":
+            op.bytes = op.bytes / where(serving.unpacks, k.unpacked_decode, 1)
+    return _timed(case, job, [*ops, cache], ceiling, k.replace(kernel_us=k.decode_kernel_us))
+
+
+def _rates(name: str, tokens: Array, one: Pass, spread: Array) -> dict[str, Array]:
+    """Tokens a second with the 80% range, in which GPU and link errors are independent."""
+    rate = tokens / one.seconds()
+    slow, fast = (np.log(one.seconds(one.link.middle / end) / one.seconds()) for end in (one.link.low, one.link.high))
+    low, high = (np.exp(sign * np.hypot(np.log(spread), shift)) for sign, shift in ((-1, slow), (1, fast)))
+    return {
+        f"{name}_tokens_per_s": rate,
+        f"{name}_tokens_per_s_low": rate * low,
+        f"{name}_tokens_per_s_high": rate * high,
+    }
+
+
+def _memory(case: ServingCase, k: Constants) -> dict[str, Array]:
+    """Of the fullest GPU, at the end of generation."""
+    shape, serving = case.shape, case.serving
+    share = ceil(shape.layers / serving.pp) / shape.layers
+    outer = (shape.params - shape.layer_params) * serving.outer_bytes / minimum(2, serving.pp)
+    weights = (shape.layer_params * serving.linear_bytes * share + outer) / serving.tp
+    tokens = serving.batch * (serving.prompt_tokens + serving.new_tokens)
+    cache = tokens * shape.kv_bytes_per_token / 2 * serving.kv_bytes * share / serving.tp
+    at_once = minimum(minimum(tokens, PREFILL_TOKENS), serving.chunk_tokens)
+    working = at_once * 2 * (4 * shape.hidden + 3 * shape.ffn * shape.active_experts) + 4 * serving.batch * shape.vocab
+    device = weights + cache + working + k.context_gib * GIB
+    return {
+        "weights_gib": weights / GIB,
+        "kv_cache_gib": cache / GIB,
+        "device_gib": device / GIB,
+        "fits": device <= case.card.capacity_bytes,
+    }
+
+
+def serving_results(case: ServingCase, k: Constants) -> dict[str, Array]:
+    """Every named result. `decode_bottleneck` is an index into step.BOTTLENECKS."""
+    serving, first, each = case.serving, prefill(case, k), decode(case, k)
+    power = where(serving.listed, 1, UNLISTED)
+    gpu_s = each.compute_s + each.memory_s
+    on_gpu = where(each.launches_s > gpu_s, 2, where(each.compute_s > each.memory_s, 3, 4))
+    rates = _rates("decode", serving.batch, each, k.decode_spread**power)
+    active = case.shape.layer_params - (case.shape.params - case.shape.active_params)
+    most = (
+        serving.batch * serving.tp * case.card.bytes_per_s / (active * serving.linear_bytes)
+    )  # at the rated bandwidth
+    rates["decode_tokens_per_s_high"] = maximum(
+        rates["decode_tokens_per_s"], minimum(rates["decode_tokens_per_s_high"], most)
+    )
+    return {
+        **_rates("prefill", serving.batch * serving.prompt_tokens, first, k.prefill_spread**power),
+        **rates,
+        "decode_bottleneck": where(each.comm_s > maximum(gpu_s, each.launches_s), 0, on_gpu),
+        **_memory(case, k),
+    }
