@@ -28,6 +28,7 @@ def _transformer(keys: Keys, family: str) -> Settings:
         "ffn": keys.count("intermediate_size", 4 * hidden if keys.defaults["intermediate_size"] is None else None),
         "dropout": keys.drops("hidden_dropout") | keys.drops("attention_dropout"),
         "unfused_gelu": keys.word("hidden_act") in ("gelu_new", "gelu_fast"),
+        "fp32_loss": True,
         "extra_params": 0,
     }
 
@@ -140,8 +141,10 @@ def opt(keys: Keys) -> Settings:
 
 def falcon(keys: Keys) -> Settings:
     model, new = _text(keys, "gpt2"), keys.flag("new_decoder_architecture")
-    if not new:
-        model["kv_heads"] = 1 if keys.flag("multi_query") else model["heads"]
+    if new:
+        model["kv_heads"] = keys.count("num_kv_heads", model["heads"])
+    elif keys.flag("multi_query"):
+        model["kv_heads"] = 1
     one_norm = keys.flag("parallel_attn") and keys.count("num_ln_in_parallel_attn", 1 + new) != 2
     return _plus(model, -2 * model["hidden"] * one_norm) | {"bias": "all" if keys.flag("bias") else "none"}
 
@@ -218,7 +221,7 @@ _DROPS: dict[str, Any] = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
 _GELU: dict[str, Any] = {"hidden_act": "gelu", "hidden_dropout": 0.0}
 _GELU_NEW: dict[str, Any] = {"hidden_act": "gelu_new", "hidden_dropout": 0.0}
 _BERT: dict[str, Any] = _GELU | _DROPS | _TIED
-_FALCON: dict[str, Any] = {"num_key_value_heads": None, "num_ln_in_parallel_attn": None, **_GELU, **_TIED}
+_FALCON: dict[str, Any] = {"num_kv_heads": None, "num_ln_in_parallel_attn": None, **_GELU, **_TIED}
 _T5: dict[str, Any] = {"head_dim": 64, "num_decoder_layers": None, "relative_attention_num_buckets": 32}
 _T5 |= {"attention_dropout": 0.1, **_TIED}
 
@@ -270,7 +273,7 @@ ARCHITECTURES = {  # by model_type. The sizes are layers, width, heads, the MLP'
     "opt": _entry(opt, (12, 768, 12, 3072, 50272, 2048), _OPT_NAMES, **_TIED, hidden_act="relu", hidden_dropout=0.1,
                   word_embed_proj_dim=None, enable_bias=True, do_layer_norm_before=True,
                   _remove_final_layer_norm=False),
-    "falcon": _entry(falcon, (32, 4544, 71, None, 65024, 2048), _FALCON_NAMES | {"num_key_value_heads": "num_kv_heads"},
+    "falcon": _entry(falcon, (32, 4544, 71, None, 65024, 2048), _FALCON_NAMES,
                      **_FALCON, new_decoder_architecture=False, multi_query=True, parallel_attn=True, bias=False),
     # Falcon's first files. Their defaults were in remote code, so they must state what matters
     "RefinedWebModel": _entry(falcon, (None, None, None, None, None, 2048), _FALCON_NAMES | _LAYER_NAMES,

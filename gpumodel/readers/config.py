@@ -103,8 +103,8 @@ def _head(keys: Keys) -> str:
 
 def _head_params(head: str, keys: Keys, model: Settings) -> int:
     """The parameters of a head other than the usual one. Its arithmetic is too small to count."""
-    family, hidden = model["family"], model.get("hidden", 0)
-    dense, width = (hidden + 1) * hidden, model.get("inputs", hidden)
+    family, hidden = model["family"], int(model.get("hidden", 0))
+    dense, width = (hidden + 1) * hidden, int(model.get("inputs", hidden))
     if head == "Model" and family not in ("t5", "resnet"):
         return dense if family in ("bert", "vit") and keys.given["model_type"] != "distilbert" else 0  # the pooler
     if family not in ("t5", "resnet", "vit"):

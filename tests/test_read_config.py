@@ -1,0 +1,222 @@
+"""config.json files. tests/oracle checks every architecture against transformers; these need no PyTorch."""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpumodel as gm
+from gpumodel.analysis.describe import model_figures
+from gpumodel.readers.architectures import ARCHITECTURES
+from gpumodel.readers.config import model_of, read_config, read_hub_config
+from gpumodel.readers.models import read_model
+from gpumodel.workload.model import presets
+from gpumodel.workload.shape import shape_of
+
+LLAMA_3 = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+def read(kind, **keys):
+    return model_of({"model_type": kind, **keys}, "mine", "config.json")
+
+
+def params(model):
+    return model_figures(model, 1)["params"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "config.json").write_text(json.dumps(LLAMA_3))
+    return tmp_path / "mine"
+
+
+def test_a_file_or_its_folder_gives_the_same_model(folder):
+    assert read_config(folder) == read_config(folder / "config.json") == read_model(str(folder))
+    assert read_config(folder).name == "mine"
+    assert gm.estimate(folder, gpu="H100 SXM").to_dict() == gm.estimate("llama-3-8b", gpu="H100 SXM").to_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(tmp_path, encoding):
+    (tmp_path / "a.json").write_text(json.dumps(LLAMA_3, indent=2), encoding=encoding, newline="\r\n")
+    assert params(read_config(tmp_path / "a.json")) == 8_030_261_248
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "expected"),  # counted by transformers
+    [
+        ("llama", {}, 6_738_415_616),
+        ("gpt2", {}, 124_439_808),
+        ("phi", {}, 1_418_270_720),
+        ("phi3", {}, 3_821_079_552),
+        ("mixtral", {}, 46_702_792_704),
+        ("falcon", {}, 6_921_720_704),
+        ("bert", {}, 109_514_298),
+        ("bert", {"architectures": ["BertModel"]}, 108_891_648 + 769 * 768),
+        ("roberta", {"max_position_embeddings": 514, "type_vocab_size": 1}, 124_697_433),
+        ("t5", {}, 60_506_624),
+        ("vit", {"num_labels": 1000}, 86_567_656),
+        ("resnet", {"id2label": dict.fromkeys(map(str, range(1000)), "a class")}, 25_557_032),
+        ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}, 20_914_757_184),
+        ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}, 30_532_122_624),
+        (
+            "gemma3",
+            {"text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}},
+            3_880_263_168,
+        ),
+        (
+            "opt",
+            {"hidden_size": 1024, "ffn_dim": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+            | {"word_embed_proj_dim": 512, "do_layer_norm_before": False},
+            331_196_416,
+        ),
+        (
+            "RefinedWebModel",
+            {"n_layer": 32, "n_head": 71, "hidden_size": 4544, "vocab_size": 65024}
+            | {"multi_query": True, "parallel_attn": True, "bias": False},
+            6_921_720_704,
+        ),
+    ],
+)
+def test_parameters(kind, keys, expected):
+    model = read(kind, **keys)
+    assert model.params is None
+    assert params(model) == expected
+
+
+@pytest.mark.parametrize(("kind", "preset"), [("gpt2", "gpt2"), ("phi", "phi-1.5"), ("t5", "t5-small")])
+def test_a_config_and_its_preset_agree(kind, preset):
+    assert shape_of(read(kind)) == shape_of(presets()[preset])
+    assert read(kind).max_seq_len == presets()[preset].max_seq_len
+
+
+def test_dropout_and_the_activation_follow_the_file():
+    plain = read("gpt2", attn_pdrop=0, resid_pdrop=0.0, activation_function="gelu_pytorch_tanh")
+    assert (plain.dropout, plain.unfused_gelu) == (False, False)
+    assert (read("gpt2").dropout, read("gpt2").unfused_gelu) == (True, True)
+
+
+def test_null_heads_mean_one_for_each_query_and_omitted_ones_the_default():
+    assert (read("mistral", num_key_value_heads=None).kv_heads, read("mistral").kv_heads) == (32, 8)
+
+
+def test_a_classifier_has_no_vocabulary_head():
+    model = read("llama", architectures=["LlamaForSequenceClassification"], num_labels=3)
+    assert not model.lm_head
+    assert params(model) == 6_738_415_616 - 4096 * 32000 + 4096 * 3
+
+
+def test_roberta_loses_two_positions_to_padding():
+    assert read("roberta", max_position_embeddings=514).max_seq_len == 512
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "words"),
+    [
+        (None, {}, "model_type: missing"),
+        ("mamba", {"hidden_size": 768}, "model_type: 'mamba'"),
+        (["llama"], {}, "model_type"),
+        ("deepseek_v3", {}, "'deepseek_v3'.*latent attention"),
+        ("whisper", {}, "'whisper'.*audio"),
+        ("qwen2_moe", {}, "shared expert"),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, r"mlp_only_layers: \[0\]"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step: 2"),
+        ("resnet", {"depths": [3, 4, 23, 3]}, "depths"),
+        ("resnet", {"layer_type": "basic"}, "layer_type"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention: true"),
+        ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("t5", {"architectures": ["T5EncoderModel"]}, "architectures.*T5EncoderModel"),
+        ("llama", {"architectures": ["LlamaForRewardModel"]}, "architectures"),
+        ("llama", {"architectures": "LlamaForCausalLM"}, "architectures"),
+        ("llama", {"hidden_size": "4096"}, 'hidden_size: "4096"'),
+        ("llama", {"hidden_size": True}, "hidden_size: true"),
+        ("llama", {"hidden_size": None}, "hidden_size: null"),
+        ("llama", {"intermediate_size": None}, "intermediate_size: null"),
+        ("llama", {"num_hidden_layers": 2.5}, "num_hidden_layers: 2.5"),
+        ("llama", {"vocab_size": -1}, "vocab_size: -1"),
+        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+        ("llama", {"num_attention_heads": 7}, "num_attention_heads: 7"),
+        ("llama", {"num_key_value_heads": 5}, "kv_heads: 5"),
+        ("gpt2", {"n_layer": 0}, "n_layer: 0"),
+        ("gpt2", {"attn_pdrop": 2}, "attn_pdrop: 2"),
+        ("gpt2", {"n_embd": 768, "hidden_size": 384}, "n_embd and hidden_size"),
+        ("RefinedWebModel", {"hidden_size": 64}, "n_head: missing"),
+        ("gemma3", {"text_config": 3}, "text_config: 3"),
+    ],
+)
+def test_refusals_name_the_file_and_the_key(kind, keys, words):
+    with pytest.raises(gm.InputError, match=f"^config.json: .*{words}"):
+        read(kind, **keys)
+
+
+def test_a_missing_or_broken_file_is_refused(tmp_path):
+    with pytest.raises(gm.InputError, match=r"config\.json: no such file"):
+        read_config(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama",')
+    with pytest.raises(gm.InputError, match="not valid JSON at line 1"):
+        read_config(tmp_path)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """A stand-in for huggingface_hub, so that nothing is downloaded."""
+    module = SimpleNamespace()
+    monkeypatch.setitem(sys.modules, "huggingface_hub", module)
+    yield module
+    read_hub_config.cache_clear()
+
+
+def test_the_hub_is_asked_once_and_only_for_the_config(hub, folder):
+    asked = []
+    hub.hf_hub_download = lambda *what: asked.append(what) or folder / "config.json"
+    assert params(read_model("owner/model")) == 8_030_261_248
+    assert read_model("owner/model").name == "owner/model"
+    assert asked == [("owner/model", "config.json")]
+
+
+def test_the_hub_offline(hub):
+    def offline(*_):
+        raise ConnectionError("several\nlines")
+
+    hub.hf_hub_download = offline
+    with pytest.raises(gm.InputError, match=r"^model: 'owner/model' .*ConnectionError.*network.*$"):
+        read_model("owner/model")
+
+
+def test_the_hub_without_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(gm.InputError, match="pip install huggingface_hub"):
+        read_model("owner/model")
+
+
+VALUES = st.one_of(
+    st.sampled_from([1, 2, 8, 64, 1024, 10**9, None, True, False, [], {}, ["XModel"], ["XForTokenClassification"]]),
+    st.integers(),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.text(max_size=8),
+    st.lists(st.integers() | st.text(max_size=3), max_size=2),
+)
+
+
+@st.composite
+def configs(draw):
+    kind = draw(st.sampled_from(list(ARCHITECTURES)))
+    names = [*ARCHITECTURES[kind].defaults, *ARCHITECTURES[kind].names.values()]
+    names += ["architectures", "id2label", "num_labels", "model_type", "text_config"]
+    return {"model_type": kind, **draw(st.dictionaries(st.sampled_from(names), VALUES, max_size=3))}
+
+
+@given(configs())
+@settings(max_examples=600, derandomize=True, deadline=None)
+def test_any_config_gives_a_model_or_a_one_line_refusal(config):
+    try:
+        model = model_of(config, "mine", "config.json")
+    except gm.InputError as refusal:
+        assert len(str(refusal).splitlines()) == 1
+    else:
+        assert params(model) > 0
+        assert 0 < gm.estimate(model, gpu="4090").step_time_s < float("inf")
