@@ -1,5 +1,7 @@
 """How long a training step takes, where the time goes, and when the links set the pace."""
 
+from typing import TYPE_CHECKING
+
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
 from gpumodel.analysis.infer import infer, infer_table
@@ -13,6 +15,19 @@ from gpumodel.readers.gpus import read_gpus
 from gpumodel.workload.model import Model, Operator
 from gpumodel.workload.training import Training
 
+if TYPE_CHECKING:
+    from gpumodel.views.explorer import explorer
+else:
+
+    def __getattr__(name):
+        """The explorer loads widgets and plotly, so it is imported on first use."""
+        if name != "explorer":
+            raise AttributeError(f"module 'gpumodel' has no attribute {name!r}")
+        from gpumodel.views.explorer import explorer
+
+        return explorer
+
+
 __all__ = [
     "GPU",
     "Cluster",
@@ -23,6 +38,7 @@ __all__ = [
     "crossover",
     "estimate",
     "explain_spec",
+    "explorer",
     "infer",
     "infer_table",
     "predict",

@@ -17,6 +17,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     lab.set_defaults(run=_lab)
     app = commands.add_parser("app", help="open the explorer as a web page, with no code")
+    app.add_argument("scenario", nargs="?", metavar="SCENARIO", help="a scenario that the app saved, to start from")
+    app.add_argument("--rig", metavar="FILE", help="a rig.json from `gpumodel rig`")
     app.set_defaults(run=_app)
     for parser in (lab, app):
         parser.add_argument("--port", type=int, help="the port on 127.0.0.1 (default: a free one)")
@@ -32,4 +34,4 @@ def _lab(args: argparse.Namespace) -> int:
 def _app(args: argparse.Namespace) -> int:
     from gpumodel.views import launch
 
-    return launch.app(args.port, browser=not args.no_browser)
+    return launch.app(args.port, browser=not args.no_browser, code=launch.app_code(args.scenario, args.rig))

@@ -19,6 +19,8 @@ from urllib.parse import quote
 
 from gpumodel import paths
 from gpumodel.errors import InputError, shown
+from gpumodel.readers.rig_file import read_rig
+from gpumodel.readers.scenario_file import read_scenario
 
 HOST = "127.0.0.1"
 APP_CODE = "from gpumodel.views.app import app\n\napp()"
@@ -68,6 +70,14 @@ def lab(folder: Path, port: int | None = None, browser: bool = True) -> int:
         "--allow-root",
     ]
     return _wait(_start("jupyterlab", options))
+
+
+def app_code(scenario: str | None, rig: str | None) -> str:
+    """The code behind the page. A bad file is refused here, in the terminal, before any server starts."""
+    for path, read in ((scenario, read_scenario), (rig, read_rig)):
+        if path is not None:
+            read(path)
+    return APP_CODE.replace("app()", f"app({scenario!r}, {rig!r})")
 
 
 def app(port: int | None = None, browser: bool = True, code: str = APP_CODE) -> int:

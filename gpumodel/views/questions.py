@@ -1,0 +1,41 @@
+"""The common questions that the app starts from. Each is a scenario, and what differs in the one to compare it with."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gpumodel.views.explorer import START_CLUSTER, START_MODEL, START_TRAINING
+
+
+class Question(NamedTuple):
+    settings: dict[str, Any]
+    pinned: dict[str, Any] | None = None
+
+
+_SERVER = {"model": START_MODEL, **START_CLUSTER, **START_TRAINING}
+_SMALL = {"model": "tinyllama-1.1b", "gpu": "RTX 4090", "precision": "bf16", "grad_accum": 16}
+_PAIR = {**_SMALL, "gpus_per_node": 2, "host": "desktop"}
+_QLORA = {"gpu": "RTX 4090", "finetune": "qlora", "checkpointing": "full"}
+
+QUESTIONS = {
+    "When do the links hold back a server with 8 x RTX 4090?": Question(_SERVER),
+    "Can I fine-tune an 8B model on one RTX 4090?": Question({**_QLORA, "model": START_MODEL}),
+    "Can I fine-tune a 70B model on four RTX 4090s?": Question(
+        {**_QLORA, "model": "llama-3.1-70b", "gpus_per_node": 4, "strategy": "fsdp", "kernels": "fused"}
+    ),
+    "Is a second RTX 4090 in my desktop worth it?": Question(_PAIR, {"gpus_per_node": 1}),
+    "Two RTX 3090s, or one RTX 4090?": Question({**_PAIR, "gpu": "RTX 3090"}, {"gpu": "RTX 4090", "gpus_per_node": 1}),
+    "Is an NVLink bridge worth it on two RTX 3090s?": Question(
+        {**_PAIR, "gpu": "RTX 3090", "grad_accum": 2, "intra_link": "nvlink-bridge"}, {"intra_link": None}
+    ),
+    "Will mining risers do for four cards?": Question(
+        {**_SMALL, "gpus_per_node": 4, "host": "risers"}, {"host": "direct"}
+    ),
+    "How much does the P2P driver patch help?": Question({**_SERVER, "host": "patched"}, {"host": "direct"}),
+    "Is 10 Gbit/s Ethernet enough to join two machines?": Question(
+        {**_SMALL, "gpus_per_node": 4, "host": "direct", "nodes": 2, "inter_gbps_per_node": 10}, {"nodes": 1}
+    ),
+    "How does a rented 8 x H100 node compare with 8 x RTX 4090?": Question(
+        {**_SERVER, "gpu": "H100 SXM"}, {"gpu": "RTX 4090"}
+    ),
+}
