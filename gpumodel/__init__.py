@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from gpumodel.analysis.compare import compare
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
 from gpumodel.analysis.infer import infer, infer_table
+from gpumodel.analysis.plan import plan
 from gpumodel.analysis.predict import predict
 from gpumodel.analysis.spec_sheet import explain_spec
 from gpumodel.analysis.sweep import sweep
@@ -35,12 +37,14 @@ __all__ = [
     "Model",
     "Operator",
     "Training",
+    "compare",
     "crossover",
     "estimate",
     "explain_spec",
     "explorer",
     "infer",
     "infer_table",
+    "plan",
     "predict",
     "read_gpus",
     "sweep",

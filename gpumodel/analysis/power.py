@@ -39,7 +39,7 @@ CIRCUITS = (Circuit(15, 120), Circuit(16, 230))
 
 def cards_per_node(cluster: Cluster) -> int:
     """Physical cards: an MI250X is two of a cluster's GPUs."""
-    return int(math.ceil(cluster.gpus_per_node / cluster.gpu.devices))
+    return math.ceil(cluster.gpus_per_node / cluster.gpu.devices)
 
 
 def card_w(cluster: Cluster) -> float:

@@ -1,0 +1,151 @@
+"""A comparison in words: who wins and how surely, what was assumed, and the table."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.columns import lined_up
+from gpumodel.analysis.cost import LISTED, PRICES
+from gpumodel.analysis.plan_advice import TIGHT, in_words
+from gpumodel.analysis.prices import listed_price
+from gpumodel.analysis.words import count, number
+from gpumodel.arrays import GIB
+
+if TYPE_CHECKING:
+    from gpumodel.analysis.compare import Comparison, Entry
+
+Row = dict[str, Any]
+UNSURE = "within the model's uncertainty"
+
+
+def plan_of(entry: Entry) -> str:
+    return in_words(entry.plans[0].choices) if entry.plans else ""
+
+
+def _overlap(one: Entry, other: Entry, name: str) -> bool:
+    """Whether two 80% ranges overlap."""
+    a, b = one.results, other.results
+    return bool(a[f"{name}_low"] <= b[f"{name}_high"] and b[f"{name}_low"] <= a[f"{name}_high"])
+
+
+def close_to(entry: Entry, entries: Sequence[Entry], name: str = "days") -> list[Entry]:
+    known = [other for other in entries if other is not entry and other.results[name] is not None]
+    return [] if entry.results[name] is None else [other for other in known if _overlap(entry, other, name)]
+
+
+def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Iterator[str]:
+    known = [entry for entry in entries if entry.results[name] is not None]
+    if known:
+        best = min(known, key=lambda entry: entry.results[name])
+        close = " and ".join(other.name for other in close_to(best, known, name))
+        doubt = f", but its lead over {close} is {UNSURE}" if close else ""
+        priced = " of those with a price" if len(known) < sum(bool(entry.plans) for entry in entries) else ""
+        yield f"{title}{priced}: {best.name} ({number(best.results[name])} {unit}){doubt}."
+
+
+def _budget(entries: Sequence[Entry], budget_usd: float) -> Iterator[str]:
+    bought = [entry for entry in entries if entry.results["budget_buys_it"]]
+    names = " or ".join(entry.name + " (on which nothing fits)" * (not entry.plans) for entry in bought)
+    yield f"{budget_usd:,.0f} USD buys {names or 'none of the rigs that have a price'}."
+    rented = [entry for entry in entries if entry.results["budget_rented_jobs"] is not None]
+    if rented:
+        best = max(rented, key=lambda entry: entry.results["budget_rented_jobs"])
+        hours, jobs = best.results["budget_rented_hours"], best.results["budget_rented_jobs"]
+        share = f"{number(jobs)} such jobs" if jobs >= 1 else f"{number(100 * jobs)}% of this job"
+        yield f"Or it rents {best.name} for {number(hours)} hours: {share}."
+
+
+def summary(entries: Sequence[Entry]) -> Iterator[str]:
+    yield from _winner(entries, "Fastest", "days", "days")
+    yield from _winner(entries, "Cheapest to own", "own_usd", "USD for this job's share of its life")
+    yield from _winner(entries, "Cheapest to rent", "rent_usd", "USD")
+    misfits = [entry.name for entry in entries if not entry.plans]
+    if misfits:
+        yield f"Nothing fits on {' or '.join(misfits)}."
+    if entries[0].budget_usd is not None:
+        yield from _budget(entries, entries[0].budget_usd)
+
+
+def warnings(entry: Entry) -> Iterator[str]:
+    costs = entry.costs
+    if entry.plans:
+        best = entry.plans[0]
+        if best.host_memory_gib:
+            yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host."
+        if best.device_gib > TIGHT * best._step.case.card.capacity_bytes / GIB:
+            yield f"The plan fills over {TIGHT:.0%} of each card, so a real run may need a slower one."
+        yield from (text for applies, text in caveats(best._scenario, best._step.case) if applies)
+    else:
+        yield entry.plans.why
+    if (costs.break_even_days or 0) > 365 * costs.prices.lifetime_years:
+        yield "It would wear out before it paid for itself."
+    yield from costs.warnings()
+
+
+def assumptions(entries: Sequence[Entry]) -> Iterator[str]:
+    """The close calls, then every default that was used, with its source or as an assumption."""
+    for one, other in itertools.combinations([entry for entry in entries if entry.plans], 2):
+        if _overlap(one, other, "days"):
+            yield f"The difference in days between {one.name} and {other.name} is {UNSURE}."
+    sources: dict[str, dict[str, None]] = {}
+    assumed: dict[str, dict[str, None]] = {}
+    for entry, name in itertools.product(entries, PRICES):
+        if name in entry.given_prices:
+            continue
+        if name not in LISTED:
+            assumed.setdefault(name, {})[f"{getattr(entry.costs.prices, name):g}"] = None
+        elif price := listed_price(gpu := entry.costs.cluster.gpu, name):
+            text = f"{gpu.name} {price.usd:g} ({price.note})"
+            sources.setdefault(f"{name} from {price.source} ({price.date})", {})[text] = None
+    yield from (f"{source}: {', '.join(cards)}." for source, cards in sources.items())
+    if assumed:
+        values = ", ".join(f"{name}={' or '.join(values)}" for name, values in assumed.items())
+        yield f"Assumed, with no source: {values}. Give your own."
+    yield "Days are of unbroken running. Energy is at full load, and so an upper bound. Resale is not counted."
+
+
+def _ranged(row: Row, name: str) -> str:
+    return f"{number(row[name])} ({number(row[f'{name}_low'])} to {number(row[f'{name}_high'])})"
+
+
+def _cell(row: Row, name: str, show: Callable[[float], str] = number) -> str:
+    """A result, or why there is none."""
+    if row[name] is not None:
+        return _ranged(row, name) if f"{name}_low" in row else show(row[name])
+    owns, rents = any(word in name for word in ("own", "purchase", "buys")), "rent" in name
+    if row["card_price_usd"] is None and (owns or name == "break_even_days"):
+        return "give card_price_usd"
+    if row["rent_usd_per_gpu_hour"] is None and (rents or name == "break_even_days"):
+        return "give rent_usd_per_gpu_hour"
+    return "never" if name == "break_even_days" else "nothing fits"
+
+
+def table_rows(comparison: Comparison) -> list[list[str]]:
+    """A column a rig."""
+    unit = comparison.unit
+    lines: list[tuple[str, str, Callable[[float], str]]] = [
+        (f"{unit}/s", f"{unit}_per_s", number),
+        ("days (80% range)", "days", number),
+        ("energy, kWh", "energy_kwh", number),
+        ("at the wall, W", "wall_w", number),
+        ("purchase, USD", "purchase_usd", "{:,.0f}".format),
+        ("job if owned, USD", "own_usd", number),
+        ("of which electricity", "electricity_usd", number),
+        ("job if rented, USD", "rent_usd", number),
+        (f"{unit}/USD, owned", f"{unit}_per_usd_own", count),
+        (f"{unit}/USD, rented", f"{unit}_per_usd_rent", count),
+        ("break-even, days", "break_even_days", number),
+    ]
+    if comparison._entries[0].budget_usd is not None:
+        lines.append(("the budget buys it", "budget_buys_it", lambda buys: "yes" if buys else "no"))
+        lines.append(("or rents it, hours", "budget_rented_hours", number))
+    body = [[title, *(_cell(row, name, show) for row in comparison)] for title, name, show in lines]
+    return [["", *(row["name"] for row in comparison)], *body]
+
+
+def report(comparison: Comparison) -> str:
+    rigs = [f"{row['name']}: {row['plan'] or 'no plan'}\n  {row['warnings']}".rstrip() for row in comparison]
+    return "\n\n".join([comparison.summary, lined_up(table_rows(comparison)), *rigs, "\n".join(comparison.notes)])

@@ -1,0 +1,176 @@
+"""The planner's words: why the best plan wins, what to watch, and what to do if nothing fits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpumodel.analysis.launch_settings import needs_deepspeed
+from gpumodel.analysis.search import SEARCHED, Candidate, Search
+from gpumodel.analysis.words import number
+from gpumodel.arrays import GIB
+from gpumodel.errors import InputError
+from gpumodel.timing.memory import memory_of
+from gpumodel.timing.step import Step
+
+if TYPE_CHECKING:
+    from gpumodel.analysis.plan import Plan
+
+TIGHT = 0.92  # of the card: the memory estimate's usual error could take such a plan over the edge
+WORTH_SAYING = 1.05
+SAVINGS = {
+    "compute_s": "in arithmetic",
+    "memory_s": "in memory traffic",
+    "overhead_s": "waiting for the host",
+    "exposed_comm_s": "waiting for links",
+    "bubble_s": "idle in the pipeline",
+}
+_UNSAID = {"tp": 1, "pp": 1, "offload": "none"}
+
+
+def in_words(settings: Mapping[str, Any]) -> str:
+    """Settings as a user would type them."""
+    names = [name for name in dict.fromkeys([*SEARCHED, *settings]) if name in settings]
+    return ", ".join(f"{name}={settings[name]}" for name in names if settings[name] != _UNSAID.get(name))
+
+
+def faster(ratio: float) -> str:
+    return f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+
+
+def _differences(settings: Mapping[str, Any], best: Mapping[str, Any]) -> str:
+    changed = [name for name in dict.fromkeys([*SEARCHED, *settings]) if settings[name] != best[name]]
+    return ", ".join(f"{name}={settings[name]}" for name in changed if name != "grad_accum")
+
+
+def why_best(plans: Sequence[Plan], on_target: list[Candidate]) -> Iterator[str]:
+    best = plans[0]
+    yield f"Best: {in_words(best.choices)}."
+    for rival in plans[1:2]:
+        scale = best.global_batch_samples / rival.global_batch_samples
+        saved = max(SAVINGS, key=lambda part: getattr(rival, part) * scale - getattr(best, part))
+        ratio = best.samples_per_s_per_gpu / rival.samples_per_s_per_gpu
+        versus = f"the next ({_differences(rival.choices, best.choices)})"
+        if ratio < 1.01:
+            yield f"It ties with {versus}."
+        else:
+            yield f"Against {versus} it is {faster(ratio)}, mostly by spending less time {SAVINGS[saved]}."
+        if best.samples_per_s_per_gpu_low <= rival.samples_per_s_per_gpu_high:
+            yield "That is within the model's uncertainty, so time both."
+    rate = best.global_batch_samples / best.step_time_s
+    too_large = [one for one in on_target if not one.fits and one.samples_per_s >= WORTH_SAYING * rate]
+    if too_large:
+        nearest = min(too_large, key=lambda one: one.device_gib)
+        yield (
+            f"Memory holds it back: {_differences(nearest.settings, best.choices)} would be "
+            f"{faster(nearest.samples_per_s / rate)}, but needs {number(nearest.device_gib)} GiB a GPU."
+        )
+
+
+def host_memory_gib(step: Step) -> float:
+    """What offloading moves from one node's GPUs into its RAM."""
+    case = step.case
+    job = dataclasses.replace(case.job, offload_optimizer=False, offload_params=False)
+    before, after = (
+        memory_of(one, step.k).moments["optimizer step"] for one in (dataclasses.replace(case, job=job), case)
+    )
+    moved = sum(getattr(before, part) - getattr(after, part) for part in ("weights", "gradients", "optimizer"))
+    return float(moved * case.fabric.gpus_per_node / GIB)
+
+
+def _plain(plan: Plan) -> bool:
+    return plan.choices["tp"] * plan.choices["pp"] == 1 and not needs_deepspeed(plan._scenario)
+
+
+def cautions(plans: Sequence[Plan]) -> Iterator[str]:
+    """What could go wrong with the best plan, and the fastest plan that avoids it."""
+    best = plans[0]
+
+    def instead(what: str, others: list[Plan]) -> str:
+        if not others:
+            return ""
+        ratio = others[0].samples_per_s_per_gpu / best.samples_per_s_per_gpu
+        return f" The fastest {what} is {in_words(others[0].choices)} ({ratio:.0%} of the speed)."
+
+    if best.host_memory_gib:
+        yield (
+            f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host."
+            + instead("without it", [plan for plan in plans if not plan.host_memory_gib])
+        )
+    limit_gib = TIGHT * best._step.case.card.capacity_bytes / GIB
+    if best.device_gib > limit_gib:
+        yield (
+            f"The best plan fills over {TIGHT:.0%} of the card, so a real run may run out of memory."
+            + instead("with room to spare", [plan for plan in plans if plan.device_gib <= limit_gib])
+        )
+    if not _plain(best) and (plain := [plan for plan in plans if _plain(plan)]):
+        yield "The best plan takes more setting up than plain DDP or FSDP." + instead("of those", plain)
+    if best.choices["checkpointing"] == "selective" and best._step.case.job.flash:
+        yield (
+            "Selective checkpointing differs between code bases: this plan keeps "
+            f"{best._step.k.selective_saved:.0%} of the activations, and repeats "
+            f"{best._step.k.selective_recompute:.0%} of the forward pass."
+        )
+
+
+def batch_notes(search: Search, best: Plan, fitting: list[Candidate]) -> Iterator[str]:
+    seq_len = search.scenario.seq_len
+    unit, size = ("tokens", seq_len) if best.unit == "tokens" else ("samples", 1)
+    if best.global_batch_samples != search.samples:
+        yield (
+            f"The best plan does not meet {search.samples * size:,.0f} {unit} exactly: "
+            f"each replica takes whole micro-batches, so it rounds up to {best.global_batch_samples * size:,} "
+            f"({best.global_batch_samples / search.samples - 1:+.1%})."
+        )
+    for other in [one for one in fitting if one.samples <= 2 * search.samples][:1]:
+        ratio = other.samples_per_s * best.step_time_s / best.global_batch_samples
+        if ratio >= WORTH_SAYING:
+            yield (
+                f"global_batch_{unit}={other.samples * size} divides better among these GPUs, "
+                f"and would be {faster(ratio)} with {in_words(other.settings)}."
+            )
+
+
+def _cures(search: Search) -> Iterator[list[tuple[str, Search]]]:
+    """Kinds of change, each from its mildest step to its most drastic."""
+    scenario, run = search.scenario, search.scenario.training
+    cluster = scenario.cluster
+
+    def steps(*changes: dict[str, Any]) -> list[tuple[str, Search]]:
+        return [(in_words(change), search.fixing(**change)) for change in changes]
+
+    fixed = [name for name in SEARCHED if name not in search.free]
+    groups = [*([name] for name in fixed), *([fixed] if len(fixed) > 1 else [])]
+    yield [
+        (f"{' and '.join(names)} left open", dataclasses.replace(search, free=search.free | {*names}))
+        for names in groups
+    ]
+    lean = [{"attention": "flash"}, {"kernels": "fused"}] + [{"optimizer": "adamw8bit"}] * (run.optimizer[:4] == "adam")
+    lean = [change for change in lean if not change.items() <= vars(run).items()]
+    yield steps(*lean, *([{name: value for change in lean for name, value in change.items()}] if lean[1:] else []))
+    yield steps(*({"finetune": method} for method in ("lora", "qlora") if run.finetune not in (method, "qlora")))
+    yield steps(*({"seq_len": scenario.seq_len // part} for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part))
+    wider = [{"gpus_per_node": count} for count in (2, 4, 8) if count > cluster.gpus_per_node]
+    node = {"gpus_per_node": max(8, cluster.gpus_per_node)}
+    yield steps(*wider, *({**node, "nodes": min(10**6, cluster.nodes * times)} for times in (2, 4, 8, 16)))
+
+
+def _fits(search: Search) -> bool:
+    if "checkpointing" in search.free:  # it always needs the least memory, and fewer trials are quicker
+        search = search.fixing(checkpointing="full")
+    try:
+        return any(candidate.fits for candidate in search.candidates())
+    except InputError:
+        return False
+
+
+def why_none(search: Search, candidates: list[Candidate]) -> str:
+    closest = min(candidates, key=lambda candidate: candidate.device_gib)
+    capacity_gib = search.scenario.unchecked_case().card.capacity_bytes / GIB
+    cures = [next((words for words, changed in kind if _fits(changed)), "") for kind in _cures(search)]
+    cures.append(f"cards of {number(closest.device_gib)} GiB or more")
+    return (
+        f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.device_gib)} GiB "
+        f"of each card's {number(capacity_gib)}. It would fit with {'; or '.join(filter(None, cures))}."
+    )

@@ -1,0 +1,58 @@
+"""`gpumodel plan` and `compare`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from gpumodel.analysis.compare import JOB, compare
+from gpumodel.analysis.cost import PRICES
+from gpumodel.analysis.plan import BATCH, plan
+from gpumodel.analysis.scenario import SETTINGS
+from gpumodel.analysis.search import ON_REQUEST
+from gpumodel.cli import options
+
+
+def register(commands: options.Commands) -> None:
+    planner = commands.add_parser(
+        "plan", help="find the fastest settings that fit", description="Settings that you give stay fixed."
+    )
+    planner.set_defaults(run=_plan)
+    rigs = commands.add_parser(
+        "compare",
+        help="rigs side by side: days, energy, owning against renting",
+        description="Flags apply to every rig that does not give its own value.",
+    )
+    about = "such as 4x4090, 2x8x4090 (two nodes), 8x3090,card_price_usd=700, a rig.json, or a table of rigs"
+    rigs.add_argument("rigs", nargs="*", metavar="RIG", help=about)
+    options.add_flags(rigs, JOB)
+    options.add_flags(rigs.add_argument_group("prices and power"), PRICES)
+    rigs.set_defaults(run=_compare)
+    for parser in (planner, rigs):
+        options.add_flags(parser, BATCH)
+        about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}"
+        parser.add_argument("--search", action="append", default=[], metavar="NAMES", help=about)
+        options.add_json(parser)
+        options.add_scenario(parser)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    plans = plan(rig=args.rig, search=args.search, **options.given(args, SETTINGS | BATCH))
+    if args.json:
+        options.print_json([{**({"rig": args.rig} if args.rig else {}), **one.to_dict()} for one in plans])
+        print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
+    else:
+        print(f"{plans}\n\n{plans[0].launch_settings()}" if plans else plans)
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    rigs = [*args.rigs, *([{"name": args.rig, "rig": args.rig}] if args.rig else [])]
+    settings = options.given(args, SETTINGS | BATCH | PRICES | JOB)
+    comparison = compare(rigs=rigs, search=args.search, gpus=args.gpu_table, **settings)
+    if args.json:
+        options.print_json(list(comparison))
+        print(comparison.summary, *comparison.notes, sep="\n", file=sys.stderr)
+    else:
+        print(comparison)
+    return 0

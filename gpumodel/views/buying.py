@@ -1,0 +1,118 @@
+"""The planner and the comparison of rigs, as tables and figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from gpumodel.analysis.columns import Rows
+from gpumodel.analysis.compare import Comparison
+from gpumodel.analysis.compare_words import table_rows
+from gpumodel.analysis.plan import SHOWN_PLANS, Plans
+from gpumodel.views.theme import BLUE, GRID, INK, SERIES, Figure, figure
+
+_CELL = f'style="text-align: left; padding: 1px 10px; border-bottom: 1px solid {GRID}"'
+_WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
+
+
+def _table(rows: Rows) -> str:
+    def line(cells: Iterable[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
+    return (
+        f'<div style="overflow-x: auto"><table style="border-collapse: collapse; font-size: 13px">{lines}</table></div>'
+    )
+
+
+def _folded(title: str, body: str) -> str:
+    return f'<details><summary style="display: list-item; cursor: pointer">{title}</summary>{body}</details>'
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
+
+
+def plans_html(plans: Plans) -> str:
+    why = f"<div>{escape(plans.why)}</div>"
+    if not plans:
+        return why
+    code = f'<pre style="line-height: 1.3; overflow-x: auto">{escape(plans[0].launch_settings())}</pre>'
+    return why + _table(plans._rows()) + _bullets(plans.notes) + _folded("How to run the best plan", code)
+
+
+def comparison_html(comparison: Comparison) -> str:
+    rigs = (f"{row['name']}: {row['plan'] or 'no plan'}. {row['warnings']}" for row in comparison)
+    return (
+        f"<div>{escape(comparison.summary)}</div>{_table(table_rows(comparison))}{_bullets(rigs)}"
+        f"{_folded('Close calls, prices and assumptions', _bullets(comparison.notes))}"
+    )
+
+
+def _error_bars(rows: Iterable[dict[str, Any]], name: str, color: str) -> dict[str, Any]:
+    above, below = zip(
+        *((row[f"{name}_high"] - row[name], row[name] - row[f"{name}_low"]) for row in rows), strict=True
+    )
+    return {"array": above, "arrayminus": below, "color": color, "thickness": 1, "width": 2}
+
+
+def plan_speeds(plans: Plans) -> Figure:
+    """The fastest plans with their ranges, which show whether the order means much."""
+    rows = [plan.to_dict() for plan in plans[:SHOWN_PLANS]]
+    if not rows:
+        return figure([], title="Nothing fits", height=120)
+    unit = plans[0].unit
+    name = f"{unit}_per_s_per_gpu"
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": [row[name] for row in rows],
+        "y": [
+            f"{at}. {row['strategy']}, tp {row['tp']}, pp {row['pp']}, {row['checkpointing']}"
+            for at, row in enumerate(rows, 1)
+        ],
+        "error_x": _error_bars(rows, name, INK),
+        "marker": {"color": BLUE},
+        "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s a GPU<extra></extra>",
+    }
+    title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s a GPU)"
+    return figure([bars], title=title, x=speed, yaxis={"autorange": "reversed"}, height=110 + 22 * len(rows))
+
+
+def cost_against_time(comparison: Comparison) -> Figure:
+    """Each rig twice: owned and rented. Lower left is better."""
+    traces = []
+    for index, row in enumerate(comparison):
+        color, name = SERIES[index % len(SERIES)], escape(row["name"])
+        for way, (word, symbol) in _WAYS.items():
+            if row[f"{way}_usd"] is not None:
+                point = {"x": [row["days"]], "y": [row[f"{way}_usd"]], "mode": "markers", "name": f"{name}, {word}"}
+                bars = {
+                    "error_x": _error_bars([row], "days", color),
+                    "error_y": _error_bars([row], f"{way}_usd", color),
+                }
+                marker = {"color": color, "symbol": symbol, "size": 11}
+                traces.append({**point, **bars, "marker": marker, "hovertemplate": "%{x:,.1f} days, %{y:,.0f} USD"})
+    title, zero = "The job's cost against its time, with 80% ranges: lower left is better", {"rangemode": "tozero"}
+    return figure(
+        traces, title=title, x="Time (days)", y="Cost (USD)", xaxis=zero, yaxis=zero, showlegend=True, height=420
+    )
+
+
+def money_spent(comparison: Comparison, years: float = 3) -> Figure:
+    """What has been paid by each day. Where a rig's two lines cross, buying it has paid off."""
+    traces, days = [], 365 * years
+    for index, entry in enumerate(comparison._entries):
+        costs, color = entry.costs, SERIES[index % len(SERIES)]
+        hours = 24 * days * costs.prices.utilisation
+        ways = [
+            ("owned", "solid", costs.purchase_usd, costs.electricity_usd_per_hour),
+            ("rented", "dash", 0.0, costs.rent_usd_per_hour),
+        ]
+        for word, dash, start, rate in ways:
+            if start is not None and rate is not None:
+                line = {"x": [0, days], "y": [start, start + rate * hours], "mode": "lines"}
+                traces.append({**line, "name": f"{escape(entry.name)}, {word}", "line": {"color": color, "dash": dash}})
+    title = "Money spent so far: buying has paid off where a rig's two lines cross"
+    return figure(traces, title=title, x="Time since the start (days)", y="Spent (USD)", showlegend=True, height=400)
