@@ -4,10 +4,12 @@ from typing import TYPE_CHECKING
 
 from gpumodel.analysis.compare import compare
 from gpumodel.analysis.crossover import crossover
+from gpumodel.analysis.diagnose import diagnose
 from gpumodel.analysis.estimate import estimate
 from gpumodel.analysis.infer import infer, infer_table
 from gpumodel.analysis.plan import plan
 from gpumodel.analysis.predict import predict
+from gpumodel.analysis.rig import rig
 from gpumodel.analysis.spec_sheet import explain_spec
 from gpumodel.analysis.sweep import sweep
 from gpumodel.errors import InputError
@@ -39,6 +41,7 @@ __all__ = [
     "Training",
     "compare",
     "crossover",
+    "diagnose",
     "estimate",
     "explain_spec",
     "explorer",
@@ -47,5 +50,6 @@ __all__ = [
     "plan",
     "predict",
     "read_gpus",
+    "rig",
     "sweep",
 ]

@@ -1,0 +1,136 @@
+"""Is my run normal? A measured run against its expected range, and what would explain a gap."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from gpumodel.analysis.causes import Cause, causes_of
+from gpumodel.analysis.estimate import Estimate, title
+from gpumodel.analysis.runs import MEASURES, step_time_of
+from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.words import duration, gain, number
+from gpumodel.errors import InputError
+from gpumodel.hardware.cluster import Cluster
+from gpumodel.timing.step import Step
+from gpumodel.vocabulary import refuse_unknown
+from gpumodel.workload.training import Training
+
+WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """A measured run beside the model's 80% range."""
+
+    scenario: str
+    normal: bool  # inside the range
+    status: str  # normal, slow or fast
+    speed_ratio: float  # measured throughput over expected
+    measured_step_time_s: float
+    step_time_s: float  # expected
+    step_time_s_low: float
+    step_time_s_high: float
+    verdict: str
+    causes: tuple[Cause, ...]
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "causes": [dataclasses.asdict(cause) for cause in self.causes], "notes": list(self.notes)}
+
+    def __repr__(self) -> str:
+        lines = [self.scenario, self.verdict]
+        if self.causes:
+            lines += ["", "Each of these alone would explain the gap:"]
+            lines += [f"  - {cause.words}.\n      To confirm: {cause.confirm}." for cause in self.causes]
+        return "\n".join([*lines, "", *self.notes])
+
+
+def status_of(step: Step, measured_s: float) -> str:
+    low, high = step.range()
+    ratio = step.schedule.step_s / measured_s
+    return "slow" if ratio < low else "fast" if ratio > high else "normal"
+
+
+def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
+    expected = Estimate(scenario)
+    if expected._is_grid:
+        raise InputError("A setting is an array, and a diagnosis is of one run. Give single values.")
+    step, measured_s = expected._step, step_time_of(scenario, measured)
+    step_s, (low, high), status = expected.step_time_s, step.range(), status_of(step, measured_s)
+    ratio = step_s / measured_s
+    causes = causes_of(scenario, step, measured_s) if status != "normal" or ratio < WELL_BELOW else []
+    opening = {
+        "slow": "Slower than expected",
+        "fast": "Faster than expected",
+        "normal": "Inside the range, but well below its middle" if causes else "Normal",
+    }[status]
+    speed = f"{ratio:.0%} of" if 0.01 <= ratio < 2 else f"{number(ratio)} times"
+    verdict = (
+        f"{opening}: a step took {duration(measured_s)}, against an expected {duration(step_s)} (80% range "
+        f"{duration(step_s / high)} to {duration(step_s / low)}). That is {speed} the expected speed."
+    )
+    notes = [*_advice(expected, status, bool(causes)), *expected.notes, *_p2p_advice(scenario, step)]
+    ends = float(step_s / high), float(step_s / low)
+    return Diagnosis(
+        title(scenario), status == "normal", status, ratio, measured_s, step_s, *ends, verdict, (*causes,), (*notes,)
+    )
+
+
+def _advice(expected: Estimate, status: str, explained: bool) -> list[str]:
+    notes = []
+    if status != "normal":
+        unexplained = "" if explained else "No single cause explains the gap: check the model and the batch settings. "
+        notes.append(f"{unexplained}One healthy run in five lies outside an 80% range.")
+    if not expected.fits:
+        notes.append(
+            f"By the model this job needs {number(expected.device_gib)} GiB and does not fit. If it ran, a setting "
+            "differs, or the driver spills into the host's memory, as it does on Windows, which is very slow."
+        )
+    else:
+        notes.append(f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}")
+    return notes
+
+
+def _p2p_advice(scenario: Scenario, step: Step) -> list[str]:
+    """For several GeForce cards that have neither NVLink nor P2P. docs/rig.md has the sources."""
+    cluster, gpu = scenario.cluster, scenario.cluster.gpu
+    if cluster.gpus_per_node == 1 or gpu.segment != "consumer" or gpu.vendor != "NVIDIA" or gpu.p2p:
+        return []
+    if step.case.fabric.nvlink_gpus or (gpu.bf16_tflops is None):
+        return []
+    described = Scenario(scenario.model, cluster, scenario.training)
+    patched = Step(described.replace(p2p=True, bus_gb_s=None).case()).schedule.step_s
+    worth = Step(described.case()).schedule.step_s / patched
+    effect = f"Here the model expects {gain(worth)} from it." if worth >= 1.03 else "Here it would gain little."
+    needs = "a large BAR and the IOMMU off or in passthrough, and NCCL_P2P_LEVEL=SYS for three or more cards"
+    patch = (
+        f"P2P on the {gpu.name} takes a patched driver, {needs}; without that variable NCCL still uses host memory."
+        if step.case.fabric.p2p
+        else f"The {gpu.name} has no P2P on the stock driver, so its traffic goes through host memory. The unofficial "
+        f"tinygrad driver patch turns P2P on; it needs {needs}. {effect}"
+    )
+    return [
+        patch,
+        "Early RTX 40 drivers (520, 525.85) claim P2P, then hang or corrupt data: use 550.40.07 or newer. "
+        "NCCL_P2P_DISABLE=1 avoids the hang, but protects NCCL alone, not copies between GPUs. On those drivers "
+        "accelerate also sets NCCL_IB_DISABLE=1, which puts a job on several nodes on TCP.",
+    ]
+
+
+def diagnose(
+    model: ModelLike | None = None,
+    cluster: Cluster | None = None,
+    training: Training | None = None,
+    *,
+    rig: RigLike = None,
+    **settings: Any,
+) -> Diagnosis:
+    """Say whether a measured run is normal, and which single causes would explain a gap.
+
+    Takes the arguments of `estimate`, and one of `measured_step_time_s`, `measured_tokens_per_s_per_gpu` and
+    `measured_samples_per_s_per_gpu`.
+    """
+    refuse_unknown(settings, SETTINGS | MEASURES)
+    measured = {name: settings.pop(name) for name in MEASURES if name in settings}
+    return diagnosis(Scenario.of(model, cluster, training, rig, **settings), measured)
