@@ -1,0 +1,5 @@
+"""The figures and live views of notebooks 01 to 04, one module a lesson, and the few things that they all use."""
+
+from gpumodel.views.lessons.common import answer, cite, published
+
+__all__ = ["answer", "cite", "published"]

@@ -1,0 +1,95 @@
+"""What the lessons share: published measurements with their credits, folded answers, and a few kinds of trace."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.errors import InputError, shown
+from gpumodel.paths import DATA
+from gpumodel.views.answer import TIME_PARTS, notes_html
+from gpumodel.views.display import say
+from gpumodel.views.theme import INK, VERMILION, Figure, figure
+
+Trace = dict[str, Any]
+
+TABLES = ("kernels", "collectives", "training", "inference")
+
+
+def published(table: str, **wanted: Any) -> pd.DataFrame:
+    """The rows of a table in data/measurements whose columns have these values, or one of a list of them."""
+    if table not in TABLES:
+        raise InputError(f"table: {shown(table)} is not known. Use one of {', '.join(TABLES)}.")
+    rows = pd.read_csv(DATA / "measurements" / f"{table}.csv")
+    for name, value in wanted.items():
+        if name not in rows:
+            raise InputError(f"{shown(name)} is not a column of {table}. Use one of {', '.join(rows.columns)}.")
+        rows = rows[rows[name].isin(value if isinstance(value, list) else [value])]
+    return rows.reset_index(drop=True)
+
+
+def cite(rows: pd.DataFrame) -> str:
+    """Markdown links to those who published these rows: a repository's name, or else the site's."""
+    links = {re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url): url for url in rows["url"]}
+    return ", ".join(f"[{name}]({url})" for name, url in links.items())
+
+
+def answer(markdown: str) -> None:
+    """Display an exercise's answer, folded."""
+    say(f"<details><summary>Answer</summary>\n\n{markdown}\n\n</details>")
+
+
+def curve(name: str, x: Any, y: Any, color: str, hover: str, **line: Any) -> Trace:
+    return {"name": name, "x": x, "y": y, "mode": "lines", "line": {"color": color, **line}, "hovertemplate": hover}
+
+
+def dots(name: str, x: Any, y: Any, color: str, hover: str, **marker: Any) -> Trace:
+    style = {"color": color, "size": 9, **marker}
+    return {"name": name, "x": x, "y": y, "mode": "markers", "marker": style, "hovertemplate": hover}
+
+
+def bars(name: str, lengths: Mapping[str, float], color: str, unit: str) -> Trace:
+    """One horizontal bar for each label."""
+    places = {"x": list(lengths.values()), "y": [html.escape(label, quote=False) for label in lengths]}
+    style = {"marker": {"color": color}, "hovertemplate": f"%{{x:.3~r}} {unit}"}
+    return {"type": "bar", "orientation": "h", "name": name, **places, **style}
+
+
+def upright(x: float) -> dict[str, Any]:
+    """A dashed line up the whole figure."""
+    line = {"color": INK, "dash": "dash", "width": 1.5}
+    return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
+
+
+def stacked(traces: list[Trace], **layout: Any) -> Figure:
+    """Horizontal bars end to end, the first label on top."""
+    rows = {"type": "category", "autorange": "reversed"}
+    return figure(traces, barmode="stack", yaxis=rows, height=135 + 34 * len(traces[0]["y"]), showlegend=True, **layout)
+
+
+def time_bars(steps: Mapping[str, Any], title: str, measured_s: Any = None) -> Figure:
+    """Where the time of each step goes. A step is an Estimate, or a row of `predict` or `sweep`."""
+    traces = [
+        bars(name, {label: 1e3 * getattr(step, part) for label, step in steps.items()}, color, "ms")
+        for part, (name, color, _) in TIME_PARTS.items()
+        if any(getattr(step, part) > 0 for step in steps.values())
+    ]
+    if measured_s is not None:
+        traces.append(measured_marks([1e3 * seconds for seconds in measured_s], traces[0]["y"], "ms"))
+    return stacked(traces, title=title, x="One step (ms)")
+
+
+def measured_marks(values: Any, labels: Any, unit: str) -> Trace:
+    """Measurements to lay over horizontal bars."""
+    outline = {"color": "white", "width": 1}
+    return dots("measured", values, labels, VERMILION, f"%{{x:.3~r}} {unit}", symbol="diamond", size=11, line=outline)
+
+
+def unmeasured(step: Estimate) -> str:
+    """The estimate's warning that no published run is like it, as HTML; nothing if some are."""
+    return notes_html(note for note in step.notes if note.startswith("Outside"))

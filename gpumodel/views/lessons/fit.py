@@ -1,0 +1,99 @@
+"""Lesson 3: what a card holds at the fullest moment of a step."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.words import duration, number
+from gpumodel.arrays import GIB
+from gpumodel.timing.step import Step
+from gpumodel.views.answer import MEMORY_PARTS
+from gpumodel.views.display import Live, choice, live, slider
+from gpumodel.views.lessons.common import bars, curve, dots, stacked, upright
+from gpumodel.views.theme import SERIES, Figure, figure
+
+Held = dict[str, float]  # GiB of each part
+
+
+def _moments(step: Step) -> dict[str, Held]:
+    slack = step.memory.device_bytes - step.memory.allocated_bytes
+    return {
+        moment: {part: float(size / GIB) for part, size in {**held._asdict(), "reserve": slack}.items()}
+        for moment, held in step.memory.moments.items()
+    }
+
+
+def _peak(step: Step) -> Held:
+    return max(_moments(step).values(), key=lambda held: sum(held.values()))
+
+
+def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
+    traces = [
+        bars(part, {label: held[part] for label, held in rows.items()}, color, "GiB")
+        for part, (color, _) in MEMORY_PARTS.items()
+    ]
+    capacity = step.case.card.capacity_bytes / GIB
+    title = f"{title} (dashed: the card's {number(capacity)} GiB)"
+    longest = max(capacity, *(sum(held.values()) for held in rows.values()))
+    axis = {"range": [0, 1.04 * longest]}
+    return stacked(traces, title=title, x="Memory on one GPU (GiB)", xaxis=axis, shapes=[upright(capacity)])
+
+
+def moments_figure(**settings: Any) -> Figure:
+    """One scenario's memory, at each moment of the step that can be the fullest."""
+    step = Step(Scenario.of(**settings).case())
+    return _bars(_moments(step), step, "Through one step")
+
+
+def peaks_figure(job: Mapping[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> Figure:
+    """The fullest moment of `job` under each named change of its settings."""
+    steps = {label: Step(Scenario.of(**{**job, **change}).case()) for label, change in changes.items()}
+    return _bars({label: _peak(step) for label, step in steps.items()}, next(iter(steps.values())), "At the peak")
+
+
+def batches_figure(runs: pd.DataFrame) -> Figure:
+    """Published runs after `predict`: a line and dots for each strategy."""
+    traces = []
+    hover = "%{y:.1f} GiB at a batch of %{x}"
+    for color, (strategy, rows) in zip(SERIES, runs.groupby("strategy", sort=False), strict=False):
+        name = "one GPU" if strategy == "single" else f"{rows.gpus_per_node.iloc[0]} GPUs, {str(strategy).upper()}"
+        measured = dots(f"{name}, measured", rows.micro_batch, rows.measured_memory_gib, color, hover)
+        traces += [curve(name, rows.micro_batch, rows.allocated_gib, color, hover), measured | {"showlegend": False}]
+    title = f"{runs.gpu.iloc[0]}: predicted lines, measured dots"
+    return figure(traces, title=title, x="Batch on each GPU", y="Peak on each GPU (GiB)", yaxis={"rangemode": "tozero"})
+
+
+def _draw_fit(**settings: Any) -> tuple[str, Figure]:
+    step = Step(Scenario.of(**settings).case())
+    results, peak = step.results(), _peak(step)
+    largest = max(peak, key=peak.__getitem__)
+    sentence = (
+        f"<b>{'It fits' if results['fits'] else 'It does not fit'}:</b> {number(results['device_gib'])} GiB on each "
+        f"{html.escape(settings['gpu'])}. The largest part at the peak: {largest}, {number(peak[largest])} GiB. "
+        f"A step {'takes' if results['fits'] else 'would take'} about {duration(results['step_time_s'])}."
+    )
+    return sentence, _bars(_moments(step), step, "Through one step")
+
+
+def fit_view() -> Live:
+    """Every setting of the lesson at once."""
+    models = ["llama-3.2-1b", "tinyllama-1.1b", "llama-2-7b", "llama-3-8b", "llama-3.1-70b"]
+    cards = ["RTX 3060 12GB", "RTX 4090", "RTX 5090", "RTX 6000 Ada", "H100 SXM"]
+    return live(
+        _draw_fit,
+        model=choice("Model", models, "llama-3-8b"),
+        gpu=choice("GPU", cards, "RTX 4090"),
+        seq_len=slider("Sequence length", [2**power for power in range(8, 16)], 2048),
+        micro_batch=slider("Batch on each GPU", [1, 2, 4, 8, 16, 32]),
+        gpus_per_node=slider("GPUs", [1, 2, 4, 8]),
+        strategy=choice("Strategy", ["ddp", "zero1", "zero2", "fsdp"]),
+        precision=choice("Precision", ["bf16", "bf16-mixed", "fp32"]),
+        finetune=choice("What trains", ["full", "lora", "qlora"], "lora"),
+        checkpointing=choice("Checkpointing", ["none", "selective", "full"]),
+        attention=choice("Attention", ["flash", "eager"]),
+    )
