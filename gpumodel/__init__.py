@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from gpumodel.analysis.claims import check_claim, claims
 from gpumodel.analysis.compare import compare
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.diagnose import diagnose
@@ -12,6 +13,7 @@ from gpumodel.analysis.predict import predict
 from gpumodel.analysis.rig import rig
 from gpumodel.analysis.spec_sheet import explain_spec
 from gpumodel.analysis.sweep import sweep
+from gpumodel.analysis.validate import validate
 from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.hardware.gpu import GPU
@@ -39,6 +41,8 @@ __all__ = [
     "Model",
     "Operator",
     "Training",
+    "check_claim",
+    "claims",
     "compare",
     "crossover",
     "diagnose",
@@ -52,4 +56,5 @@ __all__ = [
     "read_gpus",
     "rig",
     "sweep",
+    "validate",
 ]

@@ -1,17 +1,36 @@
-"""`gpumodel spec`."""
+"""`gpumodel claims` and `gpumodel spec`."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
 
+from gpumodel.analysis.claims import claims
+from gpumodel.analysis.metrics import METRICS
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.spec_sheet import explain_spec
+from gpumodel.analysis.subject import typed_changes
 from gpumodel.cli import options
 from gpumodel.hardware.gpu import find_gpu, listed_gpus
 
 
 def register(commands: options.Commands) -> None:
+    about = "With no ID, print a scorecard of all claims; with IDs, print their working."
+    judge = commands.add_parser("claims", help="judge what buying guides and forums claim", description=about)
+    judge.add_argument("ids", nargs="*", metavar="ID", help="a claim's number")
+    judge.add_argument("--file", metavar="FILE", help="your own claims, as TOML")
+    judge.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="change an assumption or a figure of the card; versus.NAME changes the second scenario of a ratio",
+    )
+    judge.add_argument("--metrics", action="store_true", help="list the metrics that a claim can state")
+    options.add_files(judge)
+    options.add_json(judge)
+    judge.set_defaults(run=_claims)
+
     spec = commands.add_parser("spec", help="say what a quoted TFLOPS, TOPS or GB/s figure is")
     spec.add_argument("gpu", metavar="GPU", help="the card, such as 4090 or 'H100 SXM'")
     spec.add_argument("figure", nargs="+", metavar="FIGURE", help="such as 330, 1321 TOPS or 900 GB/s")
@@ -20,10 +39,27 @@ def register(commands: options.Commands) -> None:
     spec.set_defaults(run=_spec)
 
 
+def _claims(args: argparse.Namespace) -> int:
+    if args.metrics:
+        helps = {name: metric.help for name, metric in METRICS.items()}
+        return _print(helps, "\n".join(f"{name:<33}{text}" for name, text in helps.items()), args)
+    settings, versus = typed_changes(args.set)
+    card = claims(*args.ids, file=args.file, versus=versus, rig=args.rig, gpus=args.gpu_table, **settings)
+    if args.ids or len(card) == 1:
+        text = "\n\n".join(one.explain() for one in card)
+    else:
+        text = f"{card}\nBrackets hold the 80% range. Give a claim's number to see its assumptions and working."
+    return _print([one.to_dict() for one in card], text, args)
+
+
+def _print(data: object, text: object, args: argparse.Namespace) -> int:
+    if args.json:
+        options.print_json(data)
+    else:
+        print(text)
+    return 0
+
+
 def _spec(args: argparse.Namespace) -> int:
     reading = explain_spec(find_gpu(args.gpu, [*own_gpus(args.gpu_table), *listed_gpus()]), " ".join(args.figure))
-    if args.json:
-        options.print_json(dataclasses.asdict(reading))
-    else:
-        print(reading)
-    return 0
+    return _print(dataclasses.asdict(reading), reading, args)

@@ -1,0 +1,100 @@
+"""One check on one scenario: the computed figure, its 80% range, and whether it meets the claimed one."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpumodel.analysis.metrics import Trials, metric_named
+from gpumodel.analysis.subject import MissingError, Subject
+from gpumodel.analysis.words import number
+from gpumodel.errors import InputError
+from gpumodel.readers.claims import Check
+
+ABOUT = 1.1  # "about" allows this factor either way, for rounding
+TOO_WIDE = 2.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
+UNSHARED = 0.7  # of one scenario's GPU error, what stays in a ratio of two different cards
+
+Outcome = Literal["met", "too low", "too high", "unsure"]
+
+
+class Value(NamedTuple):
+    middle: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        middle, low, high = map(number, self)
+        return middle if low == high else f"{middle} ({low} to {high})"
+
+
+def _shifts(trials: Trials) -> list[float]:
+    return [math.log(trial / trials[0]) for trial in trials[1:] if trial > 0 and trials[0] > 0]
+
+
+def _value(middle: float, shifts: list[float], most: float = math.inf) -> Value:
+    """The errors are independent, so their squares add."""
+    down, up = (math.hypot(*(shift for shift in shifts if sign * shift > 1e-9)) for sign in (-1, 1))
+    return Value(float(middle), float(middle * math.exp(-down)), float(min(most, middle * math.exp(up))))
+
+
+def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Value:
+    """A metric, or its ratio between two scenarios.
+
+    In a ratio both scenarios err the same way at once, so what they share cancels. Part of the GPU's error is added
+    back: UNSHARED of it between different cards, and on one card as much as the two results differ.
+    """
+    metric = metric_named(name)
+    trials = metric.trials(subject)
+    if versus is None:
+        return _value(trials[0], _shifts(trials), metric.most)
+    others = metric.trials(versus)
+    if not np.all(others > 0):
+        raise MissingError(f"something to divide by: {name} is 0 in the second scenario.")
+    ratios = trials / others
+    gpu_error = max((abs(shift) for one in (trials, others) for shift in _shifts(one[:3])), default=0)
+    same_card = subject.gpu.name == versus.gpu.name and ratios[0] > 0
+    own = gpu_error * (min(UNSHARED, abs(math.log(ratios[0]))) if same_card else UNSHARED)
+    return _value(ratios[0], [*_shifts(ratios), own, -own])
+
+
+def accepted(check: Check) -> tuple[float, float]:
+    """The least and the most that the claim allows."""
+    first, last = check.figures[0], check.figures[-1]
+    special = {"about": (first / ABOUT, first * ABOUT), "at_least": (first, math.inf), "at_most": (0, first)}
+    return special.get(check.comparison, (first, last))
+
+
+def outcome_of(check: Check, value: Value) -> Outcome:
+    least, most = accepted(check)
+    if value.high < least:
+        return "too low"
+    if value.low > most:
+        return "too high"
+    if least <= value.low and value.high <= most:
+        return "met"
+    if value.high > TOO_WIDE * value.low:
+        return "unsure"
+    # The range straddles an edge. It cannot refute a figure; a bound must also have the estimate on its side.
+    return "met" if check.comparison in ("about", "between") or least <= value.middle <= most else "unsure"
+
+
+def refuse_mismatch(check: Check) -> None:
+    is_flag = metric_named(check.metric).flag
+    if is_flag and (check.comparison != "equals" or check.versus):
+        raise InputError(f"{check.metric}: it is yes or no. Use equals = true or false, on one scenario.")
+    if not is_flag and check.comparison == "equals":
+        raise InputError(f"equals: {check.metric} is a number. Use about, at_least, at_most or between.")
+
+
+def claimed_text(check: Check) -> str:
+    if check.comparison == "equals":
+        return "yes" if check.figures[0] else "no"
+    figures = " and ".join(f"{figure:,.10g}" for figure in check.figures)
+    return f"{check.comparison.replace('_', ' ')} {figures}{'x' if check.versus else ''}"
+
+
+def computed_text(check: Check, value: Value) -> str:
+    return ("yes" if value.middle else "no") if check.comparison == "equals" else str(value)
