@@ -76,29 +76,30 @@ class _Gap(NamedTuple):
         return float(f"{np.exp(np.interp(math.log(self.measured_s), np.log(found), np.log(values))):.3g}")
 
 
-def causes_of(scenario: Scenario, step: Step, measured_s: float) -> list[Cause]:
-    """The likelier kinds first. The GPU's and the loader's speed can explain almost any gap, so they come last."""
+def causes_of(scenario: Scenario, step: Step, measured_s: float, as_rate: bool | None = None) -> list[Cause]:
+    """Links first. The GPU's and the loader's speed can explain almost any gap, so they come last.
+
+    `as_rate` says whether a rate or a time was measured, if that is known.
+    """
     gap = _Gap(scenario, step, measured_s)
-    miscounts = list(_miscounts(gap))
     links = [*_bus(gap), *_nearest(gap, _link_trials(gap))] if scenario.cluster.gpus > 1 else []
-    return [*miscounts, *links, *_nearest(gap, _job_trials(gap)), *_host_and_gpu(gap)]
+    return [*links, *_miscounts(gap, as_rate), *_nearest(gap, _job_trials(gap)), *_host_and_gpu(gap)]
 
 
-def _miscounts(gap: _Gap) -> Iterator[Cause]:
-    """The figure, not the run, is off. The factor is exact, so the run need only lie in the range."""
+def _miscounts(gap: _Gap, as_rate: bool | None) -> Iterator[Cause]:
+    """The figure, not the run, is off. The factor is exact, so the run need only come to lie in the range."""
     gpus, accum = gap.scenario.cluster.gpus, gap.scenario.training.grad_accum
-    whole_job = "divide the job's rate by its GPUs"
-    slips = [
-        ("whole_job_rate", gpus, f"The rate is the whole job's, not that of one of its {gpus} GPUs", whole_job),
-        ("micro_batch_time", accum, f"The time is one micro-batch's, not all {accum}", "time one optimizer step"),
-        ("milliseconds", 1e-3, "The time is in milliseconds, not seconds", "check the unit in your log"),
+    of_rates = [Cause("whole_job_rate", gpus, f"The rate is that of all {gpus} GPUs", "divide it by the GPUs")]
+    of_times = [
+        Cause("micro_batch_time", accum, f"The time is one micro-batch's, not all {accum}", "time an optimizer step"),
+        Cause("milliseconds", 1e-3, "The time is in milliseconds, not seconds", "check the unit in your log"),
     ]
-    low, high = gap.step.range()
-    for name, factor, words, confirm in slips:
-        step_s, expected_s = gap.measured_s * factor, gap.step.schedule.step_s
+    expected_s, (low, high) = gap.step.schedule.step_s, gap.step.range()
+    for slip in {True: of_rates, False: of_times, None: of_rates + of_times}[as_rate]:
+        step_s = gap.measured_s * slip.value
         nearer = abs(math.log(step_s / expected_s)) < gap.miss(expected_s)
         if nearer and min(low, 1 / NEAR) <= expected_s / step_s <= max(high, NEAR):
-            yield Cause(name, factor, f"{words}: a step then took {duration(step_s)}", confirm)
+            yield dataclasses.replace(slip, words=f"{slip.words}, so a step took {duration(step_s)}")
 
 
 def _bus(gap: _Gap) -> Iterator[Cause]:

@@ -59,7 +59,8 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     step, measured_s = expected._step, step_time_of(scenario, measured)
     step_s, (low, high), status = expected.step_time_s, step.range(), status_of(step, measured_s)
     ratio = step_s / measured_s
-    causes = causes_of(scenario, step, measured_s) if status != "normal" or ratio < WELL_BELOW else []
+    as_rate = measured.get("measured_step_time_s") is None
+    causes = causes_of(scenario, step, measured_s, as_rate) if status != "normal" or ratio < WELL_BELOW else []
     opening = {
         "slow": "Slower than expected",
         "fast": "Faster than expected",
@@ -99,9 +100,9 @@ def _p2p_advice(scenario: Scenario, step: Step) -> list[str]:
         return []
     if step.case.fabric.nvlink_gpus or (gpu.bf16_tflops is None):
         return []
-    described = Scenario(scenario.model, cluster, scenario.training)
-    patched = Step(described.replace(p2p=True, bus_gb_s=None).case()).schedule.step_s
-    worth = Step(described.case()).schedule.step_s / patched
+    patched = Scenario(scenario.model, cluster, scenario.training).replace(p2p=True, bus_gb_s=None).case()
+    patched.factors = dataclasses.replace(step.case.factors, link_speed=1.0)  # that was fitted to the old path
+    worth = step.schedule.step_s / Step(patched).schedule.step_s
     effect = f"Here the model expects {gain(worth)} from it." if worth >= 1.03 else "Here it would gain little."
     needs = "a large BAR and the IOMMU off or in passthrough, and NCCL_P2P_LEVEL=SYS for three or more cards"
     patch = (

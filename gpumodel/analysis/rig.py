@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import os
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,20 +15,23 @@ from gpumodel.analysis.calibrate import fit_factors
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.rig_hardware import hardware_of, modelled_speed
 from gpumodel.analysis.rig_summary import UNCERTAIN, Section, as_text, summary
-from gpumodel.analysis.runs import MEASURES, read_runs, runs_on
+from gpumodel.analysis.runs import MEASURES, Run, read_runs, runs_on
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster, fabric
 from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
-from gpumodel.hardware.rig import Rig
+from gpumodel.hardware.rig import Factors, Rig
 from gpumodel.readers.machine import Reading, machine_readings, rounded
 from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, single, write_rig
 from gpumodel.readers.text import FilePath, decode, label, parse_json, read_bytes
 from gpumodel.timing.constants import fitted
+from gpumodel.timing.step import Step
 from gpumodel.vocabulary import refuse_unknown, settings_of
 
 KINDS = "nccl-tests output, `nvidia-smi topo -m` output, a table of timed runs or a rig.json"
+POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted
+_CHECK = "Check the runs' settings and units, or ask `gpumodel diagnose` about one."
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -86,7 +90,8 @@ def rig(*sources: Any, gpus: Any = None, **settings: Any) -> MeasuredRig:
 
     hardware = hardware_of(readings, given, own)
     sizes = {name: old.settings[name] for old in earlier for name in ("gpus_per_node", "nodes") if name in old.settings}
-    fill = {**sizes, **{name: value for name, value in settings.items() if name != "bus_gb_s"}}
+    fill: dict[str, Any] = sizes | settings
+    fill.pop("bus_gb_s", None)  # the rig knows on how many GPUs that holds
     tables = [read_runs(one.content, one.name, fill, hardware, own) for one in found if isinstance(one, Named)]
     readings = _once([*readings, *tables])
     hardware = hardware_of(readings, given, own)
@@ -194,6 +199,11 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
             measured_nodes=max(made.measured_nodes, *(one.nodes for one in clusters)),
         )
         notes += _far_factors(made)
+        if (error := _median_error(made, runs)) > POOR_FIT:
+            made = dataclasses.replace(made, doubts=Factors())
+            notes.append(
+                f"No plausible factors match the runs: {error:.0%} of error is left, so the ranges stay wide. {_CHECK}"
+            )
     elif typed := [old for old in earlier if not old.readings]:
         made = dataclasses.replace(made, factors=typed[-1].factors, doubts=typed[-1].doubts)
     return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(notes)))
@@ -202,8 +212,14 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
 def _far_factors(made: Rig) -> list[str]:
     """Links differ severalfold between hosts; kernels do not."""
     far = [name for name in ("kernel_speed", "memory_speed") if not 0.4 < getattr(made.factors, name) < 2]
-    check = "is far from 1. Check the runs' settings and units, or ask `gpumodel diagnose` about one."
-    return [f"{name} = {getattr(made.factors, name):g} {check}" for name in far]
+    return [f"{name} = {getattr(made.factors, name):g} is far from 1. {_CHECK}" for name in far]
+
+
+def _median_error(made: Rig, runs: Sequence[Run]) -> float:
+    ratios = [
+        Step(dataclasses.replace(run.scenario, rig=made).case()).schedule.step_s / run.step_time_s for run in runs
+    ]
+    return float(statistics.median(max(ratio, 1 / ratio) for ratio in ratios)) - 1
 
 
 def _with_node_link(made: Rig) -> Rig:

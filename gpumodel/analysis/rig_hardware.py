@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -165,8 +166,8 @@ def _guess_nodes(ranks: int, known: Mapping[str, Any], notes: list[str]) -> int:
 def _stated_buses(runs: Sequence[Cells], nodes: int, node: int) -> list[Bus]:
     """The bus_gb_s that the runs state, unless runs on as many GPUs disagree."""
     stated = {Bus(run.get("nodes", nodes), run.get("gpus_per_node", node), run.get("bus_gb_s", 0)) for run in runs}
-    buses = sorted(bus for bus in stated if bus.bus_gb_s and bus[:2] != (1, 1))
-    return buses if len({bus[:2] for bus in buses}) == len(buses) else []
+    buses = sorted(bus for bus in stated if bus[:2] != (1, 1))
+    return [bus for bus in buses if bus.bus_gb_s] if len({bus[:2] for bus in buses}) == len(buses) else []
 
 
 def _for_whole_nodes(
@@ -191,5 +192,5 @@ def _for_whole_nodes(
 
 def modelled_speed(settings: Mapping[str, Any], gpus: int) -> Speed:
     """The bus that the model gives this many GPUs of one node, before any measurement."""
-    cluster = Cluster(**{**settings, "gpus_per_node": gpus, "nodes": 1, "bus_gb_s": None})
+    cluster = dataclasses.replace(Cluster(**settings), gpus_per_node=gpus, nodes=1, bus_gb_s=None)
     return link_of(fabric(cluster), gpus, 1, fitted()).speed

@@ -16,7 +16,7 @@ from gpumodel.readers.machine import Reading
 from gpumodel.timing.step import Step
 
 UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
-_LISTED_RUNS = 12
+_LISTED_RUNS = 30
 
 
 class Section(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from gpumodel.arrays import Array, where
+from gpumodel.arrays import Array, anywhere, where
 from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster
 
 BORROWED_BUS_DOUBT = 2.0  # a bus that was measured with another card has twice the range
@@ -55,7 +55,7 @@ class Rig:
 
     def fill(self, cluster: Cluster) -> Cluster:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
-        if self._has_other_links(cluster):
+        if self._has_other_links(cluster) or self._knows_only_the_network(cluster):
             omitted.pop("bus_gb_s", None)
         if self._lacks_nvlink(cluster):
             omitted.pop("intra_link", None)
@@ -78,6 +78,11 @@ class Rig:
             network_speed=where(more_nodes, 1.0, self.doubts.network_speed),
             bus_speed=where(larger_node | more_nodes, 1.0, self.doubts.bus_speed),
         )
+
+    def _knows_only_the_network(self, cluster: Cluster) -> bool:
+        """Whether the scenario stays in one node, and only a test across nodes would cover it."""
+        largest = max((bus.gpus_per_node for bus in self.smaller_buses if bus.nodes == 1), default=0)
+        return self.bus_nodes > 1 and not anywhere((cluster.nodes > 1) | (cluster.gpus_per_node <= largest))
 
     def _lacks_nvlink(self, cluster: Cluster) -> bool:
         return self.settings.get("intra_link") in FABRIC_PEERS and cluster.gpu.nvlink_gb_s is None

@@ -71,7 +71,7 @@ def gpu_from_json(value: Any) -> str | GPU:
 
 def single(name: str, value: Any) -> Any:
     """`value`, unless it is several values."""
-    if isinstance(value, list | tuple | range | dict) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | range | dict) or getattr(value, "ndim", 0) != 0:
         raise InputError(f"{name}: {shown(value)} is not allowed here. Give a single value.")
     return value
 
