@@ -169,7 +169,7 @@ def compare(
     tokens: float | str | None = None,
     samples: float | str | None = None,
     budget_usd: float | str | None = None,
-    search: str | Iterable[str] = (),
+    search: str | Sequence[str] = (),
     gpus: Any = None,
     **settings: Any,
 ) -> Comparison:

@@ -6,13 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.caveats import caveats
 from gpumodel.analysis.columns import lined_up
 from gpumodel.analysis.cost import LISTED, PRICES
-from gpumodel.analysis.plan_advice import TIGHT, in_words
+from gpumodel.analysis.plan_advice import cautions, in_words
 from gpumodel.analysis.prices import listed_price
 from gpumodel.analysis.words import count, number
-from gpumodel.arrays import GIB
+from gpumodel.hardware.gpu import listed_gpus
 
 if TYPE_CHECKING:
     from gpumodel.analysis.compare import Comparison, Entry
@@ -23,6 +22,10 @@ UNSURE = "within the model's uncertainty"
 
 def plan_of(entry: Entry) -> str:
     return in_words(entry.plans[0].choices) if entry.plans else ""
+
+
+def heading(entry: Entry) -> str:
+    return f"{entry.name}: {plan_of(entry) or 'no plan'}"
 
 
 def _overlap(one: Entry, other: Entry, name: str) -> bool:
@@ -49,13 +52,13 @@ def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Itera
 def _budget(entries: Sequence[Entry], budget_usd: float) -> Iterator[str]:
     bought = [entry for entry in entries if entry.results["budget_buys_it"]]
     names = " or ".join(entry.name + " (on which nothing fits)" * (not entry.plans) for entry in bought)
-    yield f"{budget_usd:,.0f} USD buys {names or 'none of the rigs that have a price'}."
+    yield f"{budget_usd:,.0f} USD buys {names or 'none of the priced rigs, with their hosts'}."
     rented = [entry for entry in entries if entry.results["budget_rented_jobs"] is not None]
     if rented:
         best = max(rented, key=lambda entry: entry.results["budget_rented_jobs"])
         hours, jobs = best.results["budget_rented_hours"], best.results["budget_rented_jobs"]
         share = f"{number(jobs)} such jobs" if jobs >= 1 else f"{number(100 * jobs)}% of this job"
-        yield f"Or it rents {best.name} for {number(hours)} hours: {share}."
+        yield f"In rent it goes furthest on {best.name}: {number(hours)} hours, or {share}."
 
 
 def summary(entries: Sequence[Entry]) -> Iterator[str]:
@@ -72,16 +75,15 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
 def warnings(entry: Entry) -> Iterator[str]:
     costs = entry.costs
     if entry.plans:
-        best = entry.plans[0]
-        if best.host_memory_gib:
-            yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host."
-        if best.device_gib > TIGHT * best._step.case.card.capacity_bytes / GIB:
-            yield f"The plan fills over {TIGHT:.0%} of each card, so a real run may need a slower one."
-        yield from (text for applies, text in caveats(best._scenario, best._step.case) if applies)
+        yield from cautions(entry.plans)
+        yield from entry.plans[0].notes[1:]  # the first is about the range
     else:
         yield entry.plans.why
     if (costs.break_even_days or 0) > 365 * costs.prices.lifetime_years:
         yield "It would wear out before it paid for itself."
+    gpu = costs.cluster.gpu
+    if "card_price_usd" not in entry.given_prices and listed_price(gpu) and gpu not in listed_gpus():
+        yield f"This is a changed {gpu.name} at the stock card's price: give card_price_usd."
     yield from costs.warnings()
 
 
@@ -147,5 +149,5 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
 
 
 def report(comparison: Comparison) -> str:
-    rigs = [f"{row['name']}: {row['plan'] or 'no plan'}\n  {row['warnings']}".rstrip() for row in comparison]
+    rigs = ["\n  ".join([heading(entry), *warnings(entry)]) for entry in comparison._entries]
     return "\n\n".join([comparison.summary, lined_up(table_rows(comparison)), *rigs, "\n".join(comparison.notes)])

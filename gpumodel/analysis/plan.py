@@ -210,6 +210,9 @@ def plan(
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     """
     scenario = Scenario.of(model, cluster, training, rig, **settings)
+    for name, value in settings.items():
+        if value is not None:
+            one_value(name, value, SETTINGS)
     fixed = _flat(scenario, model, settings)
     samples = _samples(scenario, global_batch_tokens, global_batch_samples)
     return Plans(Search(scenario, _free(training, settings, search), samples), fixed, exact_batch)

@@ -79,6 +79,10 @@ def host_memory_gib(step: Step) -> float:
     return float(moved * case.fabric.gpus_per_node / GIB)
 
 
+def _is_tight(plan: Plan) -> bool:
+    return bool(plan.device_gib * GIB > TIGHT * plan._step.case.card.capacity_bytes)
+
+
 def _plain(plan: Plan) -> bool:
     return plan.choices["tp"] * plan.choices["pp"] == 1 and not needs_deepspeed(plan._scenario)
 
@@ -98,12 +102,13 @@ def cautions(plans: Sequence[Plan]) -> Iterator[str]:
             f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host."
             + instead("without it", [plan for plan in plans if not plan.host_memory_gib])
         )
-    limit_gib = TIGHT * best._step.case.card.capacity_bytes / GIB
-    if best.device_gib > limit_gib:
+    if _is_tight(best):
         yield (
             f"The best plan fills over {TIGHT:.0%} of the card, so a real run may run out of memory."
-            + instead("with room to spare", [plan for plan in plans if plan.device_gib <= limit_gib])
+            + instead("with room to spare", [plan for plan in plans if not _is_tight(plan)])
         )
+    if best.choices["tp"] * best.choices["pp"] > 1 and not best._step.case.fabric.nvlink_gpus:
+        yield "Outside the measured ground: no published run trains with tp or pp over PCIe."
     if not _plain(best) and (plain := [plan for plan in plans if _plain(plan)]):
         yield "The best plan takes more setting up than plain DDP or FSDP." + instead("of those", plain)
     if best.choices["checkpointing"] == "selective" and best._step.case.job.flash:

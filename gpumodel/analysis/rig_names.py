@@ -20,7 +20,8 @@ from gpumodel.vocabulary import refuse_unknown
 
 MOST_RIGS = 50
 COLUMNS = {"name": str, "rig": str, **{name: declared.kind for name, declared in (SETTINGS | PRICES).items()}}
-_COUNTS = re.compile(r"(?:(\d{1,6}) ?[x×*] ?)??(?:(\d{1,4}) ?[x×*] ?(?!tx?\b))?(?!\d+ ?[x×*] ?\d)(.+)", re.IGNORECASE)
+# The X of 7900 XTX does not mean times
+_COUNTS = re.compile(r"(?:(?:(\d{1,9}) ?[x×*] ?)?(\d{1,9}) ?[x×*] ?(?!tx?\b))?(.+)", re.IGNORECASE)
 _EXAMPLE = "such as '4x4090' or '8x3090,card_price_usd=700'"
 
 

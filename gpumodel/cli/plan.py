@@ -39,7 +39,8 @@ def register(commands: options.Commands) -> None:
 def _plan(args: argparse.Namespace) -> int:
     plans = plan(rig=args.rig, search=args.search, **options.given(args, SETTINGS | BATCH))
     if args.json:
-        options.print_json([{**({"rig": args.rig} if args.rig else {}), **one.to_dict()} for one in plans])
+        files = {name: getattr(args, name) for name in ("rig", "gpu_table") if getattr(args, name)}
+        options.print_json([{**files, **one.to_dict()} for one in plans])
         print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
     else:
         print(f"{plans}\n\n{plans[0].launch_settings()}" if plans else plans)

@@ -1,4 +1,4 @@
-"""The planner and the comparison of rigs, as tables and figures."""
+"""The planner, the comparison of rigs and serving speed, as tables and figures."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from typing import Any
 
 from gpumodel.analysis.columns import Rows
 from gpumodel.analysis.compare import Comparison
-from gpumodel.analysis.compare_words import table_rows
+from gpumodel.analysis.compare_words import heading, table_rows, warnings
+from gpumodel.analysis.infer import Served
 from gpumodel.analysis.plan import SHOWN_PLANS, Plans
-from gpumodel.views.theme import BLUE, GRID, INK, SERIES, Figure, figure
+from gpumodel.arrays import Array
+from gpumodel.views.theme import BLUE, GREEN, GRID, INK, SERIES, SKY, Figure, figure
 
 _CELL = f'style="text-align: left; padding: 1px 10px; border-bottom: 1px solid {GRID}"'
 _WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
@@ -43,9 +45,12 @@ def plans_html(plans: Plans) -> str:
 
 
 def comparison_html(comparison: Comparison) -> str:
-    rigs = (f"{row['name']}: {row['plan'] or 'no plan'}. {row['warnings']}" for row in comparison)
+    rigs = ""
+    for entry in comparison._entries:
+        cautions = list(warnings(entry))
+        rigs += _folded(escape(f"{heading(entry)}. Warnings: {len(cautions)}"), _bullets(cautions))
     return (
-        f"<div>{escape(comparison.summary)}</div>{_table(table_rows(comparison))}{_bullets(rigs)}"
+        f"<div>{escape(comparison.summary)}</div>{_table(table_rows(comparison))}{rigs}"
         f"{_folded('Close calls, prices and assumptions', _bullets(comparison.notes))}"
     )
 
@@ -73,7 +78,7 @@ def plan_speeds(plans: Plans) -> Figure:
             for at, row in enumerate(rows, 1)
         ],
         "error_x": _error_bars(rows, name, INK),
-        "marker": {"color": BLUE},
+        "marker": {"color": SKY},
         "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s a GPU<extra></extra>",
     }
     title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s a GPU)"
@@ -100,11 +105,12 @@ def cost_against_time(comparison: Comparison) -> Figure:
     )
 
 
-def money_spent(comparison: Comparison, years: float = 3) -> Figure:
+def money_spent(comparison: Comparison) -> Figure:
     """What has been paid by each day. Where a rig's two lines cross, buying it has paid off."""
-    traces, days = [], 365 * years
+    traces = []
     for index, entry in enumerate(comparison._entries):
         costs, color = entry.costs, SERIES[index % len(SERIES)]
+        days = 365 * costs.prices.lifetime_years
         hours = 24 * days * costs.prices.utilisation
         ways = [
             ("owned", "solid", costs.purchase_usd, costs.electricity_usd_per_hour),
@@ -116,3 +122,19 @@ def money_spent(comparison: Comparison, years: float = 3) -> Figure:
                 traces.append({**line, "name": f"{escape(entry.name)}, {word}", "line": {"color": color, "dash": dash}})
     title = "Money spent so far: buying has paid off where a rig's two lines cross"
     return figure(traces, title=title, x="Time since the start (days)", y="Spent (USD)", showlegend=True, height=400)
+
+
+def serving_speeds(served: Served, batches: Array) -> Figure:
+    """Prefill and decode against the batch. Hollow points do not fit."""
+    traces = []
+    for phase, color in (("prefill", BLUE), ("decode", GREEN)):
+        name = f"{phase}_tokens_per_s"
+        rate, low, high = (getattr(served, name + end) for end in ("", "_low", "_high"))
+        marker = {"size": 9, "color": color, "symbol": ["circle" if fits else "circle-open" for fits in served.fits]}
+        line = {"x": batches, "y": rate, "name": phase, "mode": "lines+markers", "line": {"color": color, "width": 1}}
+        bars = {"array": high - rate, "arrayminus": rate - low, "color": color, "thickness": 1, "width": 2}
+        traces.append({**line, "marker": marker, "error_y": bars, "hovertemplate": "batch %{x}: %{y:,.0f} tokens/s"})
+    title, axes = "Serving speed, with 80% ranges: hollow points do not fit", {"log_x": True, "log_y": True}
+    return figure(
+        traces, title=title, x="Batch (requests)", y="Whole batch (tokens/s)", xaxis={"tickvals": batches}, **axes
+    )

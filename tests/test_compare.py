@@ -1,0 +1,159 @@
+"""Comparing rigs, against sums that a buyer could do on paper."""
+
+import json
+
+import pandas as pd
+import plotly.graph_objects as go
+import pytest
+
+import gpumodel as gm
+from gpumodel.analysis.rig_names import parse_rig
+from gpumodel.cli import main
+from gpumodel.views.buying import money_spent
+
+PRICES = {
+    "card_price_usd": 1000,
+    "host_price_usd": 2380,
+    "rent_usd_per_gpu_hour": 0.6,
+    "electricity_usd_per_kwh": 0.2,
+    "host_w": 100,
+    "psu_efficiency": 1,
+    "utilisation": 0.25,
+    "lifetime_years": 2,
+}
+
+
+def compared(rigs, **settings):
+    return gm.compare("gpt2", rigs, **{"tokens": "10B", **settings})
+
+
+def test_costs_follow_from_the_hours():
+    (row,) = comparison = compared("2x4090", budget_usd=6000, **PRICES)
+    step = gm.estimate(**comparison.plans["2x4090"][0].settings)
+    hours = 1e10 / (2 * step.tokens_per_s_per_gpu) / 3600
+    # 2 x 450 + 100 W is 1 kW, or 0.20 USD an hour. 4,380 USD over 2 x 8,760 / 4 hours is 1 USD an hour.
+    expected = {
+        "days": hours / 24,
+        "days_high": 1e10 / (2 * step.tokens_per_s_per_gpu_low) / 86400,
+        "energy_kwh": hours,
+        "purchase_usd": 4380,
+        "own_usd": 1.2 * hours,
+        "rent_usd": 1.2 * hours,
+        "tokens_per_usd_rent": 1e10 / (1.2 * hours),
+        "break_even_days": 730,  # at equal hourly costs it pays off on its last day
+        "budget_rented_hours": 5000,
+    }
+    assert {name: row[name] for name in expected} == pytest.approx(expected)
+    assert row["budget_buys_it"] is True
+    assert all(row[f"{name}_low"] < row[name] < row[f"{name}_high"] for name in ("days", "own_usd", "rent_usd"))
+    owned, rented = go.Figure(money_spent(comparison)).data
+    assert owned.y[-1] == pytest.approx(rented.y[-1])
+
+
+def test_dear_electricity_never_breaks_even():
+    comparison = compared("2x4090", **PRICES | {"electricity_usd_per_kwh": 2})
+    assert comparison[0]["break_even_days"] is None
+    assert "never" in repr(comparison)
+
+
+def test_only_close_rigs_are_within_the_uncertainty():
+    comparison = compared(["4090", "4090 D", "GTX 1070"])
+    assert [row["within_uncertainty_of"] for row in comparison] == ["4090 D", "4090", ""]
+    assert "lead over 4090 D is within the model's uncertainty" in comparison.summary
+    assert "uncertainty" not in repr(compared(["H100 SXM", "GTX 1070"]))
+
+
+def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
+    words = ["compare", "--model", "llama-3-8b", "--tokens", "1B", "--offload", "none", "4090", "8xA40", "8xH100 SXM"]
+    assert main([*words, "--json"]) == 0
+    small, unpriced, large = json.loads(capsys.readouterr().out)
+    assert (small["fits"], small["days"]) == (False, None)
+    assert "Nothing fits" in small["warnings"]
+    assert (unpriced["fits"], unpriced["own_usd"]) == (True, None)
+    assert "give card_price_usd" in unpriced["warnings"]
+    assert large["days"] < unpriced["days"]
+    assert main(words) == 0
+    text = capsys.readouterr().out
+    assert "nothing fits" in text
+    assert "Assumed, with no source" in text
+    assert not {"nan", "None"} & set(text.split())
+
+
+def test_a_rig_s_own_settings_win_and_only_defaults_are_called_assumed():
+    comparison = compared(["3090,card_price_usd=700", "3090"], card_price_usd=900, utilisation=1)
+    assert [row["card_price_usd"] for row in comparison] == [700, 900]
+    assert "utilisation" not in " ".join(comparison.notes)
+    assert "electricity_usd_per_kwh=0.15" in " ".join(comparison.notes)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("4x4090", {"gpus_per_node": "4", "gpu": "4090"}),
+        ("2 × 8 × RTX 4090", {"nodes": "2", "gpus_per_node": "8", "gpu": "RTX 4090"}),
+        ("1xH100 SXM, host-w = 300", {"gpus_per_node": "1", "gpu": "H100 SXM", "host_w": "300"}),
+        ("4xT4", {"gpus_per_node": "4", "gpu": "T4"}),
+        ("7900 XTX", {"gpu": "7900 XTX"}),
+        ("4x/rig.json,nodes=2", {"rig": "4x/rig.json", "nodes": "2"}),
+    ],
+)
+def test_rig_names(text, expected):
+    assert parse_rig(text) == {"name": text, **expected}
+
+
+def test_names_objects_and_tables_agree(tmp_path):
+    (tmp_path / "rigs.csv").write_text("Name;GPU;GPUs per node;Card price USD\nmine;3090;2;750\n")
+    frame = pd.DataFrame({"gpu": ["3090"], "gpus_per_node": [2]})
+    rigs = [
+        "2x3090",
+        "2x3090",
+        gm.Cluster("3090", 2),
+        {"gpu": "3090", "gpus_per_node": 2},
+        tmp_path / "rigs.csv",
+        frame,
+    ]
+    table = compared(rigs).table()
+    assert table["days"].nunique() == 1
+    assert table["name"].tolist() == [
+        "2x3090",
+        "2x3090 (2)",
+        "2 x RTX 3090",
+        "2 x RTX 3090 (2)",
+        "mine",
+        "2 x RTX 3090 (3)",
+    ]
+
+
+def test_images_are_counted_in_samples():
+    comparison = gm.compare("resnet-50", "4090", samples=86400)
+    assert comparison[0]["days"] == pytest.approx(1 / comparison[0]["samples_per_s"])
+    assert "tokens" not in repr(comparison)
+
+
+def test_names_stay_text_in_html_and_figures():
+    comparison = compared({"<b>mine</b>": "4090", "unpriced": "T4"})
+    assert "<b>mine" not in comparison._repr_html_()
+    names = [trace.name for trace in go.Figure(comparison.figure()).data]
+    assert names == ["&lt;b&gt;mine&lt;/b&gt;, owned", "&lt;b&gt;mine&lt;/b&gt;, rented"]
+
+
+@pytest.mark.parametrize(
+    ("rigs", "settings", "message"),
+    [
+        ([], {}, "rigs: 0"),
+        ([4090], {}, "not a rig"),
+        ([""], {}, "names no card"),
+        (["0x4090"], {}, "gpus_per_node: '0'"),
+        (["4xA100"], {}, "Rig '4xA100': gpu: 'A100' is ambiguous"),
+        (["4090,card_price_usd=1,800"], {}, "without commas"),
+        (["4090,card_price=1"], {}, "Did you mean card_price_usd"),
+        (["4090"], {"card_price_usd": -1}, "card_price_usd: -1"),
+        (["4090"], {"utilisation": 50}, "utilisation: 50"),
+        (["4090"], {"host_w": [1, 2]}, "host_w"),
+        (["4090"], {"tokens": None}, "tokens"),
+        (["4090"], {"budget_usd": "lots"}, "budget_usd"),
+    ],
+)
+def test_bad_input_is_refused(rigs, settings, message):
+    with pytest.raises(gm.InputError, match=message):
+        compared(rigs, **settings)
