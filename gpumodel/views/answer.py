@@ -126,20 +126,24 @@ def _crossover_tile(scenario: Scenario, found: Crossover) -> str:
     unit = unit_of(scenario)
     each = 1 if unit == "tokens" else scenario.seq_len
     low, high = ("no bound" if end is None else number(end / each) for end in (found.low, found.high))
-    detail = f"80% range {low} to {high}; that batch {'fits' if found.fits else 'does not fit'}"
+    detail = f"80% range {low} to {high}; {'would' if found.fits else 'would not'} fit"
     return _tile("Links set the pace below a batch of", number(found.value / each), f"{unit} a GPU", detail)
 
 
 def key_figures(answer: Estimate, found: Crossover | None = None) -> str:
     middle, low, high = map(number, rates(answer))
     label = "Throughput" if answer.fits else "Throughput, if it fitted"
-    tiles = [_tile(label, middle, f"{unit_of(answer._scenario)}/s a GPU", f"80% range {low} to {high}")]
+    gpus = answer._scenario.cluster.gpus
+    total = f"; {number(gpus * rates(answer)[0])} on all {gpus}" if gpus > 1 else ""
+    tiles = [_tile(label, middle, f"{unit_of(answer._scenario)}/s a GPU", f"80% range {low} to {high}{total}")]
     if found is not None:
         tiles.append(_crossover_tile(answer._scenario, found))
     mfu = f"MFU {answer.mfu:.0%}"
     if answer.comm_s:
         sent = f"{number(answer.comm_bytes_per_gpu / GB)} GB sent a GPU a step; {mfu}"
-        tiles.append(_tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of free links", sent))
+        tiles.append(
+            _tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the speed with no waits", sent)
+        )
     else:
         tiles.append(_tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Nothing is sent"))
     return _columns(tiles, 150)
@@ -160,5 +164,6 @@ def notes_html(notes: Iterable[str]) -> str:
 def answer_html(answer: Estimate, found: Crossover | None = None, more_notes: Iterable[str] = ()) -> str:
     """The whole answer, with the crossover over tokens per GPU if it is given."""
     bars = _columns([time_bar(answer), memory_bar(answer)], 260)
-    parts = headline(answer) + key_figures(answer, found) + bars + notes_html([*answer.notes, *more_notes])
+    causes = [f"Crossover: {cause}" for cause in (found.notes[:1] if found else ()) if cause not in answer.notes]
+    parts = headline(answer) + key_figures(answer, found) + bars + notes_html([*answer.notes, *causes, *more_notes])
     return f'<div style="font-size: 14px; line-height: 1.4; max-width: 1200px">{parts}</div>'

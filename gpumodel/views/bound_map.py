@@ -67,7 +67,7 @@ def measured_hosts() -> list[Row]:
 def _hosts(x: float) -> dict[str, Any]:
     hosts = measured_hosts()
     return {
-        "name": "measured 4090 hosts",
+        "name": "4090 hosts",
         "mode": "markers",
         "x": [x] * len(hosts),
         "y": [float(row["measured_bus_gb_s"]) for row in hosts],
@@ -107,7 +107,7 @@ def _curves(x: Array, found: Boundary, unit: str) -> list[dict[str, Any]]:
         {**edge, "x": rounded(x[[0, -1]]), "y": [_BUSES[0]] * 2},
         {**edge, **fill, "y": rounded(found.low)},
         {**edge, **fill, "y": rounded(found.high), "fillcolor": faint(_LINK, 0.35)},
-        {**line, "y": rounded(found.bus_gb_s), "name": "boundary, 80% range", "hovertemplate": hover}
+        {**line, "y": rounded(found.bus_gb_s), "name": "boundary", "hovertemplate": hover}
         | {"line": {"color": _LINK, "width": 2.5}},
     ]
 
@@ -145,7 +145,7 @@ def bound_map(scenario: Scenario, step: Step) -> Figure:
         notes.append(_note("<b>out of memory</b>", 0.99, 0.98, VERMILION))
     return figure(
         traces,
-        title="Where the links set the pace",
+        title="Where links set the pace (80% range)",
         x=f"Batch ({unit} a GPU in one micro-batch)",
         y="Bus bandwidth (GB/s)",
         log_x=True,
@@ -156,6 +156,6 @@ def bound_map(scenario: Scenario, step: Step) -> Figure:
         annotations=notes,
         showlegend=True,
         legend={"font": {"size": 12}},
-        margin={"l": 62, "r": 24, "t": 34, "b": 76},
+        margin={"l": 62, "r": 24, "t": 34, "b": 80},
         height=320,
     )

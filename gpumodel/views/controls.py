@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import ipywidgets
-import numpy as np
 import traitlets
 
 from gpumodel.analysis.scenario import SETTINGS
@@ -14,7 +14,9 @@ from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import FABRIC_PEERS, link_name
 from gpumodel.hardware.gpu import GPU, listed_gpus
 from gpumodel.readers.models import read_model
+from gpumodel.readers.rig_file import single
 from gpumodel.readers.scenario_file import DEFAULTS, gpu_setting, model_setting
+from gpumodel.vocabulary import settings_of
 from gpumodel.workload.model import presets
 
 GROUPS = {  # the first is always in view, and the others are folded
@@ -82,6 +84,8 @@ _SLIDERS: dict[str, list[float]] = {
     "tp": [1, 2, 4, 8, 16],
     "pp": [1, 2, 3, 4, 6, 8, 16],
 }
+_UNSTATED_AT = {"seq_len": 2047, "inter_gbps_per_node": 9, "power_limit_w": math.inf, "loader_samples_per_s": math.inf}
+"""Where on its slider 'not stated' sits, if not first: beside the value that it usually means."""
 _LISTS: dict[str, list[Any]] = {
     "intra_link": [*(f"pcie{gen}x{lanes}" for gen in (3, 4, 5) for lanes in (1, 4, 8, 16)), *FABRIC_PEERS],
     "sockets": [1, 2, 4],
@@ -129,13 +133,16 @@ def checked(name: str, value: Any) -> Any:
             raise InputError(f"{name}: missing. Name one.")
         return DEFAULTS[name]
     if name == "model":
-        return model_setting(read_model(value))
+        return model_setting(_one_point(read_model(value)))
     if name == "gpu":
-        return gpu_setting(GPU.named(value))
-    value = link_name(value) if name == "intra_link" else SETTINGS[name].check(name, value)
-    if isinstance(value, np.ndarray):
-        raise InputError(f"{name}: the explorer takes one value, not a list. Give one, or use sweep.")
-    return value
+        return gpu_setting(_one_point(GPU.named(value)))
+    return link_name(value) if name == "intra_link" else SETTINGS[name].check(name, single(name, value))
+
+
+def _one_point(record: Any) -> Any:
+    for name in settings_of(type(record)):
+        single(name, getattr(record, name))
+    return record
 
 
 def label_of(name: str, value: Any) -> str:
@@ -158,7 +165,7 @@ class _Control(traitlets.HasTraits):
 
     def __init__(self, name: str, values: Iterable[Any]) -> None:
         self.name = name
-        options = [(label_of(name, value), value) for value in values]
+        options = self._in_order([(label_of(name, value), value) for value in values])
         hint = f"{_HINTS.get(name, SETTINGS[name].help)} ({name})"
         super().__init__(options=options, description=LABELS[name], tooltip=hint)
 
@@ -172,11 +179,14 @@ class _Control(traitlets.HasTraits):
     def _offer(self, value: Any) -> None:
         label = label_of(self.name, value)
         options = [*(option for option in self.options if option[0] != label), (label, value)]
-        if isinstance(value, int | float):
-            options.sort(key=lambda option: option[1] or 0)
         self._initializing_traits_ = True  # or the selector would jump to its first option
-        self.options = options
+        self.options = self._in_order(options)
         self._initializing_traits_ = False
+
+    def _in_order(self, options: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        if SETTINGS[self.name].kind not in (int, float):
+            return options
+        return sorted(options, key=lambda option: option[1] or _UNSTATED_AT.get(self.name, 0))
 
     @traitlets.observe("value")
     def _propagate_value(self, change: Any) -> None:

@@ -30,11 +30,13 @@ def attempt(action: Callable[[], object], message: ipywidgets.HTML) -> None:
 
 def upload(title: str, read: Callable[[bytes, str], object], message: ipywidgets.HTML) -> ipywidgets.FileUpload:
     """A button that hands a JSON file's content and name to `read`."""
-    button = ipywidgets.FileUpload(description=title, accept=".json", icon="")
+    button = ipywidgets.FileUpload(description=title, tooltip=title, accept=".json", icon="")
+    button.add_class("gpumodel-upload")
 
     def arrived(change: Any) -> None:
         if change.new:
-            attempt(lambda: read(bytes(change.new[0].content), change.new[0].name), message)
+            attempt(lambda: read(bytes(change.new[0]["content"]), change.new[0]["name"]), message)
+            button.value = ()  # so that the same file can be opened again
 
     button.observe(arrived, names="value")
     return button

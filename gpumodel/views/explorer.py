@@ -21,12 +21,13 @@ from gpumodel.views.controls import GROUPS, LABELS, checked, control, label_of
 from gpumodel.views.display import View, refusal
 from gpumodel.views.entry import exact_box, model_box
 from gpumodel.views.plot import Plot
+from gpumodel.views.rig_box import rig_box
 from gpumodel.views.scaling import scaling_figure
 from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline
-from gpumodel.vocabulary import settings_of
-from gpumodel.workload.model import Model
 from gpumodel.workload.training import Training
+
+Painter = Callable[[Estimate], None]
 
 START_MODEL = "llama-3-8b"
 START_CLUSTER = {"gpu": "RTX 4090", "gpus_per_node": 8}
@@ -57,15 +58,17 @@ class Explorer(View):
         self.controls = {name: control(name) for name in LABELS}
         self._rig: Rig | None = None  # kept while it is switched off
         self._rig_switch = ipywidgets.Checkbox(description="Use my rig's measurements", indent=False)
+        self.rig_box = rig_box(self._use_rig)
         self.answer: Estimate | None = None
         self.summary = styled(ipywidgets.HTML(), "summary")
         self.plots = {"map": Plot(), "timeline": Plot(), "scaling": Plot()}
         self.tabs = ipywidgets.Tab()
         self._figures: dict[str, Figure] = {}
-        self._painters: list[Callable[[Estimate], None]] = []
+        self._painters: list[Painter | None] = []
         self._loading = False
         self.add_tab("This step", self._row("map", "timeline"), self._paint_step)
         self.add_tab("Adding GPUs", self._row("scaling"), self._paint_scaling)
+        self.add_tab("Your own rig", ipywidgets.VBox([self._rig_switch, self.rig_box]))
         self.tabs.selected_index = 0
         self.main = styled(ipywidgets.VBox([self.summary, self.tabs]), "main")
         css = files(__package__).joinpath("explorer.css").read_text(encoding="utf-8")
@@ -99,19 +102,20 @@ class Explorer(View):
         """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
         self.load(settings_in(self.scenario.replace(**settings)), self.rig)
 
-    def use_rig(self, rig: Rig | None) -> None:
-        self._rig = rig
-        self.load({**self.settings, **_size_of(rig)}, rig)
-
     def load(self, settings: Mapping[str, Any], rig: Rig | None) -> None:
         """Show these settings, with all others at their defaults. If one is refused, nothing changes."""
         values = {name: checked(name, settings.get(name)) for name in self.controls}
-        self._rig, self._loading = rig or self._rig, True
-        self._rig_switch.value = rig is not None
-        self._rig_switch.layout.display = None if self._rig else "none"
-        for name, value in values.items():
-            self.controls[name].value = value
-        self._loading = False
+        self._loading = True
+        try:
+            if rig is not None and rig is not self._rig:
+                self.rig_box.load(rig)
+                self._rig = rig
+            self._rig_switch.value = rig is not None
+            self._rig_switch.layout.display = None if self._rig else "none"
+            for name, value in values.items():
+                self.controls[name].value = value
+        finally:
+            self._loading = False
         self.refresh()
 
     def refresh(self, _change: object = None) -> None:
@@ -123,18 +127,26 @@ class Explorer(View):
             self.summary.value = answer_html(self.answer, solve(scenario, "tokens_per_gpu"), self._rig_notes(scenario))
         except InputError as error:
             self.answer, self.summary.value = None, refusal(error)
-        self.tabs.layout.visibility = "visible" if self.answer else "hidden"  # an earlier setting's figures mislead
         self._paint()
 
-    def add_tab(self, title: str, content: ipywidgets.Widget, paint: Callable[[Estimate], None]) -> None:
+    def add_tab(self, title: str, content: ipywidgets.Widget, paint: Painter | None = None) -> None:
         """`paint` is called only while its tab is in view."""
         self._painters.append(paint)
         titles = [*self.tabs.titles, title]
         self.tabs.children, self.tabs.titles = [*self.tabs.children, content], titles
 
+    def _use_rig(self, rig: Rig | None) -> None:
+        if not self._loading:
+            self._rig = rig
+            self.load({**self.settings, **_size_of(rig)}, rig)
+
     def _paint(self, _change: object = None) -> None:
-        if self.answer is not None:
-            self._painters[self.tabs.selected_index or 0](self.answer)
+        index = self.tabs.selected_index or 0
+        if paint := self._painters[index]:
+            if self.answer:
+                paint(self.answer)
+            # An earlier setting's figures would mislead
+            self.tabs.children[index].layout.visibility = "visible" if self.answer else "hidden"
 
     def _paint_step(self, answer: Estimate) -> None:
         self._show(map=bound_map(answer._scenario, answer._step), timeline=timeline(answer._step))
@@ -161,7 +173,6 @@ class Explorer(View):
         basics, *others = (ipywidgets.VBox([self.controls[name] for name in group]) for group in GROUPS.values())
         folds = dict(zip(list(GROUPS)[1:], others, strict=True))
         folds["Your own model"] = model_box(self.set)
-        folds["Your own rig"] = ipywidgets.VBox([self._rig_switch])
         folds["An exact value"] = exact_box(self.set)
         self.folds = ipywidgets.Accordion(list(folds.values()), titles=list(folds))
         return styled(ipywidgets.VBox([basics, self.folds]), "side")
@@ -171,7 +182,7 @@ def starting_scenario(
     model: Any = None, cluster: Any = None, training: Any = None, rig: RigLike = None, **settings: Any
 ) -> Scenario:
     measured = as_rig(rig)
-    if model is None and not settings.keys() & settings_of(Model).keys():
+    if model is None and not settings.keys() & {"params", "hidden", "family"}:
         model = START_MODEL
     start = {**({} if cluster else START_CLUSTER | _size_of(measured)), **({} if training else START_TRAINING)}
     return Scenario.of(model, cluster, training, measured, **start | settings)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+from collections.abc import Iterator
 from html import escape
 from typing import Any
 
@@ -11,7 +11,6 @@ import numpy as np
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import number
-from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.step import BOTTLENECKS, Step
 from gpumodel.views.answer import unit_of
@@ -26,7 +25,7 @@ def _machine_size(scenario: Scenario) -> int:
     return 8 if scenario.cluster.gpus == 1 else scenario.cluster.gpus_per_node
 
 
-def _rows(scenario: Scenario) -> list[dict[str, Any]]:
+def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
     """Fill one machine, and then add machines. Counts that tp and pp do not divide are left out."""
     size, own = _machine_size(scenario), scenario.cluster
     powers = [2**power for power in range(MOST_GPUS.bit_length())]
@@ -44,18 +43,23 @@ def _rows(scenario: Scenario) -> list[dict[str, Any]]:
     return [{**row, "bottleneck": BOTTLENECKS[row["bottleneck"]]} for row in rows]
 
 
-def scaling_rows(scenario: Scenario) -> dict[str, list[dict[str, Any]]]:
-    """Results by card. The user's card keeps its host and rig; the others get their usual host and the same network."""
+def _rivals(scenario: Scenario) -> Iterator[Scenario]:
+    """The user's card keeps its host and rig. The others get their usual host, and any network that is stated."""
     own, size = scenario.cluster, _machine_size(scenario)
-    found = {own.gpu.name: _rows(scenario)}
-    for name in [name for name in CARDS if name not in found]:
-        cluster = Cluster(name, size, inter_gbps_per_node=own.inter_gbps_per_node, rdma=own.rdma)
-        with contextlib.suppress(InputError):
-            found[name] = _rows(dataclasses.replace(scenario, given=cluster, rig=None))
-    return found
+    yield scenario.replace(gpus_per_node=size)
+    for name in CARDS:
+        if name != own.gpu.name:
+            cluster = Cluster(name, size, inter_gbps_per_node=own.inter_gbps_per_node, rdma=own.rdma)
+            yield dataclasses.replace(scenario, given=cluster, rig=None)
 
 
-def _traces(name: str, rows: list[dict[str, Any]], unit: str) -> list[dict[str, Any]]:
+def _named(cluster: Cluster) -> str:
+    by_bus = cluster.nodes > 1 and cluster.bus_gb_s is not None and cluster.inter_gbps_per_node is None
+    return f"{escape(cluster.gpu.name)}, {'measured bus' if by_bus else f'{number(cluster.network_gbps)} Gbit/s'}"
+
+
+def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
+    name, unit = scenario.cluster.gpu.name, unit_of(scenario)
     color, gpus = CARDS.get(name, PURPLE), [row["gpus"] for row in rows]
     middle, low, high = (
         [round(row["gpus"] * row[f"{unit}_per_s_per_gpu{end}"], 9) for row in rows] for end in ("", "_low", "_high")
@@ -68,18 +72,21 @@ def _traces(name: str, rows: list[dict[str, Any]], unit: str) -> list[dict[str, 
     ]
     band = {"x": gpus + gpus[::-1], "y": low + high[::-1], "fill": "toself", "fillcolor": faint(color, 0.14)}
     symbols = ["circle" if row["fits"] else "circle-open" for row in rows]
-    line = {"x": gpus, "y": middle, "name": escape(name), "hovertext": hover, "hoverinfo": "text"}
+    line = {"x": gpus, "y": middle, "name": _named(scenario.cluster), "hovertext": hover, "hoverinfo": "text"}
     return [
         {**band, "mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "showlegend": False},
-        {**line, "mode": "lines+markers", "line": {"color": color}, "marker": {"size": 10, "symbol": symbols}},
+        {**line, "mode": "lines+markers", "line": {"color": color}, "marker": {"size": size, "symbol": symbols}},
     ]
 
 
 def scaling_figure(scenario: Scenario) -> Figure:
-    unit, found = unit_of(scenario), scaling_rows(scenario)
-    ticks = sorted({row["gpus"] for rows in found.values() for row in rows})
+    unit, traces = unit_of(scenario), []
+    for rival, size in zip(_rivals(scenario), (14, 8, 8, 8), strict=False):  # the user's card shows behind another
+        if rows := scaling_rows(rival):
+            traces += _traces(rival, rows, size)
+    ticks = sorted({gpus for trace in traces for gpus in trace["x"]})
     return figure(
-        [trace for name, rows in found.items() if rows for trace in _traces(name, rows, unit)],
+        traces,
         title="Adding GPUs (bands: 80% range; hollow: does not fit)",
         x=f"GPUs ({_machine_size(scenario)} to a machine, the same batch on each)",
         y=f"All GPUs together ({unit}/s)",
@@ -87,6 +94,7 @@ def scaling_figure(scenario: Scenario) -> Figure:
         log_y=True,
         xaxis={"tickvals": ticks, "automargin": False},
         yaxis={"automargin": False},
-        margin={"l": 70, "r": 24, "t": 34, "b": 76},
-        height=320,
+        legend={"font": {"size": 12}},
+        margin={"l": 70, "r": 24, "t": 34, "b": 96},
+        height=340,
     )

@@ -110,7 +110,7 @@ def _ratio(shown: Estimate, pinned: Estimate) -> str:
     if not (shown.fits and pinned.fits):
         return f"{sentence}, but only on paper: what does not fit cannot run."
     overlap = low <= other_high and other_low <= high
-    return f"{sentence}; {'their ranges overlap' if overlap else 'their ranges do not overlap'}."
+    return f"{sentence}; their ranges {'overlap, so treat the gap with care' if overlap else 'do not overlap'}."
 
 
 def comparison(shown: Estimate, pinned: Estimate) -> str:

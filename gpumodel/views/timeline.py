@@ -103,6 +103,7 @@ def timeline(step: Step) -> Figure:
         xaxis={"range": [0, step.schedule.step_s * scale], "automargin": False},
         yaxis={"type": "category", "categoryarray": lanes, "range": [len(lanes) - 0.5, -0.5], "automargin": False},
         barmode="overlay",
+        bargap=0.35,
         uniformtext={"minsize": 11, "mode": "hide"},
         margin={"l": 50, "r": 12, "t": 34, "b": 46},
         height=320,
