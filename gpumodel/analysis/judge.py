@@ -194,15 +194,15 @@ def _working(trial: Trial) -> Working:
     else:
         shown = [trial.at(None)]
         computed = _text(check, shown[0])
-    value, (subject, *versus) = shown[0].value, shown[0].subjects
+    subject, *versus = shown[0].subjects
     least, most = accepted(check)
     return Working(
         check.label or check.metric,
         check.metric,
         *_ruling([trial], tried),
-        claimed_text(check),
-        computed,
-        *(value or (None, None, None)),
+        claimed=claimed_text(check),
+        computed=computed,
+        **_figures(shown[0]),
         accepted=(least, None if most == math.inf else most),
         scenario=_words(subject.settings),
         versus=_words(_differences(subject.settings, versus[0].settings)) if versus else None,
@@ -213,6 +213,9 @@ def _working(trial: Trial) -> Working:
     )
 
 
+def _figures(point: Point) -> dict[str, Any]:
+    return dict(zip(("value", "low", "high"), point.value or (None, None, None), strict=True))
+
+
 def _row(at: Any, point: Point) -> dict[str, Any]:
-    figures = dict(zip(("value", "low", "high"), point.value or (None, None, None), strict=True))
-    return {"at": at if isinstance(at, int | float) else value_text(at), **figures, "outcome": point.outcome}
+    return {"at": at if isinstance(at, int | float) else value_text(at), **_figures(point), "outcome": point.outcome}

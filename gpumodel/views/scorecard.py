@@ -19,7 +19,8 @@ VERDICT_COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILIO
 
 
 def _badge(verdict: str, width: str = "auto") -> str:
-    style = f"display:inline-block;text-indent:0;width:{width};padding:0 6px;background:{faint(VERDICT_COLORS[verdict], 0.3)}"
+    color = faint(VERDICT_COLORS[verdict], 0.3)
+    style = f"display:inline-block;text-indent:0;width:{width};padding:0 6px;background:{color}"
     return f'<b style="{style}">{verdict}</b>'
 
 
@@ -66,7 +67,7 @@ def condition_figure(check: Working, x: str) -> Figure:
     least, most = check.accepted[0] or min(low), check.accepted[1] or max(high)
     ends = [at[0], at[-1]]
     area = {"mode": "lines", "fill": "toself", "line": {"width": 0}, "hoverinfo": "skip"}
-    traces = [
+    traces: list[dict[str, Any]] = [
         {**area, "x": ends + ends[::-1], "y": [least, least, most, most], "name": "Claimed", "fillcolor": faint(GREEN)},
         {**area, "x": at + at[::-1], "y": low + high[::-1], "name": "80% range", "fillcolor": faint(BLUE)},
         {"x": at, "y": middle, "name": "Computed", "mode": "lines", "line": {"color": BLUE}},
