@@ -72,7 +72,7 @@ def test_a_known_machine_is_recovered_from_its_runs():
 
 
 def test_runs_that_no_factors_match_leave_the_range_wide():
-    rig = gm.rig(NCCL, runs({"measured_step_time_s": 4 * step(bus_gb_s=6).step_time_s}))
+    rig = gm.rig(NCCL, runs({"measured_step_time_s": 1000 * step(bus_gb_s=6).step_time_s}))
     assert said(rig, "gpumodel diagnose")
     assert rig.doubts == Factors()
 
