@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import html
 import re
 from collections.abc import Mapping
@@ -21,11 +22,16 @@ Trace = dict[str, Any]
 TABLES = ("kernels", "collectives", "training", "inference")
 
 
+@functools.cache
+def _read(table: str) -> pd.DataFrame:
+    return pd.read_csv(DATA / "measurements" / f"{table}.csv")
+
+
 def published(table: str, **wanted: Any) -> pd.DataFrame:
     """The rows of a table in data/measurements whose columns have these values, or one of a list of them."""
     if table not in TABLES:
         raise InputError(f"table: {shown(table)} is not known. Use one of {', '.join(TABLES)}.")
-    rows = pd.read_csv(DATA / "measurements" / f"{table}.csv")
+    rows = _read(table)
     for name, value in wanted.items():
         if name not in rows:
             raise InputError(f"{shown(name)} is not a column of {table}. Use one of {', '.join(rows.columns)}.")

@@ -15,7 +15,7 @@ from gpumodel.timing.step import Step
 from gpumodel.views.answer import MEMORY_PARTS
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, dots, stacked, upright
-from gpumodel.views.theme import SERIES, Figure, figure
+from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure
 
 Held = dict[str, float]  # GiB of each part
 
@@ -36,12 +36,17 @@ def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
     traces = [
         bars(part, {label: held[part] for label, held in rows.items()}, color, "GiB")
         for part, (color, _) in MEMORY_PARTS.items()
+        if any(held[part] for held in rows.values())
     ]
     capacity = step.case.card.capacity_bytes / GIB
-    title = f"{title} (dashed: the card's {number(capacity)} GiB)"
+    title = f"{title} (shaded: beyond the card's {number(capacity)} GiB)"
     longest = max(capacity, *(sum(held.values()) for held in rows.values()))
     axis = {"range": [0, 1.04 * longest]}
-    return stacked(traces, title=title, x="Memory on one GPU (GiB)", xaxis=axis, shapes=[upright(capacity)])
+    edge = upright(capacity) | {"line": {"color": VERMILION, "width": 2.5}}
+    beyond = edge | {"type": "rect", "x1": 1.04 * longest, "line": {"width": 0}, "fillcolor": faint(VERMILION, 0.12)}
+    return stacked(
+        traces, title=title, x="Memory on one GPU (GiB)", xaxis=axis, shapes=[edge, beyond | {"layer": "below"}]
+    )
 
 
 def moments_figure(**settings: Any) -> Figure:

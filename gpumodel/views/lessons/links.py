@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -96,11 +96,11 @@ def nccl_test(run: str) -> pd.DataFrame:
     return rows[rows.id.str.startswith(run)].sort_values("bytes").reset_index(drop=True)
 
 
-def curves_figure(machines: Sequence[tuple[str, Cluster, pd.DataFrame]]) -> Figure:
-    """For each name, cluster and published test: the predicted curve and the measured dots."""
+def curves_figure(machines: Mapping[str, tuple[Cluster, pd.DataFrame]]) -> Figure:
+    """For each named cluster and its published test: the predicted curve and the measured dots."""
     sizes, traces = np.geomspace(2**10, 2**33, 47), []
     hover = "%{y:.3~r} GB/s for %{x:.3~s}B"
-    for color, (name, cluster, rows) in zip(SERIES, machines, strict=False):
+    for color, (name, (cluster, rows)) in zip(SERIES, machines.items(), strict=False):
         measured = dots(f"{name}, measured", rows.bytes, rows.measured_bus_gb_s, color, hover)
         traces += [curve(name, sizes, bus_gb_s(cluster, sizes), color, hover), measured | {"showlegend": False}]
     return figure(
@@ -112,7 +112,7 @@ def curves_figure(machines: Sequence[tuple[str, Cluster, pd.DataFrame]]) -> Figu
         log_y=True,
         xaxis={"tickvals": list(SIZES.values()), "ticktext": list(SIZES)},
         yaxis={"dtick": 1},
-        height=420,
+        height=460,
     )
 
 
@@ -147,7 +147,7 @@ def _draw_strategies(rig: dict[str, Any], grad_accum: int, **job: Any) -> tuple[
         shapes=[upright(grad_accum)],
         height=300,
     )
-    return "<br>".join(words) + unmeasured(step), time_bars(steps, "Eight GPUs"), efficiency
+    return "<br>".join(words) + unmeasured(step), time_bars(steps, "Where the time goes"), efficiency
 
 
 def strategies_view() -> Live:
@@ -155,7 +155,7 @@ def strategies_view() -> Live:
     return live(
         _draw_strategies,
         rig=choice("Eight GPUs", RIGS, RIGS["4090s behind switches"]),
-        model=choice("Model", ["gpt2", "qwen2-0.5b", "tinyllama-1.1b", "llama-3-8b"], "qwen2-0.5b"),
-        micro_batch=slider("Samples of 1,024 tokens", [1, 2, 4, 8, 16], 2),
+        model=choice("Model", ["gpt2", "500M", "tinyllama-1.1b", "llama-3-8b"], "500M"),
+        micro_batch=slider("Tokens a micro-batch", {f"{1024 * samples:,}": samples for samples in (1, 2, 4, 8, 16)}, 2),
         grad_accum=slider("Micro-batches a step", ACCUMULATIONS, 8),
     )

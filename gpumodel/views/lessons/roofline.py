@@ -16,7 +16,7 @@ from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, published
 from gpumodel.views.theme import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION, Figure, figure
 
-FORMAT_COLORS = {"fp32": GREY, "tf32": SKY, "fp16": BLUE, "bf16": BLUE, "fp8": GREEN, "int8": PURPLE}
+FORMAT_COLORS = {"fp32": GREY, "tf32": SKY, "fp16": BLUE, "bf16": BLUE, "fp8": ORANGE, "int8": PURPLE}
 CARDS = ("GTX 1070", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "A100 SXM 80GB", "H100 SXM")
 LEFT, RIGHT = 0.4, 10_000  # FLOP per byte
 HOVER = "%{y:.3~r} TFLOP/s at %{x:.3~r} FLOP/byte"
@@ -78,7 +78,7 @@ def kernels_figure(gpu: GPU, kernels: pd.DataFrame) -> Figure:
     """Named kernels, from the columns `FLOP/byte`, `roofline` and `measured`."""
     across, names = kernels["FLOP/byte"], [html.escape(name) for name in kernels.index]
     limits = dots("the roofline's limit", across, kernels["roofline"], INK, HOVER, symbol="circle-open", size=13)
-    sides = ["top left" if intensity < ridge(gpu, "fp16") else "top center" for intensity in across]
+    sides = ["top right" if intensity == across.max() else "top left" for intensity in across]
     limits |= {"mode": "markers+text", "text": names, "textposition": sides}
     measured = dots("measured", across, kernels["measured"], VERMILION, HOVER, symbol="diamond")
     return _chart(gpu, [*_roofs(gpu, ["fp32", "fp16"]), limits, measured], "four kernels under its roofs", 600)
@@ -94,14 +94,15 @@ def _draw_layer(gpu: str, number_format: str, tokens: int, width: int) -> tuple[
     rows = published("kernels", gpu=gpu, kind="gemm", dtype=alike).dropna(subset="m")
     sentence = (
         f"<b>{limit}</b> at {number(intensity)} FLOP/byte: at best {number(tflops)} TFLOP/s, "
-        f"{tflops / sheet.tflops(number_format):.0%} of the rated rate, which is {duration(flops / tflops / 1e12)}.<br>"
+        f"{tflops / sheet.tflops(number_format):.0%} of the rated rate. "
+        f"The layer takes at least {duration(flops / tflops / 1e12)}.<br>"
         + (
-            "Dots far under the roof are small matmuls, which cannot fill the card: hover to see their shapes."
+            "Hover over a dot to see its shape. Small matmuls cannot fill the card, and fall far under the roof."
             if len(rows)
             else f"<i>The package holds no measured {number_format} matmul for this card.</i>"
         )
     )
-    layer = dots("your layer", [intensity], [tflops], ORANGE, HOVER, symbol="diamond", size=16)
+    layer = dots("your layer", [intensity], [tflops], GREEN, HOVER, symbol="diamond", size=16)
     traces = [*_roofs(sheet, [number_format]), _measured_matmuls(rows), layer]
     return sentence, _chart(sheet, traces, f"{tokens:,} tokens through a {width:,} x {width:,} layer", 4000)
 

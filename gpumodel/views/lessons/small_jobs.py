@@ -36,7 +36,7 @@ def queue_figure(launch_s: float, kernel_s: Mapping[str, float], kernels: int = 
     for place, (lane, name, part, starts, each_s) in enumerate(lanes):
         trace = bars(name, {lane: 1e6 * each_s}, COLORS[part], "µs")
         trace |= {"x": trace["x"] * kernels, "y": trace["y"] * kernels, "base": 1e6 * np.array(starts)}
-        trace["marker"]["line"] = {"color": GREY, "width": 1}
+        trace["marker"]["line"] = {"color": "white", "width": int(place == 0)}  # launches touch, so part them
         traces.append(trace | {"showlegend": place < 2, "hovertemplate": f"{duration(each_s)} a kernel"})
     rows = {"autorange": "reversed"}
     return figure(traces, title="The first kernels of a step", x="Time (µs)", barmode="overlay", yaxis=rows, height=240)
@@ -52,13 +52,13 @@ def floor_figure(runs: pd.DataFrame) -> Figure:
 def race_figure(model: Model | str, new: str = "RTX 4090", **settings: Any) -> Figure:
     """Each card's speed at every batch that fits it."""
     traces = []
-    for gpu, color in ((OLD, GREY), (new, GREEN)):
+    for gpu, color, dash in ((OLD, GREY, "solid"), (new, GREEN, "dot")):  # where they coincide, both still show
         steps = estimate(model, gpu=gpu, micro_batch=BATCHES, **settings)
         rates = np.where(steps.fits, steps.samples_per_s_per_gpu, np.nan)
-        trace = curve(html.escape(gpu), BATCHES, rates, color, "%{y:,.3~r} samples/s at a batch of %{x:,}", width=3)
+        hover = "%{y:,.3~r} samples/s at a batch of %{x:,}"
+        trace = curve(html.escape(gpu), BATCHES, rates, color, hover, width=3, dash=dash)
         traces.append(trace | {"mode": "lines+markers"})
-    traces[1]["line"]["dash"] = "dot"  # so that the old card shows through where the two coincide
-    title = "Speed against batch size, as far as the batch fits"
+    title = "Speed at every batch that fits the card"
     ticks = {"tickvals": BATCHES[::2], "ticktext": [f"{batch:,}" for batch in BATCHES[::2]], "range": [-0.1, 5]}
     return figure(
         traces, title=title, x="Batch (samples)", y="Speed (samples/s)", log_x=True, log_y=True, xaxis=ticks, height=340

@@ -1,0 +1,191 @@
+"""The lessons' figures and live views. nbval checks the notebooks' numbers, but it passes a broken callback."""
+
+import re
+
+import nbformat
+import plotly.graph_objects as go
+import pytest
+
+import gpumodel as gm
+from gpumodel.paths import NOTEBOOKS
+from gpumodel.views import static
+from gpumodel.views.elements import words
+from gpumodel.views.lessons import cite, fit, links, published, roofline, small_jobs
+
+NETWORK = gm.Model("small network", family="mlp", inputs=7, hidden=256, layers=3, vocab=1)
+VIEWS = {
+    "layer": roofline.layer_view,
+    "race": lambda: small_jobs.race_view(NETWORK),
+    "fit": fit.fit_view,
+    "ring": links.ring_view,
+    "strategies": links.strategies_view,
+}
+GIB = 2**30
+
+
+def move(view, **labels):
+    """Set controls as a reader would, and return the sentence."""
+    for name, label in labels.items():
+        view.controls[name].label = str(label)
+    return words(view.sentence.value)
+
+
+def trace(figure, name):
+    (found,) = [each for each in figure["data"] if each["name"].startswith(name)]
+    return found
+
+
+def check_figure(figure):
+    go.Figure(figure)  # raises on a key that plotly does not know
+    assert "Not shown here" not in static.svg(figure)
+    assert 0 < len(figure["layout"]["title"]["text"]) <= 80
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_every_position_of_every_control_gives_an_answer(name):
+    view = VIEWS[name]()
+    for control in view.controls.values():
+        start, seen = control.index, set()
+        for index in range(len(control.options)):
+            control.index = index
+            _, sentence, *figures = view.still
+            assert not re.search(r"\b(nan|inf|None)\b", sentence)
+            assert figures or "has no" in sentence  # a number format that the card lacks
+            seen.add(repr((sentence, figures)))
+        for figure in figures:
+            check_figure(figure)
+        assert len(seen) > 1 or control.description == "Strategy"  # which does nothing on one GPU
+        control.index = start
+
+
+def test_the_figures_of_measurements_are_valid():
+    gpu, runs = gm.GPU.named("3090"), gm.predict(published("training", source="minitrain", measured_oom="no"))
+    machine = (gm.Cluster("4090", 8, host="direct"), links.nccl_test("4090x8-epyc7542-stock"))
+    for figure in (
+        roofline.matmuls_figure(gpu, published("kernels", source="gptqtriton")),
+        small_jobs.floor_figure(runs[:4]),
+        small_jobs.queue_figure(15e-6, {"old": 7e-6}),
+        fit.batches_figure(runs),
+        links.curves_figure({"direct": machine}),
+        links.steps_figure(runs[6:7]),
+    ):
+        check_figure(figure)
+
+
+def test_published_rows_are_chosen_by_column_and_credited():
+    rows = published("kernels", id=["hgemm-001", "hgemm-002"], gpu="RTX 4090")
+    assert list(rows.dtype) == ["fp16", "fp16-acc16"]
+    assert cite(rows) == f"[aredden/torch-cublas-hgemm]({rows.url[0]})"
+    assert cite(links.nccl_test("4090x8-epyc7542")).startswith("[blog.chlc.cc](https://")
+
+
+@pytest.mark.parametrize(("table", "wanted", "named"), [("kernel", {}, "kernels"), ("kernels", {"card": 1}, "gpu")])
+def test_an_unknown_table_or_column_is_refused_with_the_choices(table, wanted, named):
+    with pytest.raises(gm.InputError, match=f"Use one of .*{named}"):
+        published(table, **wanted)
+
+
+def test_a_layer_climbs_from_the_slope_to_the_roof():
+    view = roofline.layer_view()
+    # One token: 2 FLOPs for each 2-byte weight, so 1,008 GB/s gives 1.01 TFLOP/s. The ridge is 165.2 / 1.008
+    assert "Memory-bound at 1 FLOP/byte: at best 1.01 TFLOP/s" in move(view, gpu="RTX 4090", tokens=1)
+    assert view.plots[0].data[0].x[1] == pytest.approx(163.9, abs=0.1)
+    # A square matmul: 2 n^3 FLOPs over 3 n^2 numbers of 2 bytes
+    assert "Compute-bound at 1,370 FLOP/byte: at best 165 TFLOP/s, 100%" in move(view, tokens=4096)
+    assert "no measured int8 matmul" in move(view, number_format="int8")
+
+
+def test_a_format_that_the_card_lacks_is_refused_in_place():
+    view = roofline.layer_view()
+    assert "the GTX 1070 has no fp8" in move(view, gpu="GTX 1070", number_format="fp8")
+    assert "-bound" in move(view, number_format="fp32")
+
+
+def test_a_kernel_waits_for_its_launch_and_for_the_one_before():
+    assert small_jobs.queue(10, 3, 3) == [10, 20, 30]
+    assert small_jobs.queue(10, 25, 3) == [10, 35, 60]
+
+
+def test_the_race_names_what_each_card_waits_for():
+    view = small_jobs.race_view(NETWORK)
+    assert move(view, batch=1).count("launch-bound") == 2
+    assert "no published run" in move(view)
+    assert "launch-bound" not in move(view, batch=65536)
+    starved = move(view, loader="1,000")
+    assert starved.count("loader-bound") == 2
+    assert "1.0 times as fast" in starved
+    assert sum(part.x[1] for part in view.plots[0].data) == pytest.approx(65536)  # ms, at a sample a millisecond
+    assert "does not fit" in move(view, job="ResNet-50")
+
+
+def test_memory_bars_hold_the_state_that_each_strategy_keeps():
+    job = {"model": "8B", "gpu": "4090", "gpus_per_node": 8, "precision": "bf16"}
+    figure = fit.peaks_figure(job, {name: {"strategy": name} for name in ("ddp", "zero1", "fsdp")})
+    assert trace(figure, "weights")["x"] == pytest.approx([16e9 / GIB, 16e9 / GIB, 2e9 / GIB])
+    assert trace(figure, "optimizer")["x"] == pytest.approx([32e9 / GIB, 4e9 / GIB, 4e9 / GIB])
+    assert sum(part["x"][2] for part in figure["data"]) == pytest.approx(gm.estimate(**job, strategy="fsdp").device_gib)
+    assert figure["layout"]["shapes"][0]["x0"] == 24
+
+
+def test_the_fit_view_can_be_solved_as_the_lesson_asks():
+    view = fit.fit_view()
+    assert "It does not fit" in move(view)
+    assert "It fits" in move(view, checkpointing="full")
+    assert "It does not fit" in move(view, finetune="full", gpus_per_node=8)
+    assert "It fits" in move(view, strategy="fsdp")
+
+
+@pytest.mark.parametrize("ranks", range(2, 7))
+def test_the_ring_scatters_the_sum_and_then_gathers_it(ranks):
+    def finished(hops):
+        return [sum(len(chunk) == ranks for chunk in gpu) for gpu in links.ring(ranks, hops)]
+
+    assert finished(ranks - 2) == [0] * ranks
+    for more in range(ranks):
+        assert finished(ranks - 1 + more) == [1 + more] * ranks
+
+
+def test_the_hops_follow_the_size_of_the_ring():
+    view = links.ring_view()
+    move(view, ranks=6)
+    assert "10/6 of the buffer from each GPU. Done." in move(view, hop=10)
+    assert "Start." in move(view, ranks=2)
+    assert len(view.controls["hop"].options) == 3
+
+
+def test_bus_bandwidth_rises_to_a_plateau_under_the_wire():
+    cluster = gm.Cluster("4090", 8, host="patched")
+    small, large, huge = (links.bus_gb_s(cluster, size) for size in (2**10, 2**30, 2**33))
+    assert 10 * small < large < huge < 16 * 2 * 128 / 130
+    assert large == pytest.approx(links.nccl_test("4090x8-epyc7542-patched").measured_bus_gb_s.iloc[-1], rel=0.3)
+
+
+def test_accumulation_multiplies_the_traffic_of_fsdp_alone():
+    view = links.strategies_view()
+    sent = [re.findall(r"sends ([\d.]+) GB", move(view, model="tinyllama-1.1b", grad_accum=n)) for n in (1, 8)]
+    assert [ddp for ddp, _ in sent] == ["7.7", "7.7"]  # 2 x 7/8 x 4 bytes x 1.1e9
+    assert float(sent[1][1]) == pytest.approx(8 * float(sent[0][1]), rel=0.01)
+
+
+@pytest.mark.parametrize("rig", ["4090s on x4 lanes", "4090s, 2 x 4 over 10 GbE"])
+def test_links_that_nobody_measured_say_so(rig):
+    assert "Outside the measured ground" in move(links.strategies_view(), rig=rig)
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("0[1-4]-*.ipynb")), ids=lambda path: path.stem)
+def test_a_lesson_has_a_source_a_widget_a_takeaway_and_folded_answers(path):
+    cells = nbformat.read(path, as_version=4).cells
+    text, answers = str(cells), [cell for cell in cells if "<details>" in str(cell.get("outputs"))]
+    for part in ("](https://", "Run the notebook to change these", "**Takeaway.**"):
+        assert part in text
+    assert len(answers) in (2, 3)
+    assert all(cell.metadata["jupyter"]["source_hidden"] for cell in answers)
+
+
+def test_the_index_links_to_every_notebook_and_no_link_is_dead():
+    def linked(path):
+        return set(re.findall(r"\]\(([\w-]+\.ipynb)\)", path.read_text(encoding="utf-8")))
+
+    index, *others = sorted(NOTEBOOKS.glob("*.ipynb"))
+    assert linked(index) == {path.name for path in others}
+    assert set().union(*map(linked, others)) <= {path.name for path in (index, *others)}
