@@ -100,10 +100,8 @@ def _settings(fields: Any) -> dict[str, Any]:
     refuse_unknown(settings, ["model", "gpu", *DEFAULTS])
     if isinstance(settings.get("gpu"), dict):
         settings["gpu"] = GPU(**_fields("gpu", settings["gpu"]))
-    cluster, training = (
-        kind(**{name: value for name, value in settings.items() if name in settings_of(kind)})
-        for kind in (Cluster, Training)
-    )
+    cluster = Cluster(**{name: settings.get(name) for name in settings_of(Cluster)})
+    training = Training(**{name: settings.get(name) for name in settings_of(Training)})
     model = model_setting(_model(settings.get("model")))
     return {"model": model, **stated(cluster), "gpu": gpu_setting(cluster.gpu), **stated(training)}
 

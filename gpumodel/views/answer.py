@@ -126,8 +126,8 @@ def _crossover_tile(scenario: Scenario, found: Crossover) -> str:
     unit = unit_of(scenario)
     each = 1 if unit == "tokens" else scenario.seq_len
     low, high = ("no bound" if end is None else number(end / each) for end in (found.low, found.high))
-    detail = f"80% range {low} to {high}; {'would' if found.fits else 'would not'} fit"
-    return _tile("Links set the pace below a batch of", number(found.value / each), f"{unit} a GPU", detail)
+    detail = f"80% range {low} to {high}; that batch {'fits' if found.fits else 'is too big'}"
+    return _tile("Links set the pace below", number(found.value / each), f"{unit}/GPU", detail)
 
 
 def key_figures(answer: Estimate, found: Crossover | None = None) -> str:
@@ -141,12 +141,10 @@ def key_figures(answer: Estimate, found: Crossover | None = None) -> str:
     mfu = f"MFU {answer.mfu:.0%}"
     if answer.comm_s:
         sent = f"{number(answer.comm_bytes_per_gpu / GB)} GB sent a GPU a step; {mfu}"
-        tiles.append(
-            _tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the speed with no waits", sent)
-        )
+        tiles.append(_tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent))
     else:
         tiles.append(_tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Nothing is sent"))
-    return _columns(tiles, 150)
+    return _columns(tiles, 140)
 
 
 def notes_html(notes: Iterable[str]) -> str:

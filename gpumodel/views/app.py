@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 from typing import Any
 
 import ipywidgets
@@ -37,7 +38,7 @@ class App(Explorer):
         self._asking = False
         super().__init__(scenario)
         self.add_tab("Save and share", self.sharing, self._paint_sharing)
-        self.main.children = [self.message, self.compared, *self.main.children]
+        self.top.children = [self.message, self.compared, self.summary]
         self.question.observe(self._ask, names="value")
         self.pin.on_click(self._toggle_pin)
         head = styled(ipywidgets.Box([ipywidgets.HTML(_TITLE), self.question, self.pin, self.opener]), "head")
@@ -93,4 +94,4 @@ def app(scenario: FilePath | None = None, rig: RigLike = None) -> App:
     if scenario is None:
         return App(starting_scenario(rig=rig))
     settings, own_rig = read_scenario(scenario)
-    return App(Scenario.of(rig=as_rig(rig) or own_rig, **{"gpus_per_node": 1, "nodes": 1} | settings))
+    return App(dataclasses.replace(Scenario.of(**settings), rig=as_rig(rig) or own_rig))

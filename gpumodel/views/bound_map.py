@@ -133,7 +133,7 @@ def bound_map(scenario: Scenario, step: Step) -> Figure:
     least, most = (100, 1e5) if unit == "tokens" else (1, 1e3)
     xaxis = _log_axis(min(least, batch), max(most, batch))
     yaxis = _log_axis(min(1, speed.low / GB), max(100, speed.high / GB))
-    x = np.logspace(*xaxis["range"], _COLUMNS)
+    x = np.logspace(xaxis["range"][0], xaxis["range"][1], _COLUMNS)
     found = boundary(scenario, x / each)
     traces = [*_curves(x, found, unit), _hosts(x[1]), _you(step, batch, unit)] if several else [_hosts(x[1])]
     notes = [_note("<b>communication-bound</b>" if several else "One GPU sends nothing", 0.05, 0.02)]

@@ -140,7 +140,7 @@ def checked(name: str, value: Any) -> Any:
 
 
 def _one_point(record: Any) -> Any:
-    for name in settings_of(type(record)):
+    for name in settings_of(record.__class__):
         single(name, getattr(record, name))
     return record
 

@@ -70,10 +70,11 @@ class Explorer(View):
         self.add_tab("Adding GPUs", self._row("scaling"), self._paint_scaling)
         self.add_tab("Your own rig", ipywidgets.VBox([self._rig_switch, self.rig_box]))
         self.tabs.selected_index = 0
-        self.main = styled(ipywidgets.VBox([self.summary, self.tabs]), "main")
+        self.top = styled(ipywidgets.VBox([self.summary]), "top")
+        main = styled(ipywidgets.VBox([self.top, self.tabs]), "main")
         css = files(__package__).joinpath("explorer.css").read_text(encoding="utf-8")
         sheet = ipywidgets.HTML(f"<style>{css}</style>", layout={"display": "none"})
-        self.widget = styled(ipywidgets.Box([sheet, self._side(), self.main]), "explorer")
+        self.widget = styled(ipywidgets.Box([sheet, self._side(), main]), "explorer")
         self.load(settings_in(scenario), scenario.rig)
         for widget in (*self.controls.values(), self._rig_switch):
             widget.observe(self.refresh, names="value")
@@ -184,7 +185,8 @@ def starting_scenario(
     measured = as_rig(rig)
     if model is None and not settings.keys() & {"params", "hidden", "family"}:
         model = START_MODEL
-    start = {**({} if cluster else START_CLUSTER | _size_of(measured)), **({} if training else START_TRAINING)}
+    start: dict[str, Any] = {} if cluster else START_CLUSTER | _size_of(measured)
+    start = start if training else start | START_TRAINING
     return Scenario.of(model, cluster, training, measured, **start | settings)
 
 
