@@ -1,0 +1,56 @@
+"""Seeded random scenarios over the whole vocabulary, and shorthands that the core's tests share."""
+
+import functools
+import random
+
+import gpumodel as gm
+from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.hardware.gpu import listed_gpus
+from gpumodel.timing.step import Step
+from gpumodel.workload.model import presets
+
+PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
+FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
+MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
+WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
+WORDS += ("finetune", "offload", "framework", "host", "grad_bits")
+OPTIONS = {
+    **{name: SETTINGS[name].choices for name in WORDS},
+    **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),
+    "intra_link": ("pcie3x1", "pcie3x16", "pcie4x4", "pcie5x16", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"),
+    "nodes": (2, 3, 16, 256),
+    "sockets": (1, 2),
+    "gpus_per_uplink": (1, 2, 8),
+    "inter_gbps_per_node": (0.1, 1, 10, 99, 100, 3200),
+    "bus_gb_s": (0.3, 2.5, 25, 400),
+    "power_limit_w": (100, 250, 1000),
+    "seq_len": (1, 77, 512, 32768),
+    "micro_batch": (2, 7, 256),
+    "grad_accum": (2, 5, 64),
+    "tp": (2, 4),
+    "pp": (2, 3, 4),
+    "lora_rank": (1, 256),
+    "loader_samples_per_s": (0.5, 100, 1e5),
+}
+
+
+def step_of(model=None, **settings):
+    """The terms behind an estimate."""
+    return Step(Scenario.of(model, **settings).case())
+
+
+@functools.cache
+def scenarios(count, seed=0):
+    """The settings of `count` possible scenarios. Each optional setting is stated in about a third of them."""
+    draw, found = random.Random(seed), []
+    while len(found) < count:
+        settings = {name: draw.choice(values) for name, values in OPTIONS.items() if draw.random() < 0.35}
+        settings["model"] = draw.choice([*presets(), "1M", "350M", "13B", FFT, MLP])
+        settings["gpu"] = draw.choice(listed_gpus()).name
+        settings["gpus_per_node"] = draw.choice((1, 1, 2, 3, 4, 6, 8, 8))
+        try:
+            Scenario.of(**settings).case()
+        except gm.InputError:
+            continue
+        found.append(settings)
+    return found

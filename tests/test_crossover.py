@@ -1,0 +1,96 @@
+"""Break-evens, each checked by estimating on both sides of it."""
+
+import math
+
+import pytest
+
+import gpumodel as gm
+
+JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp"}
+TWO_NODES = {"gpu": "H100 SXM", "nodes": 2, "micro_batch": 4, "rdma": True}
+
+
+def comm_bound(**settings):
+    return gm.estimate(**JOB | settings).bottleneck == "communication"
+
+
+def test_tokens_per_gpu():
+    found = gm.crossover(**JOB, seq_len=256)
+    assert comm_bound(seq_len=256, micro_batch=math.floor(0.99 * found.value / 256))
+    assert not comm_bound(seq_len=256, micro_batch=math.ceil(1.01 * found.value / 256))
+    assert found.low < found.value < found.high
+    assert found.fits is False
+    assert "does not fit" in found.verdict
+
+
+def test_tokens_per_gpu_is_near_the_back_of_the_envelope():
+    """FSDP sends 6 bytes x 7/8 for each parameter, and a token costs 6 FLOPs of it."""
+    at_peak = 7 / 8 * 165.2e12 / 5e9
+    assert at_peak / 3 < gm.crossover(**JOB, bus_gb_s=5).value < 1.13 * at_peak
+
+
+@pytest.mark.parametrize(("over", "settings"), [("bus_gb_s", {}), ("inter_gbps_per_node", TWO_NODES)])
+def test_link_speeds(over, settings):
+    value = gm.crossover(**JOB | settings, over=over).value
+    assert comm_bound(**settings, **{over: 0.99 * value})
+    assert not comm_bound(**settings, **{over: 1.01 * value})
+
+
+def test_accumulation_under_ddp():
+    settings = {"strategy": "ddp", "bus_gb_s": 1}
+    value = gm.crossover(**JOB | settings, over="grad_accum").value
+    assert comm_bound(**settings, grad_accum=math.floor(0.99 * value))
+    assert not comm_bound(**settings, grad_accum=math.ceil(1.01 * value))
+
+
+def test_a_scaling_efficiency():
+    value = gm.crossover(**JOB, over="bus_gb_s", efficiency=0.8).value
+    assert gm.estimate(**JOB, bus_gb_s=value).scaling_efficiency == pytest.approx(0.8, abs=1e-3)
+
+
+def test_nodes_at_a_fixed_global_batch():
+    job = JOB | {"gpu": "H100 SXM", "strategy": "ddp", "inter_gbps_per_node": 100}
+    samples = 8 * math.lcm(*range(1, 9))
+    nodes = int(gm.crossover(**job, over="nodes", global_batch_tokens=samples * 2048).value)
+    assert not comm_bound(**job, nodes=nodes, grad_accum=math.ceil(samples / 8 / nodes))
+    assert comm_bound(**job, nodes=nodes + 1, grad_accum=math.floor(samples / 8 / (nodes + 1)))
+    assert gm.crossover(**job, over="nodes", grad_accum=samples // 8).value == nodes
+
+
+def test_nodes_of_a_model_that_spans_nodes():
+    job = {"gpu": "H100 SXM", "gpus_per_node": 2, "nodes": 2, "pp": 4, "grad_accum": 512, "inter_gbps_per_node": 25}
+    assert gm.crossover("llama-3-8b", **job, over="nodes").value % 2 == 0
+
+
+def test_a_measurement_narrows_the_range():
+    unknown, measured = gm.crossover(**JOB), gm.crossover(**JOB, bus_gb_s=5)
+    assert measured.high / measured.low < unknown.high / unknown.low
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"gpus_per_node": 1}, "One GPU sends nothing"),
+        ({"over": "inter_gbps_per_node"}, "One node uses no network"),
+        ({"over": "grad_accum", "bus_gb_s": 2}, "accumulation does not rescue it"),
+        ({"tp": 8, "bus_gb_s": 0.5}, "grow with the batch"),
+        ({"over": "inter_gbps_per_node", "nodes": 2, "host": "risers"}, "inside each node"),
+        ({"over": "nodes", "host": "risers"}, "even on the fewest nodes"),
+        ({"gpu": "H100 SXM", "strategy": "ddp", "finetune": "lora"}, "never communication-bound"),
+    ],
+    ids=str,
+)
+def test_where_there_is_none_it_says_why(settings, reason):
+    found = gm.crossover(**JOB | settings)
+    assert (found.value, found.low, found.high) == (None, None, None)
+    assert reason in found.reason
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"over": "speed"}, {"efficiency": 90}, {"efficiency": 0}, {"global_batch_tokens": -1}, {"micro_batch": [1, 2]}],
+    ids=str,
+)
+def test_refusals(settings):
+    with pytest.raises(gm.InputError, match=f"^{next(iter(settings))}: "):
+        gm.crossover(**JOB, **settings)

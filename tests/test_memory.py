@@ -1,0 +1,108 @@
+"""Peak memory, item by item. tests/oracle checks the saved activations against PyTorch."""
+
+import pytest
+
+import gpumodel as gm
+from tests.scenarios import step_of
+
+P, H, KV, FFN, HEADS, LAYERS, VOCAB = 1_100_048_384, 2048, 256, 5632, 32, 22, 32000
+JOB = {"model": "tinyllama-1.1b", "gpu": "4090"}
+
+
+def held(moment="optimizer step", **settings):
+    return step_of(**JOB | settings).memory.moments[moment]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights", "gradients", "optimizer"),
+    [
+        ({"precision": "fp32"}, 4, 4, 8),
+        ({"precision": "tf32"}, 4, 4, 8),
+        ({"precision": "fp16-mixed"}, 4, 4, 8),
+        ({"precision": "bf16-mixed"}, 4, 4, 8),
+        ({"precision": "fp8"}, 4, 4, 8),
+        ({"precision": "bf16"}, 2, 2, 4),
+        ({"framework": "deepspeed"}, 2, 2, 12),
+        ({"framework": "megatron"}, 2, 4, 12),
+        ({"optimizer": "adamw"}, 4, 4, 8),
+        ({"optimizer": "adam"}, 4, 4, 8),
+        ({"optimizer": "lamb"}, 4, 4, 8),
+        ({"optimizer": "adamw8bit"}, 4, 4, 2),
+        ({"optimizer": "sgd"}, 4, 4, 4),
+        ({"optimizer": "muon"}, 4, 4, 4),
+        ({"optimizer": "none"}, 4, 4, 0),
+        ({"offload": "optimizer"}, 4, 0, 0),
+        ({"offload": "params"}, 0, 4, 8),
+        ({"offload": "both"}, 0, 0, 0),
+        ({"gpus_per_node": 4}, 4, 4, 8),
+        ({"gpus_per_node": 4, "tp": 4}, 1, 1, 2),
+        ({"gpus_per_node": 4, "nodes": 2, "strategy": "fsdp"}, 0.5, 0.5, 1),
+        ({"gpus_per_node": 4, "nodes": 2, "strategy": "hsdp"}, 1, 1, 2),
+    ],
+    ids=str,
+)
+def test_bytes_held_for_each_parameter(settings, weights, gradients, optimizer):
+    assert held(**settings)[:3] == pytest.approx((weights * P, gradients * P, optimizer * P))
+
+
+def test_lora_keeps_frozen_weights_in_16_bits_and_trains_only_adapters():
+    adapters = 12_615_680
+    assert held(finetune="lora")[:3] == pytest.approx((2 * P + 4 * adapters, 4 * adapters, 8 * adapters))
+
+
+@pytest.mark.parametrize(("precision", "per_width"), [("bf16", 20), ("bf16-mixed", 30)])
+def test_a_llama_layer_saves_what_pytorch_does(precision, per_width):
+    per_token = per_width * H + 4 * KV + 8 * FFN + 4 * HEADS + 8
+    assert held("start of backward", precision=precision, micro_batch=3).activations == 3 * 2048 * LAYERS * per_token
+
+
+def test_eager_attention_stores_six_bytes_a_score_and_whole_keys():
+    eager, flash = (held("start of backward", attention=kind).activations for kind in ("eager", "flash"))
+    assert eager - flash == 2048 * LAYERS * (6 * HEADS * 2048 + 4 * (H - KV) - 4 * HEADS)
+
+
+@pytest.mark.parametrize(("precision", "size"), [("bf16", 2), ("bf16-mixed", 4)])
+def test_checkpointing_keeps_each_layers_input(precision, size):
+    none, selective, full = (
+        held("start of backward", precision=precision, checkpointing=kind).activations
+        for kind in ("none", "selective", "full")
+    )
+    assert full == size * 2048 * H * LAYERS
+    assert full < selective < none
+
+
+def test_autocast_keeps_a_16_bit_copy_of_the_matrices():
+    assert held("loss").buffers == pytest.approx(2 * (P - VOCAB * H), rel=1e-3)
+    assert held("loss", precision="bf16").buffers == 0
+
+
+def test_accumulation_keeps_gradients_through_the_forward_pass():
+    assert (held("loss").gradients, held("loss", grad_accum=2).gradients) == (0, 4 * P)
+
+
+def test_the_first_stage_holds_a_micro_batch_for_each_stage():
+    whole = held("start of backward").activations
+    stages = {"gpus_per_node": 2, "pp": 2, "grad_accum": 8}
+    assert held("start of backward", **stages).activations == whole
+    assert held("start of backward", **stages, pipeline="sequential").activations == whole / 2
+
+
+def test_fsdp_without_resharding_holds_every_gathered_layer():
+    sharded = {"gpus_per_node": 8, "strategy": "fsdp"}
+    assert held("loss", **sharded, reshard=False).buffers == 2 * P
+    assert held("loss", **sharded).buffers < P / 2
+
+
+@pytest.mark.parametrize("micro_batch", [1, 16])
+def test_the_peak_is_the_largest_moment(micro_batch):
+    moments = step_of(**JOB, micro_batch=micro_batch).memory.moments
+    assert gm.estimate(**JOB, micro_batch=micro_batch).allocated_gib == max(map(sum, moments.values())) / 2**30
+
+
+def test_a_job_that_does_not_fit_is_timed_marked_and_offered_a_cure():
+    step = gm.estimate("llama-2-7b", gpu="4090")
+    assert not step.fits
+    assert step.step_time_s > 0
+    assert step.verdict.startswith("Does not fit")
+    assert "lora" in step.verdict
+    assert gm.estimate("llama-2-7b", gpu="4090", finetune="qlora", checkpointing="full").fits
