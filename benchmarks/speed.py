@@ -1,0 +1,99 @@
+"""How fast the model is, beside the llm-analysis package in the same run. `make bench` runs this."""
+
+import contextlib
+import io
+import itertools
+import logging
+import platform
+import resource
+import statistics
+import sys
+import time
+
+import numpy as np
+
+import gpumodel as gm
+
+ROUNDS = 7
+MODEL = "gpt2-xl"  # the peer needs an MLP of four times the width
+SHAPE = {"family": "gpt2", "layers": 48, "hidden": 1600, "heads": 25}
+GRID = {"micro_batch": range(1, 101), "seq_len": range(32, 3201, 32), "bus_gb_s": np.geomspace(1, 400, 100)}
+POINTS = 100**3
+
+model = gm.Model(MODEL, **SHAPE)
+cluster = gm.Cluster("A100 SXM 80GB", gpus_per_node=8)
+training = gm.Training(strategy="fsdp", seq_len=1024, micro_batch=2)
+
+
+def sweep():
+    table = gm.sweep(model, cluster, training, **GRID)
+    assert table.step_time_s.notna().sum() == POINTS
+
+
+def estimate():
+    gm.estimate(model, cluster, training)
+
+
+def peer_estimate():
+    """The same scenario in llm-analysis, with its configs loaded beforehand as ours are."""
+    logging.disable(logging.CRITICAL)
+    with contextlib.redirect_stdout(io.StringIO()):
+        from llm_analysis import analysis, config
+    configs = config.get_model_config_by_name(MODEL), config.get_gpu_config_by_name("a100-sxm-80gb")
+    dtype, parallelism = config.get_dtype_config_by_name("w16a16e16"), config.ParallelismConfig(dp_size=8)
+    return lambda: analysis.LLMAnalysis(*configs, dtype, parallelism).training(
+        batch_size_per_gpu=2, gradient_accumulation_steps=1, seq_len=1024, ds_zero=analysis.DSZeRO.STAGE_3
+    )
+
+
+def seconds(function, calls=1):
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def peak_mib():
+    """Of the whole process so far, with Python, NumPy and pandas."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def explorer_update_s():
+    """The median time from a slider's new value to new text and figures, in each round; then the best round."""
+    from gpumodel.views.explorer import explorer
+
+    view = explorer()
+    moves = itertools.cycle([("micro_batch", 2), ("bus_gb_s", 5), ("micro_batch", 4), ("bus_gb_s", 15)])
+
+    def move():
+        name, value = next(moves)
+        before = view.summary.value
+        view.controls[name].value = value
+        assert view.answer is not None and view.summary.value != before
+
+    return min(statistics.median(seconds(move) for _ in range(8)) for _ in range(ROUNDS))
+
+
+def main():
+    sweep()
+    memory = peak_mib()  # before anything else is loaded
+    peer = peer_estimate()
+    # In turns, so that a busy machine slows both alike; the best round is the least disturbed
+    rounds = [(seconds(peer, 100), seconds(estimate, 100), seconds(sweep)) for _ in range(ROUNDS)]
+    peer_s, estimate_s, sweep_s = map(min, zip(*rounds, strict=True))
+    sweep_ratio, estimate_ratio, update_ms = POINTS / sweep_s * peer_s, estimate_s / peer_s, 1e3 * explorer_update_s()
+
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}; best of {ROUNDS} rounds")
+    print(f"One estimate: {1e6 * estimate_s:,.0f} us; in llm-analysis: {1e6 * peer_s:,.0f} us")
+    print(f"A sweep of {POINTS:,} points: {sweep_s:.3f} s\n")
+    for name, value, target, met in (
+        ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 600", sweep_ratio >= 600),
+        ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
+        ("Estimate: time, over the peer's", estimate_ratio, "at most 8", estimate_ratio <= 8),
+        ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
+    ):
+        print(f"{name:<44}{value:>8,.1f}   {target:<14}{'met' if met else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    main()
