@@ -95,6 +95,11 @@ def test_adding_runs_refits_the_earlier_ones_too():
     assert gm.rig(gm.rig(first), second).factors == gm.rig(pd.concat([first, second])).factors
 
 
+def test_a_table_that_has_grown_counts_its_earlier_runs_once():
+    table = runs({"measured_step_time_s": 2.0}, {"micro_batch": 4, "measured_step_time_s": 2.6})
+    assert gm.rig(gm.rig(table[:1]), table).factors == gm.rig(table).factors
+
+
 def test_settings_correct_a_guess_and_outlive_additions():
     rig = gm.rig(gm.rig(TOPO, sockets=1, gpu="3090", bus_gb_s=9), runs({"gpu": "3090", "measured_step_time_s": 1.5}))
     assert [rig.settings[name] for name in ("sockets", "gpu", "bus_gb_s")] == [1, "RTX 3090", 9]

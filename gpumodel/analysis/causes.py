@@ -115,7 +115,7 @@ def _bus(gap: _Gap) -> Iterator[Cause]:
         tcp = {"rdma": False, "bus_gb_s": None}
         gbps = gap.solve(lambda values: gap.time_with(inter_gbps_per_node=values, **tcp), stated, min(stated, 0.1))
         if gbps is not None:
-            words = f"TCP on a network of {number(gbps)} Gbit/s, such as the wrong interface"
+            words = f"TCP{' instead of RDMA' if fabric.rdma else ''}, on an interface of {number(gbps)} Gbit/s"
             confirm = f"{TRANSPORT}. It also names the interface; `ethtool INTERFACE` gives its speed"
             yield Cause("inter_gbps_per_node", gbps, words, confirm)
 

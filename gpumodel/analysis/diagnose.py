@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpumodel.analysis.causes import Cause, causes_of
+from gpumodel.analysis.causes import NEAR, Cause, causes_of
 from gpumodel.analysis.estimate import Estimate, title
 from gpumodel.analysis.runs import MEASURES, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
@@ -71,26 +71,24 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
         f"{opening}: a step took {duration(measured_s)}, against an expected {duration(step_s)} (80% range "
         f"{duration(step_s / high)} to {duration(step_s / low)}). That is {speed} the expected speed."
     )
-    notes = [*_advice(expected, status, bool(causes)), *expected.notes, *_p2p_advice(scenario, step)]
+    if status != "normal" and low / NEAR < ratio < high * NEAR:
+        verdict += " It is not far outside, and one healthy run in five lies outside such a range."
+    elif status != "normal" and not causes:
+        verdict += " No single cause explains the gap: check the model and the batch settings."
+    notes = [_as_described(expected), *expected.notes, *_p2p_advice(scenario, step)]
     ends = float(step_s / high), float(step_s / low)
     return Diagnosis(
         title(scenario), status == "normal", status, ratio, measured_s, step_s, *ends, verdict, (*causes,), (*notes,)
     )
 
 
-def _advice(expected: Estimate, status: str, explained: bool) -> list[str]:
-    notes = []
-    if status != "normal":
-        unexplained = "" if explained else "No single cause explains the gap: check the model and the batch settings. "
-        notes.append(f"{unexplained}One healthy run in five lies outside an 80% range.")
-    if not expected.fits:
-        notes.append(
-            f"By the model this job needs {number(expected.device_gib)} GiB and does not fit. If it ran, a setting "
-            "differs, or the driver spills into the host's memory, as it does on Windows, which is very slow."
-        )
-    else:
-        notes.append(f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}")
-    return notes
+def _as_described(expected: Estimate) -> str:
+    if expected.fits:
+        return f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}"
+    return (
+        f"By the model this job needs {number(expected.device_gib)} GiB and does not fit. If it ran, a setting "
+        "differs, or the driver spills into the host's memory, as it does on Windows, which is very slow."
+    )
 
 
 def _p2p_advice(scenario: Scenario, step: Step) -> list[str]:

@@ -184,7 +184,7 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
     if "gpu" in made.settings:
         fabric(Cluster(**made.settings))  # refuses a link that the card lacks
         made = dataclasses.replace(made, measured_gpu=GPU.named(made.settings["gpu"]).name)
-    if runs := runs_on(hardware, readings):
+    if runs := _distinct(runs_on(hardware, readings)):
         clusters = [run.scenario.cluster for run in runs]
         cards = Counter(cluster.gpu.name for cluster in clusters)
         if len(cards) > 1:
@@ -207,6 +207,11 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
     elif typed := [old for old in earlier if not old.readings]:
         made = dataclasses.replace(made, factors=typed[-1].factors, doubts=typed[-1].doubts)
     return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(notes)))
+
+
+def _distinct(runs: Sequence[Run]) -> list[Run]:
+    """A table that has grown and is given again repeats its earlier runs. They count once."""
+    return list({repr((one.model, one.cluster, one.training, s)): Run(row, one, s) for row, one, s in runs}.values())
 
 
 def _far_factors(made: Rig) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -119,7 +120,7 @@ def _runs_section(rig: Rig, table: Reading) -> Section:
     misses = sorted(math.exp(_miss(check.fitted_s, check)) - 1 for check in found)
     lines = [
         f"{normal} of {len(found)} inside the expected range. With the fitted factors, the median error on these runs "
-        f"is {misses[len(misses) // 2]:.0%} and the largest {misses[-1]:.0%}."
+        f"is {statistics.median(misses):.0%} and the largest {misses[-1]:.0%}."
     ]
     if len(found) < table["count"]:
         lines.append(f"Of the table's {table['count']:,} runs, repeats are merged and {len(found)} are kept.")
