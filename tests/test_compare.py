@@ -9,6 +9,8 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.rig_names import parse_rig
 from gpumodel.cli import main
+from gpumodel.hardware.rig import Rig
+from gpumodel.readers.rig_file import write_rig
 from gpumodel.views.buying import money_spent
 
 PRICES = {
@@ -122,6 +124,15 @@ def test_names_objects_and_tables_agree(tmp_path):
         "mine",
         "2 x RTX 3090 (3)",
     ]
+
+
+def test_a_measured_rig_is_planned_on_its_own_bus(tmp_path):
+    path = tmp_path / "rig.json"
+    write_rig(Rig({"gpu": "RTX 4090", "gpus_per_node": 4, "bus_gb_s": 0.5}, bus_gpus_per_node=4), path)
+    measured, same, usual = compared([f"{path},card_price_usd=1", "4x4090,bus_gb_s=0.5", "4x4090"], strategy="fsdp")
+    assert measured["days"] == pytest.approx(same["days"])
+    assert measured["days"] > usual["days"]
+    assert measured["card_price_usd"] == 1
 
 
 def test_images_are_counted_in_samples():

@@ -75,7 +75,7 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
 def warnings(entry: Entry) -> Iterator[str]:
     costs = entry.costs
     if entry.plans:
-        yield from cautions(entry.plans)
+        yield from cautions(entry.plans[0], entry.plans._on_target)
         yield from entry.plans[0].notes[1:]  # the first is about the range
     else:
         yield entry.plans.why

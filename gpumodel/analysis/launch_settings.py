@@ -13,10 +13,9 @@ _STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "Lamb"}
 
 
-def needs_deepspeed(scenario: Scenario) -> bool:
+def needs_deepspeed(strategy: str, offload: str, framework: str) -> bool:
     """ZeRO-1 and ZeRO-2 are timed with DeepSpeed's traffic, and PyTorch offloads either everything or nothing."""
-    run = scenario.training
-    return run.framework == "deepspeed" or run.strategy in ("zero1", "zero2") or run.offload in ("optimizer", "params")
+    return framework == "deepspeed" or strategy in ("zero1", "zero2") or offload in ("optimizer", "params")
 
 
 def deepspeed_config(scenario: Scenario) -> dict[str, Any]:
@@ -83,7 +82,8 @@ def _beside_deepspeed(scenario: Scenario) -> Iterator[str]:
 
 
 def launch_settings(scenario: Scenario) -> str:
-    if not needs_deepspeed(scenario):
+    run = scenario.training
+    if not needs_deepspeed(run.strategy, run.offload, run.framework):
         return torch_code(scenario)
     comments = [
         "DeepSpeed: save the JSON as ds_config.json, with your own learning rate.",

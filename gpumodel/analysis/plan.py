@@ -76,8 +76,9 @@ class Plans(Sequence[Plan]):
         if not search.free & {"micro_batch", "grad_accum"}:
             self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR] or _unreachable(search)
         self._fitting = [candidate for candidate in self._all if candidate.fits]
+        self._on_target = search.on_target(self._fitting, exact)
         kinds: dict[tuple[Any, ...], Candidate] = {}  # each kind of plan once, at its best batch split and offload
-        for candidate in search.on_target(self._fitting, exact):
+        for candidate in self._on_target:
             kind = (v for name, v in candidate.settings.items() if name not in ("micro_batch", "grad_accum", "offload"))
             kinds.setdefault(tuple(kind), candidate)
         self._plans = [Plan(search.scenario, candidate, fixed) for candidate in kinds.values()]
@@ -104,7 +105,7 @@ class Plans(Sequence[Plan]):
         if not self:
             return [scope]
         batch = plan_advice.batch_notes(self._search, self[0], self._fitting)
-        return [*batch, *plan_advice.cautions(self), *self[0].notes, scope]
+        return [*batch, *plan_advice.cautions(self[0], self._on_target), *self[0].notes, scope]
 
     def table(self) -> pd.DataFrame:
         """One row a plan, with its settings and results."""
@@ -114,7 +115,7 @@ class Plans(Sequence[Plan]):
 
     def _rows(self) -> list[list[str]]:
         unit = self[0].unit
-        rows = [[*self[0].choices, f"{unit}/s a GPU (80% range)", "step", "GiB", "limit"]]
+        rows = [[*self[0].choices, f"{unit}/s a GPU (range)", "step", "GiB", "limit"]]
         for plan in self[:SHOWN_PLANS]:
             middle, low, high = (number(getattr(plan, f"{unit}_per_s_per_gpu{end}")) for end in ("", "_low", "_high"))
             figures = [f"{middle} ({low} to {high})", duration(plan.step_time_s), number(plan.device_gib)]

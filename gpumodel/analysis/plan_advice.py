@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.launch_settings import needs_deepspeed
@@ -11,6 +11,7 @@ from gpumodel.analysis.search import SEARCHED, Candidate, Search
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB
 from gpumodel.errors import InputError
+from gpumodel.hardware.gpu import listed_gpus
 from gpumodel.timing.memory import memory_of
 from gpumodel.timing.step import Step
 
@@ -63,7 +64,7 @@ def why_best(plans: Sequence[Plan], on_target: list[Candidate]) -> Iterator[str]
     if too_large:
         nearest = min(too_large, key=lambda one: one.device_gib)
         yield (
-            f"Memory holds it back: {_differences(nearest.settings, best.choices)} would be "
+            f"Memory holds it back: the same with {_differences(nearest.settings, best.choices)} would be "
             f"{faster(nearest.samples_per_s / rate)}, but needs {number(nearest.device_gib)} GiB a GPU."
         )
 
@@ -79,38 +80,32 @@ def host_memory_gib(step: Step) -> float:
     return float(moved * case.fabric.gpus_per_node / GIB)
 
 
-def _is_tight(plan: Plan) -> bool:
-    return bool(plan.device_gib * GIB > TIGHT * plan._step.case.card.capacity_bytes)
+def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
+    """What could go wrong with the best plan, and the fastest of the others that avoids it."""
+    case = best._step.case
 
-
-def _plain(plan: Plan) -> bool:
-    return plan.choices["tp"] * plan.choices["pp"] == 1 and not needs_deepspeed(plan._scenario)
-
-
-def cautions(plans: Sequence[Plan]) -> Iterator[str]:
-    """What could go wrong with the best plan, and the fastest plan that avoids it."""
-    best = plans[0]
-
-    def instead(what: str, others: list[Plan]) -> str:
-        if not others:
+    def instead(what: str, avoids: Callable[[Candidate], bool]) -> str:
+        other = next(filter(avoids, others), None)
+        if other is None:
             return ""
-        ratio = others[0].samples_per_s_per_gpu / best.samples_per_s_per_gpu
-        return f" The fastest {what} is {in_words(others[0].choices)} ({ratio:.0%} of the speed)."
+        ratio = other.samples_per_s * best.step_time_s / best.global_batch_samples
+        return f" The fastest {what} is {in_words(other.settings)} ({ratio:.0%} of the speed)."
+
+    def plain(settings: Mapping[str, Any]) -> bool:
+        deepspeed = needs_deepspeed(settings["strategy"], settings["offload"], best._scenario.training.framework)
+        return settings["tp"] * settings["pp"] == 1 and not deepspeed
 
     if best.host_memory_gib:
-        yield (
-            f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host."
-            + instead("without it", [plan for plan in plans if not plan.host_memory_gib])
-        )
-    if _is_tight(best):
-        yield (
-            f"The best plan fills over {TIGHT:.0%} of the card, so a real run may run out of memory."
-            + instead("with room to spare", [plan for plan in plans if not _is_tight(plan)])
-        )
-    if best.choices["tp"] * best.choices["pp"] > 1 and not best._step.case.fabric.nvlink_gpus:
+        without = instead("without it", lambda one: one.settings["offload"] == "none")
+        yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
+    tight_gib = TIGHT * case.card.capacity_bytes / GIB
+    if best.device_gib > tight_gib:
+        roomier = instead("with room to spare", lambda one: one.device_gib <= tight_gib)
+        yield f"The best plan fills over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
+    if case.job.tp * case.job.pp > 1 and not case.fabric.nvlink_gpus:
         yield "Outside the measured ground: no published run trains with tp or pp over PCIe."
-    if not _plain(best) and (plain := [plan for plan in plans if _plain(plan)]):
-        yield "The best plan takes more setting up than plain DDP or FSDP." + instead("of those", plain)
+    if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
+        yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
     if best.choices["checkpointing"] == "selective" and best._step.case.job.flash:
         yield (
             "Selective checkpointing differs between code bases: this plan keeps "
@@ -174,8 +169,10 @@ def why_none(search: Search, candidates: list[Candidate]) -> str:
     closest = min(candidates, key=lambda candidate: candidate.device_gib)
     capacity_gib = search.scenario.unchecked_case().card.capacity_bytes / GIB
     cures = [next((words for words, changed in kind if _fits(changed)), "") for kind in _cures(search)]
-    cures.append(f"cards of {number(closest.device_gib)} GiB or more")
+    if any(closest.device_gib < gpu.memory_gib for gpu in listed_gpus()):
+        cures.append(f"cards that hold {number(closest.device_gib)} GiB")
+    remedy = "; or ".join(filter(None, cures)) or "far more GPUs, or a smaller model"
     return (
         f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.device_gib)} GiB "
-        f"of each card's {number(capacity_gib)}. It would fit with {'; or '.join(filter(None, cures))}."
+        f"of each card's {number(capacity_gib)}. It would fit with {remedy}."
     )

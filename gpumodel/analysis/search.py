@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -57,7 +58,7 @@ class Search:
     samples: float  # the global batch that was asked for
 
     def fixing(self, **settings: Any) -> Search:
-        return Search(self.scenario.replace(**settings), self.free - settings.keys(), self.samples)
+        return Search(self.scenario.replace(**settings), self.free.difference(settings), self.samples)
 
     def layouts(self) -> list[tuple[int, int]]:
         """Pairs of tp and pp. A searched tp stays inside a node, and gives each GPU whole heads."""
@@ -128,7 +129,10 @@ class Search:
                 yield choices, {name: column[kept] for name, column in numbers.items()}
 
     def candidates(self) -> list[Candidate]:
-        """All of them, fitting or not, fastest first."""
+        """All of them, fitting or not, fastest first. The last few searches are kept, for a change of price."""
+        return list(_remembered(self)) if self.scenario.rig is None else self._timed()  # a rig cannot be hashed
+
+    def _timed(self) -> list[Candidate]:
         found, gpus = [], self.scenario.cluster.gpus
         for choices, numbers in self._groups():
             step = Step(self.scenario.replace(**choices, **numbers).case())
@@ -146,3 +150,6 @@ class Search:
         least = min((candidate.samples for candidate in candidates), default=0)
         most = least if exact and least == self.samples else max(least, NEAR * self.samples)
         return [candidate for candidate in candidates if candidate.samples <= most]
+
+
+_remembered = functools.lru_cache(maxsize=8)(Search._timed)

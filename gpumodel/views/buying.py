@@ -14,7 +14,8 @@ from gpumodel.analysis.plan import SHOWN_PLANS, Plans
 from gpumodel.arrays import Array
 from gpumodel.views.theme import BLUE, GREEN, GRID, INK, SERIES, SKY, Figure, figure
 
-_CELL = f'style="text-align: left; padding: 1px 10px; border-bottom: 1px solid {GRID}"'
+_CELL = f'style="text-align: left; padding: 1px 5px; white-space: nowrap; border-bottom: 1px solid {GRID}"'
+_SCROLLS = "overflow-x: auto; contain: inline-size"  # a wide part scrolls, and does not widen the text around it
 _WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
 
 
@@ -23,9 +24,8 @@ def _table(rows: Rows) -> str:
         return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
-    return (
-        f'<div style="overflow-x: auto"><table style="border-collapse: collapse; font-size: 13px">{lines}</table></div>'
-    )
+    style = "border-collapse: collapse; font-size: 12px; margin: 6px 0"
+    return f'<div style="{_SCROLLS}"><table style="{style}">{lines}</table></div>'
 
 
 def _folded(title: str, body: str) -> str:
@@ -40,7 +40,7 @@ def plans_html(plans: Plans) -> str:
     why = f"<div>{escape(plans.why)}</div>"
     if not plans:
         return why
-    code = f'<pre style="line-height: 1.3; overflow-x: auto">{escape(plans[0].launch_settings())}</pre>'
+    code = f'<pre style="line-height: 1.3; {_SCROLLS}">{escape(plans[0].launch_settings())}</pre>'
     return why + _table(plans._rows()) + _bullets(plans.notes) + _folded("How to run the best plan", code)
 
 
