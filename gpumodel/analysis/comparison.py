@@ -12,9 +12,10 @@ from gpumodel.analysis.subject import MissingError, Subject
 from gpumodel.analysis.words import number
 from gpumodel.errors import InputError
 from gpumodel.readers.claims import Check
+from gpumodel.timing.constants import fitted
 
 ABOUT = 1.1  # "about" allows this factor either way, for rounding
-TOO_WIDE = 2.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
+TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
 UNSHARED = 0.7  # of one scenario's GPU error, what stays in a ratio of two different cards
 
 Outcome = Literal["met", "too low", "too high", "unsure"]
@@ -55,6 +56,7 @@ def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Valu
         raise MissingError(f"something to divide by: {name} is 0 in the second scenario.")
     ratios = trials / others
     gpu_error = max((abs(shift) for one in (trials, others) for shift in _shifts(one[:3])), default=0)
+    gpu_error = min(gpu_error, math.log(fitted().gpu_slow))  # the rest is the CPU's or the engine's, which both share
     same_card = subject.gpu.name == versus.gpu.name and ratios[0] > 0
     own = gpu_error * (min(UNSHARED, abs(math.log(ratios[0]))) if same_card else UNSHARED)
     return _value(ratios[0], [*_shifts(ratios), own, -own])

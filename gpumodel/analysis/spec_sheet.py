@@ -102,7 +102,7 @@ def _parse(figure: float | str) -> tuple[float, str | None]:
 def _what_training_gets(gpu: GPU, units: set[str]) -> Iterator[str]:
     if ARITHMETIC in units:
         how = "dense 16-bit with FP32 accumulation" if gpu.fp16_tflops or gpu.bf16_tflops else "its FP32 rate"
-        fp8 = f" FP8 training runs the layers' matmuls at {number(gpu.fp8_tflops)}." if gpu.fp8_tflops else ""
+        fp8 = f"\nFP8 training runs the layers' matmuls at {number(gpu.fp8_tflops)}." if gpu.fp8_tflops else ""
         yield f"Training is rated at {number(gpu.tflops('fp16'))} TFLOP/s: {how}.{fp8}"
     if BANDWIDTH in units:
         links = " and ".join(f"{number(rate)} GB/s over {name}" for name, rate in _links(gpu).items())

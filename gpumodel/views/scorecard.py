@@ -20,7 +20,7 @@ VERDICT_COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILIO
 
 def _badge(verdict: str, width: str = "auto") -> str:
     color = faint(VERDICT_COLORS[verdict], 0.3)
-    style = f"display:inline-block;text-indent:0;width:{width};padding:0 6px;background:{color}"
+    style = f"display:inline-block;text-indent:0;white-space:nowrap;width:{width};padding:0 6px;background:{color}"
     return f'<b style="{style}">{verdict}</b>'
 
 
@@ -47,10 +47,10 @@ def claim_html(judged: Judgement, opened: bool = False) -> str:
     ]
     body = "".join(_row(name, escape(text)) for name, text in about if text) + "".join(map(_check_html, judged.checks))
     rest = f"Only if {judged.condition}." if judged.condition else judged.missing and f"Missing: {judged.missing}"
-    heading = f"{_badge(judged.verdict, '9em')} <b>{judged.id}.</b> {escape(judged.claim)} <b>{escape(rest or '')}</b>"
+    heading = f"{_badge(judged.verdict, '10em')} <b>{judged.id}.</b> {escape(judged.claim)} <b>{escape(rest or '')}</b>"
     return (
         f'<details{" open" * opened} style="border-top:1px solid {faint(GREY, 0.4)};padding:4px 0;line-height:1.5">'
-        f'<summary style="cursor:pointer;padding-left:11em;text-indent:-11em">{heading}</summary>'
+        f'<summary style="cursor:pointer;padding-left:12.3em;text-indent:-12.3em">{heading}</summary>'
         f'<div style="margin:6px 0 8px 18px">{body}</div></details>'
     )
 
@@ -74,7 +74,8 @@ def condition_figure(check: Working, x: str) -> Figure:
     ]
     traces[-1]["hovertemplate"] = "%{y:,.3~r} at %{x}<extra></extra>"
     label = escape(check.label)
-    return figure(traces, title=f"{label}: {escape(ruling_text(check))}", x=x, y=label, log_x=True, log_y=True)
+    axis = {"type": "log", "dtick": "D2"}
+    return figure(traces, title=f"{label}: {escape(ruling_text(check))}", x=x, y=label, xaxis=axis, yaxis=axis)
 
 
 def claim_explorer(first: int = 2) -> Live:
