@@ -15,10 +15,11 @@ from gpumodel.timing.constants import Constants, fitted
 from gpumodel.timing.step import Step
 
 Z80 = 1.2816  # standard deviations from the middle to an end of an 80% range
-RUN_NOISE = 0.04  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
+RUN_NOISE = 0.05  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
 OVERLAP_SPREAD = 1.4
-SHARED = 0.7  # the correlation of arithmetic and memory speed: a slow code base tends to be slow at both
-LEAST_DOUBT = 0.4  # another job on a measured rig keeps this much of the default range
+NETWORK_SPREAD = 2.5
+SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base tends to be slow at both
+OTHER_JOBS = 0.1  # how far a factor differs between jobs on one rig, which no number of runs removes
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 
 
@@ -31,8 +32,8 @@ def _prior(cases: Sequence[Case], k: Constants) -> Array:
         kernel_speed=gpu,
         memory_speed=gpu**1.5,
         host_overhead=k.launch_spread,
-        link_speed=k.fabric_spread if nvlink else k.host_spread,
-        network_speed=k.fabric_spread if all(fabric.rdma for fabric in fabrics) else k.tcp_spread,
+        link_speed=k.bus_spread if nvlink else (k.host_slow * k.host_fast) ** 0.5,
+        network_speed=NETWORK_SPREAD,
         bus_speed=k.bus_spread,
         overlap=OVERLAP_SPREAD,
     )
@@ -71,5 +72,7 @@ def fit_factors(
         least_squares(lambda x: np.append(misses(x), x), start, slopes, bounds=(-8, 8), ftol=1e-5) for start in starts
     ]
     best = min(fits, key=lambda fit: round(fit.cost, 2))
-    left = np.sqrt(np.diag(root @ np.linalg.inv(best.jac.T @ best.jac) @ root.T) / np.diag(prior))
-    return Factors(*np.exp(root @ best.x).round(3).tolist()), Factors(*np.clip(left, LEAST_DOUBT, 1).round(2).tolist())
+    jacobian = slopes(best.x)
+    variances = np.diag(root @ np.linalg.inv(jacobian.T @ jacobian) @ root.T)
+    left = np.sqrt(np.maximum(variances, OTHER_JOBS**2) / np.diag(prior))
+    return Factors(*np.exp(root @ best.x).round(3).tolist()), Factors(*np.minimum(left, 1).round(2).tolist())

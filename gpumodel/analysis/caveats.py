@@ -98,6 +98,8 @@ def range_cause(step: Step, on_link: bool | None = None) -> str:
         return f"The range comes mostly from how much of the measured bus bandwidth training gets: {rates}. {own_run}"
     unknown_host = not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node
     cause = "the network" if fabric.nodes > 1 else "the unknown host" if unknown_host else "the host's links"
+    if cause == "the host's links" and not fabric.p2p and speed.low < speed.middle / 1.5:
+        cause = "the CPU, since some pass data between cards slowly whatever the layout"
     return (
         f"The range comes mostly from {cause}: the bus bandwidth is taken as {rates}. "
         "Measure it with nccl-tests' all_reduce_perf and give it as bus_gb_s to narrow the range."

@@ -97,13 +97,14 @@ class Estimate:
             f"{part[:-2].replace('_', ' ')} {duration(getattr(self, part))}" for part in PARTS if getattr(self, part)
         )
         capacity = number(self._step.case.card.capacity_bytes / GIB)
+        memory = f"{number(self.device_gib)} of {capacity} GiB a GPU ({number(self.allocated_gib)} in tensors)"
         lines = [
             title(self._scenario),
             self.verdict,
             "",
             f"  throughput  {throughput(self)}, MFU {self.mfu:.0%}",
             f"  step        {duration(self.step_time_s)}: {parts}",
-            f"  memory      {number(self.device_gib)} of {capacity} GiB a GPU: {'fits' if self.fits else 'DOES NOT FIT'}",
+            f"  memory      {memory}: {'fits' if self.fits else 'DOES NOT FIT'}",
         ]
         if self.comm_s:
             sent = f"{number(self.comm_bytes_per_gpu / GB)} GB a GPU in {duration(self.comm_s)}"

@@ -19,21 +19,21 @@ def explanation(step: Step, results: dict[str, Any]) -> str:
 
 
 def _operators(step: Step) -> Iterator[str]:
-    case, roof = step.case, step.work.roof
-    yield f"1. Operators: {count(case.shape.params)} parameters, micro-batches of {case.job.micro_batch:g} x {case.job.seq_len:g}"
+    job, card, roof = step.case.job, step.case.card, step.work.roof
+    batch = f"{job.micro_batch:g} x {job.seq_len:g}"
+    yield f"1. Operators: {count(step.case.shape.params)} parameters, micro-batches of {batch}"
     yield "   Each takes max(FLOPs / rate, bytes / bandwidth), plus the time to start its kernels."
     yield (
         f"   Large matmuls reach {number(roof.flops_per_s['linear'] / 1e12)} of the rated "
-        f"{number(case.card.linear.flops_per_s / 1e12)} TFLOP/s, and memory "
-        f"{number(roof.bytes_per_s / GB)} of {number(case.card.bytes_per_s / GB)} GB/s."
+        f"{number(card.linear.flops_per_s / 1e12)} TFLOP/s, and memory "
+        f"{number(roof.bytes_per_s / GB)} of {number(card.bytes_per_s / GB)} GB/s."
     )
-    yield f"   {'forward, each run':<32}{'GFLOP':>8}{'MB':>8}{'arithmetic':>12}{'traffic':>10}{'runs':>6}{'both passes':>13}"
-    for timed in step.work.timed:
-        op, forward = timed.op, timed.forward
-        yield (
-            f"   {op.name[:31]:<32}{number(op.flops / 1e9):>8}{number(op.bytes / 1e6):>8}{duration(forward.arithmetic_s):>12}"
-            f"{duration(forward.traffic_s):>10}{number(timed.runs):>6}{duration(timed.forward_s + timed.backward_s):>13}"
-        )
+    line = "   {:<32.31}{:>8}{:>8}{:>12}{:>10}{:>7}{:>23}".format
+    yield line("one forward run", "GFLOP", "MB", "arithmetic", "traffic", "runs", "all runs, both passes")
+    for op, runs, forward, _, forward_s, backward_s in step.work.timed:
+        sizes = number(op.flops / 1e9), number(op.bytes * (roof.traffic if op.kind == "elementwise" else 1) / 1e6)
+        limits = duration(forward.arithmetic_s), duration(forward.traffic_s)
+        yield line(op.name, *sizes, *limits, number(runs), duration(forward_s + backward_s))
 
 
 def _traffic(step: Step) -> Iterator[str]:
@@ -41,7 +41,8 @@ def _traffic(step: Step) -> Iterator[str]:
     if traffic.link.ranks == 1:
         yield "2. Communication: one GPU sends nothing."
         return
-    yield f"2. Communication: bytes / bus bandwidth + latency, at {number(traffic.link.bytes_per_s / GB)} GB/s across all GPUs"
+    bus = number(traffic.link.bytes_per_s / GB)
+    yield f"2. Communication: bytes / bus bandwidth + latency, at {bus} GB/s across all GPUs"
     for name, transfer, times in (
         ("all-gather weights, forward", traffic.gather, micro_batches),
         ("all-gather weights, backward", traffic.regather, micro_batches),
@@ -51,7 +52,8 @@ def _traffic(step: Step) -> Iterator[str]:
         ("activations, backward", traffic.backward, micro_batches),
     ):
         if transfer.bytes:
-            yield f"   {name:<32}{number(transfer.bytes / GB):>8} GB in {duration(transfer.seconds)}, {times:g} x a step"
+            sent = f"{number(transfer.bytes / GB):>8} GB in {duration(transfer.seconds)}"
+            yield f"   {name:<32}{sent}, {times:g} x a step"
 
 
 def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
@@ -62,13 +64,15 @@ def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
         ("backward", work.backward_s, traffic.backward, work.launch_backward_s, schedule.backward_s),
     ):
         sent = f" + activations sent {duration(waits.seconds)}" if waits.bytes else ""
-        yield f"   {name} = max(kernels {duration(kernels_s)}{sent}, launches {duration(launches_s)}) = {duration(pass_s)}"
+        terms = f"kernels {duration(kernels_s)}{sent}, launches {duration(launches_s)}"
+        yield f"   {name} = max({terms}) = {duration(pass_s)}"
     yield f"   optimizer = {duration(work.optimizer_s)} on the GPU + {duration(work.offload_s)} offloaded"
     if step.loader_s:
         yield f"   the data loader needs {duration(step.loader_s)} a step, which is a floor"
     if traffic.reduce.bytes:
-        yield f"   wait = transfer - {traffic.overlap:.2f} x min({traffic.hideable:.2f} x transfer, the pass beside it)"
-        yield f"        = {duration(schedule.gather_wait_s)} forward, {duration(schedule.last_wait_s)} in the last backward pass"
+        yield f"   wait = transfer - {traffic.overlap:.2f} x min({traffic.hideable:.2f} x transfer, its pass)"
+        forward, backward = duration(schedule.gather_wait_s), duration(schedule.last_wait_s)
+        yield f"        = {forward} in each forward pass, {backward} in the last backward pass"
     yield f"   step_time_s = {' + '.join(PARTS)}"
     yield f"               = {' + '.join(number(results[part]) for part in PARTS)} = {number(results['step_time_s'])} s"
     yield (
@@ -82,7 +86,7 @@ def _memory(step: Step, results: dict[str, Any]) -> Iterator[str]:
     yield f"   {'':<22}" + "".join(f"{name:>12}" for name in (*Holdings._fields, "total"))
     for moment, holdings in step.memory.moments.items():
         yield f"   {moment:<22}" + "".join(f"{size / GIB:>12.2f}" for size in (*holdings, sum(holdings)))
-    yield (
-        f"   device_gib = {number(results['allocated_gib'])} + allocator slack and CUDA context = {number(results['device_gib'])}, "
-        f"which {'fits' if results['fits'] else 'does not fit'} in {number(step.case.card.capacity_bytes / GIB)}"
-    )
+    allocated, device = number(results["allocated_gib"]), number(results["device_gib"])
+    yield f"   device_gib = {allocated} + the allocator's slack and cache + the CUDA context = {device}"
+    fits = "fits" if results["fits"] else "does not fit"
+    yield f"   That {fits} in {number(step.case.card.capacity_bytes / GIB)}."

@@ -110,8 +110,11 @@ def _case(scenario: Scenario, run: Inference) -> ServingCase:
         raise InputError(
             f"weight_format: the {cluster.gpu.name} has no {arithmetic}. Use int8, which unpacks to 16 bits."
         )
+    gpu, engine = cluster.gpu, engine_named(run.engine)
+    if engine is not None and engine.fp16_sums and gpu.fp16_tflops is not None and gpu.fp16_acc16_tflops is not None:
+        gpu = dataclasses.replace(gpu, fp16_tflops=maximum(gpu.fp16_tflops, gpu.fp16_acc16_tflops))
     case = ServingCase(
-        shape, serving_of(run, pp), card(cluster.gpu, arithmetic or "fp16", cluster.power_limit_w), fabric(cluster)
+        shape, serving_of(run, pp), card(gpu, arithmetic or "fp16", cluster.power_limit_w), fabric(cluster)
     )
     return case if scenario.rig is None else dataclasses.replace(case, factors=scenario.rig.factors)
 

@@ -101,6 +101,8 @@ class Scenario:
     ) -> Scenario:
         """From objects, from settings by name, or both: settings win. `gpus` are a user's own cards."""
         refuse_unknown(settings, SETTINGS)
+        if gpus and not (isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus)):
+            raise InputError(f"gpus: {shown(gpus)} is not a list of your own cards. For a count, use gpus_per_node.")
         for name, value, kind in (("cluster", cluster, Cluster), ("training", training, Training)):
             if value is not None and not isinstance(value, kind):
                 raise InputError(
@@ -147,8 +149,18 @@ class Scenario:
     def seq_len(self) -> Array:
         return self.model.usual_seq_len if self.training.seq_len is None else self.training.seq_len
 
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each setting that is an array."""
+        stated = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
+        return {name: value.shape for name, value in stated.items() if isinstance(value, np.ndarray)}
+
     def case(self) -> Case:
         """The scenario as numbers, refused if any of its points is impossible."""
+        if shapes := self.arrays():
+            try:
+                np.broadcast_shapes(*shapes.values())
+            except ValueError:
+                raise InputError(f"{', '.join(shapes)}: lists of different lengths. Use sweep for a grid.") from None
         case = self.unchecked_case()
         for impossible, reason in self.impossible(case):
             if anywhere(impossible):
@@ -158,9 +170,9 @@ class Scenario:
     def unchecked_case(self) -> Case:
         cluster, run = self.cluster, self.training
         replicas = maximum(1, cluster.gpus // (run.tp * run.pp))
-        job = job_of(run, self.precision, self.seq_len, replicas)
+        job = job_of(run, self.precision, self.seq_len, replicas, self.model.family)
         case = Case(
-            shape=shape_of(self.model, run.framework),
+            shape=shape_of(self.model, run.framework, mixed=self.precision != "bf16"),
             job=job,
             sharding=sharding_of(run, job, replicas),
             card=card(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),

@@ -163,4 +163,5 @@ def verdict(scenario: Scenario, step: Step, results: dict[str, Any]) -> str:
         return f"Does not fit: {need}. {cure} If it did fit: {limit}"
     if not changes:
         return f"{limit} None of the usual changes would gain {WORTH_SAYING - 1:.0%}."
-    return f"{limit} What would help most: {'; '.join(f'{change.words} ({gain(change.gain)})' for change in changes)}."
+    gains = "; ".join(f"{change.words} ({gain(change.gain)})" for change in changes)
+    return f"{limit} What would help most: {gains}."

@@ -11,10 +11,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gpumodel.cli import claims, infer, lab, look_up, plan, rig, steps
+from gpumodel.cli import claims, infer, lab, look_up, plan, rig, steps, validate
 from gpumodel.errors import InputError, shown, suggestion
 
-MODULES = (steps, rig, plan, infer, look_up, claims, lab)
+MODULES = (steps, rig, plan, infer, look_up, claims, validate, lab)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -35,7 +35,7 @@ class Card:
     consumer: Array
     hbm: Array
     amd: Array
-    untuned_attention: Array  # FlashAttention-2 leaves this chip's fastest instructions unused
+    hopper_class: Array  # Hopper, datacenter Blackwell or CDNA: ordinary kernels leave its fastest instructions unused
 
 
 def _rate(gpu: GPU, number_format: str) -> Rate:
@@ -70,5 +70,5 @@ def card(gpu: GPU, number_format: str, power_limit_w: Array = None, field: str =
         consumer=gpu.segment == "consumer",
         hbm=gpu.hbm,
         amd=amd,
-        untuned_attention=gpu.hbm * (amd or gpu.architecture in ("Hopper", "Blackwell")),
+        hopper_class=gpu.hbm * (amd or gpu.architecture in ("Hopper", "Blackwell")),
     )

@@ -117,6 +117,7 @@ class Fabric:
     gpus_per_node: Array
     nodes: Array
     pcie_bytes_per_s: Array
+    pcie_lanes: Array
     p2p: Array
     gpus_per_uplink: Array  # 0: the host is unknown
     sockets: Array
@@ -141,6 +142,7 @@ def fabric(cluster: Cluster) -> Fabric:
         gpus_per_node=cluster.gpus_per_node,
         nodes=cluster.nodes,
         pcie_bytes_per_s=pcie_bytes_per_s(*cluster.pcie),
+        pcie_lanes=cluster.pcie[1],
         p2p=cluster.stated("p2p", gpu.p2p),
         gpus_per_uplink=cluster.stated("gpus_per_uplink", 0),
         sockets=cluster.stated("sockets", where(cluster.gpus_per_node > 4, 2, 1)),

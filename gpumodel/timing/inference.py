@@ -17,7 +17,7 @@ from gpumodel.timing.links import Speed, link_of
 from gpumodel.timing.roofline import Roof, cost, roof
 from gpumodel.workload.inference import Serving
 from gpumodel.workload.job import Job
-from gpumodel.workload.op import Op, amended, linear
+from gpumodel.workload.op import Op, amended, elementwise, linear
 from gpumodel.workload.operators import operators, runs
 from gpumodel.workload.shape import Shape
 
@@ -53,6 +53,7 @@ def _job(case: ServingCase, seq_len: Array, flash: Array) -> Job:
         serving.batch,
         seq_len,
         tp=serving.tp,
+        value_bytes=where(serving.fp32_graph, 4, 2),
         linear_bytes=serving.linear_bytes,
         fp8=serving.eight_bit,
         flash=flash,
@@ -88,6 +89,8 @@ def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constan
         launches = launches + runs(op, shape) * op.launches
     activations, calls = 2 * job.micro_batch * job.seq_len * shape.hidden, 2 * shape.layers
     tensors = link_of(case.fabric, serving.tp, 1, k, case.factors)
+    quick = where(serving.eager, 1, k.engine_latency)  # engines replay low-latency all-reduce kernels
+    tensors = tensors._replace(start_s=quick * tensors.start_s, hop_s=quick * tensors.hop_s)
     stages = link_of(case.fabric, serving.pp, serving.tp, k, case.factors)
     comm_s = (
         all_reduce(calls * activations, tensors, calls).seconds + (serving.pp - 1) * send(activations, stages).seconds
@@ -105,12 +108,18 @@ def prefill(case: ServingCase, k: Constants) -> Pass:
     ops = _ops(case, job)
     for op in ops:
         if op.kind == "linear":
-            op.flops = op.flops / where(serving.unpacks, k.unpacked_prefill, 1) / k.prefill_efficiency
+            op.flops = (
+                op.flops
+                / k.prefill_efficiency
+                / where(serving.unpacks * (1 - serving.fp32_graph), k.unpacked_prefill, 1)
+            )
         if op.makes_scores:  # a chunk attends only to what came before it
             op.count = op.count * (1 + 1 / chunks) / 2
-    whole = _timed(case, job, ops, ceiling, k)
+    weights = case.shape.layer_params / case.shape.layers / serving.tp
+    unpack = elementwise("unpacking", weights * serving.unpacks, serving.linear_bytes + 2, 0, 0)  # for each chunk
+    whole = _timed(case, job, [*ops, amended(unpack, count=chunks)], ceiling, k)
     share = (1 + (serving.pp - 1) / chunks) / serving.pp
-    return whole._replace(compute_s=share * whole.compute_s, memory_s=share * whole.memory_s)
+    return whole._replace(compute_s=share * whole.compute_s, memory_s=share * whole.memory_s + 1e-3 * k.first_token_ms)
 
 
 def decode(case: ServingCase, k: Constants) -> Pass:
@@ -147,8 +156,8 @@ def _memory(case: ServingCase, k: Constants) -> dict[str, Array]:
     """Of the fullest GPU, at the end of generation."""
     shape, serving = case.shape, case.serving
     share = ceil(shape.layers / serving.pp) / shape.layers
-    outer = (shape.params - shape.layer_params) * serving.outer_bytes / minimum(2, serving.pp)
-    weights = (shape.layer_params * serving.linear_bytes * share + outer) / serving.tp
+    layers, outer = shape.layer_params * serving.linear_bytes, (shape.params - shape.layer_params) * serving.outer_bytes
+    weights = maximum(layers * share, (layers + outer) / serving.pp) / serving.tp  # the end cards take fewer layers
     tokens = serving.batch * (serving.prompt_tokens + serving.new_tokens)
     cache = tokens * shape.kv_bytes_per_token / 2 * serving.kv_bytes * share / serving.tp
     at_once = minimum(minimum(tokens, PREFILL_TOKENS), serving.chunk_tokens)

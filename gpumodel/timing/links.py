@@ -51,15 +51,22 @@ def _speed(middle: Array, slower: Array, faster: Array, most: Array, doubt: Arra
 def pcie_speed(fabric: Fabric, k: Constants, factor: Array = 1.0, doubt: Array = 1.0) -> Speed:
     """Without P2P every byte goes through host memory, so a switch's uplink carries all the cards below it."""
     gpus, wire = fabric.gpus_per_node, fabric.pcie_bytes_per_s
-    sockets = where(fabric.sockets > 1, k.socket_efficiency, 1)
+    sockets = k.socket_efficiency ** ((fabric.sockets > 1) * minimum(1, fabric.sockets / gpus))  # the hops that cross
     sharing = maximum(1, minimum(fabric.gpus_per_uplink, gpus))
     unknown = fabric.gpus_per_uplink == 0
     described = minimum(k.staged_efficiency * sockets, k.uplink_efficiency / sharing)
-    staged = where(unknown, k.host_efficiency * (maximum(gpus, 2) / 2) ** -k.host_crowding, described)
+    # On a middling host the limit is partly the card's lanes, and partly something that all cards share
+    middling = k.host_efficiency * (maximum(gpus, 2) / 2) ** -k.host_crowding * (16 / fabric.pcie_lanes) ** 0.5
+    staged = where(unknown, minimum(middling, k.staged_efficiency), described)
     direct = maximum(staged, where(unknown, k.p2p_host_efficiency, k.p2p_efficiency * sockets))
     share = where(gpus == 1, k.p2p_efficiency, where(fabric.p2p, direct, staged))  # alone, it talks only to the NIC
-    wide = unknown * (1 - fabric.p2p) * (gpus > 1)
-    slower, faster = where(wide, k.host_spread, k.described_host_spread), where(wide, k.host_spread, k.bus_spread)
+
+    through_host = (1 - fabric.p2p) * (gpus > 1)
+    slow_cpu = through_host * share * wire / (k.slow_cpu_gb_s * GB)  # some CPUs stage slowly, whatever the layout
+    slower = where(unknown, k.host_slow, maximum(k.described_host_slow, slow_cpu))
+    faster = maximum(
+        k.bus_spread, unknown * minimum(k.host_fast, where(through_host, 1.2 * k.staged_efficiency, 1) / share)
+    )
     return _speed(factor * share * wire, slower, faster, 0.9 * wire, doubt)
 
 
@@ -80,7 +87,8 @@ def _network_speed(fabric: Fabric, share: Array, k: Constants, factors: Factors,
     wire = fabric.network_bytes_per_s
     tcp = k.tcp_efficiency * (1 + wire / GB / k.tcp_knee_gb_s) ** -0.5
     efficiency = where(fabric.rdma, maximum(tcp, k.rdma_efficiency), tcp)
-    spread = where(fabric.rdma, k.fabric_spread, k.tcp_spread)
+    on_cpu = wire / (wire + k.tcp_knee_gb_s * GB)  # a slow network's rate is its wire's, and so is well known
+    spread = where(fabric.rdma, k.fabric_spread, k.bus_spread * k.tcp_spread**on_cpu)
     return _speed(factors.network_speed * efficiency * wire * share, spread, spread, wire * share, doubts.network_speed)
 
 
@@ -97,8 +105,9 @@ def link_of(
     if anywhere(fabric.bus_bytes_per_s):
         measured = _measured_speed(fabric, nodes, share, in_node, network, k, factors, doubts)
         speed = _either(fabric.bus_bytes_per_s > 0, measured, speed)
-    hop_us = where(fabric.nvlink_gpus >= minimum(span, fabric.gpus_per_node), k.nvlink_hop_us, k.pcie_hop_us)
-    network_hop_us = where(fabric.rdma, k.rdma_hop_us, k.tcp_hop_us)
+    on_nvlink = fabric.nvlink_gpus >= minimum(span, fabric.gpus_per_node)  # the better link never has the longer hop
+    hop_us = where(on_nvlink, k.nvlink_hop_us, maximum(k.nvlink_hop_us, k.pcie_hop_us))
+    network_hop_us = where(fabric.rdma, k.rdma_hop_us, maximum(k.rdma_hop_us, k.tcp_hop_us))
     return Link(ranks, nodes, speed, 1e-6 * k.collective_us, 1e-6 * hop_us, 1e-6 * network_hop_us)
 
 
@@ -115,7 +124,7 @@ def _measured_speed(
     """A measured bus bandwidth replaces the modelled rate, for the part of the cluster that it was measured on."""
     bus = fabric.bus_bytes_per_s * factors.bus_speed + (fabric.bus_bytes_per_s == 0)
     beyond = (fabric.gpus_per_node > fabric.bus_gpus_per_node) | (fabric.nodes > fabric.bus_nodes)
-    slower = where(beyond, k.described_host_spread * k.bus_spread, k.bus_spread)
+    slower = where(beyond, k.described_host_slow * k.bus_spread, k.bus_spread)
     measured = _speed(bus, slower, k.bus_spread, bus * k.bus_spread, doubts.bus_speed)
     if not anywhere(fabric.nodes > 1):
         return measured

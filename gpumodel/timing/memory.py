@@ -9,6 +9,8 @@ from gpumodel.timing.case import Case
 from gpumodel.timing.constants import Constants
 from gpumodel.timing.work import recomputed
 
+ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
+
 
 class Holdings(NamedTuple):
     """Bytes held at one moment."""
@@ -25,7 +27,8 @@ class Memory(NamedTuple):
     moments: dict[str, Holdings]
     allocated_bytes: Array
     reserved_bytes: Array
-    device_bytes: Array
+    device_bytes: Array  # what nvidia-smi would show
+    needed_bytes: Array  # the smallest card that would do
 
 
 class Saved(NamedTuple):
@@ -39,18 +42,17 @@ class Saved(NamedTuple):
 
 def saved_of(case: Case, k: Constants) -> Saved:
     shape, job = case.shape, case.job
-    layer = dropped = ends = 0.0
+    layer = dropped = ends = loss = 0.0
     for op in case.ops:
         saved = op.count * op.saved_bytes
         if op.in_layers:
             layer, dropped = layer + saved, dropped + saved * recomputed(op, case, 1 - k.selective_saved)
         else:
-            ends = ends + saved
+            ends, loss = ends + saved, loss + op.count * op.scratch_bytes
     tokens = job.micro_batch * job.seq_len / job.tp
     checkpoint = tokens * shape.hidden * where(job.autocast, 4, job.value_bytes)  # the layer's input
     if shape.kind != "transformer":
         checkpoint = layer / 4
-    loss = (shape.head_width > 0) * tokens * shape.vocab * maximum(0, job.loss_bytes - 4)
     return Saved(layer - dropped + job.full_recompute * checkpoint, dropped, ends, loss)
 
 
@@ -87,7 +89,8 @@ def memory_of(case: Case, k: Constants) -> Memory:
     at_once = where(sharding.reshard, minimum(1, 2 / case.stage_layers), 1)  # the layer in use and the next
     gathered = gathers * (root + layers * at_once)
     whole_grads = gathers * (job.lora_rank == 0) * (root + layers / case.stage_layers)  # before they are scattered
-    buckets = sharding.copies_grads * (sharding.replicas > 1) * grads
+    buckets = sharding.copies_grads * grads + sharding.bucket_bytes
+    buckets = (sharding.replicas > 1) * buckets
 
     saved = saved_of(case, k)
     activations = in_flight * case.stage_layers * saved.layer
@@ -102,12 +105,18 @@ def memory_of(case: Case, k: Constants) -> Memory:
     last_stage = case.stage_layers * saved.layer + saved.ends
     moments = {
         "loss": moment(early_grads, gathered + casts, last_stage, saved.loss),
-        "start of backward": moment(early_grads, gathered + casts, activations, saved.recomputed + one_layer / 2),
-        "end of backward": moment(grads, gathered + whole_grads, saved.layer, saved.recomputed + one_layer / 2),
+        "start of backward": moment(early_grads, gathered + casts, activations, saved.recomputed + one_layer / 4),
+        "end of backward": moment(grads, gathered + whole_grads, saved.layer, saved.recomputed + one_layer / 4),
         "optimizer step": moment(grads, 0.0, 0.0, scratch),
     }
     allocated = 0.0
     for holdings in moments.values():
         allocated = maximum(allocated, sum(holdings))
-    reserved = allocated * (1 + k.allocator_slack * (1 - job.native))
-    return Memory(moments, allocated, reserved, reserved + k.context_gib * GIB)
+    needed = allocated * (1 + k.allocator_slack * (1 - job.native)) + k.context_gib * GIB
+    # While the card has room, PyTorch also keeps freed blocks; it gives them back before it runs out
+    room = maximum(0.0, case.card.capacity_bytes - needed)
+    churned = (
+        gathered + whole_grads + saved.loss + saved.recomputed + one_layer
+    )  # freed in sizes that nothing else fits
+    device = needed + minimum(churned * k.allocator_cache * (1 - job.native), ROOM_TAKEN * room)
+    return Memory(moments, allocated, device - k.context_gib * GIB, device, needed)

@@ -41,18 +41,19 @@ def matmul_flops_per_s(card: Card, rate: Rate, k: Constants, power: Array = 1.0)
 
 
 def roof(card: Card, job: Job, k: Constants, factors: Factors = Factors()) -> Roof:
-    speed = k.training_efficiency * factors.kernel_speed
-    matmul = speed * matmul_flops_per_s(card, card.matmul, k, k.sustained_power)
-    untuned = card.untuned_attention * card.matmul.tensor_cores * (1 - job.native)
+    untuned = card.hopper_class * card.matmul.tensor_cores * (1 - job.native)
+    speed = factors.kernel_speed * where(untuned, k.hopper_efficiency, k.training_efficiency)
+    power = where(card.hbm, 1, k.sustained_power)
+    matmul = speed * matmul_flops_per_s(card, card.matmul, k, power)
     rates = {
-        "linear": speed * matmul_flops_per_s(card, card.linear, k, k.sustained_power),
+        "linear": speed * matmul_flops_per_s(card, card.linear, k, power),
         "matmul": matmul,
         "convolution": matmul * where(card.matmul.tensor_cores, k.convolution_efficiency, 1),
         "attention": matmul * k.attention_efficiency * where(untuned, k.untuned_attention, 1),
         "vector": speed * k.fp32_efficiency * card.vector_flops_per_s * capped_clock(card.power_share),
     }
     memory = card.bytes_per_s * where(card.hbm, k.hbm_efficiency, k.gddr_efficiency) * factors.memory_speed
-    return Roof(rates, memory, where(job.fused, k.fused_traffic, k.eager_traffic))
+    return Roof(rates, memory, where(job.native, 1, where(job.fused, k.fused_traffic, k.eager_traffic)))
 
 
 class Cost(NamedTuple):

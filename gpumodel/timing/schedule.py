@@ -38,22 +38,29 @@ def schedule_of(case: Case, work: Work, traffic: Traffic, gpu: Array = 1.0, link
         """The host queues kernels ahead of the GPU, so its time is a floor and not an addend."""
         return maximum(gpu * kernels_s + (link * waits_s if anywhere(waits_s) else 0), gpu * launches_s)
 
+    def computing_s(whole_s: Array, waits_s: Array) -> Array:
+        """Nothing hides behind the part of a pass that itself waits for a link."""
+        return whole_s - link * waits_s if anywhere(waits_s) else whole_s
+
     def wait_s(transfer_s: Array, beside_s: Array) -> Array:
         return exposed_s(link * transfer_s, beside_s, traffic.overlap, traffic.hideable)
 
     forward_s = pass_s(work.forward_s, traffic.forward.seconds, work.launch_forward_s)
     backward_s = pass_s(work.backward_s, traffic.backward.seconds, work.launch_backward_s)
     passes_s = forward_s + backward_s
-    gather_wait_s = wait_s(traffic.gather.seconds, forward_s)
-    last_wait_s = backward_wait_s = wait_s(traffic.regather.seconds + traffic.reduce.seconds, backward_s)
+    gather_wait_s = wait_s(traffic.gather.seconds, computing_s(forward_s, traffic.forward.seconds))
+    beside_s = computing_s(backward_s, traffic.backward.seconds)
+    last_wait_s = backward_wait_s = wait_s(traffic.regather.seconds + traffic.reduce.seconds, beside_s)
     if anywhere(traffic.reductions < count):  # only the last backward pass has gradients to send, and to hide them
-        backward_wait_s = where(traffic.reductions < count, wait_s(traffic.regather.seconds, backward_s), last_wait_s)
+        backward_wait_s = where(traffic.reductions < count, wait_s(traffic.regather.seconds, beside_s), last_wait_s)
 
-    micro_batch_s = passes_s + exposed_s(work.copies_s, passes_s, COPY_OVERLAP)
     after_s = gpu * (work.optimizer_s + work.offload_s)
-    busy_s = (count * micro_batch_s + after_s) + count * gather_wait_s + last_wait_s + link * traffic.update.seconds
+    busy_s = (count * passes_s + after_s) + count * gather_wait_s + last_wait_s + link * traffic.update.seconds
     if anywhere(count > 1):
         busy_s = busy_s + (count - 1) * backward_wait_s
+    if anywhere(work.copies_s):  # copies share the lanes, so they hide only where no transfer already does
+        unhidden_s = busy_s - after_s - link * traffic.total(count).seconds
+        busy_s = busy_s + exposed_s(count * work.copies_s, unhidden_s, COPY_OVERLAP)
     bubble_s = _idle_passes(case, work) * passes_s if anywhere(job.pp > 1) else 0.0
     loader_s = count * job.micro_batch / job.loader_samples_per_s
     step_s = maximum(busy_s + bubble_s, loader_s)

@@ -80,9 +80,10 @@ class Step:
         arithmetic = (count * work.compute_s + work.optimizer_compute_s) / self.gpu_s
         on_gpu = (1 - on_host) * (arithmetic * doubts.kernel_speed + (1 - arithmetic) * doubts.memory_speed)
         host = k.launch_spread ** (on_host * doubts.host_overhead)
+        waiting = k.parallel_slow ** ((self.traffic.link.ranks > 1) * doubts.kernel_speed)
         rated_s = count * work.flops / (ABOVE_RATED * self.case.card.linear.flops_per_s)
         fast = maximum(1 / (host * k.gpu_fast**on_gpu), minimum(1, rated_s / self.gpu_s))
-        return Scales(host * k.gpu_slow**on_gpu, fast, speed.middle / speed.low, speed.middle / speed.high)
+        return Scales(host * k.gpu_slow**on_gpu * waiting, fast, speed.middle / speed.low, speed.middle / speed.high)
 
     def shifts(self) -> Scales:
         """The log of the step's time at each of the four scales, over its estimate."""

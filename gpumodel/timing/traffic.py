@@ -48,10 +48,7 @@ def traffic_of(case: Case, k: Constants) -> Traffic:
             shard = case.trained_params * sharding.wire_grad_bytes / job.tp / job.pp / case.shards
             across = all_reduce(shard, link(copies, job.tp * case.shards), case.shape.layers / job.pp)
             traffic.reduce = traffic.reduce.plus(across)
-        hidden = where(
-            fabric.nvlink_gpus >= fabric.gpus_per_node, maximum(k.fabric_overlap, k.staged_overlap), k.staged_overlap
-        )
-        traffic.overlap = sharding.overlap * minimum(1, hidden * case.factors.overlap)
+        traffic.overlap = sharding.overlap * minimum(1, k.hidden_share * case.factors.overlap)
     activations = job.micro_batch * job.seq_len * case.shape.hidden * job.value_bytes
     if anywhere(job.tp > 1):  # one all-reduce after each attention and each MLP, in every pass
         calls = case.shape.layers / job.pp * (case.shape.attentions + 1)

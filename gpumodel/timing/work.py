@@ -80,14 +80,20 @@ def work_of(case: Case, k: Constants) -> Work:
 
 
 def _weight_ops(case: Case) -> list[Op]:
-    """Traffic over the weights in every micro-batch: autocast's casts, and adding up gradients."""
+    """Traffic over the weights in every micro-batch: autocast's casts, FSDP's copies, and adding up gradients."""
     job, trained = case.job, case.trained_params / case.job.tp
     casts = job.autocast * 6 * trained
+    gathered = (
+        case.sharding.shards_weights * (case.shards > 1) * (1 - job.native)
+    )  # copied out of the collective's buffer
+    copies = gathered * 2 * sum(case.weight_bytes(job.value_bytes)) / job.tp
     sums = (1 - 1 / job.grad_accum) * 3 * job.grad_bytes * trained / where(case.sharding.shards_grads, case.shards, 1)
-    if not anywhere(casts + sums > 0):
+    forward = casts + copies
+    backward = casts + copies * case.sharding.reshard + gathered * 2 * job.value_bytes * trained + sums
+    if not anywhere(backward > 0):
         return []
     cast_launches = job.autocast * case.shape.layers * (4 + (2 + case.shape.gated) * case.shape.experts)
-    op = Op("weight casts and gradient sums", "vector", bytes=casts, backward_bytes=casts + sums, in_layers=False)
+    op = Op("weight casts, copies and sums", "vector", bytes=forward, backward_bytes=backward, in_layers=False)
     return [amended(op, launches=cast_launches, backward_ratio=1)]
 
 

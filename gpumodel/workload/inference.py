@@ -33,16 +33,17 @@ class Engine(NamedTuple):
 
     eager: bool = False  # unfused kernels, each launched from Python
     fp32_graph: bool = False  # one kernel an operation, on fp32 activations, with attention scores in memory
+    fp16_sums: bool = False  # matmuls accumulate in 16 bits, which GeForce cards do twice as fast
     chunk_tokens: float = float("inf")  # a prompt goes through in chunks, which keeps several cards busy
     fp8_cache: bool = False  # FP8 weights come with an FP8 cache
 
 
 ENGINES = {
-    "llama.cpp": Engine(fp32_graph=True, chunk_tokens=512),
+    "llama.cpp": Engine(fp32_graph=True, fp16_sums=True, chunk_tokens=512),
     "hf-transformers": Engine(eager=True),
     "tensorrt-llm": Engine(fp8_cache=True),
     "vllm": Engine(),
-    "exllamav2": Engine(),
+    "exllamav2": Engine(fp16_sums=True),
     "gpt-fast": Engine(),
     "autoawq": Engine(),
 }

@@ -62,6 +62,7 @@ class Sharding:
     syncs_each_micro_batch: Array
     wire_grad_bytes: Array
     copies_grads: Array  # DDP's buckets are a second copy
+    bucket_bytes: Array  # DeepSpeed's have a fixed size
     overlap: Array
 
 
@@ -79,7 +80,7 @@ def _loss_bytes(run: Training) -> float:
     return 10 if run.framework == "megatron" else 6 if run.kernels == "compiled" else 0
 
 
-def job_of(run: Training, precision: str, seq_len: Array, replicas: Array) -> Job:
+def job_of(run: Training, precision: str, seq_len: Array, replicas: Array, family: str | None = None) -> Job:
     value_bytes = 4 if precision in ("fp32", "tf32") else 2
     mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
     master = mixed & _keeps_master_copy(run, replicas)
@@ -88,6 +89,8 @@ def job_of(run: Training, precision: str, seq_len: Array, replicas: Array) -> Jo
     native = run.framework == "custom-cuda"
     weight_bytes = where(master, 2, 4 if mixed else value_bytes)
     state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
+    # NVIDIA's reference BERT, which the published fp16 runs use, keeps its activations in 16 bits
+    half_activations = family == "bert" and precision == "fp16-mixed" and run.framework != "hf-trainer"
     steps = run.optimizer != "none"
     return Job(
         micro_batch=run.micro_batch,
@@ -98,7 +101,7 @@ def job_of(run: Training, precision: str, seq_len: Array, replicas: Array) -> Jo
         sequential=run.pipeline == "sequential",
         value_bytes=value_bytes,
         linear_bytes=value_bytes,
-        autocast=where(master | fsdp, False, mixed and full),
+        autocast=where(master | fsdp, False, mixed and full and not half_activations),
         fp8=precision == "fp8",
         flash=run.attention == "flash",
         fused=run.kernels != "eager",
@@ -135,10 +138,11 @@ def sharding_of(run: Training, job: Job, replicas: Array) -> Sharding:
         shards_weights=stage == 3,
         reshard=run.reshard,
         regathers_root=run.framework == "deepspeed",
-        # DeepSpeed's stages 1 and 2 all-reduce, and each rank keeps its part
-        scatters=stage == 3 or (stage > 0 and run.framework in ("megatron", "custom-cuda")),
+        # Stages 1 and 2 all-reduce in DeepSpeed and nanotron, and each rank keeps its part
+        scatters=stage == 3 or (stage > 0 and job.native),
         syncs_each_micro_batch=stage >= 2 if run.sync is None else run.sync == "micro_batch",
         wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
         copies_grads=stage == 0 and run.framework in ("pytorch", "hf-trainer", "other"),
+        bucket_bytes=(run.framework == "deepspeed") * 5e8 * job.value_bytes,
         overlap=overlaps if run.overlap is None else run.overlap,
     )

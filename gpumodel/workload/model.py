@@ -62,8 +62,9 @@ class Model(metaclass=Settings):
     extra_params: Array = setting(
         0, int, "Parameters that the shape leaves out, or counts in excess", least=-1e12, most=1e12
     )
-    dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5")
+    dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for gpt2, bert and t5")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
+    fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: see docs/model.md")
     operators: tuple[Operator, ...] = ()
 
     def __post_init__(self) -> None:
@@ -77,6 +78,8 @@ class Model(metaclass=Settings):
         if (self.family == "custom") != any(op.flops + op.bytes > 0 for op in self.operators):
             raise InputError("operators: the custom family, and it alone, takes operators with some flops or bytes.")
         if self.family in ("custom", "resnet"):
+            if self.layers is not None or self.hidden is not None:
+                raise InputError(f"layers, hidden: a {self.family} model's shape is fixed. Leave them out.")
             return
         by_count = self.params is not None and self.layers is None and self.hidden is None and self.family != "mlp"
         if not by_count and (self.layers is None or self.hidden is None):

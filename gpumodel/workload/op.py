@@ -27,6 +27,7 @@ class Op:
     sides: tuple[Array, ...] = ()  # a matmul's three sides: short ones waste part of each tile
     backward_ratio: Array = 2  # kernels in the backward pass for each one in the forward pass
     count: Array = 1  # runs in each layer, or in the whole model if not `in_layers`
+    scratch_bytes: Array = 0.0  # held beyond that while the backward pass runs
     in_layers: bool = True
     makes_scores: bool = False  # what selective checkpointing recomputes first
 

@@ -35,8 +35,8 @@ def _resnet_ops(shape: Shape, job: Job) -> list[Op]:
         convolutions.sides = (stage.channels, 4 * stage.channels)
         # batch norm reads twice and writes; then ReLU and, once a block, the shortcut
         forward, backward = where(job.fused, 4, 6.5), where(job.fused, 6, 9)
-        norms = elementwise(f"{stage.name} norms", images * stage.outputs, size * forward, size * backward, 0)
-        norms.saved_bytes = 2 * size * images * stage.outputs
+        values = size * images * stage.outputs
+        norms = Op(f"{stage.name} norms", "vector", 0, forward * values, 0, backward * values, saved_bytes=2 * values)
         ops += [
             amended(convolutions, launches=stage.convolutions, count=1 / shape.layers),
             amended(norms, launches=2.5 * stage.convolutions, count=1 / shape.layers),

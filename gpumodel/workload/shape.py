@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpumodel.arrays import Array, ceil, maximum, minimum, where
+from gpumodel.arrays import Array, anywhere, ceil, maximum, minimum, where
+from gpumodel.errors import InputError, shown
 from gpumodel.workload import resnet
 from gpumodel.workload.model import Model, Operator, typical_hidden
 
@@ -28,8 +29,10 @@ class Shape:
     causal: Array = 0  # the share of them that is masked
     rms_norm: Array = False
     rotary: Array = False
+    biased: Array = False
     dropout: Array = False
     unfused_gelu: Array = False
+    fp32_loss: Array = True
     vocab: Array = 1
     head_width: Array = 0  # what the head projects from, at every token; 0 if it does not run
     end_weights: Array = 0  # of other matmuls outside the layers, at every token
@@ -67,7 +70,7 @@ def _given(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def shape_of(model: Model, framework: str = "pytorch") -> Shape:
+def shape_of(model: Model, framework: str = "pytorch", mixed: bool = False) -> Shape:
     if model.family == "custom":
         params = _given(model.params, 0)
         return Shape("custom", operators=model.operators, params=params, layer_params=params)
@@ -76,7 +79,9 @@ def shape_of(model: Model, framework: str = "pytorch") -> Shape:
     elif model.family == "mlp":
         shape = _mlp(model)
     else:
-        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework)
+        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework, mixed)
+    if anywhere(model.extra_params < -shape.layer_params):
+        raise InputError(f"extra_params: {shown(model.extra_params)} takes away more than the layers hold. Use less.")
     if model.params is not None:  # position tables and tied heads explain the difference, so the layers keep theirs
         shape.params = model.params
         shape.layer_params = minimum(shape.layer_params, model.params)
@@ -91,7 +96,7 @@ def with_assumed_shape(model: Model) -> Model:
 
     def count(layers: Array, ffn: Array) -> Array:
         trial = dataclasses.replace(model, hidden=hidden, vocab=vocab, layers=layers, ffn=ffn)
-        return _transformer(trial, "pytorch").params
+        return _transformer(trial).params
 
     per_layer = count(2, model.ffn) - count(1, model.ffn)
     layers = maximum(1, 1 + (model.params - count(1, model.ffn) + per_layer / 2) // per_layer)
@@ -114,7 +119,7 @@ def _mlp(model: Model) -> Shape:
     return Shape("mlp", model.layers, hidden, width=inputs, vocab=outputs, layer_params=body, params=params)
 
 
-def _transformer(model: Model, framework: str) -> Shape:
+def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) -> Shape:
     family, hidden = str(model.family), model.hidden
     modern = family in ("llama", "moe")
     gated = _given(model.gated_mlp, modern)
@@ -137,8 +142,9 @@ def _transformer(model: Model, framework: str) -> Shape:
         causal=decoder / (layers + decoder) if family in ("t5", "bert", "vit") else 1,
         rms_norm=modern or family == "t5",
         rotary=modern,
-        dropout=_given(model.dropout, family in ("bert", "t5")),
+        dropout=_given(model.dropout, family in ("gpt2", "bert", "t5")),
         unfused_gelu=_given(model.unfused_gelu, family == "gpt2" and framework == "hf-trainer"),
+        fp32_loss=_given(model.fp32_loss, not (family == "gpt2" and framework == "pytorch" and mixed)),
         vocab=_given(model.vocab, _VOCAB[family]),
     )
     _count_layers(shape, _given(model.bias, "none" if shape.rms_norm else "all"))
@@ -147,6 +153,7 @@ def _transformer(model: Model, framework: str) -> Shape:
 
 
 def _count_layers(shape: Shape, bias: str) -> None:
+    shape.biased = bias == "all"
     norms = (shape.attentions + 1) * (2 - shape.rms_norm) * shape.hidden  # LayerNorm has a bias, RMSNorm has none
     router = (shape.experts > 1) * shape.experts * shape.hidden
     biases = (bias != "none") * shape.attentions * (shape.width + 2 * shape.kv_width)

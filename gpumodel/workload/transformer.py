@@ -20,7 +20,7 @@ def transformer_ops(shape: Shape, job: Job) -> list[Op]:
 
 
 def _norm(shape: Shape, job: Job, tokens: Array, readers: Array) -> Op:
-    """A norm whose output `readers` matmuls read. Under autocast each keeps its own 16-bit copy."""
+    """A norm whose output `readers` matmuls read. Each keeps it whole under tp, and its own copy under autocast."""
     size, stream = job.value_bytes, where(job.autocast, 4, job.value_bytes)
     in_steps = where(job.fused, False, shape.rms_norm)  # an eager RMSNorm is eight kernels, in fp32
     copies = where(job.autocast * in_steps, readers, 1)
@@ -28,7 +28,9 @@ def _norm(shape: Shape, job: Job, tokens: Array, readers: Array) -> Op:
     elements = tokens * shape.hidden / job.tp
     forward, backward = where(in_steps, 36, 2 * stream), where(in_steps, 80, 5 * stream)
     op = elementwise("norms", elements, forward + casts, backward + casts, where(in_steps, 8, 1))
-    op.saved_bytes = elements * (4 * in_steps + stream + copies * size) + tokens / job.tp * where(shape.rms_norm, 4, 8)
+    op.saved_bytes = elements * (4 * in_steps + stream + copies * size * job.tp) + tokens / job.tp * where(
+        shape.rms_norm, 4, 8
+    )
     return op
 
 
@@ -51,7 +53,12 @@ def _projections(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     out = linear("output projection", tokens, width, shape.hidden, job)
     passes = where(job.fused, 2, 10)
     rotary = elementwise("rotary positions", tokens * (width + kv_width), passes * size, 1.5 * passes * size, passes)
+    # Heads are copied into place and back, and a bias's gradient is a sum over its layer's output
+    reshaped = where(job.fused, 0, 4) * shape.attentions * (width + kv_width) * (1 - shape.rotary / 2)
+    outputs = shape.biased * (shape.attentions * (width + 2 * kv_width) + (2 * shape.hidden + shape.ffn) / job.tp)
+    reshapes = elementwise("reshapes and biases", size * tokens, reshaped, reshaped + outputs, 4)
     return [
+        amended(reshapes, count=reshaped + outputs > 0),
         amended(qkv, count=shape.attentions, launches=where(job.fused, 1, 3)),
         amended(out, count=shape.attentions, saved_bytes=size * tokens * width),
         amended(rotary, count=shape.rotary),
@@ -75,7 +82,7 @@ def _attention(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     upcast = where(job.fused, False, (size == 2) * maximum(shape.rms_norm, job.autocast))  # softmax in fp32
     extra = where(job.fused, 0, 4 * size + 12 * upcast) + shape.dropout * (2 * size + 1)  # scale, mask, dropout
     softmax = elementwise("softmax", scores, 2 * size + extra, 3 * size + extra, where(job.fused, 2, 5))
-    softmax.saved_bytes = scores * (size + 4 * upcast + shape.dropout * (size + 1))
+    softmax.saved_bytes = scores * (where(upcast, 4, size) + maximum(upcast, shape.dropout) * size + shape.dropout)
 
     eager = shape.attentions * (1 - job.flash)
     return [
@@ -103,13 +110,15 @@ def _mlp(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     sparse = shape.experts > 1
     router = linear("router", tokens, shape.hidden, shape.experts, job, "matmul")
     elements = rows * shape.hidden / job.tp
-    dispatch = elementwise("expert dispatch", elements, 7 * size, 12 * size, 7)  # gather, weigh and scatter tokens
+    dispatch = elementwise(
+        "expert dispatch", elements, 7 * size, 12 * size, where(job.fused, 2, 7)
+    )  # gather, weigh and scatter tokens
     return [
         amended(up, count=experts, launches=where(job.fused, 1, 1 + gated)),
         amended(activation, count=experts, saved_bytes=kept * size * rows * ffn),
         amended(down, count=experts),
         amended(router, count=sparse, launches=8),
-        amended(dispatch, count=sparse * experts, saved_bytes=2 * size * elements),
+        amended(dispatch, count=sparse * experts, saved_bytes=where(job.fused, 0, 2) * size * elements),
     ]
 
 
@@ -124,7 +133,7 @@ def _extras(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     flops, passes = 2 * edges * job.lora_rank, where(job.compiled, 1.5, 4)
     adapters = Op("LoRA adapters", "matmul", flops, passes * size * edges, 2 * flops, 1.5 * passes * size * edges)
     unpack = elementwise("4-bit unpacking", weights, NF4_BYTES + size, NF4_BYTES + size, 3 * maps)
-    casts = elementwise("FP8 casts", edges / 2 + weights / 2, 4, 6, 2 * maps)
+    casts = elementwise("FP8 casts", (edges + weights) / 2 / (1 + job.native), 4, 6, 2 * maps)
     return [
         amended(adapters, count=job.lora_rank > 0, launches=4 * maps, saved_bytes=size * tokens * job.lora_rank * maps),
         amended(unpack, count=job.quantized),
@@ -140,12 +149,15 @@ def _ends(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     )
     head = linear("head", tokens, maximum(1, shape.head_width), shape.vocab / job.tp, job, "matmul")
     logits = tokens * shape.vocab / job.tp
-    traffic = 6 + 2 * job.loss_bytes  # each tensor of the peak is written and read
+    in_fp32 = maximum(size == 4, maximum(job.autocast, shape.fp32_loss))
+    peak = where(in_fp32, job.loss_bytes, minimum(job.loss_bytes, 6))
+    kept = minimum(peak, where(in_fp32, 4, 2))
+    traffic = 6 + 2 * peak  # each tensor of the peak is written and read
     loss = elementwise("loss", logits, 0.4 * traffic, 0.6 * traffic, 5)
     return [
         amended(embedding, in_layers=False),
         amended(_norm(shape, job, tokens, 1), name="last norm", in_layers=False),
         amended(dense, count=shape.end_weights > 0, in_layers=False),
         amended(head, count=has_head, in_layers=False),
-        amended(loss, count=has_head, in_layers=False, saved_bytes=logits * minimum(4, job.loss_bytes)),
+        amended(loss, count=has_head, in_layers=False, saved_bytes=logits * kept, scratch_bytes=logits * (peak - kept)),
     ]

@@ -1,0 +1,72 @@
+"""The first layer: what cards reach on single kernels, from kernels.csv."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from gpumodel.analysis.fit.solver import names_of, robust, solve, source_weights
+from gpumodel.analysis.measurements import Row, column, measured_rows
+from gpumodel.arrays import GB, Array, stack
+from gpumodel.hardware.card import Card, card
+from gpumodel.hardware.gpu import GPU
+from gpumodel.timing.constants import Constants
+from gpumodel.timing.roofline import cost, roof
+from gpumodel.workload.job import Job
+from gpumodel.workload.op import Op
+
+# Rows that time something else than a training kernel on the GPU: the host too, another algorithm or an unstated cap
+_OTHER_SUBJECTS = ("launch cost included", "eager;", "power-capped", "application", "launch-bound")
+_LARGE = 8192  # stands in for a side, or a count of sequences, that a row does not give
+
+
+def _tagged(rows: list[Row], tag: str) -> Array:
+    return np.array([tag in row["notes"] for row in rows])
+
+
+@functools.cache
+def _rows(kind: str) -> tuple[list[Row], Card]:
+    rows = [row for row in measured_rows("kernels") if row["kind"] == kind and row["dtype"] != "fp16-acc16"]
+    rows = [row for row in rows if not any(tag in row["notes"] for tag in _OTHER_SUBJECTS)]
+    return rows, stack([card(GPU.named(row["gpu"]), "fp32" if kind == "copy" else row["dtype"]) for row in rows])
+
+
+def _matmuls(k: Constants) -> Array:
+    rows, cards = _rows("gemm")
+    m, n, inner = (np.nan_to_num(column(rows, side), nan=_LARGE) for side in "mnk")
+    moved = cards.linear.bits / 8 * (m * n + n * inner + m * inner) * ~_tagged(rows, "l2-resident")
+    op = Op("", "linear", 2 * m * n * inner, moved, sides=(m, n, inner))
+    rate = op.flops / cost(op, roof(cards, Job(1, 1), k), k)[0].seconds
+    return rate * np.where(_tagged(rows, "best-of-search"), k.search_gain, 1) / (1e12 * column(rows, "measured_tflops"))
+
+
+def _attention(k: Constants) -> Array:
+    rows, cards = _rows("attention")
+    keys = column(rows, "seq_len") / np.array([2 if row["causal"] == "yes" else 1 for row in rows])
+    flops = 4 * _LARGE * column(rows, "seq_len") * keys * column(rows, "head_dim")
+    job = Job(1, 1, native=_tagged(rows, "FlashAttention-3"))
+    passes = cost(Op("", "attention", flops, 0, 2.5 * flops, sides=(keys,)), roof(cards, job, k), k)
+    forward, backward = (np.array([way in row["direction"] for row in rows]) for way in ("forward", "backward"))
+    rate = flops * (forward + 2.5 * backward) / (forward * passes[0].seconds + backward * passes[1].seconds)
+    return rate / (1e12 * column(rows, "measured_tflops"))
+
+
+def _copies(k: Constants) -> Array:
+    rows, cards = _rows("copy")
+    return roof(cards, Job(1, 1), k).bytes_per_s / (GB * column(rows, "measured_gb_s"))
+
+
+def kernel_ratios(k: Constants) -> Array:
+    """Predicted over measured rates. A benchmark is short, and has none of a training step's losses."""
+    k = k.replace(training_efficiency=1.0, hopper_efficiency=1.0, sustained_power=1.0)
+    return np.hstack([np.atleast_2d(ratios(k)) for ratios in (_matmuls, _attention, _copies)])
+
+
+def kernel_rows() -> list[Row]:
+    return [row for kind in ("gemm", "attention", "copy") for row in _rows(kind)[0]]
+
+
+def fit_kernels(k: Constants, without: str | None) -> Constants:
+    weights = np.hstack([source_weights(_rows(kind)[0], without) for kind in ("gemm", "attention", "copy")])
+    return solve(k, names_of("kernels"), lambda trial, _: robust(np.log(kernel_ratios(trial)), weights)).k

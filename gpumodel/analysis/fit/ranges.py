@@ -1,0 +1,64 @@
+"""The 80% ranges, from the errors on runs whose source was left out of the fit."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gpumodel.analysis.fit.solver import solve, source_weights
+from gpumodel.analysis.published import Folds, by_row, inference_runs, training_runs
+from gpumodel.arrays import Array
+from gpumodel.timing.constants import Constants
+from gpumodel.timing.step import Step
+
+_TRAINING = ("gpu_slow", "gpu_fast", "parallel_slow", "launch_spread", "bus_spread", "fabric_spread", "tcp_spread")
+_INFERENCE = ("prefill_spread", "decode_spread")
+
+
+def _pinball(low: Array, high: Array, weights: Array) -> Array:
+    """Residuals whose squares are least when a tenth of the runs lie beyond each end.
+
+    `low` and `high` are the ends over the measurement. The loss is rounded off near zero, for the solver.
+    """
+    beyond = np.log(np.hstack([low, 1 / high]))
+    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, 0.02) / 2 + 0.4 * beyond))
+
+
+def fit_ranges(k: Constants, folds: Folds, without: str | None) -> Constants:
+    return _fit_inference(_fit_training(k, folds, without), folds, without)
+
+
+def _fit_training(k: Constants, folds: Folds, without: str | None) -> Constants:
+    """The spreads of GPU time and of link time, carried through each run's schedule."""
+    runs = training_runs()
+    timed = ~np.isnan(runs.samples_per_s)
+    # The range is promised for runs, not for sources, so a large source weighs more here than in the other layers
+    weights = np.sqrt(source_weights([row for row, kept in zip(runs.rows, timed, strict=True) if kept], without))
+    left_out = by_row(runs.rows, folds)
+
+    def residuals(trial: Constants, _: Array) -> Array:
+        def ends(case: Array, rows: Array) -> dict[str, Array]:
+            step = Step(case, left_out(rows).replace(**{name: getattr(trial, name) for name in _TRAINING}))
+            rate = step.samples_per_gpu / step.schedule.step_s
+            return dict(zip(("low", "high"), (rate * end for end in step.range()), strict=True))
+
+        low, high = ((end / runs.samples_per_s)[:, timed] for end in runs.batch.map(ends).values())
+        return _pinball(low, high, weights)
+
+    return solve(k, _TRAINING, residuals).k
+
+
+def _fit_inference(k: Constants, folds: Folds, without: str | None) -> Constants:
+    runs = inference_runs()
+    found = runs.predicted(by_row(runs.rows, folds))
+    for phase, measured in runs.tokens_per_s.items():
+        timed = ~np.isnan(measured)
+        weights = source_weights([row for row, kept in zip(runs.rows, timed, strict=True) if kept], without)
+        ratios, name = (found[f"{phase}_tokens_per_s"] / measured)[timed], f"{phase}_spread"
+
+        def residuals(
+            trial: Constants, _: Array, ratios: Array = ratios, name: str = name, weights: Array = weights
+        ) -> Array:
+            return _pinball(ratios / getattr(trial, name), ratios * getattr(trial, name), weights)
+
+        k = solve(k, [name], residuals).k
+    return k

@@ -1,0 +1,108 @@
+"""Inference, against derivations and published rows."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpumodel as gm
+from gpumodel.cli import main
+from gpumodel.paths import DATA
+
+GIB = 2**30
+
+
+def llama(**settings):
+    return gm.infer("llama-3-8b", **{"gpu": "4090", **settings})
+
+
+def test_kv_cache_counts_kv_heads():
+    # 2 x 32 layers x 8 heads x 128 x 2 bytes x 4,096 tokens; then 80 layers and 8 requests
+    assert llama(prompt_tokens=4000, new_tokens=96).kv_cache_gib == 0.5
+    assert llama(prompt_tokens=4000, new_tokens=96, kv_bits=8).kv_cache_gib == 0.25
+    assert gm.infer("llama-2-70b", gpu="H200", batch=8, prompt_tokens=4096, new_tokens=0).kv_cache_gib == 10
+
+
+def test_weights_take_their_bits():
+    assert llama().weights_gib == pytest.approx(8_030_261_248 * 2 / GIB)
+    assert llama(weight_format="Q4_K_M", weight_bits=4.9).weights_gib == pytest.approx(8_030_261_248 * 4.9 / 8 / GIB)
+
+
+@pytest.mark.parametrize(
+    ("label", "bits"),
+    [("BF16", 16), ("fp8", 8), ("w8a8", 8), ("int8", 8), ("int4", 4.16), ("GPTQ-4-g128", 4.16), ("AWQ", 4.16), ("Q8_0", 8.5)],
+)
+def test_a_format_names_its_bits(label, bits):
+    assert llama(weight_format=label).weights_gib == llama(weight_format=label, weight_bits=bits).weights_gib
+
+
+@pytest.mark.parametrize("engine", [None, "llama.cpp", "vllm", "hf-transformers", "something new"])
+def test_decode_never_beats_reading_the_weights(engine):
+    assert llama(engine=engine).decode_tokens_per_s_high <= 1008e9 / (2 * 6_979_321_856)
+
+
+def test_prefill_never_beats_the_tensor_cores():
+    assert llama(prompt_tokens=4096).prefill_tokens_per_s < 165.2e12 / (2 * 6_979_321_856)
+
+
+def test_decode_turns_from_memory_to_compute_as_the_batch_grows():
+    served = llama(batch=np.array([1, 8, 1024]), prompt_tokens=16, new_tokens=16)
+    assert served.decode_bottleneck.tolist() == ["memory", "memory", "compute"]
+    assert served.decode_tokens_per_s[1] == pytest.approx(8 * served.decode_tokens_per_s[0], rel=0.05)
+    assert served.decode_tokens_per_s[1] == pytest.approx(llama(batch=8, prompt_tokens=16, new_tokens=16).decode_tokens_per_s)
+
+
+def test_a_split_by_layers_gives_room_and_a_split_by_tensors_gives_speed():
+    one, layers, tensors = (llama(gpu="H100 SXM", **split) for split in ({}, {"pp": 4}, {"tp": 4}))
+    assert layers.decode_tokens_per_s == pytest.approx(one.decode_tokens_per_s, rel=0.03)
+    assert one.decode_tokens_per_s * 1.3 < tensors.decode_tokens_per_s < one.decode_tokens_per_s * 4
+    assert layers.weights_gib == tensors.weights_gib == pytest.approx(one.weights_gib / 4)
+
+
+@pytest.mark.parametrize("unlisted", [{"engine": "my-engine"}, {"weight_format": "my-format", "weight_bits": 16}])
+def test_an_unlisted_name_gets_the_general_case_and_a_wider_range(unlisted):
+    general, served = llama(), llama(**unlisted)
+    assert served.decode_tokens_per_s == general.decode_tokens_per_s
+    assert served.decode_tokens_per_s_low < general.decode_tokens_per_s_low
+    assert "wider range" in repr(served)
+
+
+@pytest.mark.parametrize(
+    ("settings", "field"),
+    [
+        ({"gpu": "3090", "weight_format": "fp8"}, "weight_format"),
+        ({"batch": 0}, "batch"),
+        ({"weight_bits": float("nan")}, "weight_bits"),
+        ({"prompt_tokens": 0, "new_tokens": 0}, "new_tokens"),
+        ({"tp": 4, "gpus_per_node": 2}, "tp"),
+        ({"micro_batch": 4}, "micro_batch"),
+    ],
+)
+def test_refusals_name_the_field(settings, field):
+    with pytest.raises(gm.InputError, match=field):
+        llama(**settings)
+
+
+def test_an_encoder_is_refused():
+    with pytest.raises(gm.InputError, match="not a decoder"):
+        gm.infer("bert-base-uncased", gpu="4090")
+
+
+def test_every_published_row_is_answered_and_its_fit_is_right():
+    table = gm.infer_table(DATA / "measurements" / "inference.csv")
+    assert (table["error"] == "").all()
+    assert (table["fits"] == (table["measured_oom"] == "no")).all()
+
+
+def test_a_bad_row_spoils_no_other():
+    table = gm.infer_table(pd.DataFrame({"gpu": ["4090", "4091"]}), model="llama-3-8b")
+    assert table["decode_tokens_per_s"][0] == llama().decode_tokens_per_s
+    assert "4091" in table["error"][1]
+
+
+def test_a_phase_without_tokens_is_null_in_json(capsys):
+    assert main(["infer", "--model", "llama-3-8b", "--gpu", "4090", "--prompt-tokens", "0", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["prefill_tokens_per_s"] is None
+    assert printed["decode_tokens_per_s"] == llama(prompt_tokens=0).decode_tokens_per_s
