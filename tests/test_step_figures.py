@@ -32,7 +32,7 @@ def test_the_timeline_fills_the_step_and_carries_all_traffic(changes):
     answer, spans = gm.estimate(**JOB | changes), spans_of(Step(Scenario.of(**JOB | changes).case()))
     assert sum(span.seconds for span in spans if span.lane == "GPU") == pytest.approx(answer.step_time_s)
     assert sum(span.seconds for span in spans if span.lane != "GPU") == pytest.approx(answer.comm_s)
-    if "pp" not in changes:  # where waits also lengthen the bubble
+    if not changes.keys() & {"pp", "offload"}:  # there, transfers also lengthen the bubble or the copies
         assert sum(span.seconds for span in spans if span.color == WAIT) == pytest.approx(answer.exposed_comm_s)
     for lane in {span.lane for span in spans}:
         edges = [edge for s in spans if s.lane == lane for edge in (s.start_s, s.start_s + s.seconds)]

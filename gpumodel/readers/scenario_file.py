@@ -100,8 +100,8 @@ def _settings(fields: Any) -> dict[str, Any]:
     refuse_unknown(settings, ["model", "gpu", *DEFAULTS])
     if isinstance(settings.get("gpu"), dict):
         settings["gpu"] = GPU(**_fields("gpu", settings["gpu"]))
-    cluster = Cluster(**{name: settings.get(name) for name in settings_of(Cluster)})
-    training = Training(**{name: settings.get(name) for name in settings_of(Training)})
+    cluster = Cluster(**{name: settings[name] for name in settings_of(Cluster) if name in settings})
+    training = Training(**{name: settings[name] for name in settings_of(Training) if name in settings})
     model = model_setting(_model(settings.get("model")))
     return {"model": model, **stated(cluster), "gpu": gpu_setting(cluster.gpu), **stated(training)}
 

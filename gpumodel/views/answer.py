@@ -122,11 +122,11 @@ def _tile(label: str, value: str, unit: str, detail: str) -> str:
 
 def _crossover_tile(scenario: Scenario, found: Crossover) -> str:
     if found.value is None:
-        return _tile("Crossover", "None", "", escape(found.reason or ""))
+        return _tile("Crossover batch", "None", "", escape(found.reason or ""))
     unit = unit_of(scenario)
     each = 1 if unit == "tokens" else scenario.seq_len
     low, high = ("no bound" if end is None else number(end / each) for end in (found.low, found.high))
-    detail = f"80% range {low} to {high}; that batch {'fits' if found.fits else 'is too big'}"
+    detail = f"80% range {low} to {high}; {'that fits' if found.fits else 'too big to fit'}"
     return _tile("Links set the pace below", number(found.value / each), f"{unit}/GPU", detail)
 
 
@@ -138,12 +138,16 @@ def key_figures(answer: Estimate, found: Crossover | None = None) -> str:
     tiles = [_tile(label, middle, f"{unit_of(answer._scenario)}/s a GPU", f"80% range {low} to {high}{total}")]
     if found is not None:
         tiles.append(_crossover_tile(answer._scenario, found))
-    mfu = f"MFU {answer.mfu:.0%}"
+    mfu = f"MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
     if answer.comm_s:
-        sent = f"{number(answer.comm_bytes_per_gpu / GB)} GB sent a GPU a step; {mfu}"
+        sent = f"Sends {number(answer.comm_bytes_per_gpu / GB)} GB a GPU a step; {mfu}"
         tiles.append(_tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent))
     else:
-        tiles.append(_tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Nothing is sent"))
+        tiles.append(
+            _tile(
+                "Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOPs over the card's peak"
+            )
+        )
     return _columns(tiles, 140)
 
 

@@ -15,7 +15,7 @@ from gpumodel.timing.step import Step
 from gpumodel.views.answer import unit_of
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure
 
-_BUSES = np.geomspace(1e-3, 1e5, 49)  # GB/s, between which the boundary is interpolated
+_BUSES = np.geomspace(1e-3, 1e5, 161)  # GB/s, between which the boundary is interpolated
 _COLUMNS = 49
 _LINK = COLORS["communication"]
 
@@ -135,8 +135,9 @@ def bound_map(scenario: Scenario, step: Step) -> Figure:
     yaxis = _log_axis(min(1, speed.low / GB), max(100, speed.high / GB))
     x = np.logspace(xaxis["range"][0], xaxis["range"][1], _COLUMNS)
     found = boundary(scenario, x / each)
-    traces = [*_curves(x, found, unit), _hosts(x[1]), _you(step, batch, unit)] if several else [_hosts(x[1])]
-    notes = [_note("<b>communication-bound</b>" if several else "One GPU sends nothing", 0.05, 0.02)]
+    alone = {"name": "you", "mode": "lines", "x": [batch] * 2, "y": _BUSES[[0, -1]], "line": {"color": BLUE}}
+    traces = [*_curves(x, found, unit), _hosts(x[1]), _you(step, batch, unit)] if several else [alone]
+    notes = [_note("<b>communication-bound</b>" if several else "nothing is sent", 0.05, 0.02)]
     shapes = []
     if found.largest_micro_batch < np.inf:
         edges = {"x0": max(x[0], found.largest_micro_batch * each), "x1": x[-1], "yref": "paper", "y0": 0, "y1": 1}

@@ -36,6 +36,6 @@ QUESTIONS = {
         {**_SMALL, "gpus_per_node": 4, "host": "direct", "nodes": 2, "inter_gbps_per_node": 10}, {"nodes": 1}
     ),
     "How does a rented 8 x H100 node compare with 8 x RTX 4090?": Question(
-        {**_SERVER, "gpu": "H100 SXM"}, {"gpu": "RTX 4090"}
+        {**_SERVER, "gpu": "H100 SXM", "kernels": "fused", "micro_batch": 4}, {"gpu": "RTX 4090"}
     ),
 }

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import number
+from gpumodel.analysis.words import count, number
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.step import BOTTLENECKS, Step
 from gpumodel.views.answer import unit_of
@@ -18,6 +18,7 @@ from gpumodel.views.theme import BLUE, GREEN, PURPLE, VERMILION, Figure, faint, 
 
 CARDS = {"RTX 4090": BLUE, "RTX 6000 Ada": VERMILION, "H100 SXM": GREEN}
 MOST_GPUS = 64
+_RATES = [factor * 10.0**power for power in range(-3, 12) for factor in (1, 3)]  # the ticks
 
 
 def _machine_size(scenario: Scenario) -> int:
@@ -93,8 +94,8 @@ def scaling_figure(scenario: Scenario) -> Figure:
         log_x=True,
         log_y=True,
         xaxis={"tickvals": ticks, "automargin": False},
-        yaxis={"automargin": False},
+        yaxis={"tickvals": _RATES, "ticktext": [count(rate) for rate in _RATES], "automargin": False},
         legend={"font": {"size": 12}},
-        margin={"l": 70, "r": 24, "t": 34, "b": 96},
+        margin={"l": 86, "r": 24, "t": 34, "b": 96},
         height=340,
     )

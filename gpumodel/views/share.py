@@ -106,7 +106,7 @@ def _ratio(shown: Estimate, pinned: Estimate) -> str:
     if unit_of(shown._scenario) != unit_of(pinned._scenario):
         return "The two count their work in different units."
     (rate, low, high), (other, other_low, other_high) = _totals(shown), _totals(pinned)
-    sentence = f"<b>This is {number(rate / other)} times as fast as the pinned scenario</b>"
+    sentence = f"<b>As set, this is {number(rate / other)} times as fast as the pinned scenario</b>"
     if not (shown.fits and pinned.fits):
         return f"{sentence}, but only on paper: what does not fit cannot run."
     overlap = low <= other_high and other_low <= high

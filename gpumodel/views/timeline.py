@@ -36,19 +36,23 @@ class _Timeline:
         if seconds > 1e-9 * self.step.schedule.step_s:
             self.spans.append(Span(lane, label, start_s, seconds, color))
 
-    def one_pass(self, label: str, pass_s: float, kernels_s: float, activations_s: float) -> None:
+    def one_pass(self, label: str, pass_s: float, kernels_s: float) -> None:
         self.gpu(label, kernels_s, WORK)
-        self.link("tp, pp", "activations", self.now, activations_s)
-        self.gpu("waits", activations_s, WAIT)
-        self.gpu("launches", pass_s - kernels_s - activations_s, HOST)
+        self.gpu("launches", pass_s - kernels_s, HOST)
+
+    def blocked(self, lane: str, label: str, seconds: float) -> None:
+        """A transfer that nothing hides."""
+        self.link(lane, label, self.now, seconds)
+        self.gpu("waits", seconds, WAIT)
 
     def micro_batches(self, n: int, last: bool) -> None:
         work, traffic, schedule = self.step.work, self.step.traffic, self.step.schedule
         times = f" x {n}" if n > 1 else ""
         self.link("Links", f"gather weights{times}", self.now, n * traffic.gather.seconds)
         self.gpu("waits", n * schedule.gather_wait_s, WAIT)
-        self.one_pass(f"forward{times}", n * schedule.forward_s, n * work.forward_s, n * traffic.forward.seconds)
-        self.one_pass(f"backward{times}", n * schedule.backward_s, n * work.backward_s, n * traffic.backward.seconds)
+        self.one_pass(f"forward{times}", n * (schedule.forward_s - traffic.forward.seconds), n * work.forward_s)
+        self.blocked("tp, pp", "activations", n * (traffic.forward.seconds + traffic.backward.seconds))
+        self.one_pass(f"backward{times}", n * (schedule.backward_s - traffic.backward.seconds), n * work.backward_s)
         self.gpu("waits", n * (schedule.last_wait_s if last else schedule.backward_wait_s), WAIT)
         reduces = last or traffic.reductions >= self.step.case.job.grad_accum
         regather_s, reduce_s = n * traffic.regather.seconds, n * reduces * traffic.reduce.seconds
@@ -58,8 +62,7 @@ class _Timeline:
     def finish(self) -> None:
         work, update_s, schedule = self.step.work, self.step.traffic.update.seconds, self.step.schedule
         self.gpu("optimizer", work.optimizer_s, WORK)
-        self.link("Links", "new weights", self.now, update_s)
-        self.gpu("waits", update_s, WAIT)
+        self.blocked("Links", "new weights", update_s)
         self.gpu("offload", schedule.busy_s - self.now, HOST)
         self.gpu("bubble", schedule.bubble_s, COLORS["bubble"])
         self.gpu("data loader", schedule.step_s - self.now, HOST)
