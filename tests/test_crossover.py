@@ -88,7 +88,13 @@ def test_where_there_is_none_it_says_why(settings, reason):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"over": "speed"}, {"efficiency": 90}, {"efficiency": 0}, {"global_batch_tokens": -1}, {"micro_batch": [1, 2]}],
+    [
+        {"over": "speed"},
+        {"efficiency": 90},
+        {"efficiency": [0.5, 0.9]},
+        {"global_batch_tokens": -1},
+        {"micro_batch": [1, 2]},
+    ],
     ids=str,
 )
 def test_refusals(settings):

@@ -47,6 +47,11 @@ def test_settings_fill_empty_cells_only(predict):
     assert table.step_time_s.tolist() == [seconds(micro_batch=2), seconds(micro_batch=16)]
 
 
+def test_a_list_cannot_fill_cells(predict):
+    with pytest.raises(gm.InputError, match=r"^micro_batch: "):
+        predict("model,gpu\ngpt2,4090\n", micro_batch=[1, 2])
+
+
 def test_a_table_as_a_european_spreadsheet_saves_it(predict):
     table = predict("My runs\n\nModel;GPU;GPUs per node;Bus GB/s;Strategy\nGPT2;4090;4,0;2,5;FSDP\n", "utf-16")
     assert table.step_time_s.tolist() == [seconds(gpus_per_node=4, bus_gb_s=2.5, strategy="fsdp")]
