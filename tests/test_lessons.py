@@ -130,9 +130,9 @@ def test_memory_bars_hold_the_state_that_each_strategy_keeps():
 def test_the_fit_view_can_be_solved_as_the_lesson_asks():
     view = fit.fit_view()
     assert "It does not fit" in move(view)
-    assert "It fits" in move(view, checkpointing="full")
+    assert "It fits" in move(view, checkpointing="full", seq_len=256)
     assert "It does not fit" in move(view, finetune="full", gpus_per_node=8)
-    assert "It fits" in move(view, strategy="fsdp")
+    assert "It fits" in move(view, strategy="fsdp", gpu="RTX 5090")
 
 
 @pytest.mark.parametrize("ranks", range(2, 7))
