@@ -43,7 +43,7 @@ def topology_text(host: Reading) -> list[str]:
     if len(cpus) > 1:
         lines.append(marked("Link between CPU sockets or NUMA nodes", host["slowest_kind"] == "sockets"))
     for number, branches in enumerate(cpus):
-        lines.append(f"+- CPU group {number}" if len(cpus) > 1 else "CPU")
+        lines.append(f"+- NUMA group {number}" if len(cpus) > 1 else "CPU")
         indent = "" if len(cpus) == 1 else "|  " if number < len(cpus) - 1 else "   "
         for branch in branches:
             switch = "PCIe switch -- " if len(branch) > 1 else ""
@@ -71,7 +71,7 @@ def topology_svg(host: Reading) -> str:
     links, parts = [], [_part(x_of[gpu], _GPU_Y, f"GPU {gpu}", theme.BLUE) for gpu in order]
     tops = [middle([gpu for branch in branches for gpu in branch]) for branches in cpus]
     for number, (top, branches) in enumerate(zip(tops, cpus, strict=True)):
-        parts.append(_part(top, _CPU_Y, f"CPU {number}" if len(cpus) > 1 else "CPU", theme.INK, 28))
+        parts.append(_part(top, _CPU_Y, f"NUMA {number}" if len(cpus) > 1 else "CPU", theme.INK, 29))
         for branch in branches:
             x, switched = middle(branch), len(branch) > 1
             links.append(_link([(top, _CPU_Y), (x, _SWITCH_Y if switched else _GPU_Y)], _is_slowest(host, branch)))
