@@ -153,7 +153,7 @@ def test_shared_errors_cancel_in_a_ratio():
         return check.high / check.low
 
     assert width(micro_batch=8) == 1
-    assert 1 < width(power_limit_w=400) < width(gpu="3090") < width() ** 2**0.5  # as two independent errors would be
+    assert 1 < width(power_limit_w=400) < width(gpu="3090") < 1.5
 
 
 def test_ratio_ranges_cover_most_published_pairs():
@@ -174,7 +174,7 @@ def test_ratio_ranges_cover_most_published_pairs():
             ratio = value_of("samples_per_s", *subjects)
             inside.append(ratio.low <= first / second <= ratio.high)
     assert len(inside) > 30
-    assert 0.6 <= sum(inside) / len(inside) <= 0.95
+    assert 0.7 <= sum(inside) / len(inside) <= 0.95
 
 
 @pytest.mark.parametrize(

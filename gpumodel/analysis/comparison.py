@@ -12,11 +12,10 @@ from gpumodel.analysis.subject import MissingError, Subject
 from gpumodel.analysis.words import number
 from gpumodel.errors import InputError
 from gpumodel.readers.claims import Check
-from gpumodel.timing.constants import fitted
 
 ABOUT = 1.1  # "about" allows this factor either way, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
-UNSHARED = 0.7  # of one scenario's GPU error, what stays in a ratio of two different cards
+RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
 
 Outcome = Literal["met", "too low", "too high", "unsure"]
 
@@ -44,8 +43,8 @@ def _value(middle: float, shifts: list[float], most: float = math.inf) -> Value:
 def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Value:
     """A metric, or its ratio between two scenarios.
 
-    In a ratio both scenarios err the same way at once, so what they share cancels. Part of the GPU's error is added
-    back: UNSHARED of it between different cards, and on one card as much as the two results differ.
+    In a ratio both scenarios err the same way at once, so what they share cancels. What is left of an estimate's error
+    is RATIO_SPREAD. On one card it grows to that as the two results come to differ by a factor of 2.
     """
     metric = metric_named(name)
     trials = metric.trials(subject)
@@ -55,10 +54,9 @@ def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Valu
     if not np.all(others > 0):
         raise MissingError(f"something to divide by: {name} is 0 in the second scenario.")
     ratios = trials / others
-    gpu_error = max((abs(shift) for one in (trials, others) for shift in _shifts(one[:3])), default=0)
-    gpu_error = min(gpu_error, math.log(fitted().gpu_slow))  # the rest is the CPU's or the engine's, which both share
     same_card = subject.gpu.name == versus.gpu.name and ratios[0] > 0
-    own = gpu_error * (min(UNSHARED, abs(math.log(ratios[0]))) if same_card else UNSHARED)
+    estimated = np.ptp(trials[:3]) > 0
+    own = estimated * math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratios[0]))) if same_card else 1)
     return _value(ratios[0], [*_shifts(ratios), own, -own])
 
 
