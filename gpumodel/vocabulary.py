@@ -80,6 +80,8 @@ class Setting:
     def _check_numbers(self, name: str, values: Any) -> Any:
         if isinstance(values, np.ndarray) and values.ndim == 0:
             return self._check_number(name, values.item())
+        if len(values) == 0:
+            raise InputError(f"{name}: the list is empty. Give at least one value.")
         if not isinstance(values, np.ndarray) or values.dtype.kind not in "iuf":
             return np.array([self._check_number(name, value) for value in values], dtype=float)
         good = (values >= self.least) & (values <= self.most)

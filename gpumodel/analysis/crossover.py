@@ -12,6 +12,7 @@ from gpumodel.analysis import caveats
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB, Array, anywhere
+from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.case import Case
 from gpumodel.timing.step import Step
@@ -74,6 +75,9 @@ def solve(
         efficiency = Setting(float, "", least=0.01, most=0.999).check("efficiency", efficiency)
     if global_batch_tokens is not None:
         global_batch_tokens = Setting(float, "", most=1e12).check("global_batch_tokens", global_batch_tokens)
+    goals: dict[str, Any] = {"efficiency": efficiency, "global_batch_tokens": global_batch_tokens}
+    if several := [*scenario.arrays(), *(name for name, goal in goals.items() if np.ndim(goal))]:
+        raise InputError(f"{', '.join(several)}: a crossover is of one scenario. Give single values.")
     cluster = scenario.cluster
     scenario.case()
     if over != "nodes" and cluster.gpus == 1:
@@ -171,7 +175,9 @@ def _found(
     shifts = [math.log(max(other, first) / value) for other in others]
     ends = [value * math.exp(sign * math.hypot(*(shift for shift in shifts if sign * shift > 0))) for sign in (-1, 1)]
     low, high = (None if end == math.inf else max(first, round(end) if over == "nodes" else end) for end in ends)
-    moved, case = _at(scenario, over, value + (over == "nodes"), batch)
+    split = scenario.training.tp * scenario.training.pp
+    more_nodes = split // math.gcd(split, scenario.cluster.gpus_per_node)  # the fewest that tp x pp divides
+    moved, case = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
     step = Step(_at(scenario, over, value, batch)[1])
     needs, has = step.memory.device_bytes, case.card.capacity_bytes
     span = f"80% range {number(low or first)} to {'no bound' if high is None else number(high)}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.batch import Batch
@@ -29,6 +29,9 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
     own cards, with the columns of data/specs.csv.
     """
     refuse_unknown(settings, SETTINGS)
+    for name, value in settings.items():
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            raise InputError(f"{name}: one value fills the empty cells. Put several in a column, or use sweep.")
     measured, own = as_rig(rig), own_gpus(gpus)
 
     def answer(rows: Rows) -> list[dict[str, Any]]:

@@ -122,7 +122,7 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
     """The one card of `gpus` that `name` means. A near miss is suggested, never taken."""
     typed = _words(name.lower()[:200])
     variants = {"ti", "super", "d"}  # another card, not a longer name for this one
-    matches = []
+    matches: dict[frozenset[str], GPU] = {}  # of two cards with one name, the first counts
     for gpu in gpus:
         words = _words(gpu.name.lower())
         if words == typed:
@@ -130,11 +130,12 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
         implied = {f"{gpu.memory_gib:g}gb", "sxm" if gpu.is_module else "pcie"}
         names_the_chip = any(re.search(r"\d", word) and not word.endswith("gb") for word in typed & words)
         if names_the_chip and typed <= words | implied and words & variants <= typed:
-            matches.append(gpu)
+            matches.setdefault(words, gpu)
     if len(matches) == 1:
-        return matches[0]
+        return matches.popitem()[1]
     if matches:
-        raise InputError(f"gpu: {shown(name)} is ambiguous. Choose {' or '.join(gpu.name for gpu in matches)}.")
+        choices = " or ".join(gpu.name for gpu in matches.values())
+        raise InputError(f"gpu: {shown(name)} is ambiguous. Choose {choices}.")
     names = [gpu.name for gpu in gpus]
     near = suggestion(name, names) or suggestion(f"RTX {name}", names)
     raise InputError(f"gpu: {shown(name)} is not known.{near} `gpumodel gpus` lists all; you can also define your own.")

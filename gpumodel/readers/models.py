@@ -12,9 +12,14 @@ from gpumodel.vocabulary import parse_count, squeezed
 from gpumodel.workload.model import Model, presets
 
 
+def _key(name: str) -> str:
+    """A name without case or punctuation, except between digits: llama-27b is not llama-2-7b."""
+    return squeezed(re.sub(r"(?<=\d)[\W_]+(?=\d)", "dot", name))
+
+
 @functools.cache
 def _presets_as_typed() -> dict[str, Model]:
-    return {squeezed(name): model for name, model in presets().items()}
+    return {_key(name): model for name, model in presets().items()}
 
 
 def read_model(source: object, hub: bool = True) -> Model:
@@ -26,8 +31,8 @@ def read_model(source: object, hub: bool = True) -> Model:
         raise InputError(f"model: {shown(source)} is not allowed. Use a name, a path or a gpumodel.Model.")
     name = os.fspath(source).strip()
     if isinstance(source, str) and "/" not in name:
-        if squeezed(name) in _presets_as_typed():
-            return _presets_as_typed()[squeezed(name)]
+        if _key(name) in _presets_as_typed():
+            return _presets_as_typed()[_key(name)]
         if (params := parse_count(name)) is not None:
             return Model(name, params=params)
     path = os.path.expanduser(name)  # noqa: PTH111

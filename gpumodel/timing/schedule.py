@@ -71,6 +71,6 @@ def _idle_passes(case: Case, work: Work) -> Array:
     """How many of its own micro-batches an average stage spends idle: filling, draining, or behind a fuller stage."""
     job, layers = case.job, case.shape.layers
     in_layers = work.layers_s / (work.forward_s + work.backward_s)
-    fullest = in_layers * case.stage_layers * job.pp / layers + (1 - in_layers)
-    together = job.pp - 1 + (job.grad_accum - 1) * (fullest - 1)
+    excess = in_layers * (case.stage_layers * job.pp / layers - 1)  # of the fullest stage over the average
+    together = job.pp - 1 + (job.grad_accum - 1) * excess
     return where(job.sequential, (job.pp - 1) * job.grad_accum, together)
