@@ -235,7 +235,7 @@ def _with_node_link(made: Rig) -> Rig:
     bus = max(inside)
     modelled = modelled_speed(made.settings, bus.gpus_per_node)
     speed = rounded(made.factors.bus_speed * bus.bus_gb_s * GB / modelled.middle, 3)
-    doubt = math.log(fitted().bus_spread) / math.log(modelled.middle / modelled.low)
+    doubt = math.log(fitted().bus_slow) / math.log(modelled.middle / modelled.low)
     return dataclasses.replace(
         made,
         factors=dataclasses.replace(made.factors, link_speed=speed),
