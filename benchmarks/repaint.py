@@ -64,6 +64,8 @@ def main():
         met.append(report(f"Kernel, {tab}", kernel_ms(view), KERNEL_TARGET_MS))
     with harness.app_server() as server, harness.chromium() as browser, harness.new_page(browser) as page:
         harness.open_app(page, server)
+        if not page.locator(".gpumodel-verdict").count():
+            sys.exit(f"The app did not start: {page.inner_text('body')}\n{(server.home / 'server.log').read_text()}")
         met += [report(f"Slider to repaint, {tab}", repaint_ms(page, tab), REPAINT_TARGET_MS) for tab in tabs]
     return 0 if all(met) else 1
 
