@@ -144,5 +144,9 @@ class Settings(type):
     """Makes a mistyped keyword an InputError with a suggestion, in place of Python's TypeError."""
 
     def __call__(cls, *args: Any, **keywords: Any) -> Any:
-        refuse_unknown(keywords, cls.__dataclass_fields__)  # type: ignore[attr-defined]
-        return super().__call__(*args, **keywords)
+        fields = cls.__dataclass_fields__  # type: ignore[attr-defined]
+        refuse_unknown(keywords, fields)
+        record = super().__call__(*args, **keywords)
+        if hasattr(cls, "_typed") and len(keywords) < len(settings_of(cls)):  # dataclasses.replace passes every field
+            vars(record)["_typed"] = frozenset(name for name, value in keywords.items() if value is not None)
+        return record

@@ -116,7 +116,9 @@ def test_kernels_and_collectives_match_their_benchmarks():
 def test_every_published_run_is_predicted_from_its_settings_alone():
     table = pd.read_csv(DATA / "measurements" / "training.csv")
     whole = gm.predict(table)
-    blind = gm.predict(table.drop(columns=["id", "source", "url", "notes", *table.filter(like="measured_")]).assign(model="x"))
+    blind = gm.predict(
+        table.drop(columns=["id", "source", "url", "notes", *table.filter(like="measured_")]).assign(model="x")
+    )
     assert (whole["error"] == "").all()
     assert whole["step_time_s"].tolist() == blind["step_time_s"].tolist()
 

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from gpumodel.analysis.scenario import RESULTS, SETTINGS
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -57,3 +59,8 @@ def test_links_lead_somewhere(page):
 def test_commands_are_read_from_a_console_block():
     block = '$ gpumodel estimate --gpu "RTX 4090" \\\n  --json > a.json  # why\nprinted text\n$ ls\n$ gpumodel gpus\n'
     assert list(commands(block)) == [(["estimate", "--gpu", "RTX 4090", "--json"], "a.json"), (["gpus"], None)]
+
+
+def test_every_setting_and_result_is_listed():
+    page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
+    assert [name for name in (*SETTINGS, *RESULTS) if f"`{name}`" not in page] == []

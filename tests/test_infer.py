@@ -31,7 +31,16 @@ def test_weights_take_their_bits():
 
 @pytest.mark.parametrize(
     ("label", "bits"),
-    [("BF16", 16), ("fp8", 8), ("w8a8", 8), ("int8", 8), ("int4", 4.16), ("GPTQ-4-g128", 4.16), ("AWQ", 4.16), ("Q8_0", 8.5)],
+    [
+        ("BF16", 16),
+        ("fp8", 8),
+        ("w8a8", 8),
+        ("int8", 8),
+        ("int4", 4.16),
+        ("GPTQ-4-g128", 4.16),
+        ("AWQ", 4.16),
+        ("Q8_0", 8.5),
+    ],
 )
 def test_a_format_names_its_bits(label, bits):
     assert llama(weight_format=label).weights_gib == llama(weight_format=label, weight_bits=bits).weights_gib
@@ -50,7 +59,9 @@ def test_decode_turns_from_memory_to_compute_as_the_batch_grows():
     served = llama(batch=np.array([1, 8, 1024]), prompt_tokens=16, new_tokens=16)
     assert served.decode_bottleneck.tolist() == ["memory", "memory", "compute"]
     assert served.decode_tokens_per_s[1] == pytest.approx(8 * served.decode_tokens_per_s[0], rel=0.05)
-    assert served.decode_tokens_per_s[1] == pytest.approx(llama(batch=8, prompt_tokens=16, new_tokens=16).decode_tokens_per_s)
+    assert served.decode_tokens_per_s[1] == pytest.approx(
+        llama(batch=8, prompt_tokens=16, new_tokens=16).decode_tokens_per_s
+    )
 
 
 def test_a_split_by_layers_gives_room_and_a_split_by_tensors_gives_speed():

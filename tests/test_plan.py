@@ -101,6 +101,11 @@ def test_a_training_object_fixes_what_differs_from_the_default():
     assert len({plan.settings["checkpointing"] for plan in plans}) > 1
 
 
+def test_a_training_object_also_fixes_a_default_that_was_typed():
+    plans = gm.plan("gpt2", gm.Cluster("4090", 4), gm.Training(strategy="ddp", checkpointing="none"), BATCH)
+    assert {(plan.settings["strategy"], plan.settings["checkpointing"]) for plan in plans} == {("ddp", "none")}
+
+
 def test_precision_and_finetune_change_only_on_request():
     def seen(**keywords):
         plans = gm.plan("tinyllama-1.1b", gpu="3090", global_batch_tokens=BATCH, **keywords)

@@ -15,32 +15,34 @@ from gpumodel.timing.constants import Constants, fitted
 from gpumodel.timing.step import Step
 
 Z80 = 1.2816  # standard deviations from the middle to an end of an 80% range
-RUN_NOISE = 0.05  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
-OVERLAP_SPREAD = 1.4
-NETWORK_SPREAD = 2.5
+RUN_NOISE = 0.06  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
 SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base tends to be slow at both
 OTHER_JOBS = 0.1  # how far a factor differs between jobs on one rig, which no number of runs removes
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 
 
 def _prior(cases: Sequence[Case], k: Constants) -> Array:
-    """The covariance of the factors' logs before any run is seen: the model's own default ranges."""
+    """The covariance of the factors' logs before any run is seen. Four rigs in five lie within these ratios."""
     fabrics = [case.fabric for case in cases]
     nvlink = all(fabric.nvlink_gpus >= fabric.gpus_per_node for fabric in fabrics)
-    gpu = (k.gpu_slow * k.gpu_fast) ** 0.5
     spreads = Factors(
-        kernel_speed=gpu,
-        memory_speed=gpu**1.5,
+        kernel_speed=1.15,
+        memory_speed=1.25,
         host_overhead=k.launch_spread,
-        link_speed=k.bus_spread if nvlink else (k.host_slow * k.host_fast) ** 0.5,
-        network_speed=NETWORK_SPREAD,
-        bus_speed=k.bus_spread,
-        overlap=OVERLAP_SPREAD,
+        link_speed=k.bus_slow if nvlink else (k.host_slow * k.host_fast) ** 0.5,
+        network_speed=2.5,
+        bus_speed=k.bus_slow,
+        overlap=1.15,
     )
     deviations = np.log(dataclasses.astuple(spreads)) / Z80
     correlation = np.eye(len(_NAMES))
     correlation[0, 1] = correlation[1, 0] = SHARED
     return correlation * np.outer(deviations, deviations)
+
+
+def _softened(deviations: Array, knee: float) -> Array:
+    """Beyond `knee` deviations the pull stops growing: stray runs and very odd rigs both exist."""
+    return np.sign(deviations) * knee * np.sqrt(2 * (np.hypot(1, deviations / knee) - 1))
 
 
 def fit_factors(
@@ -58,18 +60,21 @@ def fit_factors(
         factors = Factors(*np.exp(root @ np.atleast_2d(points).T)[:, :, None])
         found = batch.map(lambda case, _: {"s": Step(dataclasses.replace(case, factors=factors), k).schedule.step_s})
         errors = np.log(found["s"] / np.array(step_times_s)) / RUN_NOISE
-        return np.sign(errors) * np.sqrt(18 * (np.hypot(1, errors / 3) - 1))  # a stray run counts for less
+        return _softened(errors, 3)
 
     def slopes(point: Array) -> Array:
         around = misses(point + 1e-4 * np.eye(len(point) + 1, len(point), -1))
-        return np.vstack([(around[1:] - around[0]).T / 1e-4, np.eye(len(point))])
+        return np.vstack(
+            [(around[1:] - around[0]).T / 1e-4, np.diag((_softened(point + 1e-4, 2) - _softened(point, 2)) / 1e-4)]
+        )
 
     # A launch floor or a hidden transfer has no slope until it shows, so the search also starts where they do
     starts = np.zeros((3, len(_NAMES)))
     starts[1, _NAMES.index("host_overhead")] = 3
     starts[2, [_NAMES.index("link_speed"), _NAMES.index("network_speed")]] = -2
     fits = [
-        least_squares(lambda x: np.append(misses(x), x), start, slopes, bounds=(-8, 8), ftol=1e-5) for start in starts
+        least_squares(lambda x: np.append(misses(x), _softened(x, 2)), start, slopes, bounds=(-25, 25), ftol=1e-5)
+        for start in starts
     ]
     best = min(fits, key=lambda fit: round(fit.cost, 2))
     jacobian = slopes(best.x)

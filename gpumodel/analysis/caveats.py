@@ -25,6 +25,10 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
         f"{outside} no published run has gradients crossing a network between {gpu.name} nodes.",
     )
     yield on_pcie & (cluster.pcie[1] <= 4), f"{outside} no published run uses x4 lanes or fewer."
+    yield (
+        (case.job.tp * case.job.pp > 1) & (fabric.nvlink_gpus == 0),
+        f"{outside} no published run trains with tp or pp over PCIe.",
+    )
     unmeasured = {"t5": "a T5 model", "mlp": "a plain MLP", "custom": "your own operators"}.get(str(model.family))
     yield unmeasured is not None, f"{outside} no published run trains {unmeasured}."
     yield not gpu.source, f"{outside} the {gpu.name} is your own definition, timed like listed cards of its kind."

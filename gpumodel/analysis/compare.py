@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis import compare_words
 from gpumodel.analysis.cost import PRICES, Costs, Prices
-from gpumodel.analysis.plan import BATCH, Plans, one_value, plan, unit_of
+from gpumodel.analysis.plan import BATCH, Plans, one_value, plan
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.rig_names import read_rigs
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario, as_rig
@@ -90,7 +90,7 @@ class Comparison(Sequence[dict[str, Any]]):
 
     def __init__(self, entries: Sequence[Entry], assumed: Sequence[str] = ()) -> None:
         self._entries, self._assumed = entries, assumed
-        self.unit = unit_of(entries[0].scenario)
+        self.unit = entries[0].scenario.unit
         self.plans = {entry.name: entry.plans for entry in entries}
         self._rows = [self._row(entry) for entry in entries]
         self.summary = " ".join(compare_words.summary(entries))

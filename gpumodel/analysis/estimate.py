@@ -126,7 +126,7 @@ def title(scenario: Scenario) -> str:
 
 def throughput(answer: Estimate) -> str:
     """The rate with its range: in tokens for a text model, else in samples."""
-    unit = "samples" if answer._scenario.model.family in ("vit", "resnet", "mlp", "custom") else "tokens"
+    unit = answer._scenario.unit
     middle, low, high = (number(getattr(answer, f"{unit}_per_s_per_gpu{end}")) for end in ("", "_low", "_high"))
     return f"{middle} {unit}/s a GPU (80% range {low} to {high})"
 

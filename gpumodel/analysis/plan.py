@@ -31,15 +31,13 @@ BATCH = {
 SHOWN_PLANS = 10
 
 
-def unit_of(scenario: Scenario) -> str:
-    """What people count when they train this model."""
-    return "samples" if scenario.model.family in ("vit", "resnet", "mlp", "custom") else "tokens"
-
-
 def _stated(record: Any) -> dict[str, Any]:
-    """The settings of a Model, Cluster or Training that are not at their defaults."""
+    """The settings of a Model, Cluster or Training that were typed, or are not at their defaults."""
     values = {name: getattr(record, name) for name in settings_of(record.__class__)}
-    return {name: value for name, value in values.items() if np.any(value != getattr(type(record), name))}
+    typed = getattr(record, "_typed", ())
+    return {
+        name: value for name, value in values.items() if name in typed or np.any(value != getattr(type(record), name))
+    }
 
 
 class Plan(Estimate):
@@ -49,7 +47,7 @@ class Plan(Estimate):
         super().__init__(scenario.replace(**candidate.settings))
         self.choices = {name: candidate.settings[name] for name in (*SEARCHED, *candidate.settings)}
         self.settings = {**fixed, **self.choices}
-        self.unit = unit_of(scenario)
+        self.unit = scenario.unit
         self.global_batch_samples = candidate.samples
         self.global_batch_tokens = candidate.samples * scenario.seq_len
 
@@ -206,8 +204,8 @@ def plan(
 ) -> Plans:
     """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing and offload for one global batch.
 
-    A setting given by keyword stays fixed. So does each field of `training` that differs from its default: to fix a
-    default, such as strategy="ddp", use the keyword. `search` adds precision, finetune, optimizer or kernels.
+    A setting that is given, by keyword or in `training`, stays fixed.
+    `search` adds precision, finetune, optimizer or kernels.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     """
     scenario = Scenario.of(model, cluster, training, rig, **settings)

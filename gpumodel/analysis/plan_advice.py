@@ -98,12 +98,10 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
     if best.host_memory_gib:
         without = instead("without it", lambda one: one.settings["offload"] == "none")
         yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
-    tight_gib = TIGHT * case.card.capacity_bytes / GIB
-    if best.device_gib > tight_gib:
-        roomier = instead("with room to spare", lambda one: one.device_gib <= tight_gib)
-        yield f"The best plan fills over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
-    if case.job.tp * case.job.pp > 1 and not case.fabric.nvlink_gpus:
-        yield "Outside the measured ground: no published run trains with tp or pp over PCIe."
+    tight_bytes = TIGHT * case.card.capacity_bytes
+    if best._step.memory.needed_bytes > tight_bytes:
+        roomier = instead("with room to spare", lambda one: one._step.memory.needed_bytes <= tight_bytes)
+        yield f"The best plan needs over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
     if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
         yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
     if best.choices["checkpointing"] == "selective" and best._step.case.job.flash:

@@ -154,6 +154,11 @@ class Scenario:
         stated = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
         return {name: value.shape for name, value in stated.items() if isinstance(value, np.ndarray)}
 
+    @property
+    def unit(self) -> str:
+        """What people count when they train this model."""
+        return "samples" if self.model.family in ("vit", "resnet", "mlp", "custom") else "tokens"
+
     def case(self) -> Case:
         """The scenario as numbers, refused if any of its points is impossible."""
         if shapes := self.arrays():

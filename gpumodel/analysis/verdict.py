@@ -143,8 +143,8 @@ def _limit(results: dict[str, Any], step: Step) -> str:
     waits = f", and waiting for links {results['exposed_comm_s'] / results['step_time_s']:.0%}"
     waits = waits if results["exposed_comm_s"] > 0.05 * results["step_time_s"] else ""
     return {
-        "communication": f"Communication-bound: the links need {duration(results['comm_s'])} against {duration(work_s)} "
-        f"of work, so the GPUs wait for {share('exposed_comm_s')}.",
+        "communication": f"Communication-bound: the links need {duration(results['comm_s'])} against "
+        f"{duration(work_s)} of work, so the GPUs wait for {share('exposed_comm_s')}.",
         "bubble": f"Pipeline-bound: each GPU idles in the bubble for {share('bubble_s')}.",
         "overhead": f"Overhead-bound: the GPU waits for {host} for {share('overhead_s')}{waits}.",
         "compute": f"Compute-bound: arithmetic takes {share('compute_s')}{waits}.",

@@ -34,6 +34,7 @@ class Card:
     year: Array
     consumer: Array
     hbm: Array
+    ecc: Array  # check bits take some of its GDDR memory and bandwidth
     amd: Array
     hopper_class: Array  # Hopper, datacenter Blackwell or CDNA: ordinary kernels leave its fastest instructions unused
 
@@ -54,21 +55,20 @@ def card(gpu: GPU, number_format: str, power_limit_w: Array = None, field: str =
     if power_limit_w is not None and gpu.tdp_w is None:
         raise InputError(f"power_limit_w: the {gpu.name} has no tdp_w to compare it with. Give tdp_w too.")
     amd = gpu.vendor.upper() == "AMD"
+    ecc = where(gpu.hbm, False, gpu.segment == "datacenter")
     return Card(
         linear=_rate(gpu, number_format),
         matmul=_rate(gpu, half if FORMAT_BITS[number_format] == 8 else number_format),
         vector_flops_per_s=gpu.fp32_tflops * 1e12 / gpu.devices,
         dual_issue=gpu.fp32_tflops * 1e6 / (128 * gpu.sm_count * gpu.boost_mhz) if known_clock else 2.0,
         bytes_per_s=gpu.memory_gb_s * GB / gpu.devices,
-        capacity_bytes=gpu.memory_gib
-        * GIB
-        / gpu.devices
-        * where(gpu.hbm, 1, 1 - ECC_SHARE * (gpu.segment == "datacenter")),
+        capacity_bytes=gpu.memory_gib * GIB / gpu.devices * (1 - ECC_SHARE * ecc),
         watts=watts / gpu.devices,
         power_share=1.0 if power_limit_w is None else minimum(1.0, power_limit_w / watts),
         year=gpu.year,
         consumer=gpu.segment == "consumer",
         hbm=gpu.hbm,
+        ecc=ecc,
         amd=amd,
         hopper_class=gpu.hbm * (amd or gpu.architecture in ("Hopper", "Blackwell")),
     )

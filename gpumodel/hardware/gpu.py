@@ -60,6 +60,7 @@ class GPU(metaclass=Settings):
 
     def __post_init__(self) -> None:
         check_settings(self)
+        vars(self).update({name: str(getattr(self, name)) for name in ("name", "vendor", "architecture")})
         for needed in ("fp32_tflops", "memory_gib", "memory_gb_s"):
             if getattr(self, needed) is None:
                 raise InputError(f"{needed}: missing for the GPU {shown(self.name)}. Give it from the data sheet.")

@@ -55,7 +55,7 @@ class Rig:
 
     def fill(self, cluster: Cluster) -> Cluster:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
-        if self._has_other_links(cluster) or self._knows_only_the_network(cluster):
+        if self._has_other_links(cluster) or self._has_other_network(cluster):
             omitted.pop("bus_gb_s", None)
         if self._lacks_nvlink(cluster):
             omitted.pop("intra_link", None)
@@ -74,15 +74,16 @@ class Rig:
         more_nodes = other_links | (cluster.nodes > self.measured_nodes)
         return dataclasses.replace(
             self.doubts,
+            kernel_speed=where(larger_node | more_nodes, 1.0, self.doubts.kernel_speed),
             link_speed=where(larger_node, 1.0, self.doubts.link_speed),
             network_speed=where(more_nodes, 1.0, self.doubts.network_speed),
             bus_speed=where(larger_node | more_nodes, 1.0, self.doubts.bus_speed),
         )
 
-    def _knows_only_the_network(self, cluster: Cluster) -> bool:
-        """Whether the scenario stays in one node, and only a test across nodes would cover it."""
-        largest = max((bus.gpus_per_node for bus in self.smaller_buses if bus.nodes == 1), default=0)
-        return self.bus_nodes > 1 and not anywhere((cluster.nodes > 1) | (cluster.gpus_per_node <= largest))
+    def _has_other_network(self, cluster: Cluster) -> bool:
+        """Whether the scenario swaps the network that the rig's bus bandwidth was measured across."""
+        stated, own = cluster.inter_gbps_per_node, self.settings.get("inter_gbps_per_node", 0)
+        return self.bus_nodes > 1 and own > 0 and stated is not None and anywhere(stated != own)
 
     def _lacks_nvlink(self, cluster: Cluster) -> bool:
         return self.settings.get("intra_link") in FABRIC_PEERS and cluster.gpu.nvlink_gb_s is None

@@ -65,7 +65,7 @@ def pcie_speed(fabric: Fabric, k: Constants, factor: Array = 1.0, doubt: Array =
     slow_cpu = through_host * share * wire / (k.slow_cpu_gb_s * GB)  # some CPUs stage slowly, whatever the layout
     slower = where(unknown, k.host_slow, maximum(k.described_host_slow, slow_cpu))
     faster = maximum(
-        k.bus_spread, unknown * minimum(k.host_fast, where(through_host, 1.2 * k.staged_efficiency, 1) / share)
+        k.described_host_slow, unknown * minimum(k.host_fast, where(through_host, 1.2 * k.staged_efficiency, 1) / share)
     )
     return _speed(factor * share * wire, slower, faster, 0.9 * wire, doubt)
 
@@ -88,7 +88,7 @@ def _network_speed(fabric: Fabric, share: Array, k: Constants, factors: Factors,
     tcp = k.tcp_efficiency * (1 + wire / GB / k.tcp_knee_gb_s) ** -0.5
     efficiency = where(fabric.rdma, maximum(tcp, k.rdma_efficiency), tcp)
     on_cpu = wire / (wire + k.tcp_knee_gb_s * GB)  # a slow network's rate is its wire's, and so is well known
-    spread = where(fabric.rdma, k.fabric_spread, k.bus_spread * k.tcp_spread**on_cpu)
+    spread = where(fabric.rdma, k.fabric_spread, k.wire_spread * k.tcp_spread**on_cpu)
     return _speed(factors.network_speed * efficiency * wire * share, spread, spread, wire * share, doubts.network_speed)
 
 
@@ -107,7 +107,7 @@ def link_of(
         speed = _either(fabric.bus_bytes_per_s > 0, measured, speed)
     on_nvlink = fabric.nvlink_gpus >= minimum(span, fabric.gpus_per_node)  # the better link never has the longer hop
     hop_us = where(on_nvlink, k.nvlink_hop_us, maximum(k.nvlink_hop_us, k.pcie_hop_us))
-    network_hop_us = where(fabric.rdma, k.rdma_hop_us, maximum(k.rdma_hop_us, k.tcp_hop_us))
+    network_hop_us = k.rdma_hop_us + where(fabric.rdma, 0, k.tcp_hop_us)
     return Link(ranks, nodes, speed, 1e-6 * k.collective_us, 1e-6 * hop_us, 1e-6 * network_hop_us)
 
 
@@ -124,9 +124,9 @@ def _measured_speed(
     """A measured bus bandwidth replaces the modelled rate, for the part of the cluster that it was measured on."""
     bus = fabric.bus_bytes_per_s * factors.bus_speed + (fabric.bus_bytes_per_s == 0)
     beyond = (fabric.gpus_per_node > fabric.bus_gpus_per_node) | (fabric.nodes > fabric.bus_nodes)
-    slower = where(beyond, k.described_host_slow * k.bus_spread, k.bus_spread)
-    measured = _speed(bus, slower, k.bus_spread, bus * k.bus_spread, doubts.bus_speed)
-    if not anywhere(fabric.nodes > 1):
+    slower = k.bus_slow * where(beyond, k.host_slow, 1)
+    measured = _speed(bus, slower, k.bus_fast, bus * k.bus_fast, doubts.bus_speed)
+    if not anywhere((fabric.nodes > 1) | (fabric.bus_nodes > 1)):
         return measured
     wire = where(fabric.network_stated, fabric.network_bytes_per_s * share, float("inf"))
     # A figure above the wire was measured inside a node, so the network may be as slow as its own range says

@@ -118,5 +118,6 @@ def memory_of(case: Case, k: Constants) -> Memory:
     churned = (
         gathered + whole_grads + saved.loss + saved.recomputed + one_layer
     )  # freed in sizes that nothing else fits
-    device = needed + minimum(churned * k.allocator_cache * (1 - job.native), ROOM_TAKEN * room)
+    cached = minimum(churned * k.allocator_cache, allocated * k.most_cached) * (1 - job.native)
+    device = needed + minimum(cached, ROOM_TAKEN * room)
     return Memory(moments, allocated, device - k.context_gib * GIB, device, needed)

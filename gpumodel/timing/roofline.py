@@ -52,7 +52,8 @@ def roof(card: Card, job: Job, k: Constants, factors: Factors = Factors()) -> Ro
         "attention": matmul * k.attention_efficiency * where(untuned, k.untuned_attention, 1),
         "vector": speed * k.fp32_efficiency * card.vector_flops_per_s * capped_clock(card.power_share),
     }
-    memory = card.bytes_per_s * where(card.hbm, k.hbm_efficiency, k.gddr_efficiency) * factors.memory_speed
+    reached = where(card.hbm, k.hbm_efficiency, where(card.ecc, k.ecc_efficiency, k.gddr_efficiency))
+    memory = card.bytes_per_s * reached * factors.memory_speed
     return Roof(rates, memory, where(job.native, 1, where(job.fused, k.fused_traffic, k.eager_traffic)))
 
 

@@ -43,14 +43,9 @@ class Part(NamedTuple):
     shown: str
 
 
-def unit_of(scenario: Scenario) -> str:
-    """What the model's throughput is counted in."""
-    return "samples" if scenario.model.family in ("vit", "resnet", "mlp", "custom") else "tokens"
-
-
 def rates(answer: Estimate) -> list[float]:
     """Throughput per GPU in the model's unit, and the low and high ends of its range."""
-    return [getattr(answer, f"{unit_of(answer._scenario)}_per_s_per_gpu{end}") for end in ("", "_low", "_high")]
+    return [getattr(answer, f"{answer._scenario.unit}_per_s_per_gpu{end}") for end in ("", "_low", "_high")]
 
 
 def _columns(cells: Iterable[str], least_px: int) -> str:
@@ -123,7 +118,7 @@ def _tile(label: str, value: str, unit: str, detail: str) -> str:
 def _crossover_tile(scenario: Scenario, found: Crossover) -> str:
     if found.value is None:
         return _tile("Crossover batch", "None", "", escape(found.reason or ""))
-    unit = unit_of(scenario)
+    unit = scenario.unit
     each = 1 if unit == "tokens" else scenario.seq_len
     low, high = ("no bound" if end is None else number(end / each) for end in (found.low, found.high))
     detail = f"80% range {low} to {high}; {'that fits' if found.fits else 'too big to fit'}"
@@ -135,7 +130,7 @@ def key_figures(answer: Estimate, found: Crossover | None = None) -> str:
     label = "Throughput" if answer.fits else "Throughput, if it fitted"
     gpus = answer._scenario.cluster.gpus
     total = f"; {number(gpus * rates(answer)[0])} on all {gpus}" if gpus > 1 else ""
-    tiles = [_tile(label, middle, f"{unit_of(answer._scenario)}/s a GPU", f"80% range {low} to {high}{total}")]
+    tiles = [_tile(label, middle, f"{answer._scenario.unit}/s a GPU", f"80% range {low} to {high}{total}")]
     if found is not None:
         tiles.append(_crossover_tile(answer._scenario, found))
     mfu = f"MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"

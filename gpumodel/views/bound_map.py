@@ -12,7 +12,6 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GB, Array
 from gpumodel.timing.step import Step
-from gpumodel.views.answer import unit_of
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure
 
 _BUSES = np.geomspace(1e-3, 1e5, 161)  # GB/s, between which the boundary is interpolated
@@ -127,7 +126,7 @@ def _log_axis(low: float, high: float) -> dict[str, Any]:
 
 
 def bound_map(scenario: Scenario, step: Step) -> Figure:
-    unit, several = unit_of(scenario), scenario.cluster.gpus > 1
+    unit, several = scenario.unit, scenario.cluster.gpus > 1
     each = scenario.seq_len if unit == "tokens" else 1
     batch, speed = scenario.training.micro_batch * each, step.traffic.link.speed
     least, most = (100, 1e5) if unit == "tokens" else (1, 1e3)

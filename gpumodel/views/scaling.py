@@ -13,7 +13,6 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import count, number
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.step import BOTTLENECKS, Step
-from gpumodel.views.answer import unit_of
 from gpumodel.views.theme import BLUE, GREEN, PURPLE, VERMILION, Figure, faint, figure
 
 CARDS = {"RTX 4090": BLUE, "RTX 6000 Ada": VERMILION, "H100 SXM": GREEN}
@@ -60,7 +59,7 @@ def _named(cluster: Cluster) -> str:
 
 
 def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
-    name, unit = scenario.cluster.gpu.name, unit_of(scenario)
+    name, unit = scenario.cluster.gpu.name, scenario.unit
     color, gpus = CARDS.get(name, PURPLE), [row["gpus"] for row in rows]
     middle, low, high = (
         [round(row["gpus"] * row[f"{unit}_per_s_per_gpu{end}"], 9) for row in rows] for end in ("", "_low", "_high")
@@ -81,7 +80,7 @@ def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[d
 
 
 def scaling_figure(scenario: Scenario) -> Figure:
-    unit, traces = unit_of(scenario), []
+    unit, traces = scenario.unit, []
     for rival, size in zip(_rivals(scenario), (14, 8, 8, 8), strict=False):  # the user's card shows behind another
         if rows := scaling_rows(rival):
             traces += _traces(rival, rows, size)

@@ -15,7 +15,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import number
 from gpumodel.hardware.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.readers.scenario_file import gpu_setting, model_setting, stated
-from gpumodel.views.answer import answer_html, rates, unit_of
+from gpumodel.views.answer import answer_html, rates
 from gpumodel.views.bound_map import bound_map
 from gpumodel.views.controls import LABELS, label_of
 from gpumodel.views.display import picture
@@ -103,7 +103,7 @@ def _totals(answer: Estimate) -> list[float]:
 
 
 def _ratio(shown: Estimate, pinned: Estimate) -> str:
-    if unit_of(shown._scenario) != unit_of(pinned._scenario):
+    if shown._scenario.unit != pinned._scenario.unit:
         return "The two count their work in different units."
     (rate, low, high), (other, other_low, other_high) = _totals(shown), _totals(pinned)
     sentence = f"<b>As set, this is {number(rate / other)} times as fast as the pinned scenario</b>"
@@ -127,7 +127,7 @@ def comparison(shown: Estimate, pinned: Estimate) -> str:
         words = [f"{LABELS[setting]}: {label_of(setting, values[setting])}" for setting in differing]
         words += ["with your rig" if scenario.rig else "without your rig"] * rigs_differ
         rate, low, high = map(number, _totals(answer))
-        speed = f"{rate} {unit_of(scenario)}/s in all ({low} to {high})"
+        speed = f"{rate} {scenario.unit}/s in all ({low} to {high})"
         cells = [f"<b>{name}</b>", escape("; ".join(words)), speed, "fits" if answer.fits else "<b>does not fit</b>"]
         rows.append(_row(cells))
     return f'<div class="gpumodel-comparison">{_ratio(shown, pinned)}{_table(rows)}</div>'

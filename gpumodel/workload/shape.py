@@ -52,7 +52,8 @@ class Shape:
 
     @property
     def active_params(self) -> Array:
-        return self.params - self.layers * (self.experts - self.active_experts) * self.mlp_weights
+        idle = self.layers * (self.experts - self.active_experts) * self.mlp_weights
+        return self.params - minimum(idle, self.layer_params * (1 - self.active_experts / self.experts))
 
     @property
     def lora_params_per_rank(self) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import ClassVar
 
 from gpumodel.arrays import Array
 from gpumodel.vocabulary import Settings, check_settings, choice, setting
@@ -43,6 +44,8 @@ class Training(metaclass=Settings):
     loader_samples_per_s: Array = setting(
         None, float, "Samples a second that one replica's loader gives", least=1e-6, most=1e12
     )
+
+    _typed: ClassVar[frozenset[str]] = frozenset()  # the keywords that made it, which the planner leaves alone
 
     def __post_init__(self) -> None:
         check_settings(self)

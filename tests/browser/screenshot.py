@@ -13,6 +13,7 @@ def save(page, area, prefix):
     """Grow the window until `area` needs no scrolling, and save it as pictures of a readable height."""
     content = "area => area.scrollHeight - area.clientHeight"
     page.set_viewport_size({**page.viewport_size, "height": page.viewport_size["height"] + area.evaluate(content) + 50})
+    area.evaluate("area => area.scrollTop = 0")
     harness.settle(page)
     width, height = page.viewport_size["width"], page.viewport_size["height"]
     for number, top in enumerate(range(0, height, PAGE_HEIGHT), start=1):

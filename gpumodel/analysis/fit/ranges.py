@@ -10,17 +10,29 @@ from gpumodel.arrays import Array
 from gpumodel.timing.constants import Constants
 from gpumodel.timing.step import Step
 
-_TRAINING = ("gpu_slow", "gpu_fast", "parallel_slow", "launch_spread", "bus_spread", "fabric_spread", "tcp_spread")
-_INFERENCE = ("prefill_spread", "decode_spread")
+_TRAINING = (
+    "gpu_slow",
+    "gpu_fast",
+    "parallel_slow",
+    "launch_spread",
+    "bus_slow",
+    "bus_fast",
+    "wire_spread",
+    "fabric_spread",
+    "tcp_spread",
+)
+# The share of runs left beyond each end. It is under a tenth, since leaving a source out tests the constants but not
+# the formulas, which were chosen with every source in view.
+BEYOND = 0.08
 
 
 def _pinball(low: Array, high: Array, weights: Array) -> Array:
-    """Residuals whose squares are least when a tenth of the runs lie beyond each end.
+    """Residuals whose squares are least when BEYOND of the runs lie beyond each end.
 
     `low` and `high` are the ends over the measurement. The loss is rounded off near zero, for the solver.
     """
     beyond = np.log(np.hstack([low, 1 / high]))
-    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, 0.02) / 2 + 0.4 * beyond))
+    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, 0.02) / 2 + (0.5 - BEYOND) * beyond))
 
 
 def fit_ranges(k: Constants, folds: Folds, without: str | None) -> Constants:
