@@ -2,16 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from gpumodel.analysis.claims import check_claim, claims
-from gpumodel.analysis.compare import compare
+from gpumodel.analysis.buying.compare import compare
+from gpumodel.analysis.buying.plan import plan
 from gpumodel.analysis.crossover import crossover
-from gpumodel.analysis.diagnose import diagnose
 from gpumodel.analysis.estimate import estimate
+from gpumodel.analysis.guides.claims import check_claim, claims
+from gpumodel.analysis.guides.spec_sheet import explain_spec
 from gpumodel.analysis.infer import infer, infer_table
-from gpumodel.analysis.plan import plan
 from gpumodel.analysis.predict import predict
-from gpumodel.analysis.rig import rig
-from gpumodel.analysis.spec_sheet import explain_spec
+from gpumodel.analysis.rigs.diagnose import diagnose
+from gpumodel.analysis.rigs.rig import rig
 from gpumodel.analysis.sweep import sweep
 from gpumodel.analysis.validate import validate
 from gpumodel.errors import InputError

@@ -50,7 +50,7 @@ def stack(records: Sequence[T]) -> T:
         return records[0]
     if dataclasses.is_dataclass(records[0]):
         columns = {name: stack([getattr(record, name) for record in records]) for name in first.__dataclass_fields__}
-        return type(first)(**columns)  # type: ignore[no-any-return]
+        return type(first)(**columns)
     if all(record == first for record in records):
         return records[0]
     stacked: Any = np.array(records, dtype=float)

@@ -70,12 +70,12 @@ class Setting:
         if (
             not isinstance(number, numbers.Real)
             or isinstance(number, bool)
-            or not self.least <= number <= self.most
+            or not self.least <= number <= self.most  # type: ignore[operator]
             or (self.kind is int and number % 1 != 0)
             or (self.choices and number not in self.choices)
         ):
             raise InputError(f"{name}: {shown(value)} is not allowed. Use {self._allowed()}.")
-        return self.kind(number)  # type: ignore[no-any-return]
+        return self.kind(number)
 
     def _check_numbers(self, name: str, values: Any) -> Any:
         if isinstance(values, np.ndarray) and values.ndim == 0:

@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.calibrate import fit_factors
 from gpumodel.analysis.fit import fit_layers
 from gpumodel.analysis.fit.kernels import kernel_ratios
 from gpumodel.analysis.fit.links import collective_ratios
@@ -16,6 +15,7 @@ from gpumodel.analysis.fit.ranges import fit_ranges
 from gpumodel.analysis.fit.solver import source_weights
 from gpumodel.analysis.measurements import family_of, measured_rows, scenario_of
 from gpumodel.analysis.published import stored_folds
+from gpumodel.analysis.rigs.calibrate import fit_factors
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.validate import error
 from gpumodel.cli import main

@@ -6,12 +6,12 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.comparison import Value, outcome_of, value_of
-from gpumodel.analysis.conditions import Open
+from gpumodel.analysis.guides.check import Value, outcome_of, value_of
+from gpumodel.analysis.guides.conditions import Open
+from gpumodel.analysis.guides.metrics import METRICS
+from gpumodel.analysis.guides.subject import Subject, checked
 from gpumodel.analysis.measurements import measured_rows
-from gpumodel.analysis.metrics import METRICS
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.analysis.subject import Subject, checked
 from gpumodel.cli import main
 from gpumodel.hardware.rig import Rig
 from gpumodel.paths import DATA

@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.rig_names import parse_rig
+from gpumodel.analysis.buying.rig_names import parse_rig
 from gpumodel.cli import main
 from gpumodel.hardware.rig import Rig
 from gpumodel.readers.rig_file import write_rig

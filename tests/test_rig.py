@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.runs import MOST_RUNS
+from gpumodel.analysis.rigs.runs import MOST_RUNS
 from gpumodel.hardware.rig import Factors, Rig
 from gpumodel.paths import DATA
 from tests.rig_inputs import JOB, NCCL, TOPO, nccl, runs, topo

@@ -189,6 +189,6 @@ def _found(
     )
     there = Step(case)
     warnings = (text for applies, text in caveats.caveats(moved, case) if anywhere(applies))
-    on_link = math.hypot(*shifts[2:]) > math.hypot(*shifts[:2])
+    on_link = math.hypot(*shifts[2:]) >= math.hypot(*shifts[:2])
     notes = (caveats.range_cause(there, on_link), *caveats.assumptions(moved, there), *warnings)
     return Crossover(over, value, low, high, None, bool(needs <= has), sentence, notes)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.calibrate import fit_factors
 from gpumodel.analysis.measurements import column, family_of
 from gpumodel.analysis.published import by_row, inference_runs, stored_folds, training_runs
+from gpumodel.analysis.rigs.calibrate import fit_factors
+from gpumodel.analysis.words import lined_up
 from gpumodel.arrays import Array
 from gpumodel.timing.step import BOTTLENECKS, Step
 
@@ -223,11 +224,7 @@ class Validation:
 def _aligned(markdown: str) -> str:
     """A Markdown table in columns, for a terminal."""
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if line.startswith("| ")]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    lines = [
-        row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], (width + 2 for width in widths[1:]))) for row in rows
-    ]
-    return "\n".join([*lines, "", markdown.splitlines()[-1]])
+    return f"{lined_up(rows)}\n\n{markdown.splitlines()[-1]}"
 
 
 def validate() -> Validation:

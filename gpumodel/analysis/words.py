@@ -1,8 +1,11 @@
-"""Numbers as a sentence shows them."""
+"""Numbers as a sentence shows them, and text as a terminal does."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str]]
 
 
 def number(value: float) -> str:
@@ -35,6 +38,12 @@ def count(value: float) -> str:
 def gain(ratio: float) -> str:
     """A change of throughput: +35%, or 2.4x."""
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+.0%}"
+
+
+def lined_up(rows: Rows) -> str:
+    """Rows of text in columns, for a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 class Report(str):

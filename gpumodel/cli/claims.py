@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from gpumodel.analysis.claims import claims
-from gpumodel.analysis.metrics import METRICS
+from gpumodel.analysis.guides.claims import claims
+from gpumodel.analysis.guides.metrics import METRICS
+from gpumodel.analysis.guides.spec_sheet import explain_spec
+from gpumodel.analysis.guides.subject import typed_changes
 from gpumodel.analysis.predict import own_gpus
-from gpumodel.analysis.spec_sheet import explain_spec
-from gpumodel.analysis.subject import typed_changes
 from gpumodel.cli import options
 from gpumodel.hardware.gpu import find_gpu, listed_gpus
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 
-from gpumodel.analysis.compare import JOB, compare
-from gpumodel.analysis.cost import PRICES
-from gpumodel.analysis.plan import BATCH, plan
+from gpumodel.analysis.buying.compare import JOB, compare
+from gpumodel.analysis.buying.cost import PRICES
+from gpumodel.analysis.buying.plan import BATCH, plan
+from gpumodel.analysis.buying.search import ON_REQUEST
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.analysis.search import ON_REQUEST
 from gpumodel.cli import options
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 
-from gpumodel.analysis.diagnose import diagnosis
-from gpumodel.analysis.rig import KINDS, Named, rig
-from gpumodel.analysis.rig_summary import checks
-from gpumodel.analysis.runs import MEASURES
+from gpumodel.analysis.rigs.diagnose import diagnosis
+from gpumodel.analysis.rigs.rig import KINDS, Named, rig
+from gpumodel.analysis.rigs.runs import MEASURES
+from gpumodel.analysis.rigs.summary import checks
 from gpumodel.analysis.scenario import as_rig
 from gpumodel.cli import options
 from gpumodel.readers.rig_file import rig_to_dict

@@ -87,7 +87,7 @@ def memory_bar(answer: Estimate) -> str:
     held = {name: size / GIB for name, size in max(step.memory.moments.values(), key=sum)._asdict().items()}
     held["reserve"] = needs - answer.allocated_gib
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
-    heading = f"<b>Each GPU needs {number(needs)} of its {number(card)} GiB</b>"
+    heading = f"<b>Each GPU {'uses' if needs <= card else 'needs'} {number(needs)} of its {number(card)} GiB</b>"
     if answer.fits:
         return _bar(f"{heading}: it fits", parts, card)
     inside = _block(f"{100 * card / needs:.1f}%", "transparent", "What the card holds", 5)

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from gpumodel.analysis.columns import Rows
-from gpumodel.analysis.compare import Comparison
-from gpumodel.analysis.compare_words import heading, table_rows, warnings
+from gpumodel.analysis.buying.compare import Comparison
+from gpumodel.analysis.buying.compare_words import heading, table_rows, warnings
+from gpumodel.analysis.buying.plan import SHOWN_PLANS, Plans
 from gpumodel.analysis.infer import Served
-from gpumodel.analysis.plan import SHOWN_PLANS, Plans
+from gpumodel.analysis.words import Rows
 from gpumodel.arrays import Array
 from gpumodel.views.theme import BLUE, GREEN, GRID, INK, SERIES, SKY, Figure, figure
 

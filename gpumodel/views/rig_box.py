@@ -8,7 +8,7 @@ from typing import Any
 
 import ipywidgets
 
-from gpumodel.analysis.rig import KINDS, MeasuredRig, Named, rig
+from gpumodel.analysis.rigs.rig import KINDS, MeasuredRig, Named, rig
 from gpumodel.errors import InputError
 from gpumodel.hardware.rig import Rig
 from gpumodel.readers.rig_file import rig_text

@@ -5,9 +5,9 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.claims import Judgement, Scorecard, claims, listed_claims, ruling_text, working_rows
-from gpumodel.analysis.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Working
-from gpumodel.analysis.subject import typed_changes
+from gpumodel.analysis.guides.claims import Judgement, Scorecard, claims, listed_claims, ruling_text, working_rows
+from gpumodel.analysis.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Working
+from gpumodel.analysis.guides.subject import typed_changes
 from gpumodel.hardware.gpu import listed_gpus
 from gpumodel.views.theme import BLUE, GREEN, GREY, ORANGE, VERMILION, Figure, faint, figure
 from gpumodel.workload.training import PRECISIONS

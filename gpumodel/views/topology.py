@@ -7,7 +7,7 @@ import html
 import re
 from collections.abc import Sequence
 
-from gpumodel.analysis.rig_summary import Section
+from gpumodel.analysis.rigs.summary import Section
 from gpumodel.readers.machine import Reading
 from gpumodel.views import elements, theme
 

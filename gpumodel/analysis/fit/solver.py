@@ -68,11 +68,14 @@ def solve(
         around = at(point + _STEP * np.eye(len(point) + 1, len(point), -1))
         return (around[1:] - around[0]).T / _STEP
 
+    def misses(point: Array) -> Array:
+        return at(point[None])[0]
+
     first = np.append(
         np.clip(np.log([getattr(k, name) for name in names]), least + 1e-6, most - 1e-6), np.zeros(extras)
     )
     bounds = np.append(least, np.full(extras, -4)), np.append(most, np.full(extras, 4))
-    fit = least_squares(lambda point: at(point[None])[0], first, slopes, bounds=bounds, ftol=1e-7)
+    fit = least_squares(misses, first, slopes, bounds=bounds, ftol=1e-7)
     jacobian = slopes(fit.x)
     deviations = np.sqrt(np.diag(np.linalg.inv(jacobian.T @ jacobian)))
     values = dict(zip(names, np.exp(fit.x[:count]).tolist(), strict=True))

@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
     settings: dict[str, Any]  # the searched ones
     samples: int  # in a step
     samples_per_s: float
-    device_gib: float
+    needed_gib: float
     fits: bool
 
 
@@ -136,7 +136,7 @@ class Search:
         found, gpus = [], self.scenario.cluster.gpus
         for choices, numbers in self._groups():
             step = Step(self.scenario.replace(**choices, **numbers).case())
-            samples, held = np.round(step.samples_per_gpu * gpus), step.memory.device_bytes
+            samples, held = np.round(step.samples_per_gpu * gpus), step.memory.needed_bytes
             columns = np.broadcast_arrays(
                 samples.astype(int), samples / step.schedule.step_s, held / GIB, held <= step.case.card.capacity_bytes
             )

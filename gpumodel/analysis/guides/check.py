@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis.metrics import Trials, metric_named
-from gpumodel.analysis.subject import MissingError, Subject
+from gpumodel.analysis.guides.metrics import Trials, metric_named
+from gpumodel.analysis.guides.subject import MissingError, Subject
 from gpumodel.analysis.words import number
 from gpumodel.errors import InputError
 from gpumodel.readers.claims import Check

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis import caveats
+from gpumodel.analysis.buying.power import PSU_EFFICIENCY
 from gpumodel.analysis.infer import INFERENCE_SETTINGS, Served, infer
-from gpumodel.analysis.power import PSU_EFFICIENCY
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.card import FORMAT_BITS

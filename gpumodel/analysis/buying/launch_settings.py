@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from gpumodel.analysis.buying.torch_code import model_advice, torch_code
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.torch_code import model_advice, torch_code
 
 _STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "Lamb"}

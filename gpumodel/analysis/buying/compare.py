@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis import compare_words
-from gpumodel.analysis.cost import PRICES, Costs, Prices
-from gpumodel.analysis.plan import BATCH, Plans, one_value, plan
+from gpumodel.analysis.buying import compare_words
+from gpumodel.analysis.buying.cost import PRICES, Costs, Prices
+from gpumodel.analysis.buying.plan import BATCH, Plans, one_value, plan
+from gpumodel.analysis.buying.rig_names import read_rigs
 from gpumodel.analysis.predict import own_gpus
-from gpumodel.analysis.rig_names import read_rigs
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.gpu import find_gpu, listed_gpus

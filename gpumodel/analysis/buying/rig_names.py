@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpumodel.analysis.cost import PRICES
+from gpumodel.analysis.buying.cost import PRICES
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.launch_settings import needs_deepspeed
-from gpumodel.analysis.search import SEARCHED, Candidate, Search
+from gpumodel.analysis.buying.launch_settings import needs_deepspeed
+from gpumodel.analysis.buying.search import SEARCHED, Candidate, Search
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB
 from gpumodel.errors import InputError
@@ -16,7 +16,7 @@ from gpumodel.timing.memory import memory_of
 from gpumodel.timing.step import Step
 
 if TYPE_CHECKING:
-    from gpumodel.analysis.plan import Plan
+    from gpumodel.analysis.buying.plan import Plan
 
 TIGHT = 0.92  # of the card: the memory estimate's usual error could take such a plan over the edge
 WORTH_SAYING = 1.05
@@ -62,10 +62,10 @@ def why_best(plans: Sequence[Plan], on_target: list[Candidate]) -> Iterator[str]
     rate = best.global_batch_samples / best.step_time_s
     too_large = [one for one in on_target if not one.fits and one.samples_per_s >= WORTH_SAYING * rate]
     if too_large:
-        nearest = min(too_large, key=lambda one: one.device_gib)
+        nearest = min(too_large, key=lambda one: one.needed_gib)
         yield (
             f"Memory holds it back: the same with {_differences(nearest.settings, best.choices)} would be "
-            f"{faster(nearest.samples_per_s / rate)}, but needs {number(nearest.device_gib)} GiB a GPU."
+            f"{faster(nearest.samples_per_s / rate)}, but needs {number(nearest.needed_gib)} GiB a GPU."
         )
 
 
@@ -100,7 +100,7 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
         yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
     tight_bytes = TIGHT * case.card.capacity_bytes
     if best._step.memory.needed_bytes > tight_bytes:
-        roomier = instead("with room to spare", lambda one: one._step.memory.needed_bytes <= tight_bytes)
+        roomier = instead("with room to spare", lambda one: one.needed_gib * GIB <= tight_bytes)
         yield f"The best plan needs over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
     if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
         yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
@@ -164,13 +164,13 @@ def _fits(search: Search) -> bool:
 
 
 def why_none(search: Search, candidates: list[Candidate]) -> str:
-    closest = min(candidates, key=lambda candidate: candidate.device_gib)
+    closest = min(candidates, key=lambda candidate: candidate.needed_gib)
     capacity_gib = search.scenario.unchecked_case().card.capacity_bytes / GIB
     cures = [next((words for words, changed in kind if _fits(changed)), "") for kind in _cures(search)]
-    if any(closest.device_gib < gpu.memory_gib for gpu in listed_gpus()):
-        cures.append(f"cards that hold {number(closest.device_gib)} GiB")
+    if any(closest.needed_gib < gpu.memory_gib for gpu in listed_gpus()):
+        cures.append(f"cards that hold {number(closest.needed_gib)} GiB")
     remedy = "; or ".join(filter(None, cures)) or "far more GPUs, or a smaller model"
     return (
-        f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.device_gib)} GiB "
+        f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.needed_gib)} GiB "
         f"of each card's {number(capacity_gib)}. It would fit with {remedy}."
     )

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis import plan_advice
-from gpumodel.analysis.columns import lined_up
+from gpumodel.analysis.buying import plan_advice
+from gpumodel.analysis.buying.launch_settings import launch_settings
+from gpumodel.analysis.buying.search import NEAR, ON_REQUEST, SEARCHED, Candidate, Search
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.launch_settings import launch_settings
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
-from gpumodel.analysis.search import NEAR, ON_REQUEST, SEARCHED, Candidate, Search
-from gpumodel.analysis.words import Report, duration, number
+from gpumodel.analysis.words import Report, duration, lined_up, number
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.hardware.gpu import FIGURES, listed_gpus

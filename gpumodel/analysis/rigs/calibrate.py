@@ -15,7 +15,7 @@ from gpumodel.timing.constants import Constants, fitted
 from gpumodel.timing.step import Step
 
 Z80 = 1.2816  # standard deviations from the middle to an end of an 80% range
-RUN_NOISE = 0.06  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
+RUN_NOISE = 0.04  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
 SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base tends to be slow at both
 OTHER_JOBS = 0.1  # how far a factor differs between jobs on one rig, which no number of runs removes
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
@@ -60,22 +60,22 @@ def fit_factors(
         factors = Factors(*np.exp(root @ np.atleast_2d(points).T)[:, :, None])
         found = batch.map(lambda case, _: {"s": Step(dataclasses.replace(case, factors=factors), k).schedule.step_s})
         errors = np.log(found["s"] / np.array(step_times_s)) / RUN_NOISE
-        return _softened(errors, 3)
+        return _softened(errors, 1.5)
+
+    def residuals(point: Array) -> Array:
+        return np.append(misses(point), _softened(point, 3))
 
     def slopes(point: Array) -> Array:
         around = misses(point + 1e-4 * np.eye(len(point) + 1, len(point), -1))
         return np.vstack(
-            [(around[1:] - around[0]).T / 1e-4, np.diag((_softened(point + 1e-4, 2) - _softened(point, 2)) / 1e-4)]
+            [(around[1:] - around[0]).T / 1e-4, np.diag((_softened(point + 1e-4, 3) - _softened(point, 3)) / 1e-4)]
         )
 
     # A launch floor or a hidden transfer has no slope until it shows, so the search also starts where they do
     starts = np.zeros((3, len(_NAMES)))
     starts[1, _NAMES.index("host_overhead")] = 3
     starts[2, [_NAMES.index("link_speed"), _NAMES.index("network_speed")]] = -2
-    fits = [
-        least_squares(lambda x: np.append(misses(x), _softened(x, 2)), start, slopes, bounds=(-25, 25), ftol=1e-5)
-        for start in starts
-    ]
+    fits = [least_squares(residuals, start, slopes, bounds=(-12, 12), ftol=1e-5) for start in starts]
     best = min(fits, key=lambda fit: round(fit.cost, 2))
     jacobian = slopes(best.x)
     variances = np.diag(root @ np.linalg.inv(jacobian.T @ jacobian) @ root.T)

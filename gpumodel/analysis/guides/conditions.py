@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from gpumodel.analysis.subject import CLAIM_SETTINGS, Settings, Subject, checked
+from gpumodel.analysis.guides.subject import CLAIM_SETTINGS, Settings, Subject, checked
 from gpumodel.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.readers.claims import Check

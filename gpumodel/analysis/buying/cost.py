@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from gpumodel.analysis import power
-from gpumodel.analysis.prices import listed_price
+from gpumodel.analysis.buying import power
+from gpumodel.analysis.buying.prices import listed_price
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.vocabulary import Settings, check_settings, setting, settings_of

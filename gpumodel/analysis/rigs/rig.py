@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.analysis.calibrate import fit_factors
 from gpumodel.analysis.predict import own_gpus
-from gpumodel.analysis.rig_hardware import hardware_of, modelled_speed
-from gpumodel.analysis.rig_summary import UNCERTAIN, Section, as_text, summary
-from gpumodel.analysis.runs import MEASURES, Run, read_runs, runs_on
+from gpumodel.analysis.rigs.calibrate import fit_factors
+from gpumodel.analysis.rigs.hardware import hardware_of, modelled_speed
+from gpumodel.analysis.rigs.runs import MEASURES, Run, read_runs, runs_on
+from gpumodel.analysis.rigs.summary import UNCERTAIN, Section, as_text, summary
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.arrays import GB
 from gpumodel.errors import InputError, shown

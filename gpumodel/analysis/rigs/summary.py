@@ -8,9 +8,9 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpumodel.analysis.causes import causes_of
-from gpumodel.analysis.diagnose import status_of
-from gpumodel.analysis.runs import Run, runs_on
+from gpumodel.analysis.rigs.causes import causes_of
+from gpumodel.analysis.rigs.diagnose import status_of
+from gpumodel.analysis.rigs.runs import Run, runs_on
 from gpumodel.analysis.words import duration, number
 from gpumodel.hardware.rig import Factors, Rig
 from gpumodel.readers.machine import Reading

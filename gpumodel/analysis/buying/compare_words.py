@@ -6,15 +6,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.columns import lined_up
-from gpumodel.analysis.cost import LISTED, PRICES
-from gpumodel.analysis.plan_advice import cautions, in_words
-from gpumodel.analysis.prices import listed_price
-from gpumodel.analysis.words import count, number
+from gpumodel.analysis.buying.cost import LISTED, PRICES
+from gpumodel.analysis.buying.plan_advice import cautions, in_words
+from gpumodel.analysis.buying.prices import listed_price
+from gpumodel.analysis.words import count, lined_up, number
 from gpumodel.hardware.gpu import listed_gpus
 
 if TYPE_CHECKING:
-    from gpumodel.analysis.compare import Comparison, Entry
+    from gpumodel.analysis.buying.compare import Comparison, Entry
 
 Row = dict[str, Any]
 UNSURE = "within the model's uncertainty"

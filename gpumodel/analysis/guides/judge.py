@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.analysis.comparison import (
+from gpumodel.analysis.guides.check import (
     Outcome,
     Value,
     accepted,
@@ -18,10 +18,10 @@ from gpumodel.analysis.comparison import (
     refuse_mismatch,
     value_of,
 )
-from gpumodel.analysis.conditions import Open, hosts, open_setting, value_text
-from gpumodel.analysis.evidence import Evidence, evidence
-from gpumodel.analysis.metrics import metric_named
-from gpumodel.analysis.subject import MissingError, Settings, Subject, checked, overlaid
+from gpumodel.analysis.guides.conditions import Open, hosts, open_setting, value_text
+from gpumodel.analysis.guides.evidence import Evidence, evidence
+from gpumodel.analysis.guides.metrics import metric_named
+from gpumodel.analysis.guides.subject import MissingError, Settings, Subject, checked, overlaid
 from gpumodel.analysis.words import number
 from gpumodel.errors import InputError
 from gpumodel.hardware.gpu import GPU

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpumodel.analysis.causes import NEAR, Cause, causes_of
 from gpumodel.analysis.estimate import Estimate, title
-from gpumodel.analysis.runs import MEASURES, step_time_of
+from gpumodel.analysis.rigs.causes import NEAR, Cause, causes_of
+from gpumodel.analysis.rigs.runs import MEASURES, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import duration, gain, number
 from gpumodel.errors import InputError

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis import crossover, power
-from gpumodel.analysis.prices import listed_price
-from gpumodel.analysis.subject import MissingError, Subject
+from gpumodel.analysis import crossover
+from gpumodel.analysis.buying import power
+from gpumodel.analysis.buying.prices import listed_price
+from gpumodel.analysis.guides.subject import MissingError, Subject
 from gpumodel.arrays import GB, GIB, Array
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.hardware.cluster import Cluster

@@ -8,12 +8,12 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpumodel.analysis.conditions import value_text
-from gpumodel.analysis.judge import UNJUDGED, VERDICTS, Changes, Ruling, Working, judge
-from gpumodel.analysis.metrics import METRICS
+from gpumodel.analysis.guides.conditions import value_text
+from gpumodel.analysis.guides.judge import UNJUDGED, VERDICTS, Changes, Ruling, Working, judge
+from gpumodel.analysis.guides.metrics import METRICS
+from gpumodel.analysis.guides.subject import Settings, Subject, checked
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import RigLike, as_rig
-from gpumodel.analysis.subject import Settings, Subject, checked
 from gpumodel.analysis.words import Report, number
 from gpumodel.errors import InputError, shown
 from gpumodel.paths import DATA

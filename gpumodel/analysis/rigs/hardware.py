@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.analysis.runs import Cells, stored_runs
+from gpumodel.analysis.rigs.runs import Cells, stored_runs
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GB
 from gpumodel.errors import InputError, shown

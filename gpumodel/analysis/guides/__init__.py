@@ -1,0 +1,1 @@
+"""Checking what buying guides and data sheets claim."""
