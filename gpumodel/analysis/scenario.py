@@ -67,7 +67,8 @@ def model_from(settings: Mapping[str, Any]) -> Model:
     name, shape = settings.get("model"), _among(settings, settings_of(Model))
     shape = {key: value for key, value in shape.items() if value is not None}
     whole = {"layers", "hidden"} <= shape.keys() or shape.get("family") == "resnet"
-    if name is None or (isinstance(name, str) and whole and not (_is_model(name) and "family" not in shape)):
+    label = isinstance(name, str) and whole and ("family" in shape or not _is_model(name))
+    if name is None or label:
         if not shape:
             raise InputError("model: missing. Name a preset such as llama-3-8b, a size such as 8B, or a config.json.")
         return Model(name or "", **shape)

@@ -9,6 +9,9 @@ from gpumodel.hardware.cluster import Fabric
 from gpumodel.hardware.rig import Factors
 from gpumodel.timing.constants import Constants
 
+BEST_PCIE = 0.9  # of the wire: no measured copy gets more, after packet headers
+BEST_STAGED = 1.2  # the fastest hosts without P2P, over a typical direct-attached one
+
 
 class Speed(NamedTuple):
     """Bus bandwidth in bytes a second, with its 80% range."""
@@ -64,10 +67,9 @@ def pcie_speed(fabric: Fabric, k: Constants, factor: Array = 1.0, doubt: Array =
     through_host = (1 - fabric.p2p) * (gpus > 1)
     slow_cpu = through_host * share * wire / (k.slow_cpu_gb_s * GB)  # some CPUs stage slowly, whatever the layout
     slower = where(unknown, k.host_slow, maximum(k.described_host_slow, slow_cpu))
-    faster = maximum(
-        k.described_host_slow, unknown * minimum(k.host_fast, where(through_host, 1.2 * k.staged_efficiency, 1) / share)
-    )
-    return _speed(factor * share * wire, slower, faster, 0.9 * wire, doubt)
+    best = where(through_host, BEST_STAGED * k.staged_efficiency, 1)
+    faster = maximum(k.described_host_slow, unknown * minimum(k.host_fast, best / share))
+    return _speed(factor * share * wire, slower, faster, BEST_PCIE * wire, doubt)
 
 
 def _node_speed(fabric: Fabric, span: Array, k: Constants, factors: Factors, doubts: Factors) -> Speed:
@@ -122,7 +124,7 @@ def _measured_speed(
     doubts: Factors,
 ) -> Speed:
     """A measured bus bandwidth replaces the modelled rate, for the part of the cluster that it was measured on."""
-    bus = fabric.bus_bytes_per_s * factors.bus_speed + (fabric.bus_bytes_per_s == 0)
+    bus = fabric.bus_bytes_per_s * factors.bus_speed + (fabric.bus_bytes_per_s == 0)  # unused there, but not 0
     beyond = (fabric.gpus_per_node > fabric.bus_gpus_per_node) | (fabric.nodes > fabric.bus_nodes)
     slower = k.bus_slow * where(beyond, k.host_slow, 1)
     measured = _speed(bus, slower, k.bus_fast, bus * k.bus_fast, doubts.bus_speed)

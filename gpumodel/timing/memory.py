@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from gpumodel.arrays import GIB, Array, maximum, minimum, where
@@ -9,6 +10,7 @@ from gpumodel.timing.case import Case
 from gpumodel.timing.constants import Constants
 from gpumodel.timing.work import recomputed
 
+LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
 ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
 
 
@@ -52,7 +54,7 @@ def saved_of(case: Case, k: Constants) -> Saved:
     tokens = job.micro_batch * job.seq_len / job.tp
     checkpoint = tokens * shape.hidden * where(job.autocast, 4, job.value_bytes)  # the layer's input
     if shape.kind != "transformer":
-        checkpoint = layer / 4
+        checkpoint = layer / 4  # about one input among the tensors of a block
     return Saved(layer - dropped + job.full_recompute * checkpoint, dropped, ends, loss)
 
 
@@ -63,12 +65,24 @@ def cast_bytes(case: Case) -> Array:
     return job.autocast * 2 * (outside + shape.layer_params * (1 - job.full_recompute)) / job.tp / job.pp
 
 
-def memory_of(case: Case, k: Constants) -> Memory:
+class State(NamedTuple):
+    """What the model itself takes on one GPU, in bytes."""
+
+    weights: Array
+    grads: Array
+    optimizer: Array
+    buckets: Array  # in which gradients are sent
+    gathered: Array  # whole weights, while FSDP or offloading has them on the card
+    whole_grads: Array  # their gradients, before they are scattered
+
+
+def state_of(case: Case) -> State:
+    """Of the first pipeline stage, which has a full share of the layers and the embedding."""
     shape, job, sharding = case.shape, case.job, case.sharding
-    # The first pipeline stage holds the embedding, a full share of the layers, and the most micro-batches in flight
-    layer_share, root_share = case.stage_layers / shape.layers / job.tp, 1 / minimum(job.pp, 2) / job.tp
-    root_share = where(shape.embedding_params > (shape.params - shape.layer_params) * 0.6, 1 / job.tp, root_share)
-    in_flight = where(job.sequential, 1, minimum(job.pp, job.grad_accum))
+    root_params = shape.params - shape.layer_params
+    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is half of the root, on the last stage
+    layer_share = case.stage_layers / shape.layers / job.tp
+    root_share = where(own_head, 1 / minimum(job.pp, 2), 1) / job.tp
 
     def on_gpu(trained_bytes: Array) -> tuple[Array, Array]:
         layers, root = case.weight_bytes(trained_bytes)
@@ -77,47 +91,51 @@ def memory_of(case: Case, k: Constants) -> Memory:
     def kept(sharded: Array, offloaded: Array) -> Array:
         return (1 - offloaded) / where(sharded, case.shards, 1)
 
-    own_params = shape.layer_params * layer_share + (shape.params - shape.layer_params) * root_share
+    own_params = shape.layer_params * layer_share + root_params * root_share
     trained = where(job.lora_rank > 0, case.trained_params * layer_share, own_params)
     sharded_grads = sharding.shards_grads * maximum(sharding.syncs_each_micro_batch, job.grad_accum == 1)
-    weights = sum(on_gpu(job.weight_bytes)) * kept(sharding.shards_weights, job.offload_params)
     grads = trained * job.grad_bytes * kept(sharded_grads, job.offload_optimizer)
-    optimizer = trained * job.optimizer_bytes * kept(sharding.shards_optimizer, job.offload_optimizer)
 
     layers, root = on_gpu(job.value_bytes)
     gathers = maximum(sharding.shards_weights * (case.shards > 1), job.offload_params)
     at_once = where(sharding.reshard, minimum(1, 2 / case.stage_layers), 1)  # the layer in use and the next
-    gathered = gathers * (root + layers * at_once)
-    whole_grads = gathers * (job.lora_rank == 0) * (root + layers / case.stage_layers)  # before they are scattered
-    buckets = sharding.copies_grads * grads + sharding.bucket_bytes
-    buckets = (sharding.replicas > 1) * buckets
+    return State(
+        weights=sum(on_gpu(job.weight_bytes)) * kept(sharding.shards_weights, job.offload_params),
+        grads=grads,
+        optimizer=trained * job.optimizer_bytes * kept(sharding.shards_optimizer, job.offload_optimizer),
+        buckets=(sharding.replicas > 1) * (sharding.copies_grads * grads + sharding.bucket_bytes),
+        gathered=gathers * (root + layers * at_once),
+        whole_grads=gathers * (job.lora_rank == 0) * (root + layers / case.stage_layers),
+    )
 
-    saved = saved_of(case, k)
-    activations = in_flight * case.stage_layers * saved.layer
+
+def _moments(case: Case, state: State, saved: Saved) -> dict[str, Holdings]:
+    job = case.job
     # PyTorch frees gradients after each step, so the first micro-batch starts without them
-    early_grads = grads * maximum(job.grad_accum > 1, job.keeps_grads)
-    scratch = job.foreach * optimizer / 2
-    casts, one_layer = cast_bytes(case), saved.layer + saved.recomputed
+    early_grads = state.grads * maximum(job.grad_accum > 1, job.keeps_grads)
+    copies = state.gathered + cast_bytes(case)
+    activations = case.stage_layers * saved.layer
+    in_flight = where(job.sequential, 1, minimum(job.pp, job.grad_accum))  # micro-batches, on the first stage
+    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed)
 
     def moment(grads: Array, buffers: Array, activations: Array, temporaries: Array) -> Holdings:
-        return Holdings(weights, grads, optimizer, buffers + buckets, activations, temporaries)
+        return Holdings(state.weights, grads, state.optimizer, buffers + state.buckets, activations, temporaries)
 
-    last_stage = case.stage_layers * saved.layer + saved.ends
-    moments = {
-        "loss": moment(early_grads, gathered + casts, last_stage, saved.loss),
-        "start of backward": moment(early_grads, gathered + casts, activations, saved.recomputed + one_layer / 4),
-        "end of backward": moment(grads, gathered + whole_grads, saved.layer, saved.recomputed + one_layer / 4),
-        "optimizer step": moment(grads, 0.0, 0.0, scratch),
+    return {
+        "loss": moment(early_grads, copies, activations + saved.ends, saved.loss),
+        "start of backward": moment(early_grads, copies, in_flight * activations, working),
+        "end of backward": moment(state.grads, state.gathered + state.whole_grads, saved.layer, working),
+        "optimizer step": moment(state.grads, 0.0, 0.0, job.foreach * state.optimizer / 2),
     }
-    allocated = 0.0
-    for holdings in moments.values():
-        allocated = maximum(allocated, sum(holdings))
-    needed = allocated * (1 + k.allocator_slack * (1 - job.native)) + k.context_gib * GIB
-    # While the card has room, PyTorch also keeps freed blocks; it gives them back before it runs out
-    room = maximum(0.0, case.card.capacity_bytes - needed)
-    churned = (
-        gathered + whole_grads + saved.loss + saved.recomputed + one_layer
-    )  # freed in sizes that nothing else fits
-    cached = minimum(churned * k.allocator_cache, allocated * k.most_cached) * (1 - job.native)
-    device = needed + minimum(cached, ROOM_TAKEN * room)
+
+
+def memory_of(case: Case, k: Constants) -> Memory:
+    state, saved, pytorch = state_of(case), saved_of(case, k), 1 - case.job.native
+    moments = _moments(case, state, saved)
+    allocated = functools.reduce(maximum, map(sum, moments.values()))
+    needed = allocated * (1 + k.allocator_slack * pytorch) + k.context_gib * GIB
+    # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need
+    freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
+    cached = pytorch * minimum(freed * k.allocator_cache, allocated * k.most_cached)
+    device = needed + minimum(cached, ROOM_TAKEN * maximum(0.0, case.card.capacity_bytes - needed))
     return Memory(moments, allocated, device - k.context_gib * GIB, device, needed)

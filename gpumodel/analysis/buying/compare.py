@@ -89,7 +89,7 @@ class Comparison(Sequence[dict[str, Any]]):
     """One flat dict a rig, in the order given."""
 
     def __init__(self, entries: Sequence[Entry], assumed: Sequence[str] = ()) -> None:
-        self._entries, self._assumed = entries, assumed
+        self._entries = entries
         self.unit = entries[0].scenario.unit
         self.plans = {entry.name: entry.plans for entry in entries}
         self._rows = [self._row(entry) for entry in entries]

@@ -69,7 +69,7 @@ class Plans(Sequence[Plan]):
     """The plans that fit, fastest first. It is empty if none does, and `why` then says what would help."""
 
     def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool = True) -> None:
-        self._search, self._fixed, self._all = search, fixed, search.candidates()
+        self._search, self._all = search, search.candidates()
         if not search.free & {"micro_batch", "grad_accum"}:
             self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR] or _unreachable(search)
         self._fitting = [candidate for candidate in self._all if candidate.fits]

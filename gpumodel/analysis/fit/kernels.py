@@ -63,10 +63,6 @@ def kernel_ratios(k: Constants) -> Array:
     return np.hstack([np.atleast_2d(ratios(k)) for ratios in (_matmuls, _attention, _copies)])
 
 
-def kernel_rows() -> list[Row]:
-    return [row for kind in ("gemm", "attention", "copy") for row in _rows(kind)[0]]
-
-
 def fit_kernels(k: Constants, without: str | None) -> Constants:
     weights = np.hstack([source_weights(_rows(kind)[0], without) for kind in ("gemm", "attention", "copy")])
     return solve(k, names_of("kernels"), lambda trial, _: robust(np.log(kernel_ratios(trial)), weights)).k
