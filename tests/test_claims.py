@@ -266,3 +266,20 @@ def test_bad_options_are_refused_in_one_line(capsys, words, message):
     status, out, err = run(capsys, *words)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
+
+
+def test_the_speed_of_a_job_that_does_not_fit_holds_only_with_more_memory():
+    job = {"model": "llama-3.1-70b", "weight_format": "Q4_K_M", "gpu": "4090", "at_least": 5}  # 40 GiB of weights
+    assert "does not fit" in gm.check_claim("decode_tokens_per_s", **job).condition
+    assert gm.check_claim("decode_tokens_per_s", memory_gib=48, **job).verdict == "holds"
+
+
+def test_a_bridge_does_not_pass_to_another_card():
+    bridged = {"model": "gpt2", "gpu": "3090", "gpus_per_node": 2, "intra_link": "nvlink-bridge"}
+    found = gm.check_claim("tokens_per_s", **bridged, versus={"gpu": "4090", "gpus_per_node": 1}, at_least=0.1)
+    assert found.verdict == "holds"
+
+
+def test_a_percentage_is_refused_where_a_share_is_meant():
+    with pytest.raises(gm.InputError, match=r"0\.9"):
+        gm.check_claim("scaling_efficiency", model="gpt2", gpu="4090", at_least=90)

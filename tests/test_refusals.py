@@ -118,3 +118,14 @@ def test_the_ends_of_every_range_give_an_answer_or_a_refusal(stated, gpus):
     else:
         assert all(0 <= value < math.inf for value in answer.to_dict().values() if not isinstance(value, str))
         assert "step_time_s" in answer.explain()
+
+
+@pytest.mark.parametrize(("slip", "hint"), [({"batch_size": 4}, "micro_batch"), ({"model": "8"}, "8B")])
+def test_a_common_slip_gets_its_remedy(slip, hint):
+    with pytest.raises(gm.InputError, match=hint):
+        gm.estimate(**{"model": "gpt2", "gpu": "4090", **slip})
+
+
+@pytest.mark.parametrize("idle", [{"lora_rank": 16}, {"power_limit_w": 600}])
+def test_a_setting_without_effect_is_noted(idle):
+    assert any(next(iter(idle)) in note for note in gm.estimate("gpt2", gpu="4090", **idle).notes)

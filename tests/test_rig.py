@@ -227,3 +227,33 @@ def test_many_runs_make_a_small_rig_that_keeps_the_rare_size():
 def test_refusals(sources, settings, message):
     with pytest.raises(gm.InputError, match=message):
         gm.rig(*sources, **settings)
+
+
+def test_a_pcie_rig_says_nothing_of_an_nvswitch_node():
+    rig = Rig({"gpu": "4090", "bus_gb_s": 2.0}, Factors(link_speed=0.1), measured_gpu="RTX 4090")
+    job = {"model": "8B", "gpu": "H100 SXM", "gpus_per_node": 8, "strategy": "fsdp"}
+    assert gm.estimate(**job, rig=rig).comm_s == gm.estimate(**job).comm_s
+
+
+def test_runs_that_differ_only_in_an_unread_column_are_refused():
+    table = "model,gpu,GPUs,measured_step_time_s\ngpt2,4090,1,0.05\ngpt2,4090,4,0.3\n"
+    with pytest.raises(gm.InputError, match=r"same job.*gpus_per_node"):
+        gm.rig(table.encode())
+
+
+def test_oom_in_place_of_a_time_is_no_measurement():
+    rig = gm.rig(b"model,gpu,micro_batch,measured_step_time_s\ngpt2,4090,1,0.05\ngpt2,4090,64,OOM\n")
+    assert (rig.readings[0]["count"], rig.readings[0]["refused"]) == (1, 0)
+
+
+def test_compare_applies_a_rig_to_its_own_card():
+    rig = Rig({"gpu": "4090"}, Factors(kernel_speed=0.5, memory_speed=0.5, host_overhead=2), measured_gpu="RTX 4090")
+    plain, measured = (gm.compare("gpt2", ["4090", "3090"], tokens="1B", rig=one) for one in (None, rig))
+    assert [row["days"] for row in measured] == pytest.approx([2 * plain[0]["days"], plain[1]["days"]], rel=0.02)
+    assert [row["name"] for row in gm.compare("gpt2", ["3090"], tokens="1B", rig=rig)] == ["3090", "your rig"]
+
+
+def test_a_run_that_is_normal_only_for_a_slow_rig_says_so():
+    rig = Rig(factors=Factors(link_speed=0.1))
+    job = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 4, "rig": rig}
+    assert "10% of what" in gm.diagnose(**job, measured_step_time_s=gm.estimate(**job).step_time_s).verdict

@@ -8,10 +8,12 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import count, number
 from gpumodel.arrays import GB, Array
 from gpumodel.hardware.cluster import HOSTS
+from gpumodel.hardware.rig import Factors
 from gpumodel.timing.case import Case
 from gpumodel.timing.step import Step
 from gpumodel.workload.model import Model
 from gpumodel.workload.shape import Shape
+from gpumodel.workload.training import Training
 
 
 def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
@@ -32,6 +34,13 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
     unmeasured = {"t5": "a T5 model", "mlp": "a plain MLP", "custom": "your own operators"}.get(str(model.family))
     yield unmeasured is not None, f"{outside} no published run trains {unmeasured}."
     yield not gpu.source, f"{outside} the {gpu.name} is your own definition, timed like listed cards of its kind."
+    run = scenario.training
+    yield (
+        (run.finetune == "full") & ((run.lora_rank != Training.lora_rank) | ("lora_rank" in run._typed)),
+        "lora_rank has no effect: all weights train unless finetune is lora or qlora.",
+    )
+    if cluster.power_limit_w is not None:
+        yield cluster.power_limit_w > gpu.tdp_w, "power_limit_w is above the card's rated power, so it has no effect."
     if model.max_seq_len is not None:
         yield scenario.seq_len > model.max_seq_len, "Warning: seq_len is beyond the limit that the model was built for."
     yield case.shape.heads % case.job.tp != 0, "Warning: tp does not divide the heads, which most frameworks refuse."
@@ -90,7 +99,10 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
 def range_cause(step: Step, on_link: bool | None = None) -> str:
     """What makes the range as wide as it is, and the one measurement that would narrow it."""
     shifts, fabric, speed = step.shifts(), step.case.fabric, step.traffic.link.speed
-    own_run = "Time one run and give it to `gpumodel rig` to narrow it."
+    calibrated = step.case.factors != Factors()
+    own_run = (
+        "Jobs differ even on one rig." if calibrated else "Time one run and give it to `gpumodel rig` to narrow it."
+    )
     if on_link is None:
         on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
     if not on_link:

@@ -116,7 +116,7 @@ def _case(scenario: Scenario, run: Inference) -> ServingCase:
     case = ServingCase(
         shape, serving_of(run, pp), card(gpu, arithmetic or "fp16", cluster.power_limit_w), fabric(cluster)
     )
-    return case if scenario.rig is None else dataclasses.replace(case, factors=scenario.rig.factors)
+    return case if scenario.rig is None else dataclasses.replace(case, factors=scenario.rig.factors_for(cluster))
 
 
 def serving_case(settings: dict[str, Any]) -> ServingCase:

@@ -185,7 +185,7 @@ class Scenario:
             fabric=fabric(cluster),
         )
         if self.rig is not None:
-            case.factors, case.doubts = self.rig.factors, self.rig.doubts_for(cluster)
+            case.factors, case.doubts = self.rig.factors_for(cluster), self.rig.doubts_for(cluster)
             if self.given.bus_gb_s is None:
                 case.fabric.bus_gpus_per_node, case.fabric.bus_nodes = self.rig.bus_gpus_per_node, self.rig.bus_nodes
         return case

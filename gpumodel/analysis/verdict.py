@@ -79,24 +79,36 @@ def _link_trials(scenario: Scenario, step: Step) -> Iterator[Trial]:
         yield "an NVLink bridge", {"intra_link": "nvlink-bridge", "bus_gb_s": None}
 
 
-def _memory_trials(scenario: Scenario) -> Iterator[Trial]:
-    """Single changes first, then more and more of them together."""
+def _savings(scenario: Scenario) -> list[dict[str, Any]]:
+    """Changes that save memory, those that cost least first."""
     run = scenario.training
-    savings: list[dict[str, Any]] = [
-        {"attention": "flash"},
-        {"checkpointing": "full"},
-        {"kernels": "fused"},
-        {"micro_batch": 1},
-    ]
-    if scenario.cluster.gpus > run.tp * run.pp:
-        savings.insert(0, {"strategy": "fsdp"})
+    shard: list[dict[str, Any]] = [{"strategy": "fsdp"}] if scenario.cluster.gpus > run.tp * run.pp else []
+    savings = [*shard, {"attention": "flash"}, {"checkpointing": "full"}, {"kernels": "fused"}, {"micro_batch": 1}]
     savings += [{"offload": "optimizer"}, {"finetune": "lora"}, {"finetune": "qlora"}]
-    savings = [saving for saving in savings if any(getattr(run, name) != value for name, value in saving.items())]
+    return [saving for saving in savings if not saving.items() <= vars(run).items()]
+
+
+def _cures(scenario: Scenario, step: Step) -> list[Change]:
+    """The first two mixes of savings that fit, each without the savings that it does not need."""
+
+    def fitting(settings: dict[str, Any]) -> Change | None:
+        words = " with ".join(f"{name}={value}" for name, value in settings.items())
+        return next(_tried(scenario, step, [(words, settings)]), None)
+
+    found: dict[str, Change] = {}
     together: dict[str, Any] = {}
-    for saving in savings:
+    for saving in _savings(scenario):
         together = {**together, **saving}
-        for settings in (saving, together):
-            yield " with ".join(f"{name}={value}" for name, value in settings.items()), settings
+        cure = fitting(together)
+        if cure is None:
+            continue
+        for name in [name for name in reversed(together) if name not in saving]:
+            cure = fitting({key: value for key, value in cure.settings.items() if key != name}) or cure
+        if not any(earlier.settings.items() <= cure.settings.items() for earlier in found.values()):
+            found[cure.words] = cure
+        if len(found) == 2:
+            break
+    return list(found.values())
 
 
 def _tried(scenario: Scenario, step: Step, trials: list[Trial]) -> Iterator[Change]:
@@ -117,13 +129,7 @@ def _tried(scenario: Scenario, step: Step, trials: list[Trial]) -> Iterator[Chan
 def helpful_changes(scenario: Scenario, step: Step, fits: bool) -> list[Change]:
     """The best three that speed the job up, or the first two that make it fit."""
     if not fits:
-        found: dict[str, Change] = {}
-        for change in _tried(scenario, step, list(_memory_trials(scenario))):
-            if not any(earlier.settings.items() <= change.settings.items() for earlier in found.values()):
-                found[change.words] = change
-            if len(found) == 2:
-                break
-        return list(found.values())
+        return _cures(scenario, step)
     trials = list(_speed_trials(scenario))
     if scenario.cluster.gpus > 1:
         trials += [*_traffic_trials(scenario, step), *_link_trials(scenario, step)]

@@ -48,9 +48,8 @@ def _plan(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    rigs = [*args.rigs, *([{"name": args.rig, "rig": args.rig}] if args.rig else [])]
     settings = options.given(args, SETTINGS | BATCH | PRICES | JOB)
-    comparison = compare(rigs=rigs, search=args.search, gpus=args.gpu_table, **settings)
+    comparison = compare(rigs=args.rigs or None, rig=args.rig, search=args.search, gpus=args.gpu_table, **settings)
     if args.json:
         options.print_json(list(comparison))
         print(comparison.summary, *comparison.notes, sep="\n", file=sys.stderr)

@@ -57,13 +57,16 @@ class Rig:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
         if self._has_other_links(cluster) or self._has_other_network(cluster):
             omitted.pop("bus_gb_s", None)
-        if self._lacks_nvlink(cluster):
+        if self._lacks_nvlink(cluster) or self._has_own_fabric(cluster):
             omitted.pop("intra_link", None)
         if "bus_gb_s" in omitted:
             for bus in sorted(self.smaller_buses, reverse=True):
                 inside = (cluster.nodes <= bus.nodes) & (cluster.gpus_per_node <= bus.gpus_per_node)
                 omitted["bus_gb_s"] = where(inside, bus.bus_gb_s, omitted["bus_gb_s"])
         return dataclasses.replace(cluster, **omitted) if omitted else cluster
+
+    def factors_for(self, cluster: Cluster) -> Factors:
+        return dataclasses.replace(self.factors, link_speed=1.0) if self._has_own_fabric(cluster) else self.factors
 
     def doubts_for(self, cluster: Cluster) -> Factors:
         """The doubts that hold on `cluster`: beyond what was measured, the default range returns."""
@@ -92,4 +95,8 @@ class Rig:
         """Whether the scenario contradicts the rig's links, so that what was measured on them does not hold."""
         stated = [name for name in ("host", "intra_link", "p2p", "rdma") if name in self.settings]
         differs = any(cluster.stated(name) not in (None, self.settings[name]) for name in stated)
-        return differs or self._lacks_nvlink(cluster)
+        return differs or self._lacks_nvlink(cluster) or self._has_own_fabric(cluster)
+
+    def _has_own_fabric(self, cluster: Cluster) -> bool:
+        """Whether the scenario has other GPUs, joined by NVLink: the rig's host says nothing of that."""
+        return self.measured_gpu not in (None, cluster.gpu.name) and cluster.link in FABRIC_PEERS

@@ -34,6 +34,8 @@ def read_model(source: object, hub: bool = True) -> Model:
         if _key(name) in _presets_as_typed():
             return _presets_as_typed()[_key(name)]
         if (params := parse_count(name)) is not None:
+            if params < 1000:
+                raise InputError(f"model: {shown(name)} is too few parameters. Give the size with its unit, as in 8B.")
             return Model(name, params=params)
     path = os.path.expanduser(name)  # noqa: PTH111
     on_disk = name and os.path.exists(path)  # noqa: PTH110  (unlike Path.exists, it takes any text)

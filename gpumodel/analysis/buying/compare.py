@@ -12,7 +12,7 @@ from gpumodel.analysis.buying.cost import PRICES, Costs, Prices
 from gpumodel.analysis.buying.plan import BATCH, Plans, one_value, plan
 from gpumodel.analysis.buying.rig_names import read_rigs
 from gpumodel.analysis.predict import own_gpus
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario, as_rig
+from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.gpu import find_gpu, listed_gpus
 from gpumodel.vocabulary import Setting, refuse_unknown
@@ -156,6 +156,8 @@ def _entry(
     cluster = scenario.cluster
     name = name or f"{f'{cluster.nodes} x ' * (cluster.nodes > 1)}{cluster.gpus_per_node} x {cluster.gpu.name}"
     samples = job["samples"] if "samples" in job else job["tokens"] / scenario.seq_len
+    if samples < 1:
+        raise InputError(f"tokens: {shown(job['tokens'])} is less than one sample. For billions, write 10B.")
     entry = Entry(" ".join(str(name).split()), scenario, plans, prices, samples, job.get("budget_usd"))
     entry.results  # noqa: B018  (a bad price is refused here, in the rig's name)
     return entry
@@ -170,6 +172,7 @@ def compare(
     samples: float | str | None = None,
     budget_usd: float | str | None = None,
     search: str | Sequence[str] = (),
+    rig: RigLike = None,
     gpus: Any = None,
     **settings: Any,
 ) -> Comparison:
@@ -177,7 +180,8 @@ def compare(
 
     `rigs` is a list of names such as "8x3090,card_price_usd=700", Clusters, dicts of settings or rig.json files; a
     dict of those by name; or a table. `settings` (a scenario's, the global batch and prices) apply to every rig that
-    does not give its own. `gpus` is a table of your own cards.
+    does not give its own. `rig` is what you measured: it applies to the rigs with its card, or else is one more.
+    `gpus` is a table of your own cards.
     """
     refuse_unknown(settings, SETTINGS | PRICES | BATCH)
     if (tokens is None) == (samples is None):
@@ -188,14 +192,18 @@ def compare(
     batch = {name: shared.pop(name) for name in BATCH if name in shared}
     assumed = [] if batch else [f"Assumed: global_batch_samples={USUAL_BATCH_SAMPLES}."]
     options = {"search": search, **(batch or {"global_batch_samples": USUAL_BATCH_SAMPLES})}
-    entries, own = [], own_gpus(gpus)
-    for place, rig in enumerate(read_rigs(rigs), 1):
-        merged = {**shared, **rig}
+    entries, own, measured = [], own_gpus(gpus), as_rig(rig)
+    for place, one in enumerate(read_rigs(rigs) if rigs is not None or rig is None else [], 1):
+        merged = {**shared, **one}
         try:
-            if own and isinstance(merged.get("gpu"), str):
+            if isinstance(merged.get("gpu"), str):
                 merged["gpu"] = find_gpu(merged["gpu"], [*own, *listed_gpus()])
+            if measured is not None and measured.measured_gpu == getattr(merged.get("gpu"), "name", ""):
+                merged.setdefault("rig", measured)
             entries.append(_entry(merged, training, job, options))
         except InputError as refusal:
-            raise InputError(f"Rig {shown(rig.get('name', place))}: {refusal}") from None
+            raise InputError(f"Rig {shown(one.get('name', place))}: {refusal}") from None
+    if measured is not None and not any(entry.scenario.rig is measured for entry in entries):
+        entries.append(_entry({**shared, "name": "your rig", "rig": measured}, training, job, options))
     names = _unique(entry.name for entry in entries)
     return Comparison([dataclasses.replace(entry, name=next(names)) for entry in entries], assumed)

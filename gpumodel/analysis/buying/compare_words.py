@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 UNSURE = "within the model's uncertainty"
+USUAL_RAM_GIB = 128
 
 
 def plan_of(entry: Entry) -> str:
@@ -67,6 +68,9 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
     misfits = [entry.name for entry in entries if not entry.plans]
     if misfits:
         yield f"Nothing fits on {' or '.join(misfits)}."
+    for entry in entries:
+        if entry.plans and (ram_gib := entry.plans[0].host_memory_gib) > USUAL_RAM_GIB:
+            yield f"{entry.name} needs {number(ram_gib)} GiB of RAM a host, which a usual host price does not buy."
     if entries[0].budget_usd is not None:
         yield from _budget(entries, entries[0].budget_usd)
 
@@ -88,9 +92,10 @@ def warnings(entry: Entry) -> Iterator[str]:
 
 def assumptions(entries: Sequence[Entry]) -> Iterator[str]:
     """The close calls, then every default that was used, with its source or as an assumption."""
-    for one, other in itertools.combinations([entry for entry in entries if entry.plans], 2):
-        if _overlap(one, other, "days"):
-            yield f"The difference in days between {one.name} and {other.name} is {UNSURE}."
+    for place, entry in enumerate(entries):
+        if close := close_to(entry, entries[place:]):
+            others = " or ".join(one.name for one in close)
+            yield f"The difference in days between {entry.name} and {others} is {UNSURE}."
     sources: dict[str, dict[str, None]] = {}
     assumed: dict[str, dict[str, None]] = {}
     for entry, name in itertools.product(entries, PRICES):
@@ -133,6 +138,7 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
         ("energy, kWh", "energy_kwh", number),
         ("at the wall, W", "wall_w", number),
         ("purchase, USD", "purchase_usd", "{:,.0f}".format),
+        ("of which each host", "host_price_usd", "{:,.0f}".format),
         ("job if owned, USD", "own_usd", number),
         ("of which electricity", "electricity_usd", number),
         ("job if rented, USD", "rent_usd", number),

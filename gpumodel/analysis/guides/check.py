@@ -85,6 +85,8 @@ def refuse_mismatch(check: Check) -> None:
     is_flag = metric_named(check.metric).flag
     if is_flag and (check.comparison != "equals" or check.versus):
         raise InputError(f"{check.metric}: it is yes or no. Use equals = true or false, on one scenario.")
+    if not check.versus and accepted(check)[0] > metric_named(check.metric).most:
+        raise InputError(f"{check.metric}: {check.figures[0]:g} is more than it can be. Write 90% as 0.9.")
     if not is_flag and check.comparison == "equals":
         raise InputError(f"equals: {check.metric} is a number. Use about, at_least, at_most or between.")
 

@@ -98,6 +98,11 @@ class Trial:
         measured = name == "bus_gb_s" and subject.cluster.bus_gb_s is not None and name not in self._stated
         return None if measured or self.changes.settings.get(name) is not None else open_setting(self.check, subject)
 
+    def cannot_run(self, setting: Any) -> bool:
+        """Whether the check is about the speed of a job that does not fit."""
+        about_speed = self.check.metric.startswith(("tokens_", "samples_", "step_time", "prefill", "decode"))
+        return about_speed and any(subject.misfit for subject in self.at(setting).subjects)
+
     def _at(self, setting: Any) -> Point:
         subjects = self._subjects({} if setting is None or self.open is None else self.open.settings(setting))
         try:
@@ -123,10 +128,12 @@ def _ruling(trials: Sequence[Trial], tried: Sequence[Any]) -> Ruling:
     """On checks that leave the same setting open: they must all be met at one value of it."""
     points = {value: [trial.at(value) for trial in trials] for value in tried}
     good = [value for value in tried if all(point.outcome == "met" for point in points[value])]
-    if len(good) == len(tried):
-        return Ruling(HOLDS)
-    if good and trials[0].open is not None:
-        return Ruling(ONLY_IF, trials[0].open.condition(tried, good))
+    if good:
+        setting = trials[0].open
+        conditions = [setting.condition(tried, good)] if setting is not None and len(good) < len(tried) else []
+        if all(any(trial.cannot_run(value) for trial in trials) for value in good):
+            conditions.append("the cards get more memory: the job does not fit")
+        return Ruling(ONLY_IF, ", and ".join(conditions)) if conditions else Ruling(HOLDS)
     for at_one_value in points.values():
         if all(point.outcome in ("met", "unsure") for point in at_one_value):
             return Ruling(UNJUDGED, missing=next(point.missing for point in at_one_value if point.missing))
@@ -145,7 +152,7 @@ def judge(checks: Sequence[Check], changes: Changes) -> tuple[Ruling, list[Worki
         groups.setdefault(str(trial.open), []).append(trial)
     rulings = [_ruling(group, _tried(group)) for group in groups.values()]
     verdict = max((ruling.verdict for ruling in rulings), key=VERDICTS.index)
-    condition = ", and ".join(ruling.condition for ruling in rulings if ruling.condition)
+    condition = ", and ".join(dict.fromkeys(ruling.condition for ruling in rulings if ruling.condition))
     missing = " Also ".join(ruling.missing for ruling in rulings if ruling.missing)
     ruling = Ruling(verdict, condition if verdict == ONLY_IF else None, missing if verdict == UNJUDGED else None)
     return ruling, [_working(trial) for trial in trials]

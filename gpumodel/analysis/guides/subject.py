@@ -15,7 +15,7 @@ from gpumodel.analysis.infer import INFERENCE_SETTINGS, Served, infer
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.card import FORMAT_BITS
-from gpumodel.hardware.cluster import Cluster
+from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster
 from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.hardware.rig import Rig
 from gpumodel.timing.step import Step
@@ -82,9 +82,11 @@ def typed_changes(words: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]
 
 
 def overlaid(base: Settings, changes: Settings) -> dict[str, Any]:
-    """`base` with `changes`. One card's figures, or one machine's bus bandwidth, do not pass to another."""
+    """`base` with `changes`. One card's figures or NVLink, or one machine's bus bandwidth, do not pass to another."""
     changed = {name for name, value in changes.items() if value != base.get(name)}
     dropped = {name for owners, names in _BELONGS_TO if changed.intersection(owners) for name in names}
+    if "gpu" in changed and base.get("intra_link") in FABRIC_PEERS:
+        dropped.add("intra_link")
     kept = {name: value for name, value in base.items() if name not in dropped}
     return {name: value for name, value in {**kept, **changes}.items() if value is not None}
 
@@ -159,16 +161,20 @@ class Subject:
         names = self._among(set(others) - set(own))
         return [f"Warning: {name} is a setting of {kind}, so it has no effect here." for name in names]
 
+    @property
+    def misfit(self) -> bool:
+        """Whether a run was computed that the card cannot hold."""
+        if "step" in vars(self):
+            return bool(self.step.memory.device_bytes > self.step.case.card.capacity_bytes)
+        return "served" in vars(self) and not self.served.fits
+
     def warnings(self, about_memory: bool) -> list[str]:
         """About the runs that were computed: those that do not fit, or leave the measured ground."""
-        found, fits = [], True
+        found = []
         if "step" in vars(self):
-            fits = self.step.memory.device_bytes <= self.step.case.card.capacity_bytes
             found = [text for applies, text in caveats.caveats(self.scenario, self.step.case) if applies]
             found += self._ignored(INFERENCE_SETTINGS, SETTINGS, "inference")
         elif "served" in vars(self):
-            fits = self.served.fits
             found = [*self.served.notes, *self._ignored(SETTINGS, INFERENCE_SETTINGS, "training")]
-        return (
-            found if fits or about_memory else [f"Warning: this job does not fit the {self.gpu.name}'s memory.", *found]
-        )
+        misfit = [f"Warning: this job does not fit the {self.gpu.name}'s memory."]
+        return [*misfit, *found] if self.misfit and not about_memory else found

@@ -98,7 +98,8 @@ def _miscounts(gap: _Gap, as_rate: bool | None) -> Iterator[Cause]:
     for slip in {True: of_rates, False: of_times, None: of_rates + of_times}[as_rate]:
         step_s = gap.measured_s * slip.value
         nearer = abs(math.log(step_s / expected_s)) < gap.miss(expected_s)
-        if nearer and min(low, 1 / NEAR) <= expected_s / step_s <= max(high, NEAR):
+        near = 3 if slip.name == "milliseconds" else NEAR  # nothing else is a thousand times off
+        if slip.value != 1 and nearer and min(low, 1 / near) <= expected_s / step_s <= max(high, near):
             yield dataclasses.replace(slip, words=f"{slip.words}, so a step took {duration(step_s)}")
 
 

@@ -17,6 +17,7 @@ from gpumodel.vocabulary import refuse_unknown
 from gpumodel.workload.training import Training
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
+SLOW_LINKS = 0.5  # a rig with a link factor below this has made a fault look normal
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -75,6 +76,12 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
         verdict += " It is not far outside, and one healthy run in five lies outside such a range."
     elif status != "normal" and not causes:
         verdict += " No single cause explains the gap: check the model and the batch settings."
+    slow_links = min(step.case.factors.link_speed, step.case.factors.network_speed, step.case.factors.bus_speed)
+    if slow_links < SLOW_LINKS and scenario.cluster.gpus > 1:
+        verdict += (
+            f" But that is by your rig's own runs, whose links reach {slow_links:.0%} of what the model expects: "
+            "diagnose without the rig to see why."
+        )
     notes = [_as_described(expected), *expected.notes, *_p2p_advice(scenario, step)]
     ends = float(step_s / high), float(step_s / low)
     return Diagnosis(

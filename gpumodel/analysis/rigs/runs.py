@@ -28,6 +28,7 @@ MEASURES = {
     "measured_samples_per_s_per_gpu": Setting(float, "The same in samples", least=1e-9, most=1e12),
 }
 MOST_RUNS = 200  # that a rig keeps of one table: plenty for seven factors, and the file stays small
+UNLIKE = 1.3  # times further apart than this are not repeats of one job, if a column went unread
 _MOST_MESSAGES = 5
 _CHUNK_ROWS = 2000
 Cells = dict[str, Any]
@@ -64,7 +65,7 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
     table = read_table(source, {key: declared.kind for key, declared in (SETTINGS | MEASURES).items()}, name=name)
     problems = {number: error for number, error in zip(table.row_numbers, table.errors, strict=True) if error}
     sound = {number: row for number, row in zip(table.row_numbers, table.rows, strict=True) if number not in problems}
-    timed = [(number, {**fill, **row}) for number, row in sound.items() if row.keys() & MEASURES.keys()]
+    timed = [(number, {**fill, **row}) for number, row in sound.items() if _is_timed(row)]
     repeats: dict[object, list[tuple[int, Cells, float]]] = {}  # runs with the same settings
     with tqdm(total=len(timed), unit="run", delay=2, leave=False) as progress:
         for start in range(0, len(timed), _CHUNK_ROWS):
@@ -75,8 +76,14 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
             progress.update(len(rows))
     refusals = [problems[number] for number in sorted(problems)]
     if not repeats:
-        no_times = f"no row has a measurement. Add a column {' or '.join(MEASURES)}."
+        no_times = f"no row has a measurement. Name the column that holds it {' or '.join(MEASURES)}."
         raise InputError(" ".join([f"{name}:", refusals[0] if refusals else no_times, *table.warnings[:1]]))
+
+    for (row, _, first), *others in repeats.values():
+        for other, _, seconds in others:
+            if table.warnings and not 1 / UNLIKE < seconds / first < UNLIKE:
+                differ = f"rows {row} and {other} read as the same job, but their times differ."
+                raise InputError(" ".join([f"{name}: {differ}", *table.warnings]))
 
     notes = [*table.warnings, *(f"Left out: {refusal}" for refusal in refusals[:_MOST_MESSAGES])]
     if len(refusals) > _MOST_MESSAGES:
@@ -89,6 +96,11 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
     runs = [{key: value for key, value in run.items() if key not in shared} for run in kept]
     count = sum(map(len, repeats.values()))
     return {"kind": "runs", "count": count, "refused": len(refusals), "shared": shared, "runs": runs, "warnings": notes}
+
+
+def _is_timed(row: Mapping[str, Any]) -> bool:
+    """People write OOM where a run has no time."""
+    return any(str(row[name]).upper() != "OOM" for name in row.keys() & MEASURES.keys())
 
 
 def _scenario(cells: Mapping[str, Any], rig: Rig, gpus: Sequence[GPU] = ()) -> Scenario:
