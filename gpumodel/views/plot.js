@@ -6,6 +6,19 @@ async function importPlotlyWidget(model) {
   return import(URL.createObjectURL(new Blob([holder.get("value")], { type: "text/javascript" })));
 }
 
+// anywidget drops every message to a widget that took over 2 s to start, as a figure may while the page is busy loading
+// plotly's code. If an empty message is refused, take messages as a plain widget does, and ask for what was missed.
+async function keepListening(model) {
+  const find = (name) => model.widget_manager.get_model(model.get(name));
+  const [figure, plain] = await Promise.all([find("_own_model_id"), find("_code_model_id")]);
+  try {
+    await figure._handle_comm_msg({ content: { data: {} } });
+  } catch {
+    figure.comm.on_msg(plain._handle_comm_msg.bind(figure));
+    figure.comm.send({ method: "request_state" }, {});
+  }
+}
+
 async function render({ model, el }) {
   globalThis.gpumodelPlotly ??= importPlotlyWidget(model).then((module) => [module.default, window.Plotly]);
   const [createWidget, Plotly] = await globalThis.gpumodelPlotly;
@@ -24,6 +37,7 @@ async function render({ model, el }) {
   };
   model.on("change:_widget_data", redraw);
   model.on("change:_widget_layout", redraw);
+  keepListening(model);
 
   const resizes = new ResizeObserver(() => {
     if (plot.clientWidth && plot.clientWidth !== plot._fullLayout?.width) Plotly.Plots.resize(plot);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import uuid
 from importlib.resources import files
 from typing import Any
 
@@ -32,15 +33,23 @@ class Plot(go.FigureWidget):
     _esm = files(__package__).joinpath("plot.js").read_text(encoding="utf-8")
     _css = _CSS
     _code_model_id = traitlets.Unicode().tag(sync=True)
-    # Off: the browser's report of every default that it chose, which may be about traces since replaced.
-    _handler_js2py_traceDeltas = None
+    _own_model_id = traitlets.Unicode().tag(sync=True)
+    # Off: the browser's reports of every default that it chose, which may be about a figure since replaced.
+    _handler_js2py_traceDeltas = _handler_js2py_layoutDelta = None
 
     def __init__(self, figure: Any = None) -> None:
         super().__init__(layout={"template": {}})
-        with self.hold_sync():
-            self._code_model_id = _plotly_code().model_id
-            self._config = {"displaylogo": False, "modeBarButtons": [["resetScale2d", "toImage"]]}
-            self.replace(theme.figure([]) if figure is None else figure)
+        self._code_model_id = _plotly_code().model_id
+        self._config = {"displaylogo": False, "modeBarButtons": [["resetScale2d", "toImage"]]}
+        self.replace(theme.blank() if figure is None else figure)
+        self._own_model_id = self._model_id = uuid.uuid4().hex
+        super().open()
+
+    def open(self) -> None:
+        """Wait until `__init__` has filled the figure, so that the message that creates it also carries its data.
+
+        A busy page can lose the updates that follow: see `keepListening` in plot.js.
+        """
 
     def replace(self, figure: Any) -> None:
         """Show another figure, whatever its traces, in one message. An unchanged figure sends nothing.

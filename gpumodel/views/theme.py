@@ -75,6 +75,11 @@ def figure(
     return {"data": list(traces), "layout": {"title": {"text": title}, **layout}}
 
 
+def blank(title: str = "", **layout: Any) -> Figure:
+    """A figure with nothing to show, and so without axes."""
+    return figure([], title=title, xaxis={"visible": False}, yaxis={"visible": False}, **layout)
+
+
 def faint(color: str, opacity: float = 0.2) -> str:
     """A see-through version of a '#rrggbb' colour, for bands and regions."""
     red, green, blue = bytes.fromhex(color[1:])

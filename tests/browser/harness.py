@@ -165,6 +165,11 @@ def _undrawn(page):
         """() => [
             ...[...document.querySelectorAll('.gpumodel-plot')].filter(plot => !plot.querySelector('.main-svg'))
                 .map(() => 'a figure is not drawn'),
+            ...[...document.querySelectorAll('.gpumodel-plot')].filter(plot => plot.querySelector('.main-svg'))
+                .filter(plot => plot.checkVisibility({visibilityProperty: true}))
+                .filter(plot => !plot.querySelector('.trace, .hm, .annotation'))
+                .filter(plot => plot.querySelector('.xtick') || !plot.querySelector('.gtitle'))  // not just a message
+                .map(() => 'a figure is empty'),
             ...[...document.querySelectorAll('.jp-OutputArea-output')].map(output => output.innerText)
                 .filter(text => /Loading widget/.test(text)),
         ]"""
@@ -172,7 +177,7 @@ def _undrawn(page):
 
 
 def problems(page):
-    """Error outputs, warnings, widgets that did not render, and figures wider than their place."""
+    """Error outputs, warnings, widgets that did not render, and figures that are empty or wider than their place."""
     return _undrawn(page) + page.evaluate(
         """() => {
             const all = selector => [...document.querySelectorAll(selector)];

@@ -42,9 +42,39 @@ def test_a_figure_follows_its_controls_and_its_window(page):
         assert page.outside == []
 
 
+def test_a_figure_that_was_slow_to_start_still_follows_its_controls(page):
+    page.add_init_script(
+        """const timeout = AbortSignal.timeout.bind(AbortSignal);
+        const expired = { addEventListener(_, giveUp) { window.gaveUp = true; giveUp(); } };
+        AbortSignal.timeout = (ms) => (ms === 2000 ? expired : timeout(ms));  // anywidget's patience"""
+    )
+    with harness.app_server(CODE) as server:
+        harness.open_app(page, server)
+        assert page.evaluate("window.gaveUp")
+        harness.nudge(harness.control(page, "Count"))
+        expect(page.locator(".gtitle")).to_have_text("2 of scatter")
+
+
 def test_the_harness_sees_a_dead_control_and_a_traceback(page):
     code = "import ipywidgets; print('Traceback'); ipywidgets.IntSlider()"
     with harness.app_server(code) as server:
         harness.open_app(page, server)
         assert not harness.changes_something(page)
         assert [problem.strip() for problem in harness.problems(page)] == ["Traceback"]
+
+
+def test_a_figure_needs_no_update_and_the_harness_sees_an_empty_one(page):
+    code = """
+from gpumodel.views.display import show
+from gpumodel.views.plot import Plot
+from gpumodel.views.theme import blank, figure
+
+Plot.send_state = lambda *_, **__: None  # as if every update were lost
+for source in (figure([{"y": [1, 2]}]), blank("Nothing fits"), figure([], title="Bare axes"), blank()):
+    show(source)
+"""
+    with harness.app_server(code) as server:
+        page.goto(server.url())
+        expect(page.locator(".cartesianlayer")).to_have_count(4, timeout=1000 * harness.PATIENCE_S)
+        expect(page.locator(".scatterlayer .point")).to_have_count(2)
+        assert harness.problems(page) == ["a figure is empty"] * 2
