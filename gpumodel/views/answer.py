@@ -14,6 +14,7 @@ from gpumodel.analysis.estimate import Estimate, title
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import duration, number
 from gpumodel.arrays import GB, GIB
+from gpumodel.views.markup import with_code
 from gpumodel.views.theme import COLORS, GREEN, GRID, VERMILION, faint
 
 TIME_PARTS = {  # result: its label, its colour, and what it means
@@ -30,7 +31,7 @@ MEMORY_PARTS = {  # shades that no part of the time has
     "buffers": ("#6b5b95", "Gathered weights, gradient buckets and 16-bit copies"),
     "activations": ("#a99bd0", "Saved for the backward pass; they grow with the batch"),
     "temporaries": ("#b5a642", "The loss, a recomputed layer or the optimizer's scratch space"),
-    "reserve": ("#b9b0a5", "The allocator's slack and the CUDA context"),
+    "reserve": ("#b9b0a5", "The CUDA context, the allocator's slack, and a cache that shrinks on a full card"),
 }
 _SMALL = "font-size: 12px; line-height: 1.5"
 
@@ -87,6 +88,8 @@ def memory_bar(answer: Estimate) -> str:
     held = {name: size / GIB for name, size in max(step.memory.moments.values(), key=sum)._asdict().items()}
     held["reserve"] = needs - answer.allocated_gib
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
+    if step.memory.device_bytes > step.memory.needed_bytes:
+        parts[-1] = parts[-1]._replace(shown=f"{parts[-1].shown} (shrinks on a full card)")
     heading = f"<b>Each GPU {'uses' if needs <= card else 'needs'} {number(needs)} of its {number(card)} GiB</b>"
     if answer.fits:
         return _bar(f"{heading}: it fits", parts, card)
@@ -150,8 +153,7 @@ def notes_html(notes: Iterable[str]) -> str:
     """A line for each note, with `commands` set as code."""
     lines = []
     for note in notes:
-        pieces = escape(note).split("`")
-        text = "".join(f"<code>{piece}</code>" if index % 2 else piece for index, piece in enumerate(pieces))
+        text = with_code(note)
         label, colon, rest = text.partition(":")
         warns = label in ("Warning", "Outside the measured ground")
         lines.append(f"<div><b>{label}{colon}</b>{rest}</div>" if warns else f"<div>{text}</div>")

@@ -12,7 +12,8 @@ from gpumodel.analysis.buying.plan import SHOWN_PLANS, Plans
 from gpumodel.analysis.infer import Served
 from gpumodel.analysis.words import Rows
 from gpumodel.arrays import Array
-from gpumodel.views.theme import BLUE, GREEN, GRID, INK, SERIES, SKY, Figure, figure
+from gpumodel.views.markup import with_code
+from gpumodel.views.theme import BLUE, GREEN, GRID, SERIES, Figure, blank, faint, figure
 
 _CELL = f'style="text-align: left; padding: 1px 5px; white-space: nowrap; border-bottom: 1px solid {GRID}"'
 _SCROLLS = "overflow-x: auto; contain: inline-size"  # a wide part scrolls, and does not widen the text around it
@@ -33,7 +34,7 @@ def _folded(title: str, body: str) -> str:
 
 
 def _bullets(lines: Iterable[str]) -> str:
-    return "<ul>" + "".join(f"<li>{escape(line)}</li>" for line in lines) + "</ul>"
+    return "<ul>" + "".join(f"<li>{with_code(line)}</li>" for line in lines) + "</ul>"
 
 
 def plans_html(plans: Plans) -> str:
@@ -66,7 +67,7 @@ def plan_speeds(plans: Plans) -> Figure:
     """The fastest plans with their ranges, which show whether the order means much."""
     rows = [plan.to_dict() for plan in plans[:SHOWN_PLANS]]
     if not rows:
-        return figure([], title="Nothing fits", height=120)
+        return blank("Nothing fits", height=120)
     unit = plans[0].unit
     name = f"{unit}_per_s_per_gpu"
     bars = {
@@ -77,8 +78,8 @@ def plan_speeds(plans: Plans) -> Figure:
             f"{at}. {row['strategy']}, tp {row['tp']}, pp {row['pp']}, {row['checkpointing']}"
             for at, row in enumerate(rows, 1)
         ],
-        "error_x": _error_bars(rows, name, INK),
-        "marker": {"color": SKY},
+        "error_x": _error_bars(rows, name, GREEN) | {"thickness": 2},
+        "marker": {"color": faint(GREEN, 0.35)},
         "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s a GPU<extra></extra>",
     }
     title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s a GPU)"
@@ -119,6 +120,7 @@ def money_spent(comparison: Comparison) -> Figure:
         for word, dash, start, rate in ways:
             if start is not None and rate is not None:
                 line = {"x": [0, days], "y": [start, start + rate * hours], "mode": "lines"}
+                line["hovertemplate"] = "%{y:,.0f} USD by day %{x:,.0f}"
                 traces.append({**line, "name": f"{escape(entry.name)}, {word}", "line": {"color": color, "dash": dash}})
     title = "Money spent so far: buying has paid off where a rig's two lines cross"
     return figure(traces, title=title, x="Time since the start (days)", y="Spent (USD)", showlegend=True, height=400)
@@ -130,7 +132,7 @@ def serving_speeds(served: Served, batches: Array) -> Figure:
     for phase, color in (("prefill", BLUE), ("decode", GREEN)):
         name = f"{phase}_tokens_per_s"
         rate, low, high = (getattr(served, name + end) for end in ("", "_low", "_high"))
-        marker = {"size": 9, "color": color, "symbol": ["circle" if fits else "circle-open" for fits in served.fits]}
+        marker = {"size": 13, "color": color, "symbol": ["circle" if fits else "circle-open" for fits in served.fits]}
         line = {"x": batches, "y": rate, "name": phase, "mode": "lines+markers", "line": {"color": color, "width": 1}}
         bars = {"array": high - rate, "arrayminus": rate - low, "color": color, "thickness": 1, "width": 2}
         traces.append({**line, "marker": marker, "error_y": bars, "hovertemplate": "batch %{x}: %{y:,.0f} tokens/s"})

@@ -93,6 +93,8 @@ def choice(label: str, values: Iterable[Any] | Mapping[str, Any], value: Any = N
 
 def _selector(kind: Any, label: str, values: Iterable[Any] | Mapping[str, Any], value: Any) -> Any:
     options = list(values.items() if isinstance(values, Mapping) else values)
+    if any(option is None for option in (values.values() if isinstance(values, Mapping) else options)):
+        raise InputError(f"{label}: an option is None, which ipywidgets reads as no choice. Use a word such as 'any'.")
     start = {} if value is None else {"value": value}
     size = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
     return kind(description=label, options=options, **start, **size)

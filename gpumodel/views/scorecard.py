@@ -9,6 +9,7 @@ from gpumodel.analysis.guides.claims import Judgement, Scorecard, claims, listed
 from gpumodel.analysis.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Working
 from gpumodel.analysis.guides.subject import typed_changes
 from gpumodel.hardware.gpu import listed_gpus
+from gpumodel.views.markup import publisher
 from gpumodel.views.theme import BLUE, GREEN, GREY, ORANGE, VERMILION, Figure, faint, figure
 from gpumodel.workload.training import PRECISIONS
 
@@ -33,7 +34,7 @@ def _check_html(check: Working) -> str:
     rows = [_row(name, escape(text)) for name, text in working_rows(check)]
     urls = dict.fromkeys(url for found in check.measured for url in found.urls)
     if urls:
-        links = (f'<a href="{escape(url)}">{escape(url.split("/")[2])}</a>' for url in urls)
+        links = (f'<a href="{escape(url)}">{escape(publisher(url))}</a>' for url in urls)
         rows.append(_row("published at", ", ".join(links)))
     heading = f"<b>{escape(check.label)}</b>: {_badge(check.verdict)}{rest}"
     return f'<div style="margin-top:8px">{heading}</div>{"".join(rows)}'

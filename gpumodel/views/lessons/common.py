@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import html
-import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
@@ -15,6 +15,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.paths import DATA
 from gpumodel.views.answer import TIME_PARTS, notes_html
 from gpumodel.views.display import say
+from gpumodel.views.markup import publisher
 from gpumodel.views.theme import INK, VERMILION, Figure, figure
 
 Trace = dict[str, Any]
@@ -40,8 +41,8 @@ def published(table: str, **wanted: Any) -> pd.DataFrame:
 
 
 def cite(rows: pd.DataFrame) -> str:
-    """Markdown links to those who published these rows: a repository's name, or else the site's."""
-    links = {re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url): url for url in rows["url"]}
+    """Markdown links to those who published these rows."""
+    links = {publisher(url): url for url in rows["url"]}
     return ", ".join(f"[{name}]({url})" for name, url in links.items())
 
 
@@ -64,6 +65,12 @@ def bars(name: str, lengths: Mapping[str, float], color: str, unit: str) -> Trac
     places = {"x": list(lengths.values()), "y": [html.escape(label, quote=False) for label in lengths]}
     style = {"marker": {"color": color}, "hovertemplate": f"%{{x:.3~r}} {unit}"}
     return {"type": "bar", "orientation": "h", "name": name, **places, **style}
+
+
+def log_axis(values: Any) -> dict[str, Any]:
+    """A log axis for these values, with ticks far enough apart to read."""
+    span = np.nanmax(values) / np.nanmin(values)
+    return {"type": "log"} | ({"dtick": 1} if span > 300 else {"dtick": "D2"} if span > 7 else {})
 
 
 def upright(x: float) -> dict[str, Any]:

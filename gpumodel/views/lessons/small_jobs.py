@@ -12,7 +12,7 @@ import pandas as pd
 from gpumodel.analysis.estimate import Estimate, estimate
 from gpumodel.analysis.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import bars, curve, time_bars, unmeasured, upright
+from gpumodel.views.lessons.common import bars, curve, log_axis, time_bars, unmeasured, upright
 from gpumodel.views.theme import COLORS, GREEN, GREY, Figure, figure
 from gpumodel.workload.model import Model
 
@@ -60,9 +60,8 @@ def race_figure(model: Model | str, new: str = "RTX 4090", **settings: Any) -> F
         traces.append(trace | {"mode": "lines+markers"})
     title = "Speed at every batch that fits the card"
     ticks = {"tickvals": BATCHES[::2], "ticktext": [f"{batch:,}" for batch in BATCHES[::2]], "range": [-0.1, 5]}
-    return figure(
-        traces, title=title, x="Batch (samples)", y="Speed (samples/s)", log_x=True, log_y=True, xaxis=ticks, height=340
-    )
+    axes: dict[str, Any] = {"xaxis": ticks, "yaxis": log_axis([trace["y"] for trace in traces])}
+    return figure(traces, title=title, x="Batch (samples)", y="Speed (samples/s)", log_x=True, height=340, **axes)
 
 
 def limit(step: Estimate, batch: int, loader: float) -> str:

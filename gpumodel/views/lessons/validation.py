@@ -10,14 +10,18 @@ import pandas as pd
 from gpumodel.analysis.validate import Validation, error, in_groups
 from gpumodel.errors import InputError
 from gpumodel.views.display import Live, choice, live
-from gpumodel.views.lessons.common import Trace, bars, curve, dots, stacked
-from gpumodel.views.theme import COLORS, GREEN, GREY, INK, Figure, figure
+from gpumodel.views.lessons.common import Trace, bars, curve, dots, log_axis, stacked
+from gpumodel.views.markup import publisher
+from gpumodel.views.theme import COLORS, GREEN, GREY, INK, Figure, faint, figure
 
 _ALL = "all"
 
 
 def _hover(row: Any) -> str:
-    lines = (f"{row.id}: {row.model}", f"{row.gpus:g} x {row.gpu}, {row.strategy}, {row.precision}", row.url[:70])
+    lines = (
+        f"{row.model} on {row.gpus:g} x {row.gpu}, {row.strategy}, {row.precision}",
+        f"Source: {publisher(row.url)} (run {row.id})",
+    )
     return "<br>".join(html.escape(line, quote=False) for line in lines)
 
 
@@ -35,13 +39,20 @@ def against_measured(runs: pd.DataFrame, predicted: str = "predicted") -> Figure
         for limit, group in runs.groupby("bottleneck")
     ]
     line = curve("predicted = measured", ends, ends, INK, "", dash="dash", width=1) | {"hoverinfo": "skip"}
+    edges = [ends[0] / 2, ends[1] / 2, ends[1] * 2, ends[0] * 2]
+    band = curve("within a factor of 2", ends + ends[::-1], edges, GREY, "", width=0)
+    band |= {"fill": "toself", "fillcolor": faint(GREY), "hoverinfo": "skip"}
     axes: dict[str, Any] = {"x": "Measured (samples/s a GPU)", "y": "Predicted (samples/s a GPU)"}
-    return figure([line, *traces], title="Predicted against measured", log_x=True, log_y=True, height=440, **axes)
+    axes |= {"xaxis": log_axis(ends), "yaxis": log_axis([*edges, *runs[predicted]])}
+    return figure([band, line, *traces], title="Predicted against measured", height=520, **axes)
 
 
 def by_source(found: Validation, worst: int = 10) -> Figure:
     errors = 100 * found.sources()["median"].nlargest(worst)
     trace = bars("median error", {str(name): value for name, value in errors.items()}, GREY, "%")
+    urls = found.training.groupby("source")["url"].first()[errors.index]
+    trace |= {"showlegend": False, "hovertext": [html.escape(publisher(url)) for url in urls]}
+    trace["hovertemplate"] = "%{hovertext}: %{x:.0f}%<extra></extra>"
     return stacked([trace], title=f"The {worst} sources that fit worst", x="Median error (%)")
 
 

@@ -1,0 +1,16 @@
+"""Small pieces of text that several views share."""
+
+from __future__ import annotations
+
+import html
+import re
+
+
+def with_code(text: str) -> str:
+    """Plain text as HTML, with `commands` set as code."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(text))
+
+
+def publisher(url: str) -> str:
+    """A repository's name, or else the site's."""
+    return re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url)
