@@ -15,6 +15,8 @@ from gpumodel.workload.op import Op
 # much that grew each year until 2022 (0.054 on a 2080 Ti, 0.10 on a 3090, 0.18 on a 4090 and a 5090).
 FP32_TFLOPS_PER_W = 0.10
 YEARLY_GAIN = 1.35
+# Without tensor cores cuDNN runs 3 x 3 convolutions, two fifths of a ResNet's FLOPs, in 4/9 of the multiplications
+WINOGRAD_GAIN = 1 / (1 - 0.4 * 5 / 9)
 
 
 class Roof(NamedTuple):
@@ -48,7 +50,7 @@ def roof(card: Card, job: Job, k: Constants, factors: Factors = Factors()) -> Ro
     rates = {
         "linear": speed * matmul_flops_per_s(card, card.linear, k, power),
         "matmul": matmul,
-        "convolution": matmul * where(card.matmul.tensor_cores, k.convolution_efficiency, 1),
+        "convolution": matmul * where(card.matmul.tensor_cores, k.convolution_efficiency, WINOGRAD_GAIN),
         "attention": matmul * k.attention_efficiency * where(untuned, k.untuned_attention, 1),
         "vector": speed * k.fp32_efficiency * card.vector_flops_per_s * capped_clock(card.power_share),
     }

@@ -170,6 +170,8 @@ def why_none(search: Search, candidates: list[Candidate]) -> str:
     if any(closest.needed_gib < gpu.memory_gib for gpu in listed_gpus()):
         cures.append(f"cards that hold {number(closest.needed_gib)} GiB")
     remedy = "; or ".join(filter(None, cures)) or "far more GPUs, or a smaller model"
+    if "offload" in remedy:
+        remedy += ". Offloading moves what the cards lack into the host's RAM"
     return (
         f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.needed_gib)} GiB "
         f"of each card's {number(capacity_gib)}. It would fit with {remedy}."
