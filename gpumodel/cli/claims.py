@@ -9,9 +9,8 @@ from gpumodel.analysis.guides.claims import claims
 from gpumodel.analysis.guides.metrics import METRICS
 from gpumodel.analysis.guides.spec_sheet import explain_spec
 from gpumodel.analysis.guides.subject import typed_changes
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.cli import options
-from gpumodel.hardware.gpu import find_gpu, listed_gpus
+from gpumodel.hardware.gpu import find_gpu
 
 
 def register(commands: options.Commands) -> None:
@@ -42,24 +41,16 @@ def register(commands: options.Commands) -> None:
 def _claims(args: argparse.Namespace) -> int:
     if args.metrics:
         helps = {name: metric.help for name, metric in METRICS.items()}
-        return _print(helps, "\n".join(f"{name:<33}{text}" for name, text in helps.items()), args)
+        return options.print_answer(args, helps, "\n".join(f"{name:<33}{text}" for name, text in helps.items()))
     settings, versus = typed_changes(args.set)
     card = claims(*args.ids, file=args.file, versus=versus, rig=args.rig, gpus=args.gpu_table, **settings)
     if args.ids or len(card) == 1:
         text = "\n\n".join(one.explain() for one in card)
     else:
         text = f"{card}\nBrackets hold the 80% range. Give a claim's number to see its assumptions and working."
-    return _print([one.to_dict() for one in card], text, args)
-
-
-def _print(data: object, text: object, args: argparse.Namespace) -> int:
-    if args.json:
-        options.print_json(data)
-    else:
-        print(text)
-    return 0
+    return options.print_answer(args, [one.to_dict() for one in card], text)
 
 
 def _spec(args: argparse.Namespace) -> int:
-    reading = explain_spec(find_gpu(args.gpu, [*own_gpus(args.gpu_table), *listed_gpus()]), " ".join(args.figure))
-    return _print(dataclasses.asdict(reading), reading, args)
+    reading = explain_spec(find_gpu(args.gpu, options.known_gpus(args)), " ".join(args.figure))
+    return options.print_answer(args, dataclasses.asdict(reading), reading)

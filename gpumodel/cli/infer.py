@@ -27,8 +27,4 @@ def _infer(args: argparse.Namespace) -> int:
             raise InputError("--json: a table is printed as CSV. Leave the flag out.")
         return options.print_table(infer_table(args.table, rig=args.rig, gpus=args.gpu_table, **settings))
     served = infer(rig=args.rig, **settings)
-    if args.json:
-        options.print_json({**served.to_dict(), "notes": " ".join(served.notes)})
-    else:
-        print(served)
-    return 0
+    return options.print_answer(args, {**served.to_dict(), "notes": " ".join(served.notes)}, served)

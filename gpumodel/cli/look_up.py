@@ -6,10 +6,9 @@ import argparse
 import sys
 
 from gpumodel.analysis.describe import model_figures, model_report
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
-from gpumodel.hardware.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.hardware.gpu import GPU, find_gpu
 from gpumodel.vocabulary import settings_of
 from gpumodel.workload.model import Model, presets
 
@@ -45,18 +44,15 @@ def register(commands: options.Commands) -> None:
 def _cell(gpu: GPU, name: str) -> str:
     """A figure, starred if no source confirms it."""
     value = getattr(gpu, name)
-    text = (
-        "-"
-        if value is None
-        else ("yes" if value else "no")
-        if isinstance(value, bool)
-        else str(value).removesuffix(".0")
-    )
+    if isinstance(value, bool):
+        text = "yes" if value else "no"
+    else:
+        text = "-" if value is None else str(value).removesuffix(".0")
     return text + ("*" if name in gpu.unverified.split(";") else " ")
 
 
 def _gpus(args: argparse.Namespace) -> int:
-    gpus = [*own_gpus(args.gpu_table), *listed_gpus()]
+    gpus = options.known_gpus(args)
     if args.name is not None:
         gpus = [find_gpu(args.name, gpus)]
     if args.json:

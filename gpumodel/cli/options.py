@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.hardware.gpu import FIGURES, find_gpu, listed_gpus
+from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.vocabulary import Setting, settings_of
 from gpumodel.workload.model import Model
 from gpumodel.workload.training import Training
@@ -55,11 +55,16 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def known_gpus(args: argparse.Namespace) -> list[GPU]:
+    """The user's own cards, and then the listed ones."""
+    return [*own_gpus(args.gpu_table), *listed_gpus()]
+
+
 def given(args: argparse.Namespace, names: Mapping[str, Setting] = SETTINGS) -> dict[str, Any]:
     """The settings that were given as flags. A name in the user's GPU table becomes that card."""
     settings = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
     if getattr(args, "gpu_table", None) and "gpu" in settings:
-        cards, name = [*own_gpus(args.gpu_table), *listed_gpus()], settings["gpu"]
+        cards, name = known_gpus(args), settings["gpu"]
         settings["gpu"] = [find_gpu(one, cards) for one in name] if isinstance(name, list) else find_gpu(name, cards)
     return settings
 
@@ -70,6 +75,15 @@ def scenario(args: argparse.Namespace) -> Scenario:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_answer(args: argparse.Namespace, data: object, text: object) -> int:
+    """Print `data` under --json, and otherwise `text`. The exit status is 0."""
+    if args.json:
+        print_json(data)
+    else:
+        print(text)
+    return 0
 
 
 def print_table(table: pd.DataFrame) -> int:

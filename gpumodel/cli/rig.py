@@ -55,8 +55,4 @@ def _rig(args: argparse.Namespace) -> int:
 
 def _diagnose(args: argparse.Namespace) -> int:
     found = diagnosis(options.scenario(args), options.given(args, MEASURES))
-    if args.json:
-        options.print_json(found.to_dict())
-    else:
-        print(found)
-    return 0
+    return options.print_answer(args, found.to_dict(), found)

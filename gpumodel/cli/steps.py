@@ -57,18 +57,16 @@ def _estimate(args: argparse.Namespace) -> int:
 
 def _crossover(args: argparse.Namespace) -> int:
     found = solve(options.scenario(args), args.over, args.efficiency, args.global_batch_tokens)
-    if args.json:
-        options.print_json({**dataclasses.asdict(found), "notes": " ".join(found.notes)})
-    else:
-        print(found)
-    return 0
+    return options.print_answer(args, {**dataclasses.asdict(found), "notes": " ".join(found.notes)}, found)
 
 
 def _values(words: Sequence[str]) -> Any:
     """One value, a list, or a range."""
     values = [value for word in words for value in word.split(",")] or ["yes"]
-    span = re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", values[0]) if len(values) == 1 else None
-    return range(int(span[1]), int(span[2]) + 1) if span else values[0] if len(values) == 1 else values
+    if len(values) > 1:
+        return values
+    span = re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})", values[0])
+    return range(int(span[1]), int(span[2]) + 1) if span else values[0]
 
 
 def _sweep(args: argparse.Namespace) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import dataclasses
 from typing import Any
 
@@ -16,6 +15,7 @@ from gpumodel.readers.text import FilePath
 from gpumodel.views import share
 from gpumodel.views.entry import hint, upload
 from gpumodel.views.explorer import Explorer, starting_scenario, styled
+from gpumodel.views.markup import data_url
 from gpumodel.views.questions import QUESTIONS
 
 _TITLE = '<b style="font-size: 20px">gpumodel</b> &nbsp;How fast will it train?'
@@ -23,9 +23,8 @@ _OWN = "My own settings"
 
 
 def _download(title: str, name: str, text: str) -> str:
-    """A link that holds its file, so that the browser saves it with no request."""
-    data = base64.b64encode(text.encode("utf-8", errors="backslashreplace")).decode()
-    return f'<a class="gpumodel-download" download="{name}" href="data:text/plain;base64,{data}">{title}</a>'
+    url = data_url("text/plain", text.encode("utf-8", errors="backslashreplace"))
+    return f'<a class="gpumodel-download" download="{name}" href="{url}">{title}</a>'
 
 
 class App(Explorer):

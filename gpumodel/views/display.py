@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import html
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,9 +13,11 @@ from IPython.display import display
 from gpumodel.errors import InputError
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
+from gpumodel.views.markup import data_url
 from gpumodel.views.plot import Plot
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
+CONTROL_SIZE = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
 
 
 class View:
@@ -44,8 +45,8 @@ class View:
 
 def picture(figure: Any) -> str:
     """A figure as an HTML image that needs no script. JupyterLab shows it even in a notebook not yet trusted."""
-    data = base64.b64encode(static.svg(figure).encode()).decode()
-    return f'<img alt="{html.escape(_caption(figure))}" src="data:image/svg+xml;base64,{data}">'
+    url = data_url("image/svg+xml", static.svg(figure).encode())
+    return f'<img alt="{html.escape(_caption(figure))}" src="{url}">'
 
 
 def _caption(figure: Any) -> str:
@@ -96,8 +97,7 @@ def _selector(kind: Any, label: str, values: Iterable[Any] | Mapping[str, Any], 
     if any(option is None for option in (values.values() if isinstance(values, Mapping) else options)):
         raise InputError(f"{label}: an option is None, which ipywidgets reads as no choice. Use a word such as 'any'.")
     start = {} if value is None else {"value": value}
-    size = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
-    return kind(description=label, options=options, **start, **size)
+    return kind(description=label, options=options, **start, **CONTROL_SIZE)
 
 
 class Live(View):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from gpumodel.errors import InputError
 from gpumodel.hardware.rig import Rig
 from gpumodel.readers.rig_file import rig_text
 from gpumodel.views.display import refusal
+from gpumodel.views.markup import data_url
 
 _HELP = (
     "On your machine, run <code>nvidia-smi topo -m</code> and nccl-tests' <code>all_reduce_perf -b 8 -e 1G -f 2 -g "
@@ -76,9 +76,9 @@ class RigBox(ipywidgets.VBox):
 
 
 def _download(made: Rig) -> str:
-    data = base64.b64encode(rig_text(made).encode()).decode()
+    url = data_url("application/json", rig_text(made).encode())
     style = "color: var(--jp-content-link-color, #0072b2); text-decoration: underline"
-    return f'<a download="rig.json" style="{style}" href="data:application/json;base64,{data}">Download rig.json</a>'
+    return f'<a download="rig.json" style="{style}" href="{url}">Download rig.json</a>'
 
 
 def rig_box(on_rig: Callable[[Rig | None], object]) -> RigBox:

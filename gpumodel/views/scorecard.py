@@ -83,7 +83,7 @@ def claim_explorer(first: int = 2) -> Live:
     """One claim's working, with its assumptions under controls."""
     import ipywidgets
 
-    from gpumodel.views.display import choice, live, slider
+    from gpumodel.views.display import CONTROL_SIZE, choice, live, slider
 
     def draw(claim: int, others: str, **moved: Any) -> tuple[str]:
         settings, versus = typed_changes(word for word in others.split(",") if word.strip())
@@ -91,7 +91,6 @@ def claim_explorer(first: int = 2) -> Live:
         return (claim_html(claims(claim, versus=versus, **settings)[0], opened=True),)
 
     stated = "as stated"
-    size = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
     return live(
         draw,
         claim=choice("Claim", {f"{one.id}. {one.text[:70]}...": one.id for one in listed_claims()}, first),
@@ -101,6 +100,6 @@ def claim_explorer(first: int = 2) -> Live:
         micro_batch=slider("Micro-batch", [stated, *(2**power for power in range(11))]),
         grad_accum=slider("Accumulation", [stated, *(2**power for power in range(8))]),
         others=ipywidgets.Text(
-            description="Any other", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False, **size
+            description="Any other", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False, **CONTROL_SIZE
         ),
     )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import html
-import re
 from collections.abc import Sequence
 
 from gpumodel.analysis.rigs.summary import Section
 from gpumodel.readers.machine import Reading
 from gpumodel.views import elements, theme
+from gpumodel.views.markup import data_url, with_code
 
 MARK = "slowest shared link"
 _STEP, _CPU_Y, _SWITCH_Y, _GPU_Y, _HALF = 76.0, 56.0, 116.0, 176.0, 13.0  # pixels
@@ -97,17 +96,13 @@ def summary_html(sections: Sequence[Section]) -> str:
     for title, lines, host in sections:
         picture = ""
         if host is not None:
-            data = base64.b64encode(topology_svg(host).encode()).decode()
+            url = data_url("image/svg+xml", topology_svg(host).encode())
             alt = html.escape(f"{title}. Slowest shared link: {host['slowest_link']}")
-            picture = f'<div><img alt="{alt}" style="max-width: 100%" src="data:image/svg+xml;base64,{data}"></div>'
-        items = "".join(f"<li>{re.sub('`([^`]+)`', _code, html.escape(line))}</li>" for line in lines)
+            picture = f'<div><img alt="{alt}" style="max-width: 100%" src="{url}"></div>'
+        items = "".join(f"<li>{with_code(line)}</li>" for line in lines)
         color = theme.ORANGE if title == "Warnings" else "transparent"
         blocks.append(
             f'<div style="border-left: 4px solid {color}; padding-left: 8px; margin: 6px 0">'
             f'<b>{html.escape(title)}</b>{picture}<ul style="margin: 2px 0; padding-left: 20px">{items}</ul></div>'
         )
     return f'<div class="gpumodel-rig" style="line-height: 1.45; overflow-wrap: anywhere">{"".join(blocks)}</div>'
-
-
-def _code(match: re.Match[str]) -> str:
-    return f"<code>{match[1]}</code>"
