@@ -84,9 +84,8 @@ def solve(
         return _none(over, "One GPU sends nothing.")
     if over == "inter_gbps_per_node" and cluster.nodes == 1:
         return _none(over, "One node uses no network. Give nodes=2 or more.")
-    if (
-        over == "nodes" and cluster.nodes == 1 and cluster.bus_gb_s is not None
-    ):  # one node's figure must not hide the network
+    if over == "nodes" and cluster.nodes == 1 and cluster.bus_gb_s is not None:
+        # One node's figure must not hide the network
         scenario = scenario.replace(inter_gbps_per_node=cluster.network_gbps)
 
     first, last, _ = AXES[over]

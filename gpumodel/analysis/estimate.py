@@ -19,6 +19,15 @@ from gpumodel.timing.step import BOTTLENECKS, Step
 from gpumodel.workload.training import Training
 
 
+def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
+    """Results as plain numbers, or as arrays of one shape, with the one called `bottleneck` in words."""
+    if any(isinstance(value, np.ndarray) for value in results.values()):
+        arrays = dict(zip(results, np.broadcast_arrays(*results.values()), strict=True))
+        return {**arrays, bottleneck: np.array(BOTTLENECKS)[arrays[bottleneck]]}
+    numbers = {name: float(value) for name, value in results.items()}
+    return {**numbers, bottleneck: BOTTLENECKS[int(numbers[bottleneck])], "fits": bool(numbers["fits"])}
+
+
 class Estimate:
     """One optimizer step. Results are plain numbers, or arrays if a setting was one."""
 
@@ -45,15 +54,8 @@ class Estimate:
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._step = scenario, Step(scenario.case())
-        results = self._step.results()
-        self._is_grid = any(isinstance(value, np.ndarray) for value in results.values())
-        if self._is_grid:
-            results = dict(zip(results, np.broadcast_arrays(*results.values()), strict=True))
-            results["bottleneck"] = np.array(BOTTLENECKS)[results["bottleneck"]]
-        else:
-            results = {name: float(value) for name, value in results.items()}
-            results.update(bottleneck=BOTTLENECKS[int(results["bottleneck"])], fits=bool(results["fits"]))
-        vars(self).update(results)
+        vars(self).update(readable(self._step.results(), "bottleneck"))
+        self._is_grid = isinstance(self.fits, np.ndarray)
 
     def to_dict(self) -> dict[str, Any]:
         """The results by name."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.caveats import shape_assumption
+from gpumodel.analysis.estimate import readable
 from gpumodel.analysis.predict import Rows, answered_table, own_gpus
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.words import number
@@ -18,7 +19,6 @@ from gpumodel.hardware.card import card
 from gpumodel.hardware.cluster import Cluster, fabric
 from gpumodel.timing.constants import fitted
 from gpumodel.timing.inference import ServingCase, serving_results
-from gpumodel.timing.step import BOTTLENECKS
 from gpumodel.vocabulary import refuse_unknown, settings_of
 from gpumodel.workload.inference import Inference, engine_named, format_named, serving_of
 from gpumodel.workload.shape import shape_of
@@ -145,13 +145,7 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
 
 def _served(scenario: Scenario, run: Inference) -> Served:
     case = _case(scenario, run)
-    results = serving_results(case, fitted())
-    if any(isinstance(value, np.ndarray) for value in results.values()):
-        results = dict(zip(results, np.broadcast_arrays(*results.values()), strict=True))
-        results["decode_bottleneck"] = np.array(BOTTLENECKS)[results["decode_bottleneck"]]
-    else:
-        results = {name: float(value) for name, value in results.items()}
-        results.update(decode_bottleneck=BOTTLENECKS[int(results["decode_bottleneck"])], fits=bool(results["fits"]))
+    results = readable(serving_results(case, fitted()), "decode_bottleneck")
     for phase, tokens in (("prefill", run.prompt_tokens), ("decode", run.new_tokens)):
         if not anywhere(tokens):
             results.update({name: None for name in results if name.startswith(phase)})

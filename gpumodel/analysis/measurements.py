@@ -1,4 +1,4 @@
-"""The published measurements of data/measurements, ready to be predicted all at once."""
+"""The published measurements of data/measurements, as rows of text."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Row = dict[str, str]
 
 @functools.cache
 def measured_rows(table: str) -> list[Row]:
-    """The rows of training, kernels, collectives or inference."""
+    """The rows of training, kernels, collectives, inference or related."""
     with (DATA / "measurements" / f"{table}.csv").open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
 

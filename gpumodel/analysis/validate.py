@@ -94,9 +94,9 @@ def calibrated_errors() -> pd.DataFrame:
     runs, table = training_runs(), training_errors().dropna(subset="measured")
     parts = []
     for _, group in table.groupby(["source", "gpu"], sort=False):
-        first, *others, last = group.sort_values("gpus", kind="stable").index.tolist() * (1 + (len(group) == 1))
-        if not others:
+        if len(group) < 3:
             continue
+        first, *others, last = group.sort_values("gpus", kind="stable").index.tolist()
         k = stored_folds()[family_of(group["source"].iloc[0])]
         given = [runs.cases[first], runs.cases[last]]
         times = [

@@ -38,7 +38,6 @@ def _text(keys: Keys, family: str) -> Settings:
         "vocab": keys.count("vocab_size"),
         "tied_embeddings": keys.flag("tie_word_embeddings"),
         "max_seq_len": keys.count("max_position_embeddings"),
-        "fp32_loss": True,
     }
 
 

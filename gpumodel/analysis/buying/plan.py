@@ -71,7 +71,9 @@ class Plans(Sequence[Plan]):
     def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool = True) -> None:
         self._search, self._all = search, search.candidates()
         if not search.free & {"micro_batch", "grad_accum"}:
-            self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR] or _unreachable(search)
+            self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR]
+            if not self._all:
+                raise _unreachable(search)
         self._fitting = [candidate for candidate in self._all if candidate.fits]
         self._on_target = search.on_target(self._fitting, exact)
         kinds: dict[tuple[Any, ...], Candidate] = {}  # each kind of plan once, at its best batch split and offload
@@ -131,9 +133,9 @@ class Plans(Sequence[Plan]):
         return plans_html(self)
 
 
-def _unreachable(search: Search) -> list[Candidate]:
+def _unreachable(search: Search) -> InputError:
     run = search.scenario.training
-    raise InputError(
+    return InputError(
         f"grad_accum: {run.grad_accum} with micro_batch={run.micro_batch} cannot make a global batch of "
         f"{number(search.samples)} samples on these GPUs. Leave one of the two out, or change the global batch."
     )

@@ -104,7 +104,7 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
         yield f"The best plan needs over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
     if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
         yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
-    if best.choices["checkpointing"] == "selective" and best._step.case.job.flash:
+    if best.choices["checkpointing"] == "selective" and case.job.flash:
         yield (
             "Selective checkpointing differs between code bases: this plan keeps "
             f"{best._step.k.selective_saved:.0%} of the activations, and repeats "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import compress
+
 import numpy as np
 
 from gpumodel.analysis.fit.solver import solve, source_weights
@@ -44,7 +46,7 @@ def _fit_training(k: Constants, folds: Folds, without: str | None) -> Constants:
     runs = training_runs()
     timed = ~np.isnan(runs.samples_per_s)
     # The range is promised for runs, not for sources, so a large source weighs more here than in the other layers
-    weights = np.sqrt(source_weights([row for row, kept in zip(runs.rows, timed, strict=True) if kept], without))
+    weights = np.sqrt(source_weights(list(compress(runs.rows, timed)), without))
     left_out = by_row(runs.rows, folds)
 
     def residuals(trial: Constants, _: Array) -> Array:
@@ -64,7 +66,7 @@ def _fit_inference(k: Constants, folds: Folds, without: str | None) -> Constants
     found = runs.predicted(by_row(runs.rows, folds))
     for phase, measured in runs.tokens_per_s.items():
         timed = ~np.isnan(measured)
-        weights = source_weights([row for row, kept in zip(runs.rows, timed, strict=True) if kept], without)
+        weights = source_weights(list(compress(runs.rows, timed)), without)
         ratios, name = (found[f"{phase}_tokens_per_s"] / measured)[timed], f"{phase}_spread"
 
         def residuals(

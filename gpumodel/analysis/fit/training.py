@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from itertools import compress
 
 import numpy as np
 from scipy.special import expit
@@ -39,7 +40,7 @@ def fit_training(k: Constants, without: str | None) -> Constants:
     """
     runs = training_runs()
     timed = ~np.isnan(runs.samples_per_s)
-    weights = source_weights([row for row, kept in zip(runs.rows, timed, strict=True) if kept], without)
+    weights = source_weights(list(compress(runs.rows, timed)), without)
     shared = [_machines(row, case) for row, case in zip(runs.rows, runs.cases, strict=True)]
     extras = sorted({(kind, name) for own in shared for kind, name in own.items() if name})
     belongs = {
@@ -74,7 +75,7 @@ def fit_memory(k: Constants, without: str | None) -> Constants:
     """To the reported peaks, and to whether each run fitted on its card."""
     runs = training_runs()
     known = ~np.isnan(runs.memory_gib)
-    weights = source_weights([row for row, kept in zip(runs.rows, known, strict=True) if kept], without)
+    weights = source_weights(list(compress(runs.rows, known)), without)
     all_weights = source_weights(runs.rows, without)
 
     def residuals(trial: Constants, _: Array) -> Array:
@@ -89,10 +90,7 @@ def fit_memory(k: Constants, without: str | None) -> Constants:
 def fit_inference(k: Constants, without: str | None) -> Constants:
     runs = inference_runs()
     timed = {phase: ~np.isnan(rates) for phase, rates in runs.tokens_per_s.items()}
-    weights = {
-        phase: source_weights([row for row, kept in zip(runs.rows, timed[phase], strict=True) if kept], without)
-        for phase in timed
-    }
+    weights = {phase: source_weights(list(compress(runs.rows, timed[phase])), without) for phase in timed}
 
     def residuals(trial: Constants, _: Array) -> Array:
         found = runs.predicted(lambda _: trial)

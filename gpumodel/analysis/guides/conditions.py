@@ -12,6 +12,7 @@ from gpumodel.analysis.guides.subject import CLAIM_SETTINGS, Settings, Subject, 
 from gpumodel.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.readers.claims import Check
+from gpumodel.readers.machine import rounded
 from gpumodel.vocabulary import refuse_unknown
 
 BEST_BUS = 0.8  # of the PCIe wire: the best published hosts, which have the P2P patch
@@ -48,7 +49,7 @@ class Open:
         return sorted([*points, *(value for pair in itertools.pairwise(points) for value in between(*pair))])
 
     def _rounded(self, value: float) -> float:
-        return round(_two_figures(value)) if CLAIM_SETTINGS[self.name].kind is int else _two_figures(value)
+        return round(rounded(value, 2)) if CLAIM_SETTINGS[self.name].kind is int else rounded(value, 2)
 
     def condition(self, tried: Sequence[Any], good: Collection[Any]) -> str:
         """Such as 'bus_gb_s is at least 12'."""
@@ -71,10 +72,6 @@ class Open:
         return f"{self.name} from {' to '.join(values)}" if self.is_span else f"{self.name}: {', '.join(values)}"
 
 
-def _two_figures(value: float) -> float:
-    return float(f"{value:.2g}")
-
-
 def value_text(value: Any) -> str:
     if value is None:
         return "not stated"
@@ -89,7 +86,7 @@ def hosts(subject: Subject) -> Open:
     """Bus bandwidths from that of a slow host, at the low end of the 80% range, to the best known."""
     speed, wire = subject.step.traffic.link.speed, subject.step.case.fabric.pcie_bytes_per_s
     ends = (min(speed.low, BEST_BUS * wire / 2), max(speed.high, BEST_BUS * wire))
-    return Open("bus_gb_s", [_two_figures(end / GB) for end in ends], is_span=True)
+    return Open("bus_gb_s", [rounded(end / GB, 2) for end in ends], is_span=True)
 
 
 def open_setting(check: Check, subject: Subject) -> Open:

@@ -186,8 +186,10 @@ def _differences(first: Settings, second: Settings) -> Settings:
 
 def _solved_over(trial: Trial) -> str | None:
     setting = trial.open
-    if setting is None or not setting.is_span:
-        return None if setting is None else str(setting)
+    if setting is None:
+        return None
+    if not setting.is_span:
+        return str(setting)
     first, last = (trial.at(end).value for end in setting.values)
     return f"{setting}, which gives {number(first.middle)} to {number(last.middle)}" if first and last else str(setting)
 

@@ -75,13 +75,9 @@ def _size(nodes: int, gpus_per_node: int) -> str:
 
 def _hardware_lines(rig: Rig) -> list[str]:
     def typed(value: Any) -> str:
-        return (
-            ("yes" if value else "no")
-            if isinstance(value, bool)
-            else f"{value:g}"
-            if type(value) is float
-            else str(getattr(value, "name", value))
-        )
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return f"{value:g}" if type(value) is float else str(getattr(value, "name", value))
 
     lines = [", ".join(f"{name}={typed(value)}" for name, value in rig.settings.items()) or "No hardware settings."]
     lines += [f"On up to {_size(*bus[:2])} the bus is {bus.bus_gb_s:g} GB/s." for bus in rig.smaller_buses]
