@@ -152,7 +152,10 @@ def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str
     span = f"from {first:g} to {last:,.0f} {unit}"
     if always_met:
         return f"The job is never {goal}, {span}."
-    per_micro_batch = scenario.case().sharding.syncs_each_micro_batch or scenario.case().sharding.shards_weights
+    if over == "nodes":
+        return f"The job is {goal} even on the fewest nodes."
+    sharding = scenario.case().sharding
+    per_micro_batch = sharding.syncs_each_micro_batch or sharding.shards_weights
     causes = {
         "tokens_per_gpu": "the activations that tp and pp send grow with the batch",
         "grad_accum": f"{scenario.training.strategy if per_micro_batch else 'tp or pp'} sends on every micro-batch, "
@@ -160,11 +163,7 @@ def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str
         "bus_gb_s": "the network or the links' latency sets the pace",
         "inter_gbps_per_node": "the link inside each node, or latency, sets the pace",
     }
-    return (
-        f"The job is {goal} even on the fewest nodes."
-        if over == "nodes"
-        else f"The job stays {goal} {span}: {causes[over]}."
-    )
+    return f"The job stays {goal} {span}: {causes[over]}."
 
 
 def _found(
@@ -184,10 +183,10 @@ def _found(
     if over == "tokens_per_gpu":
         sentence += f" That is a micro-batch of {number(step.case.job.micro_batch)} x {scenario.seq_len} tokens."
     sentence += (
-        f" There it {'fits' if needs <= has else 'does not fit'}: {number(needs / GIB)} of {number(has / GIB)} GiB."
+        f" There it {'fits' if step.fits else 'does not fit'}: {number(needs / GIB)} of {number(has / GIB)} GiB."
     )
     there = Step(case)
     warnings = (text for applies, text in caveats.caveats(moved, case) if anywhere(applies))
     on_link = math.hypot(*shifts[2:]) >= math.hypot(*shifts[:2])
     notes = (caveats.range_cause(there, on_link), *caveats.assumptions(moved, there), *warnings)
-    return Crossover(over, value, low, high, None, bool(needs <= has), sentence, notes)
+    return Crossover(over, value, low, high, None, bool(step.fits), sentence, notes)

@@ -67,8 +67,8 @@ def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
         terms = f"kernels {duration(kernels_s)}{sent}, launches {duration(launches_s)}"
         yield f"   {name} = max({terms}) = {duration(pass_s)}"
     yield f"   optimizer = {duration(work.optimizer_s)} on the GPU + {duration(work.offload_s)} offloaded"
-    if step.loader_s:
-        yield f"   the data loader needs {duration(step.loader_s)} a step, which is a floor"
+    if step.case.job.loader_s:
+        yield f"   the data loader needs {duration(step.case.job.loader_s)} a step, which is a floor"
     if traffic.reduce.bytes:
         yield f"   wait = transfer - {traffic.overlap:.2f} x min({traffic.hideable:.2f} x transfer, its pass)"
         forward, backward = duration(schedule.gather_wait_s), duration(schedule.last_wait_s)

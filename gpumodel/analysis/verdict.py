@@ -120,7 +120,7 @@ def _tried(scenario: Scenario, step: Step, trials: list[Trial]) -> Iterator[Chan
             after = Step(start.replace(**settings).case())
         except InputError:
             continue
-        if after.memory.device_bytes <= after.case.card.capacity_bytes:
+        if after.fits:
             yield Change(
                 words, settings, after.samples_per_gpu / after.schedule.step_s / rate, after.memory.device_bytes / GIB
             )
@@ -145,7 +145,7 @@ def _limit(results: dict[str, Any], step: Step) -> str:
         return f"{results[name] / results['step_time_s']:.0%} of the {duration(results['step_time_s'])} step"
 
     work_s = results["compute_s"] + results["memory_s"] + results["overhead_s"]
-    host = "the data loader" if step.loader_s >= step.host_s else "the host's CPU"
+    host = "the data loader" if step.case.job.loader_s >= step.host_s else "the host's CPU"
     waits = f", and waiting for links {results['exposed_comm_s'] / results['step_time_s']:.0%}"
     waits = waits if results["exposed_comm_s"] > 0.05 * results["step_time_s"] else ""
     return {

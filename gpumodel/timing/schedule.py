@@ -62,8 +62,7 @@ def schedule_of(case: Case, work: Work, traffic: Traffic, gpu: Array = 1.0, link
         unhidden_s = busy_s - after_s - link * traffic.total(count).seconds
         busy_s = busy_s + exposed_s(count * work.copies_s, unhidden_s, COPY_OVERLAP)
     bubble_s = _idle_passes(case, work) * passes_s if anywhere(job.pp > 1) else 0.0
-    loader_s = count * job.micro_batch / job.loader_samples_per_s
-    step_s = maximum(busy_s + bubble_s, loader_s)
+    step_s = maximum(busy_s + bubble_s, job.loader_s)
     return Schedule(forward_s, backward_s, gather_wait_s, backward_wait_s, last_wait_s, busy_s, bubble_s, step_s)
 
 

@@ -62,15 +62,15 @@ class Step:
         return self.samples_per_gpu * forward_flops(shape, job.seq_len) * (3 - (job.lora_rank > 0))
 
     @property
-    def loader_s(self) -> Array:
-        return self.case.job.grad_accum * self.case.job.micro_batch / self.case.job.loader_samples_per_s
+    def fits(self) -> Array:
+        return self.memory.device_bytes <= self.case.card.capacity_bytes
 
     @property
     def host_s(self) -> Array:
         """All that the host does, hidden or not. The loader works beside the rest."""
         work, count = self.work, self.case.job.grad_accum
         launches_s = count * maximum(work.launch_forward_s + work.launch_backward_s, work.copies_s)
-        return maximum(launches_s + work.offload_s, self.loader_s)
+        return maximum(launches_s + work.offload_s, self.case.job.loader_s)
 
     @functools.cached_property
     def scales(self) -> Scales:
@@ -141,5 +141,5 @@ class Step:
             "scaling_efficiency": self.free.step_s / step_s,
             "allocated_gib": self.memory.allocated_bytes / GIB,
             "device_gib": self.memory.device_bytes / GIB,
-            "fits": self.memory.device_bytes <= case.card.capacity_bytes,
+            "fits": self.fits,
         }

@@ -48,6 +48,11 @@ class Job:
     cpu_step: Array = False  # an offloaded optimizer steps on the CPU, rather than streaming through the GPU
     loader_samples_per_s: Array = float("inf")
 
+    @property
+    def loader_s(self) -> Array:
+        """What the data loader needs for one step."""
+        return self.grad_accum * self.micro_batch / self.loader_samples_per_s
+
 
 @dataclasses.dataclass
 class Sharding:

@@ -137,9 +137,7 @@ class Search:
         for choices, numbers in self._groups():
             step = Step(self.scenario.replace(**choices, **numbers).case())
             samples, held = np.round(step.samples_per_gpu * gpus), step.memory.needed_bytes
-            columns = np.broadcast_arrays(
-                samples.astype(int), samples / step.schedule.step_s, held / GIB, held <= step.case.card.capacity_bytes
-            )
+            columns = np.broadcast_arrays(samples.astype(int), samples / step.schedule.step_s, held / GIB, step.fits)
             points = zip(*(column.tolist() for column in numbers.values()), strict=True)
             for point, *results in zip(points, *(column.tolist() for column in columns), strict=True):
                 found.append(Candidate({**choices, **dict(zip(numbers, point, strict=True))}, *results))

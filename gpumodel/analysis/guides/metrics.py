@@ -190,7 +190,7 @@ METRICS: dict[str, Metric] = {
     "device_gib": Metric("Peak memory of the fullest GPU in training", _device_gib),
     "fits": _exact(
         "Whether the training job fits",
-        lambda s: s.step.memory.device_bytes <= s.step.case.card.capacity_bytes,
+        lambda s: s.step.fits,
         flag=True,
     ),
     "score_entries": _exact("Attention scores that one head stores for one sample", _scores),

@@ -165,7 +165,7 @@ class Subject:
     def misfit(self) -> bool:
         """Whether a run was computed that the card cannot hold."""
         if "step" in vars(self):
-            return bool(self.step.memory.device_bytes > self.step.case.card.capacity_bytes)
+            return not self.step.fits
         return "served" in vars(self) and not self.served.fits
 
     def warnings(self, about_memory: bool) -> list[str]:
