@@ -1,12 +1,14 @@
 """Comparing rigs, against sums that a buyer could do on paper."""
 
 import json
+import math
 
 import pandas as pd
 import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
+from gpumodel.analysis.buying.lead import doubt
 from gpumodel.analysis.buying.rig_names import parse_rig
 from gpumodel.cli import main
 from gpumodel.hardware.rig import Rig
@@ -63,6 +65,33 @@ def test_only_close_rigs_are_within_the_uncertainty():
     assert [row["within_uncertainty_of"] for row in comparison] == ["4090 D", "4090", ""]
     assert "lead over 4090 D is within the model's uncertainty" in comparison.summary
     assert "uncertainty" not in repr(compared(["H100 SXM", "GTX 1070"]))
+
+
+@pytest.mark.parametrize("dearer", ["rent_usd_per_gpu_hour=0.35", "card_price_usd=1850"])
+def test_on_the_same_hardware_the_lower_price_surely_wins(dearer):
+    comparison = compared(["4x4090", f"4x4090,{dearer}"])
+    assert "uncertainty" not in repr(comparison)
+    assert f"days), level with 4x4090,{dearer}." in comparison.summary
+
+
+@pytest.mark.parametrize("rigs", [["3x4090", "2x4090"], ["4x4090,host=direct", "4x4090,host=risers"]])
+def test_an_error_that_both_rigs_share_cancels(rigs):
+    fast, slow = gm.compare("tinyllama-1.1b", rigs, tokens="10B")
+    assert fast["days"] < slow["days"] / 1.3
+    assert fast["within_uncertainty_of"] == slow["within_uncertainty_of"] == ""
+
+
+def test_the_errors_of_different_cards_add_as_squares():
+    fast, slow = comparison = compared(["4090", "3090"])
+    expected = math.hypot(math.log(fast["days_high"] / fast["days"]), math.log(slow["days"] / slow["days_low"]))
+    assert math.log(doubt(*comparison._entries)) == pytest.approx(expected)
+
+
+def test_an_unknown_host_keeps_its_doubt_against_a_measured_one():
+    settings = {"strategy": "fsdp", "tp": 1, "pp": 1, "micro_batch": 1, "offload": "none"}  # bound by the link
+    known, unknown = gm.compare("tinyllama-1.1b", ["4x4090,bus_gb_s=11", "4x4090"], tokens="1B", **settings)
+    assert unknown["days_low"] < known["days"] < unknown["days_high"]
+    assert known["within_uncertainty_of"] == "4x4090"
 
 
 def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):

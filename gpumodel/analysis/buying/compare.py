@@ -15,6 +15,7 @@ from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.gpu import find_gpu, listed_gpus
+from gpumodel.timing.step import Scales
 from gpumodel.vocabulary import Setting, refuse_unknown
 from gpumodel.workload.training import Training
 
@@ -52,6 +53,10 @@ class Entry:
     @functools.cached_property
     def costs(self) -> Costs:
         return Costs(self.scenario.cluster, Prices(**self.given_prices).filled(self.scenario.cluster))
+
+    @functools.cached_property
+    def shifts(self) -> Scales:
+        return self.plans[0]._step.shifts()
 
     def _per_s(self, name: str) -> float | None:
         return getattr(self.plans[0], name) * self.scenario.cluster.gpus if self.plans else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.buying.cost import LISTED, PRICES
+from gpumodel.analysis.buying.lead import is_close
 from gpumodel.analysis.buying.plan_advice import cautions, in_words
 from gpumodel.analysis.buying.prices import listed_price
 from gpumodel.analysis.words import count, lined_up, number
@@ -28,23 +29,25 @@ def heading(entry: Entry) -> str:
     return f"{entry.name}: {plan_of(entry) or 'no plan'}"
 
 
-def _overlap(one: Entry, other: Entry, name: str) -> bool:
-    """Whether two 80% ranges overlap."""
-    a, b = one.results, other.results
-    return bool(a[f"{name}_low"] <= b[f"{name}_high"] and b[f"{name}_low"] <= a[f"{name}_high"])
-
-
 def close_to(entry: Entry, entries: Sequence[Entry], name: str = "days") -> list[Entry]:
+    """The rigs that are not surely ahead or behind."""
     known = [other for other in entries if other is not entry and other.results[name] is not None]
-    return [] if entry.results[name] is None else [other for other in known if _overlap(entry, other, name)]
+    return [] if entry.results[name] is None else [one for one in known if is_close((entry, name), (one, name))]
+
+
+def _level_and_unsure(entry: Entry, entries: Sequence[Entry], name: str) -> tuple[str, str]:
+    """The names of the close rigs: those with the very same result, and the rest."""
+    close = close_to(entry, entries, name)
+    level = [other.name for other in close if other.results[name] == entry.results[name]]
+    return " and ".join(level), " and ".join(other.name for other in close if other.name not in level)
 
 
 def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Iterator[str]:
     known = [entry for entry in entries if entry.results[name] is not None]
     if known:
         best = min(known, key=lambda entry: entry.results[name])
-        close = " and ".join(other.name for other in close_to(best, known, name))
-        doubt = f", but its lead over {close} is {UNSURE}" if close else ""
+        level, unsure = _level_and_unsure(best, known, name)
+        doubt = f", level with {level}" * bool(level) + f", but its lead over {unsure} is {UNSURE}" * bool(unsure)
         priced = " of those with a price" if len(known) < sum(bool(entry.plans) for entry in entries) else ""
         yield f"{title}{priced}: {best.name} ({number(best.results[name])} {unit}){doubt}."
 
@@ -93,9 +96,8 @@ def warnings(entry: Entry) -> Iterator[str]:
 def assumptions(entries: Sequence[Entry]) -> Iterator[str]:
     """The close calls, then every default that was used, with its source or as an assumption."""
     for place, entry in enumerate(entries):
-        if close := close_to(entry, entries[place:]):
-            others = " or ".join(one.name for one in close)
-            yield f"The difference in days between {entry.name} and {others} is {UNSURE}."
+        if others := _level_and_unsure(entry, entries[place:], "days")[1]:
+            yield f"In days, the difference of {entry.name} from {others} is {UNSURE}."
     sources: dict[str, dict[str, None]] = {}
     assumed: dict[str, dict[str, None]] = {}
     for entry, name in itertools.product(entries, PRICES):
