@@ -10,6 +10,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.workload import resnet
 from gpumodel.workload.model import Model, Operator, typical_hidden
 
+_DROPOUT_BY_DEFAULT = ("hf-trainer", "deepspeed", "megatron")  # nanoGPT, MPT and llm.c train GPT-2 shapes without
 _VOCAB = {"llama": 32000, "moe": 32000, "gpt2": 50257, "bert": 30522, "t5": 32128, "vit": 1000, "resnet": 1000}
 
 
@@ -143,7 +144,7 @@ def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) 
         causal=decoder / (layers + decoder) if family in ("t5", "bert", "vit") else 1,
         rms_norm=modern or family == "t5",
         rotary=modern,
-        dropout=_given(model.dropout, family in ("gpt2", "bert", "t5")),
+        dropout=_given(model.dropout, family in ("bert", "t5") or (family == "gpt2" and framework in _DROPOUT_BY_DEFAULT)),
         unfused_gelu=_given(model.unfused_gelu, family == "gpt2" and framework == "hf-trainer"),
         fp32_loss=_given(model.fp32_loss, not (family == "gpt2" and framework == "pytorch" and mixed)),
         vocab=_given(model.vocab, _VOCAB[family]),
