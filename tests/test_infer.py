@@ -46,6 +46,46 @@ def test_a_format_names_its_bits(label, bits):
     assert llama(weight_format=label).weights_gib == llama(weight_format=label, weight_bits=bits).weights_gib
 
 
+@pytest.mark.parametrize(
+    ("label", "gib"),
+    [
+        ("Q2_K", 2.96),
+        ("Q3_K_S", 3.41),
+        ("Q3_K_M", 3.74),
+        ("q3_k", 3.74),
+        ("Q3_K_L", 4.03),
+        ("Q4_0", 4.34),
+        ("Q4_1", 4.78),
+        ("Q4_K_S", 4.37),
+        ("GGUF Q4_K_M", 4.58),
+        ("Q5_K_M.gguf", 5.33),
+        ("Q6_K", 6.14),
+        ("Q8_0", 7.96),
+    ],
+)
+def test_gguf_sizes_are_those_that_llama_quantize_lists_for_llama_3_8b(label, gib):
+    served = llama(weight_format=label)
+    assert served.weights_gib == pytest.approx(gib, rel=0.01)
+    assert "guess" not in repr(served)
+
+
+def test_a_70b_model_in_q2_k_does_not_fit_24_gib():
+    served = gm.infer("llama-3.1-70b", gpu="4090", weight_format="Q2_K")
+    assert served.weights_gib == pytest.approx(25145.77 / 1024, rel=0.005)  # llama-quantize --dry-run, in MiB
+    assert not served.fits
+
+
+def test_a_publishers_own_mix_is_larger_than_the_one_that_it_extends():
+    # llama-quantize --dry-run of Q4_K_M with the embedding and the head in Q8_0
+    assert llama(weight_format="Q4_K_L").weights_gib == pytest.approx(5057.14 / 1024, rel=0.005)
+
+
+@pytest.mark.parametrize("label", ["Q4_K_L", "UD-Q2_K_XL", "Q7", "EXL2", "q4f16_1", "my-format"])
+def test_a_guessed_size_says_so(label):
+    assert "is a guess" in repr(llama(weight_format=label))
+    assert "is a guess" not in repr(llama(weight_format=label, weight_bits=5))
+
+
 @pytest.mark.parametrize("engine", [None, "llama.cpp", "vllm", "hf-transformers", "something new"])
 def test_decode_never_beats_reading_the_weights(engine):
     assert llama(engine=engine).decode_tokens_per_s_high <= 1008e9 / (2 * 6_979_321_856)

@@ -131,8 +131,10 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
         yield f"The engine {shown(run.engine)} is not measured: it gets the general case and a wider range."
     if not weights.listed:
         yield f"The format {shown(run.weight_format)} is not measured: it gets the general case and a wider range."
-    if run.weight_bits is None and (weights.bits % 8 or not weights.listed):
-        yield f"Assumed {weights.bits:g} bits a weight; weight_bits sets it."
+    if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
+        start = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
+        outer = f"{weights.outer_bits:g} in the embedding and head"
+        yield f"{start} {weights.bits:g} bits a weight in the layers, and {outer}; weight_bits sets it."
     if run.pp is None and anywhere(serving.pp > 1):
         yield "The layers are split among the GPUs, which take turns; tp splits the tensors instead."
     if anywhere(serving.tp * serving.pp < scenario.cluster.gpus):

@@ -56,11 +56,58 @@ def engine_named(name: object) -> Engine | None:
     return _ENGINES_AS_TYPED.get("hftransformers" if word in ("hf", "transformers") else word)
 
 
+GGUF_BITS = {
+    "IQ1_S": (1.67, 4.06),
+    "IQ1_M": (1.83, 4.06),
+    "TQ1_0": (1.69, 5.53),
+    "TQ2_0": (2.06, 5.53),
+    "IQ2_XXS": (2.11, 4.06),
+    "IQ2_XS": (2.35, 4.06),
+    "IQ2_S": (2.46, 4.47),
+    "IQ2_M": (2.68, 4.47),
+    "Q2_K_S": (2.72, 4.59),
+    "Q2_K": (2.94, 4.59),
+    "IQ3_XXS": (3.21, 4.47),
+    "IQ3_XS": (3.27, 5.00),
+    "IQ3_S": (3.46, 5.00),
+    "IQ3_M": (3.58, 5.00),
+    "Q3_K_S": (3.46, 5.00),
+    "Q3_K_M": (3.85, 5.00),
+    "Q3_K_L": (4.19, 5.00),
+    "IQ4_XS": (4.31, 5.41),
+    "IQ4_NL": (4.54, 5.53),
+    "Q4_0": (4.50, 5.53),
+    "Q4_1": (5.00, 5.78),
+    "Q4_K_S": (4.54, 5.53),
+    "Q4_K_M": (4.80, 5.53),
+    "Q5_0": (5.50, 6.03),
+    "Q5_1": (6.00, 6.28),
+    "Q5_K_S": (5.50, 6.03),
+    "Q5_K_M": (5.65, 6.03),
+    "Q6_K": (6.56, 6.56),
+    "Q8_0": (8.50, 8.50),
+}
+"""Bits of a weight in the layers, and in the embedding and head, from `llama-quantize --dry-run` (build 9222) on
+Llama-3-70B's shape. Llama-3-8B's layers are within 0.03 bits of these."""
+_GGUF_AS_TYPED = {squeezed(name): bits for name, bits in GGUF_BITS.items()}
+_GGUF_AS_TYPED |= {f"q{digit}k": _GGUF_AS_TYPED[f"q{digit}km"] for digit in "345"}  # llama.cpp's own aliases
+
+
 class WeightFormat(NamedTuple):
-    bits: float
+    bits: float  # of a weight in the layers
+    outer_bits: float = 16  # of a weight in the embedding or the head
     arithmetic: str | None = None  # the 8-bit format that the matmuls run in, if weights are not unpacked to 16 bits
-    whole_file: bool = False  # the embedding and the head are quantised too
+    gguf: bool = False
     listed: bool = True
+    guessed: bool = False  # its size is only read off its name
+
+
+def _gguf_format(name: str, stem: str, digit: int) -> WeightFormat:
+    """A publisher's own mix, such as Q4_K_L, is taken as the largest of its kind, with a Q8_0 embedding and head."""
+    if name in _GGUF_AS_TYPED:
+        return WeightFormat(*_GGUF_AS_TYPED[name], gguf=True)
+    kin = [bits for other, (bits, _) in _GGUF_AS_TYPED.items() if other.startswith(stem)]
+    return WeightFormat(max(kin, default=digit + 0.5), GGUF_BITS["Q8_0"][1], gguf=True, guessed=True)
 
 
 def format_named(name: object) -> WeightFormat:
@@ -68,17 +115,18 @@ def format_named(name: object) -> WeightFormat:
     if word in ("fp16", "bf16", "f16", "16", "16bit", "float16", "bfloat16"):
         return WeightFormat(16)
     if word in ("fp8", "w8a8"):
-        return WeightFormat(8, "fp8" if word == "fp8" else "int8")
+        return WeightFormat(8, arithmetic="fp8" if word == "fp8" else "int8")
     if word in ("fp32", "f32", "float32"):
-        return WeightFormat(32, listed=False)
-    if gguf := re.match(r"(?:gguf)?i?q([1-8])", word):  # with scales: Q4_0 is 4.5 bits, Q4_K_M about 4.85
-        return WeightFormat(int(gguf[1]) + (0.85 if word.endswith("km") else 0.5), whole_file=True)
+        return WeightFormat(32, 32, listed=False)
+    if gguf := re.fullmatch(r"(?:ud)?(([it]?q([1-8])k?)[01]?[a-z]*)", word.replace("gguf", "")):
+        return _gguf_format(gguf[1], gguf[2], int(gguf[3]))
     if word in ("int8", "8", "8bit"):
         return WeightFormat(8)
-    known = re.match(r"(int|gptq|awq|exl2|\dbit|4$)", word)
+    known = re.match(r"(int|gptq|awq|exl2|\dbit|4$)", word) is not None
     digit = re.search(r"(?<![\d.])([2-8](?:\.\d+)?)(?!\d)", re.sub(r"(?i)exl\d", "", str(name)[:80]))
     # In groups of 128, a 16-bit scale and a zero point add 0.16 bits
-    return WeightFormat(float(digit[1]) + 0.16 if digit else 4.16 if known else 16, listed=known is not None)
+    bits = float(digit[1]) + 0.16 if digit else 4.16 if known else 16
+    return WeightFormat(bits, listed=known, guessed=not (known and digit))
 
 
 @dataclasses.dataclass
@@ -105,6 +153,7 @@ def serving_of(run: Inference, pp: Array) -> Serving:
     listed, weights = engine_named(run.engine), format_named(run.weight_format)
     engine = listed or Engine()
     size = (weights.bits if run.weight_bits is None else run.weight_bits) / 8
+    whole_file = weights.outer_bits != 16 and run.weight_bits is not None  # weight_bits is then its mean
     kv_bits = 8 if engine.fp8_cache and weights.arithmetic == "fp8" else 16
     return Serving(
         batch=run.batch,
@@ -113,7 +162,7 @@ def serving_of(run: Inference, pp: Array) -> Serving:
         tp=run.tp,
         pp=pp,
         linear_bytes=size,
-        outer_bytes=size if weights.whole_file or weights.bits == 32 else 2,
+        outer_bytes=size if whole_file else weights.outer_bits / 8,
         kv_bytes=(kv_bits if run.kv_bits is None else run.kv_bits) / 8,
         unpacks=(size < 2) & (weights.arithmetic is None),
         eight_bit=weights.arithmetic is not None,
