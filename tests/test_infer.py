@@ -69,6 +69,17 @@ def test_gguf_sizes_are_those_that_llama_quantize_lists_for_llama_3_8b(label, gi
     assert "guess" not in repr(served)
 
 
+@pytest.mark.parametrize("label", ["e4m3", "E5M2", "fp8_e4m3", "fp8-dynamic", "float8_e4m3fn", "W8A8-FP8"])
+def test_fp8_under_other_names_has_8_bits_and_needs_fp8_arithmetic(label):
+    assert llama(weight_format=label).to_dict() == llama(weight_format="fp8").to_dict()
+    with pytest.raises(gm.InputError, match="has no fp8"):
+        llama(gpu="3090", weight_format=label)
+
+
+def test_fp8_weights_with_16_bit_activations_run_on_any_card():
+    assert llama(gpu="3090", weight_format="fp8-w8a16").to_dict() == llama(gpu="3090", weight_format="int8").to_dict()
+
+
 def test_a_70b_model_in_q2_k_does_not_fit_24_gib():
     served = gm.infer("llama-3.1-70b", gpu="4090", weight_format="Q2_K")
     assert served.weights_gib == pytest.approx(25145.77 / 1024, rel=0.005)  # llama-quantize --dry-run, in MiB

@@ -114,8 +114,11 @@ def format_named(name: object) -> WeightFormat:
     word = squeezed(str(name))
     if word in ("fp16", "bf16", "f16", "16", "16bit", "float16", "bfloat16"):
         return WeightFormat(16)
-    if word in ("fp8", "w8a8"):
-        return WeightFormat(8, arithmetic="fp8" if word == "fp8" else "int8")
+    weights_only = re.search(r"a16|weightonly", word)
+    if re.match(r"(w8a8)?(fp?8|float8|e4m3|e5m2)", word):
+        return WeightFormat(8, arithmetic=None if weights_only else "fp8")
+    if re.match(r"(int8)?w8a8", word):
+        return WeightFormat(8, arithmetic="int8")
     if word in ("fp32", "f32", "float32"):
         return WeightFormat(32, 32, listed=False)
     if gguf := re.fullmatch(r"(?:ud)?(([it]?q([1-8])k?)[01]?[a-z]*)", word.replace("gguf", "")):
