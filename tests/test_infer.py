@@ -102,6 +102,21 @@ def test_decode_never_beats_reading_the_weights(engine):
     assert llama(engine=engine).decode_tokens_per_s_high <= 1008e9 / (2 * 6_979_321_856)
 
 
+def test_a_gguf_file_gets_llama_cpps_speed_without_naming_it():
+    prefill = llama(weight_format="Q4_K_M", prompt_tokens=1024, new_tokens=0).prefill_tokens_per_s
+    decode = llama(weight_format="Q4_K_M", prompt_tokens=0, new_tokens=1024).decode_tokens_per_s
+    assert (prefill, decode) == pytest.approx((6898.71, 127.74), rel=0.2)  # rows gpullm-001 and gpullm-002
+
+
+@pytest.mark.parametrize("engine", [None, "ollama"])
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_flash_attention_makes_llama_cpp_no_slower(engine, gpus):
+    job = {"weight_format": "Q4_K_M", "gpus_per_node": gpus, "prompt_tokens": np.array([128, 512, 8192])}
+    assert (
+        llama(engine=engine, **job).prefill_tokens_per_s >= llama(engine="llama.cpp", **job).prefill_tokens_per_s
+    ).all()
+
+
 def test_prefill_never_beats_the_tensor_cores():
     assert llama(prompt_tokens=4096).prefill_tokens_per_s < 165.2e12 / (2 * 6_979_321_856)
 

@@ -20,7 +20,7 @@ from gpumodel.hardware.cluster import Cluster, fabric
 from gpumodel.timing.constants import fitted
 from gpumodel.timing.inference import ServingCase, serving_results
 from gpumodel.vocabulary import refuse_unknown, settings_of
-from gpumodel.workload.inference import Inference, engine_named, format_named, serving_of
+from gpumodel.workload.inference import Inference, engine_named, engine_of, format_named, serving_of
 from gpumodel.workload.shape import shape_of
 from gpumodel.workload.training import Training
 
@@ -110,8 +110,8 @@ def _case(scenario: Scenario, run: Inference) -> ServingCase:
         raise InputError(
             f"weight_format: the {cluster.gpu.name} has no {arithmetic}. Use int8, which unpacks to 16 bits."
         )
-    gpu, engine = cluster.gpu, engine_named(run.engine)
-    if engine is not None and engine.fp16_sums and gpu.fp16_tflops is not None and gpu.fp16_acc16_tflops is not None:
+    gpu = cluster.gpu
+    if engine_of(run).fp16_sums and gpu.fp16_tflops is not None and gpu.fp16_acc16_tflops is not None:
         gpu = dataclasses.replace(gpu, fp16_tflops=maximum(gpu.fp16_tflops, gpu.fp16_acc16_tflops))
     case = ServingCase(
         shape, serving_of(run, pp), card(gpu, arithmetic or "fp16", cluster.power_limit_w), fabric(cluster)
@@ -129,6 +129,8 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
         yield shape_assumption(model, case.shape)
     if run.engine is not None and engine_named(run.engine) is None:
         yield f"The engine {shown(run.engine)} is not measured: it gets the general case and a wider range."
+    if weights.gguf and engine_named(run.engine) is None:
+        yield "A GGUF file is timed as llama.cpp runs it, with flash attention."
     if not weights.listed:
         yield f"The format {shown(run.weight_format)} is not measured: it gets the general case and a wider range."
     if run.weight_bits is None and (weights.bits % 8 or weights.guessed):

@@ -102,7 +102,7 @@ def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constan
 def prefill(case: ServingCase, k: Constants) -> Pass:
     """All prompts. Cards that split the layers work in turn, unless chunks of the prompt follow each other."""
     serving = case.serving
-    job = _job(case, maximum(1, serving.prompt_tokens), 1 - serving.fp32_graph)
+    job = _job(case, maximum(1, serving.prompt_tokens), serving.flash)
     chunks = maximum(1, ceil(job.micro_batch * job.seq_len / serving.chunk_tokens))
     ceiling = roof(case.card, job, k, case.factors)
     ops = _ops(case, job)

@@ -32,14 +32,15 @@ class Engine(NamedTuple):
     """How an engine works. The defaults are the general case: fused kernels, replayed without Python."""
 
     eager: bool = False  # unfused kernels, each launched from Python
-    fp32_graph: bool = False  # one kernel an operation, on fp32 activations, with attention scores in memory
+    fp32_graph: bool = False  # one kernel an operation, on fp32 activations
+    flash: bool = True  # attention keeps its scores out of memory
     fp16_sums: bool = False  # matmuls accumulate in 16 bits, which GeForce cards do twice as fast
     chunk_tokens: float = float("inf")  # a prompt goes through in chunks, which keeps several cards busy
     fp8_cache: bool = False  # FP8 weights come with an FP8 cache
 
 
 ENGINES = {
-    "llama.cpp": Engine(fp32_graph=True, fp16_sums=True, chunk_tokens=512),
+    "llama.cpp": Engine(fp32_graph=True, flash=False, fp16_sums=True, chunk_tokens=512),
     "hf-transformers": Engine(eager=True),
     "tensorrt-llm": Engine(fp8_cache=True),
     "vllm": Engine(),
@@ -132,6 +133,12 @@ def format_named(name: object) -> WeightFormat:
     return WeightFormat(bits, listed=known, guessed=not (known and digit))
 
 
+def engine_of(run: Inference) -> Engine:
+    """The named engine, or else the general case. For a GGUF file that is llama.cpp with flash attention."""
+    general = ENGINES["llama.cpp"]._replace(flash=True) if format_named(run.weight_format).gguf else Engine()
+    return engine_named(run.engine) or general
+
+
 @dataclasses.dataclass
 class Serving:
     """Inference settings as numbers."""
@@ -148,13 +155,13 @@ class Serving:
     eight_bit: Array  # activations are cast to 8 bits for each matmul
     eager: Array
     fp32_graph: Array
+    flash: Array
     chunk_tokens: Array
     listed: Array  # the measurements cover this engine and format
 
 
 def serving_of(run: Inference, pp: Array) -> Serving:
-    listed, weights = engine_named(run.engine), format_named(run.weight_format)
-    engine = listed or Engine()
+    engine, weights = engine_of(run), format_named(run.weight_format)
     size = (weights.bits if run.weight_bits is None else run.weight_bits) / 8
     whole_file = weights.outer_bits != 16 and run.weight_bits is not None  # weight_bits is then its mean
     kv_bits = 8 if engine.fp8_cache and weights.arithmetic == "fp8" else 16
@@ -171,6 +178,7 @@ def serving_of(run: Inference, pp: Array) -> Serving:
         eight_bit=weights.arithmetic is not None,
         eager=engine.eager,
         fp32_graph=engine.fp32_graph,
+        flash=engine.flash,
         chunk_tokens=engine.chunk_tokens,
-        listed=weights.listed and (listed is not None or run.engine is None),
+        listed=weights.listed and (run.engine is None or engine_named(run.engine) is not None),
     )
