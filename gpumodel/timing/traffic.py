@@ -9,6 +9,7 @@ from gpumodel.timing.case import Case
 from gpumodel.timing.collectives import Transfer, all_gather, all_reduce, send
 from gpumodel.timing.constants import Constants
 from gpumodel.timing.links import Link, link_of
+from gpumodel.workload.transformer import repeats_last_matmul
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 
@@ -53,7 +54,8 @@ def traffic_of(case: Case, k: Constants) -> Traffic:
     if anywhere(job.tp > 1):  # one all-reduce after each attention and each MLP, in every pass
         calls = case.shape.layers / job.pp * (case.shape.attentions + 1)
         traffic.forward = all_reduce(activations * calls, link(job.tp, 1), calls)
-        traffic.backward = traffic.forward.times(1 + job.full_recompute)
+        skipped = (1 - repeats_last_matmul(case.shape, job)) / (case.shape.attentions + 1)
+        traffic.backward = traffic.forward.times(1 + job.full_recompute * (1 - skipped))
     if anywhere(job.pp > 1):  # all stages but one hand their activations on, and their gradients back
         handover = send(activations / job.tp, link(job.pp, job.tp * sharding.replicas)).times(1 - 1 / job.pp)
         traffic.forward, traffic.backward = traffic.forward.plus(handover), traffic.backward.plus(handover)

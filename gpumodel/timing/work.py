@@ -49,7 +49,7 @@ def recomputed(op: Op, case: Case, selective_share: Array) -> Array:
     """How much of `op` checkpointing repeats. Selective takes eager attention's scores, else a share of everything."""
     job = case.job
     selective = where(job.flash, selective_share, op.makes_scores)
-    return op.in_layers * (job.full_recompute + job.selective * selective)
+    return op.in_layers * (job.full_recompute * op.repeated + job.selective * selective)
 
 
 def work_of(case: Case, k: Constants) -> Work:

@@ -33,6 +33,7 @@ class Job:
     native: Array = False  # launched from C++, with hand-picked kernels
     loss_bytes: Array = 0  # at the peak, for each logit
     full_recompute: Array = False
+    stops_early: Array = False  # recomputing ends at the last tensor that the backward pass needs
     selective: Array = False
     lora_rank: Array = 0  # 0: all weights train
     quantized: Array = False
@@ -114,6 +115,7 @@ def job_of(run: Training, precision: str, seq_len: Array, replicas: Array, famil
         native=native,
         loss_bytes=_loss_bytes(run),
         full_recompute=run.checkpointing == "full",
+        stops_early=run.framework not in ("deepspeed", "megatron"),
         selective=run.checkpointing == "selective",
         lora_rank=0 if full else run.lora_rank,
         quantized=run.finetune == "qlora",

@@ -30,6 +30,7 @@ class Op:
     scratch_bytes: Array = 0.0  # held beyond that while the backward pass runs
     in_layers: bool = True
     makes_scores: bool = False  # what selective checkpointing recomputes first
+    repeated: Array = 1  # whether full checkpointing runs it again
 
 
 def linear(name: str, rows: Array, inputs: Array, outputs: Array, job: Job, kind: Kind = "linear") -> Op:

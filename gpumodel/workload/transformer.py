@@ -92,6 +92,11 @@ def _attention(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     ]
 
 
+def repeats_last_matmul(shape: Shape, job: Job) -> Array:
+    """Checkpointing skips a layer's last matmul, unless dropout, an adapter or a router saves something after it."""
+    return 1 - job.stops_early * (1 - shape.dropout) * (job.lora_rank == 0) * (shape.experts == 1)
+
+
 def _mlp(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     """Each expert that has any token runs its own matmuls, on its share of the tokens."""
     size, ffn, gated = job.value_bytes, shape.ffn / job.tp, shape.gated
@@ -116,7 +121,7 @@ def _mlp(shape: Shape, job: Job, tokens: Array) -> list[Op]:
     return [
         amended(up, count=experts, launches=where(job.fused, 1, 1 + gated)),
         amended(activation, count=experts, saved_bytes=kept * size * rows * ffn),
-        amended(down, count=experts),
+        amended(down, count=experts, repeated=repeats_last_matmul(shape, job)),
         amended(router, count=sparse, launches=8),
         amended(dispatch, count=sparse * experts, saved_bytes=where(job.fused, 0, 2) * size * elements),
     ]
