@@ -137,6 +137,16 @@ def test_a_split_by_layers_gives_room_and_a_split_by_tensors_gives_speed():
     assert layers.weights_gib == tensors.weights_gib == pytest.approx(one.weights_gib / 4)
 
 
+@pytest.mark.parametrize(("tp", "warned"), [(4, False), (6, True)])
+def test_a_tp_that_does_not_divide_the_64_heads_is_warned_of(tp, warned):
+    assert ("does not divide the heads" in repr(gm.infer("llama-3.1-70b", gpu="4090", tp=tp))) == warned
+
+
+def test_the_cluster_that_a_split_implies_is_named():
+    assert "one node of 6 x RTX 4090" in repr(llama(tp=2, pp=3))
+    assert "Cluster" not in repr(llama())
+
+
 @pytest.mark.parametrize("unlisted", [{"engine": "my-engine"}, {"weight_format": "my-format", "weight_bits": 16}])
 def test_an_unlisted_name_gets_the_general_case_and_a_wider_range(unlisted):
     general, served = llama(), llama(**unlisted)

@@ -124,7 +124,8 @@ def serving_case(settings: dict[str, Any]) -> ServingCase:
 
 
 def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[str]:
-    model, serving, weights = scenario.model, case.serving, format_named(run.weight_format)
+    model, cluster, serving = scenario.model, scenario.cluster, case.serving
+    weights = format_named(run.weight_format)
     if model.shape_assumed and np.ndim(model.params) == 0:
         yield shape_assumption(model, case.shape)
     if run.engine is not None and engine_named(run.engine) is None:
@@ -137,13 +138,18 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
         start = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
         outer = f"{weights.outer_bits:g} in the embedding and head"
         yield f"{start} {weights.bits:g} bits a weight in the layers, and {outer}; weight_bits sets it."
+    if np.ndim(cluster.gpus) == 0 and cluster.gpus > 1:
+        nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes:.0f} nodes"
+        yield f"Cluster: {nodes} of {cluster.gpus_per_node:.0f} x {cluster.gpu.name}, with intra_link {cluster.link}."
+    if anywhere(case.shape.heads % serving.tp != 0):
+        yield "Warning: tp does not divide the heads, which most engines refuse."
     if run.pp is None and anywhere(serving.pp > 1):
         yield "The layers are split among the GPUs, which take turns; tp splits the tensors instead."
-    if anywhere(serving.tp * serving.pp < scenario.cluster.gpus):
+    if anywhere(serving.tp * serving.pp < cluster.gpus):
         yield "Rates are for one copy of the model, on tp x pp of the GPUs."
     if model.max_seq_len is not None and anywhere(run.prompt_tokens + run.new_tokens > model.max_seq_len):
         yield "Warning: the prompt and the new tokens are beyond the length that the model was built for."
-    if scenario.cluster.gpu.segment == "consumer" and anywhere((serving.batch > 8) | (serving.tp > 1)):
+    if cluster.gpu.segment == "consumer" and anywhere((serving.batch > 8) | (serving.tp > 1)):
         yield "Outside the measured ground: no published row has a consumer card with tp, or a batch above 8."
 
 
