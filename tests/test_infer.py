@@ -7,8 +7,10 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
+from gpumodel.analysis.published import inference_runs
 from gpumodel.cli import main
 from gpumodel.paths import DATA
+from gpumodel.timing.constants import fitted
 
 GIB = 2**30
 
@@ -99,7 +101,12 @@ def test_a_guessed_size_says_so(label):
 
 @pytest.mark.parametrize("engine", [None, "llama.cpp", "vllm", "hf-transformers", "something new"])
 def test_decode_never_beats_reading_the_weights(engine):
-    assert llama(engine=engine).decode_tokens_per_s_high <= 1008e9 / (2 * 6_979_321_856)
+    assert llama(engine=engine).decode_tokens_per_s_high <= 1008e9 / (2 * (6_979_321_856 + 4096 * 128_256))
+
+
+def test_decode_never_beats_reading_the_cache():
+    served = llama(gpu="H200", batch=64, prompt_tokens=8000, engine="something new")  # 128 KiB a token
+    assert served.decode_tokens_per_s_high <= 4800e9 / (8000 * 2**17)
 
 
 def test_a_gguf_file_gets_llama_cpps_speed_without_naming_it():
@@ -118,7 +125,18 @@ def test_flash_attention_makes_llama_cpp_no_slower(engine, gpus):
 
 
 def test_prefill_never_beats_the_tensor_cores():
-    assert llama(prompt_tokens=4096).prefill_tokens_per_s < 165.2e12 / (2 * 6_979_321_856)
+    rated = 165.2e12 / (2 * 6_979_321_856)
+    assert llama(prompt_tokens=4096).prefill_tokens_per_s < rated
+    assert llama(batch=64).prefill_tokens_per_s_high <= rated
+    for engine in ("exllamav2", "something new"):  # 16-bit accumulation doubles a GeForce card's rate
+        assert rated < llama(batch=64, engine=engine).prefill_tokens_per_s_high <= 2 * rated
+
+
+def test_no_published_rate_is_above_the_roofline():
+    runs = inference_runs()
+    widest = runs.predicted(lambda _: fitted().replace(prefill_spread=100, decode_spread=100))
+    for phase, measured in runs.tokens_per_s.items():
+        assert not (measured > widest[f"{phase}_tokens_per_s_high"]).any()
 
 
 def test_decode_turns_from_memory_to_compute_as_the_batch_grows():

@@ -17,6 +17,7 @@ from gpumodel.arrays import Array, anywhere, maximum
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.card import card
 from gpumodel.hardware.cluster import Cluster, fabric
+from gpumodel.hardware.gpu import GPU
 from gpumodel.timing.constants import fitted
 from gpumodel.timing.inference import ServingCase, serving_results
 from gpumodel.vocabulary import refuse_unknown, settings_of
@@ -89,6 +90,12 @@ def _or_one(value: Array) -> Array:
     return 1 if value is None else value
 
 
+def _with_fp16_sums(gpu: GPU) -> GPU:
+    if gpu.fp16_tflops is None or gpu.fp16_acc16_tflops is None:
+        return gpu
+    return dataclasses.replace(gpu, fp16_tflops=maximum(gpu.fp16_tflops, gpu.fp16_acc16_tflops))
+
+
 def _case(scenario: Scenario, run: Inference) -> ServingCase:
     cluster, shape = scenario.cluster, shape_of(scenario.model)
     pp = maximum(1, cluster.gpus // run.tp) if run.pp is None else run.pp
@@ -110,12 +117,13 @@ def _case(scenario: Scenario, run: Inference) -> ServingCase:
         raise InputError(
             f"weight_format: the {cluster.gpu.name} has no {arithmetic}. Use int8, which unpacks to 16 bits."
         )
-    gpu = cluster.gpu
-    if engine_of(run).fp16_sums and gpu.fp16_tflops is not None and gpu.fp16_acc16_tflops is not None:
-        gpu = dataclasses.replace(gpu, fp16_tflops=maximum(gpu.fp16_tflops, gpu.fp16_acc16_tflops))
-    case = ServingCase(
-        shape, serving_of(run, pp), card(gpu, arithmetic or "fp16", cluster.power_limit_w), fabric(cluster)
+    serving = serving_of(run, pp)
+    plain, fast = (
+        card(gpu, arithmetic or "fp16", cluster.power_limit_w) for gpu in (cluster.gpu, _with_fp16_sums(cluster.gpu))
     )
+    used = fast if engine_of(run).fp16_sums else plain
+    most = used if serving.listed else fast  # what is not measured may accumulate in 16 bits
+    case = ServingCase(shape, serving, used, fabric(cluster), most.linear.flops_per_s)
     return case if scenario.rig is None else dataclasses.replace(case, factors=scenario.rig.factors_for(cluster))
 
 

@@ -31,6 +31,7 @@ class ServingCase:
     serving: Serving
     card: Card
     fabric: Fabric
+    most_flops_per_s: Array  # the highest rated rate that this engine's matmuls may have
     factors: Factors = Factors()
 
 
@@ -42,6 +43,7 @@ class Pass(NamedTuple):
     launches_s: Array
     comm_s: Array
     link: Speed
+    rated_s: Array  # at the card's rated arithmetic and bandwidth, with nothing else to wait for
 
     def seconds(self, link: Array = 1.0) -> Array:
         return maximum(self.compute_s + self.memory_s + link * self.comm_s, self.launches_s)
@@ -79,7 +81,17 @@ def _ops(case: ServingCase, job: Job) -> list[Op]:
     return [*ops, amended(head, kind="matmul", in_layers=False)]
 
 
-def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constants) -> Pass:
+def _rated_s(case: ServingCase, job: Job, cached_tokens: Array) -> Array:
+    """The roofline: every active weight of the layers multiplies every token; they, the head and the cache are read."""
+    shape, serving = case.shape, case.serving
+    active = shape.layer_params - (shape.params - shape.active_params)
+    weights = active * serving.linear_bytes + shape.hidden * shape.vocab * serving.outer_bytes
+    cache = cached_tokens * shape.kv_bytes_per_token / 2 * serving.kv_bytes
+    flops = 2 * active * job.micro_batch * job.seq_len
+    return maximum(flops / case.most_flops_per_s, (weights + cache) / case.card.bytes_per_s) / serving.tp
+
+
+def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constants, cached_tokens: Array = 0) -> Pass:
     shape, serving = case.shape, case.serving
     compute_s = total_s = launches = 0.0
     for op in ops:
@@ -96,7 +108,7 @@ def _timed(case: ServingCase, job: Job, ops: list[Op], ceiling: Roof, k: Constan
         all_reduce(calls * activations, tensors, calls).seconds + (serving.pp - 1) * send(activations, stages).seconds
     )
     launches_s = serving.eager * launches * 1e-6 * k.launch_us * case.factors.host_overhead
-    return Pass(compute_s, total_s - compute_s, launches_s, comm_s, tensors.speed)
+    return Pass(compute_s, total_s - compute_s, launches_s, comm_s, tensors.speed, _rated_s(case, job, cached_tokens))
 
 
 def prefill(case: ServingCase, k: Constants) -> Pass:
@@ -119,7 +131,11 @@ def prefill(case: ServingCase, k: Constants) -> Pass:
     unpack = elementwise("unpacking", weights * serving.unpacks, serving.linear_bytes + 2, 0, 0)  # for each chunk
     whole = _timed(case, job, [*ops, amended(unpack, count=chunks)], ceiling, k)
     share = (1 + (serving.pp - 1) / chunks) / serving.pp
-    return whole._replace(compute_s=share * whole.compute_s, memory_s=share * whole.memory_s + 1e-3 * k.first_token_ms)
+    return whole._replace(
+        compute_s=share * whole.compute_s,
+        memory_s=share * whole.memory_s + 1e-3 * k.first_token_ms,
+        rated_s=share * whole.rated_s,
+    )
 
 
 def decode(case: ServingCase, k: Constants) -> Pass:
@@ -128,7 +144,8 @@ def decode(case: ServingCase, k: Constants) -> Pass:
     job = _job(case, 1, True)
     ceiling = roof(case.card, job, k, case.factors)
     ceiling = ceiling._replace(bytes_per_s=ceiling.bytes_per_s * where(case.card.hbm, k.hbm_decode_efficiency, 1))
-    keys = serving.batch * (serving.prompt_tokens + serving.new_tokens / 2) / serving.tp
+    cached_tokens = serving.batch * (serving.prompt_tokens + serving.new_tokens / 2)
+    keys = cached_tokens / serving.tp
     cache = Op(
         "attention over the cache", "matmul", 4 * keys * shape.width, 2 * keys * shape.kv_width * serving.kv_bytes
     )
@@ -137,18 +154,18 @@ def decode(case: ServingCase, k: Constants) -> Pass:
     for op in ops:
         if op.kind == "linear":
             op.bytes = op.bytes / where(serving.unpacks, k.unpacked_decode, 1)
-    return _timed(case, job, [*ops, cache], ceiling, k.replace(kernel_us=k.decode_kernel_us))
+    return _timed(case, job, [*ops, cache], ceiling, k.replace(kernel_us=k.decode_kernel_us), cached_tokens)
 
 
 def _rates(name: str, tokens: Array, one: Pass, spread: Array) -> dict[str, Array]:
-    """Tokens a second with the 80% range, in which GPU and link errors are independent."""
+    """Tokens a second with the 80% range, in which GPU and link errors are independent. It stops at the roofline."""
     rate = tokens / one.seconds()
     slow, fast = (np.log(one.seconds(one.link.middle / end) / one.seconds()) for end in (one.link.low, one.link.high))
     low, high = (np.exp(sign * np.hypot(np.log(spread), shift)) for sign, shift in ((-1, slow), (1, fast)))
     return {
         f"{name}_tokens_per_s": rate,
         f"{name}_tokens_per_s_low": rate * low,
-        f"{name}_tokens_per_s_high": rate * high,
+        f"{name}_tokens_per_s_high": maximum(rate, minimum(rate * high, tokens / one.rated_s)),
     }
 
 
@@ -177,17 +194,9 @@ def serving_results(case: ServingCase, k: Constants) -> dict[str, Array]:
     power = where(serving.listed, 1, UNLISTED)
     gpu_s = each.compute_s + each.memory_s
     on_gpu = where(each.launches_s > gpu_s, 2, where(each.compute_s > each.memory_s, 3, 4))
-    rates = _rates("decode", serving.batch, each, k.decode_spread**power)
-    active = case.shape.layer_params - (case.shape.params - case.shape.active_params)
-    most = (
-        serving.batch * serving.tp * case.card.bytes_per_s / (active * serving.linear_bytes)
-    )  # at the rated bandwidth
-    rates["decode_tokens_per_s_high"] = maximum(
-        rates["decode_tokens_per_s"], minimum(rates["decode_tokens_per_s_high"], most)
-    )
     return {
         **_rates("prefill", serving.batch * serving.prompt_tokens, first, k.prefill_spread**power),
-        **rates,
+        **_rates("decode", serving.batch, each, k.decode_spread**power),
         "decode_bottleneck": where(each.comm_s > maximum(gpu_s, each.launches_s), 0, on_gpu),
         **_memory(case, k),
     }
