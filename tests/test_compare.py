@@ -110,6 +110,19 @@ def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
     assert not {"nan", "None"} & set(text.split())
 
 
+def test_a_host_with_a_terabyte_of_ram_has_no_default_price():
+    rigs = ["3x4090", "8xH100 SXM", "6x3090,host_price_usd=3000"]  # 70 billion weights at 16 bytes are over 1 TiB
+    small, dear, priced = comparison = gm.compare("llama-3.1-70b", rigs, tokens="1B", budget_usd=8000)
+    unknown = ("purchase_usd", "own_usd", "break_even_days", "budget_buys_it", "budget_rented_jobs")
+    assert [small[name] for name in unknown] == [None] * len(unknown)
+    assert "give host_price_usd" in small["warnings"]
+    assert dear["budget_buys_it"] is False  # the cards alone cost more
+    assert (priced["purchase_usd"], priced["budget_buys_it"]) == (6 * 750 + 3000, True)
+    assert "Cheapest to own of those with a price: 6x3090" in comparison.summary
+    assert "8,000 USD buys 6x3090" in comparison.summary
+    assert "never" not in repr(comparison)
+
+
 def test_a_rig_s_own_settings_win_and_only_defaults_are_called_assumed():
     comparison = compared(["3090,card_price_usd=700", "3090"], card_price_usd=900, utilisation=1)
     assert [row["card_price_usd"] for row in comparison] == [700, 900]

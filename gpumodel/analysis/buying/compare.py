@@ -50,9 +50,26 @@ class Entry:
     samples: float  # in the whole job
     budget_usd: float | None
 
+    @property
+    def ram_gib(self) -> float:
+        return self.plans[0].host_memory_gib if self.plans else 0.0
+
     @functools.cached_property
     def costs(self) -> Costs:
-        return Costs(self.scenario.cluster, Prices(**self.given_prices).filled(self.scenario.cluster))
+        cluster = self.scenario.cluster
+        return Costs(cluster, Prices(**self.given_prices).filled(cluster, self.ram_gib))
+
+    @property
+    def host_is_priced(self) -> bool:
+        return self.costs.prices.host_price_usd is not None
+
+    def _budget_buys_it(self) -> bool | None:
+        costs, budget_usd = self.costs, self.budget_usd
+        if budget_usd is None or costs.cards_usd is None:
+            return None
+        if costs.purchase_usd is None:
+            return False if costs.cards_usd > budget_usd else None
+        return costs.purchase_usd <= budget_usd
 
     @functools.cached_property
     def shifts(self) -> Scales:
@@ -77,14 +94,14 @@ class Entry:
         for unit, amount in (("tokens", tokens), ("samples", self.samples)):
             found[f"{unit}_per_s"] = self._per_s(f"{unit}_per_s_per_gpu")
             found.update({f"{unit}_per_usd_{way}": _over(amount, found[f"{way}_usd"]) for way in ("own", "rent")})
-        purchase_usd, budget_usd = costs.purchase_usd, self.budget_usd
+        budget_usd = self.budget_usd if self.host_is_priced else None  # nor does a usual rent cover such a host
         return {
             "fits": bool(self.plans),
             **found,
             "wall_w": costs.wall_w,
-            "purchase_usd": purchase_usd,
+            "purchase_usd": costs.purchase_usd,
             "break_even_days": costs.break_even_days,
-            "budget_buys_it": None if budget_usd is None or purchase_usd is None else purchase_usd <= budget_usd,
+            "budget_buys_it": self._budget_buys_it(),
             "budget_rented_hours": _over(budget_usd, costs.rent_usd_per_hour),
             "budget_rented_jobs": _over(budget_usd, found["rent_usd"]),
         }

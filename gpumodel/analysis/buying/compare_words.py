@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 UNSURE = "within the model's uncertainty"
-USUAL_RAM_GIB = 128
 
 
 def plan_of(entry: Entry) -> str:
@@ -42,6 +41,10 @@ def _level_and_unsure(entry: Entry, entries: Sequence[Entry], name: str) -> tupl
     return " and ".join(level), " and ".join(other.name for other in close if other.name not in level)
 
 
+def _if_ram(entry: Entry) -> str:
+    return "" if entry.host_is_priced else f", if its host has {number(entry.ram_gib)} GiB of RAM"
+
+
 def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Iterator[str]:
     known = [entry for entry in entries if entry.results[name] is not None]
     if known:
@@ -49,7 +52,7 @@ def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Itera
         level, unsure = _level_and_unsure(best, known, name)
         doubt = f", level with {level}" * bool(level) + f", but its lead over {unsure} is {UNSURE}" * bool(unsure)
         priced = " of those with a price" if len(known) < sum(bool(entry.plans) for entry in entries) else ""
-        yield f"{title}{priced}: {best.name} ({number(best.results[name])} {unit}){doubt}."
+        yield f"{title}{priced}: {best.name} ({number(best.results[name])} {unit}{_if_ram(best)}){doubt}."
 
 
 def _budget(entries: Sequence[Entry], budget_usd: float) -> Iterator[str]:
@@ -72,8 +75,11 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
     if misfits:
         yield f"Nothing fits on {' or '.join(misfits)}."
     for entry in entries:
-        if entry.plans and (ram_gib := entry.plans[0].host_memory_gib) > USUAL_RAM_GIB:
-            yield f"{entry.name} needs {number(ram_gib)} GiB of RAM a host, which a usual host price does not buy."
+        if not entry.host_is_priced:
+            yield (
+                f"{entry.name} needs {number(entry.ram_gib)} GiB of RAM a host, which the default price does not buy. "
+                "It is left out of owning and the budget until you give host_price_usd, or a plan with less offload."
+            )
     if entries[0].budget_usd is not None:
         yield from _budget(entries, entries[0].budget_usd)
 
@@ -101,7 +107,7 @@ def assumptions(entries: Sequence[Entry]) -> Iterator[str]:
     sources: dict[str, dict[str, None]] = {}
     assumed: dict[str, dict[str, None]] = {}
     for entry, name in itertools.product(entries, PRICES):
-        if name in entry.given_prices:
+        if name in entry.given_prices or getattr(entry.costs.prices, name) is None:
             continue
         if name not in LISTED:
             assumed.setdefault(name, {})[f"{getattr(entry.costs.prices, name):g}"] = None
@@ -128,6 +134,8 @@ def _cell(row: Row, name: str, show: Callable[[float], str] = number) -> str:
         return "give card_price_usd"
     if row["rent_usd_per_gpu_hour"] is None and (rents or name == "break_even_days"):
         return "give rent_usd_per_gpu_hour"
+    if row["host_price_usd"] is None:
+        return "give host_price_usd"
     return "never" if name == "break_even_days" else "nothing fits"
 
 

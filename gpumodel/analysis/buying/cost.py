@@ -15,6 +15,7 @@ from gpumodel.vocabulary import Settings, check_settings, setting, settings_of
 HOURS_PER_YEAR = 24 * 365
 HOST_USD_PER_CARD = 500.0  # an assumption: more cards need a dearer board, CPU and supply, and more memory
 LEAST_HOST_USD = 1000.0
+USUAL_RAM_GIB = 128  # an assumption: the most that such a host is taken to have
 LISTED = ("card_price_usd", "rent_usd_per_gpu_hour")
 
 
@@ -37,11 +38,12 @@ class Prices(metaclass=Settings):
             if not isinstance(value, float | None):
                 raise InputError(f"{name}: {shown(value)} is several values. Give one.")
 
-    def filled(self, cluster: Cluster) -> Prices:
-        """With the defaults that depend on the rig. A price that is not listed stays None."""
+    def filled(self, cluster: Cluster, ram_gib: float) -> Prices:
+        """With the defaults that depend on the rig. An unlisted price stays None, as does that of an unusual host."""
         listed = {name: listed_price(cluster.gpu, name) for name in LISTED}
         defaults = {name: price.usd for name, price in listed.items() if price}
-        defaults["host_price_usd"] = max(LEAST_HOST_USD, HOST_USD_PER_CARD * power.cards_per_node(cluster))
+        if ram_gib <= USUAL_RAM_GIB:
+            defaults["host_price_usd"] = max(LEAST_HOST_USD, HOST_USD_PER_CARD * power.cards_per_node(cluster))
         defaults["host_w"] = power.usual_host_w(cluster)
         return dataclasses.replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
@@ -65,10 +67,14 @@ class Costs:
         return float(self.cluster.nodes * power.wall_w(self.cluster, self.prices.host_w, self.prices.psu_efficiency))
 
     @property
+    def cards_usd(self) -> float | None:
+        return None if self.prices.card_price_usd is None else float(self.cards * self.prices.card_price_usd)
+
+    @property
     def purchase_usd(self) -> float | None:
-        if self.prices.card_price_usd is None:
+        if self.cards_usd is None or self.prices.host_price_usd is None:
             return None
-        return float(self.cards * self.prices.card_price_usd + self.cluster.nodes * self.prices.host_price_usd)
+        return float(self.cards_usd + self.cluster.nodes * self.prices.host_price_usd)
 
     @property
     def electricity_usd_per_hour(self) -> float:
@@ -97,8 +103,10 @@ class Costs:
 
     def warnings(self) -> Iterator[str]:
         name = self.cluster.gpu.name
-        if self.purchase_usd is None:
+        if self.cards_usd is None:
             yield f"No price is listed for the {name}: give card_price_usd to cost owning it."
+        if self.prices.host_price_usd is None:
+            yield f"The default host has at most {USUAL_RAM_GIB} GiB of RAM: give host_price_usd to cost owning it."
         if self.rent_usd_per_hour is None:
             yield f"No rent is listed for the {name}: give rent_usd_per_gpu_hour to cost renting it."
         yield from power.circuit_warnings(self.cluster, self.prices.host_w, self.prices.psu_efficiency)
