@@ -57,7 +57,30 @@ def test_costs_follow_from_the_hours():
 def test_dear_electricity_never_breaks_even():
     comparison = compared("2x4090", **PRICES | {"electricity_usd_per_kwh": 2})
     assert comparison[0]["break_even_days"] is None
-    assert "never" in repr(comparison)
+    assert "never pay for itself" in comparison[0]["warnings"]
+    assert "Buy or rent? Rent" in comparison.summary
+    assert "pays at no utilisation" in comparison.summary
+
+
+@pytest.mark.parametrize(("utilisation", "answer"), [(0.02, "Rent"), (0.24, "Rent"), (0.26, "Buy")])
+def test_buy_or_rent_turns_at_the_utilisation_that_it_names(utilisation, answer):
+    summary = compared("2x4090", **PRICES | {"utilisation": utilisation}).summary
+    assert f"Buy or rent? {answer}:" in summary
+    assert "pays above a utilisation of 25%" in summary  # 4,380 USD, saving 1 USD in each of 17,520 hours
+
+
+def test_buying_is_judged_against_the_cheapest_rental_and_the_budget():
+    rigs = ["2x4090", "2x4090,rent_usd_per_gpu_hour=0.35,card_price_usd=5000"]
+    summary = compared(rigs, **PRICES | {"utilisation": 0.4}).summary
+    assert "Buy or rent? Rent:" in summary
+    assert "your own 2x4090 if" in summary
+    assert "pays above a utilisation of 50%" in summary  # it now saves 0.50 USD an hour
+    assert "Buy or rent? Rent:" in compared("2x4090", budget_usd=4000, **PRICES | {"utilisation": 1}).summary
+
+
+def test_rents_from_different_providers_are_flagged():
+    assert "different providers (Lambda's list for the RTX A6000;" in compared(["A6000", "4090"]).summary
+    assert "providers" not in compared(["3090", "4090", "A6000,rent_usd_per_gpu_hour=0.5"]).summary
 
 
 def test_only_close_rigs_are_within_the_uncertainty():

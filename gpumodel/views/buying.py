@@ -50,8 +50,9 @@ def comparison_html(comparison: Comparison) -> str:
     for entry in comparison._entries:
         cautions = list(warnings(entry))
         rigs += _folded(escape(f"{heading(entry)}. Warnings: {len(cautions)}"), _bullets(cautions))
+    summary = "<br>".join(map(escape, comparison.summary.splitlines()))
     return (
-        f"<div>{escape(comparison.summary)}</div>{_table(table_rows(comparison))}{rigs}"
+        f"<div>{summary}</div>{_table(table_rows(comparison))}{rigs}"
         f"{_folded('Close calls, prices and assumptions', _bullets(comparison.notes))}"
     )
 

@@ -115,7 +115,7 @@ class Comparison(Sequence[dict[str, Any]]):
         self.unit = entries[0].scenario.unit
         self.plans = {entry.name: entry.plans for entry in entries}
         self._rows = [self._row(entry) for entry in entries]
-        self.summary = " ".join(compare_words.summary(entries))
+        self.summary = "\n".join(compare_words.summary(entries))
         self.notes = [*assumed, *compare_words.assumptions(entries)]
 
     def _row(self, entry: Entry) -> dict[str, Any]:

@@ -55,6 +55,46 @@ def _winner(entries: Sequence[Entry], title: str, name: str, unit: str) -> Itera
         yield f"{title}{priced}: {best.name} ({number(best.results[name])} {unit}{_if_ram(best)}){doubt}."
 
 
+def _buy_or_rent(entries: Sequence[Entry]) -> Iterator[str]:
+    """The cheapest rig to own that the budget buys, against the cheapest rental of the job on any rig."""
+    ownable, rentable = ([one for one in entries if one.results[name] is not None] for name in ("own_usd", "rent_usd"))
+    if not ownable or not rentable:
+        return
+    rented = min(rentable, key=lambda entry: entry.results["rent_usd"])
+    rent_usd = rented.results["rent_usd"]
+    rental = f"the job costs {number(rent_usd)} USD on a rented {rented.name}{_if_ram(rented)}"
+    affordable = [entry for entry in ownable if entry.results["budget_buys_it"] is not False]
+    if not affordable:
+        yield f"Buy or rent? Rent: {rental}, and the budget buys no priced rig that runs it."
+        return
+    owned = min(affordable, key=lambda entry: entry.results["own_usd"])
+    own_usd, prices = owned.results["own_usd"], owned.costs.prices
+    answer = "Buy" if own_usd < rent_usd else "Rent"
+    if is_close((owned, "own_usd"), (rented, "rent_usd")):
+        answer = "Too close to call"
+    even = owned.costs.even_utilisation(rent_usd / (24 * owned.results["days"]))
+    pays = f"pays above a utilisation of {even:.0%}" if even <= 1 else "pays at no utilisation"
+    yield (
+        f"Buy or rent? {answer}: {rental}, and {number(own_usd)} USD on your own {owned.name} if that works "
+        f"{number(100 * prices.utilisation)}% of the time for {prices.lifetime_years:g} years. Buying it {pays}."
+    )
+
+
+def _providers(entries: Sequence[Entry]) -> Iterator[str]:
+    """A dear provider's rent makes its card look quick to pay off."""
+    cards: dict[str, dict[str, None]] = {}
+    for entry in entries:
+        gpu, name = entry.costs.cluster.gpu, "rent_usd_per_gpu_hour"
+        if name not in entry.given_prices and (price := listed_price(gpu, name)):
+            cards.setdefault(price.note, {})[gpu.name] = None
+    if len(cards) > 1:
+        sources = "; ".join(f"{note} for the {' and '.join(names)}" for note, names in cards.items())
+        yield (
+            f"The default rents come from different providers ({sources}), so these rigs' rents and break-even days "
+            "do not compare fairly. Give rent_usd_per_gpu_hour from one provider."
+        )
+
+
 def _budget(entries: Sequence[Entry], budget_usd: float) -> Iterator[str]:
     bought = [entry for entry in entries if entry.results["budget_buys_it"]]
     names = " or ".join(entry.name + " (on which nothing fits)" * (not entry.plans) for entry in bought)
@@ -71,6 +111,8 @@ def summary(entries: Sequence[Entry]) -> Iterator[str]:
     yield from _winner(entries, "Fastest", "days", "days")
     yield from _winner(entries, "Cheapest to own", "own_usd", "USD for this job's share of its life")
     yield from _winner(entries, "Cheapest to rent", "rent_usd", "USD")
+    yield from _buy_or_rent(entries)
+    yield from _providers(entries)
     misfits = [entry.name for entry in entries if not entry.plans]
     if misfits:
         yield f"Nothing fits on {' or '.join(misfits)}."
@@ -91,8 +133,6 @@ def warnings(entry: Entry) -> Iterator[str]:
         yield from entry.plans[0].notes[1:]  # the first is about the range
     else:
         yield entry.plans.why
-    if (costs.break_even_days or 0) > 365 * costs.prices.lifetime_years:
-        yield "It would wear out before it paid for itself."
     gpu = costs.cluster.gpu
     if "card_price_usd" not in entry.given_prices and listed_price(gpu) and gpu not in listed_gpus():
         yield f"This is a changed {gpu.name} at the stock card's price: give card_price_usd."
@@ -154,7 +194,7 @@ def table_rows(comparison: Comparison) -> list[list[str]]:
         ("job if rented, USD", "rent_usd", number),
         (f"{unit}/USD, owned", f"{unit}_per_usd_own", count),
         (f"{unit}/USD, rented", f"{unit}_per_usd_rent", count),
-        ("break-even, days", "break_even_days", number),
+        ("break-even on its rent, days", "break_even_days", number),
     ]
     if comparison._entries[0].budget_usd is not None:
         lines.append(("the budget buys it", "budget_buys_it", lambda buys: "yes" if buys else "no"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,6 +102,11 @@ class Costs:
         saved_per_day = (self.rent_usd_per_hour - self.electricity_usd_per_hour) * 24 * self.prices.utilisation
         return self.purchase_usd / saved_per_day if saved_per_day > 0 else None
 
+    def even_utilisation(self, usd_per_hour: float) -> float:
+        """The utilisation at which an owned hour costs that much. Above 1, buying never pays."""
+        saved_usd = (usd_per_hour - self.electricity_usd_per_hour) * self.prices.lifetime_years * HOURS_PER_YEAR
+        return self.purchase_usd / saved_usd if saved_usd > 0 and self.purchase_usd is not None else math.inf
+
     def warnings(self) -> Iterator[str]:
         name = self.cluster.gpu.name
         if self.cards_usd is None:
@@ -109,5 +115,9 @@ class Costs:
             yield f"The default host has at most {USUAL_RAM_GIB} GiB of RAM: give host_price_usd to cost owning it."
         if self.rent_usd_per_hour is None:
             yield f"No rent is listed for the {name}: give rent_usd_per_gpu_hour to cost renting it."
+        elif self.rent_usd_per_hour <= self.electricity_usd_per_hour:
+            yield "Its electricity costs at least its rent, so it would never pay for itself."
+        elif self.break_even_days is not None and self.break_even_days > 365 * self.prices.lifetime_years:
+            yield "It would wear out before it paid for itself."
         yield from power.circuit_warnings(self.cluster, self.prices.host_w, self.prices.psu_efficiency)
         yield from power.board_warnings(self.cluster)
