@@ -159,6 +159,9 @@ def test_a_rig_s_own_settings_win_and_only_defaults_are_called_assumed():
         ("4x4090", {"gpus_per_node": "4", "gpu": "4090"}),
         ("2 × 8 × RTX 4090", {"nodes": "2", "gpus_per_node": "8", "gpu": "RTX 4090"}),
         ("1xH100 SXM, host-w = 300", {"gpus_per_node": "1", "gpu": "H100 SXM", "host_w": "300"}),
+        ("4090x4", {"gpus_per_node": "4", "gpu": "4090"}),
+        ("H100 SXM x 8", {"gpus_per_node": "8", "gpu": "H100 SXM"}),
+        ("MI300X", {"gpu": "MI300X"}),
         ("4xT4", {"gpus_per_node": "4", "gpu": "T4"}),
         ("7900 XTX", {"gpu": "7900 XTX"}),
         ("4x/rig.json,nodes=2", {"rig": "4x/rig.json", "nodes": "2"}),
@@ -204,6 +207,14 @@ def test_images_are_counted_in_samples():
     comparison = gm.compare("resnet-50", "4090", samples=86400)
     assert comparison[0]["days"] == pytest.approx(1 / comparison[0]["samples_per_s"])
     assert "tokens" not in repr(comparison)
+    with pytest.raises(gm.InputError, match=r"tokens: .* Give samples"):
+        gm.compare("resnet-50", "4090", tokens="10B")
+
+
+@pytest.mark.parametrize("budget", ["8k", "8,000", "$8,000", "$8K", "8,000.00 USD"])
+def test_money_and_shares_are_read_as_people_write_them(budget):
+    (row,) = compared("4090,card_price_usd=1.5k", budget_usd=budget, utilisation="30%", rent_usd_per_gpu_hour="$0.50")
+    assert (row["card_price_usd"], row["utilisation"], row["budget_rented_hours"]) == (1500, 0.3, 16000)
 
 
 def test_names_stay_text_in_html_and_figures():
@@ -225,6 +236,10 @@ def test_names_stay_text_in_html_and_figures():
         (["4090,card_price=1"], {}, "Did you mean card_price_usd"),
         (["4090"], {"card_price_usd": -1}, "card_price_usd: -1"),
         (["4090"], {"utilisation": 50}, "utilisation: 50"),
+        (["4090"], {"electricity_usd_per_kwh": "0,150"}, "electricity_usd_per_kwh: '0,150'"),
+        (["4090"], {"budget_usd": "80,00"}, "budget_usd: '80,00'"),
+        (["4090"], {"budget_usd": "30%"}, "budget_usd: '30%'"),
+        (["2x4090x4"], {}, "both sides"),
         (["4090"], {"host_w": [1, 2]}, "host_w"),
         (["4090"], {"tokens": None}, "tokens"),
         (["4090"], {"budget_usd": "lots"}, "budget_usd"),

@@ -134,6 +134,11 @@ def test_image_models_are_planned_in_samples(model):
     assert go.Figure(plan_speeds(plans)).data[0].x[0] == plans[0].samples_per_s_per_gpu
 
 
+def test_an_image_s_side_is_not_a_count_of_tokens():
+    with pytest.raises(gm.InputError, match="Give global_batch_samples"):
+        gm.plan("resnet-50", global_batch_tokens=BATCH, **FOUR)
+
+
 def test_when_nothing_fits_the_cures_do(capsys):
     job = {"model": "llama-3-8b", "gpu": "4090", "offload": "none", "global_batch_tokens": BATCH}
     assert main(["plan", *flags(job), "--json"]) == 0

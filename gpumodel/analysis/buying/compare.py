@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.buying import compare_words
-from gpumodel.analysis.buying.cost import PRICES, Costs, Prices
+from gpumodel.analysis.buying.cost import PRICES, Costs, Prices, as_typed
 from gpumodel.analysis.buying.plan import BATCH, Plans, one_value, plan
 from gpumodel.analysis.buying.rig_names import read_rigs
 from gpumodel.analysis.predict import own_gpus
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 JOB = {
     "tokens": Setting(float, "Tokens to train on, such as 10B", most=1e18),
-    "samples": Setting(float, "The same in samples, such as images", most=1e18),
+    "samples": Setting(float, "The same in samples; image models need this", most=1e18),
     "budget_usd": Setting(float, "Money to spend: which rigs it buys, and how long it rents them", most=1e12),
 }
 USUAL_BATCH_SAMPLES = 256
@@ -174,6 +174,8 @@ def _entry(
     name, rig = settings.pop("name", None), as_rig(settings.pop("rig", None))
     prices = {key: settings.pop(key) for key in PRICES if key in settings}
     scenario = Scenario.of(training=training, rig=rig, **settings)
+    if "tokens" in job and scenario.unit != "tokens":
+        raise InputError(f"tokens: a {scenario.model.family} model trains on samples, not tokens. Give samples.")
     plans = plan(training=training, rig=rig, exact_batch=False, **options, **settings)
     cluster = scenario.cluster
     name = name or f"{f'{cluster.nodes} x ' * (cluster.nodes > 1)}{cluster.gpus_per_node} x {cluster.gpu.name}"
@@ -209,7 +211,7 @@ def compare(
     if (tokens is None) == (samples is None):
         raise InputError("tokens: give either it, such as 10B, or samples, as the size of the job.")
     given = {"tokens": tokens, "samples": samples, "budget_usd": budget_usd}
-    job = {name: one_value(name, value, JOB) for name, value in given.items() if value is not None}
+    job = {name: one_value(name, as_typed(name, value), JOB) for name, value in given.items() if value is not None}
     shared = {name: value for name, value in {"model": model, **settings}.items() if value is not None}
     batch = {name: shared.pop(name) for name in BATCH if name in shared}
     assumed = [] if batch else [f"Assumed: global_batch_samples={USUAL_BATCH_SAMPLES}."]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,28 @@ from gpumodel.analysis.buying import power
 from gpumodel.analysis.buying.prices import listed_price
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster
-from gpumodel.vocabulary import Settings, check_settings, setting, settings_of
+from gpumodel.vocabulary import Settings, check_settings, parse_count, setting, settings_of
 
 HOURS_PER_YEAR = 24 * 365
 HOST_USD_PER_CARD = 500.0  # an assumption: more cards need a dearer board, CPU and supply, and more memory
 LEAST_HOST_USD = 1000.0
 USUAL_RAM_GIB = 128  # an assumption: the most that such a host is taken to have
 LISTED = ("card_price_usd", "rent_usd_per_gpu_hour")
+SHARES = ("utilisation", "psu_efficiency")
+
+
+def as_typed(name: str, value: Any) -> Any:
+    """Dollars such as '$8,000' or '8k', and a share such as '30%', as numbers. Anything else is left for the check."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if name in SHARES and (percent := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", text)):
+        return float(percent[1]) / 100
+    dollars = re.fullmatch(r"\$? ?([1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d*\.?\d+) ?([km]?)(?: ?usd)?", text)
+    if "usd" in name and dollars:
+        amount = dollars[1].replace(",", "")
+        return (parse_count(amount + dollars[2]) or value) if dollars[2] else float(amount)
+    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +50,7 @@ class Prices(metaclass=Settings):
     psu_efficiency: float = setting(power.PSU_EFFICIENCY, float, "The supply's. Default: 0.92", least=0.1, most=1)
 
     def __post_init__(self) -> None:
+        vars(self).update({name: as_typed(name, value) for name, value in vars(self).items()})
         check_settings(self)
         for name, value in vars(self).items():
             if not isinstance(value, float | None):

@@ -146,6 +146,8 @@ def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float:
         raise InputError("global_batch_tokens: give either it, such as 524288, or global_batch_samples.")
     if tokens is None:
         return float(one_value("global_batch_samples", samples, BATCH))
+    if scenario.model.family == "resnet":  # its seq_len is the image's side
+        raise InputError("global_batch_tokens: a resnet model has no tokens. Give global_batch_samples, in images.")
     count = one_value("global_batch_tokens", tokens, BATCH) / scenario.seq_len
     if not 1 <= count <= BATCH["global_batch_samples"].most:
         raise InputError(

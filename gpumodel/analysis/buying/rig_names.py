@@ -22,15 +22,20 @@ MOST_RIGS = 50
 COLUMNS = {"name": str, "rig": str, **{name: declared.kind for name, declared in (SETTINGS | PRICES).items()}}
 # The X of 7900 XTX does not mean times
 _COUNTS = re.compile(r"(?:(?:(\d{1,9}) ?[x×*] ?)?(\d{1,9}) ?[x×*] ?(?!tx?\b))?(.+)", re.IGNORECASE)
+_COUNT_LAST = re.compile(r"(.+?) ?(?:(?<![a-z])x|[×*]) ?(\d{1,2})", re.IGNORECASE)  # not the X of RTX
 _EXAMPLE = "such as '4x4090' or '8x3090,card_price_usd=700'"
 
 
 def parse_rig(text: str) -> dict[str, Any]:
-    """'[NODESx][GPUSx]CARD' or a rig.json, then any ',setting=value'."""
+    """'[NODESx][GPUSx]CARD', 'CARDxGPUS' or a rig.json, then any ',setting=value'."""
     head, *changes = (part.strip() for part in text.split(","))
+    if turned := _COUNT_LAST.fullmatch(head):
+        head = f"{turned[2]}x{turned[1]}"
     counts = _COUNTS.fullmatch(head)
     if counts is None:
         raise InputError(f"rig: {shown(text)} names no card. Use a name {_EXAMPLE}.")
+    if turned and counts[1]:
+        raise InputError(f"rig: {shown(text)} has counts on both sides. For two nodes of four, write '2x4x4090'.")
     if head.lower().endswith(".json"):
         settings = {"rig": head}
     else:
