@@ -59,7 +59,7 @@ def test_claims_that_arithmetic_settles(card, number, verdict, figure):
 
 
 def test_claims_that_published_runs_settle(card):
-    assert [card[number].verdict for number in (6, 23, 31)] == ["holds", "does not hold", "holds"]
+    assert [card[number].verdict for number in (6, 23, 31, 34)] == ["holds", "does not hold", "holds", "holds"]
 
 
 def test_conditions_name_what_decides(card):
@@ -80,7 +80,10 @@ def test_published_figures_come_from_the_tables(card):
     [
         ({"about": 100}, (109, 109, 109), "met"),
         ({"about": 100}, (111, 111, 111), "too high"),
-        ({"about": 100}, (80, 65, 95), "met"),
+        ({"about": 100}, (80, 65, 101), "met"),
+        ({"about": 100}, (95, 85, 98), "met"),
+        ({"about": 100}, (80, 65, 95), "too low"),  # the 10% is not added to the range
+        ({"about": 100}, (125, 105, 150), "too high"),
         ({"about": 100}, (70, 60, 85), "too low"),
         ({"about": 100}, (100, 40, 250), "unsure"),  # a wide range confirms nothing
         ({"between": [2, 3]}, (2.5, 2.1, 2.9), "met"),
@@ -136,6 +139,12 @@ def test_checks_that_need_different_values_of_one_setting_cannot_both_hold(tmp_p
     (found,) = gm.claims(file=path)
     assert [one.condition for one in found.checks] == ["gpus_per_node is at most 2", "gpus_per_node is at least 4"]
     assert found.verdict == "does not hold"
+
+
+@pytest.mark.parametrize("claimed", [{"about": 78}, {"about": 70}, {"between": [68, 80]}, {"at_least": 68}])
+def test_a_speed_that_bandwidth_rules_out_does_not_hold(claimed):
+    # 1,008 GB/s over the 15 GB that each token reads is 67 tokens/s
+    assert gm.check_claim("decode_tokens_per_s", model="llama-3-8b", gpu="4090", **claimed).verdict == "does not hold"
 
 
 def test_a_range_is_the_estimates_own():

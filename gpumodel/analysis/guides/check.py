@@ -13,7 +13,7 @@ from gpumodel.analysis.words import number
 from gpumodel.errors import InputError
 from gpumodel.readers.claims import Check
 
-ABOUT = 1.1  # "about" allows this factor either way, for rounding
+ABOUT = 1.1  # "about" allows this factor between the figure and the estimate, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
 RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
 
@@ -69,9 +69,11 @@ def accepted(check: Check) -> tuple[float, float]:
 
 def outcome_of(check: Check, value: Value) -> Outcome:
     least, most = accepted(check)
-    if value.high < least:
+    # "About" allows for rounding or for the range, never for one on top of the other
+    to_reach = check.figures * 2 if check.comparison == "about" else (least, most)
+    if value.middle < least and value.high < to_reach[0]:
         return "too low"
-    if value.low > most:
+    if value.middle > most and value.low > to_reach[1]:
         return "too high"
     if least <= value.low and value.high <= most:
         return "met"
