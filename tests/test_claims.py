@@ -165,6 +165,19 @@ def test_shared_errors_cancel_in_a_ratio():
     assert 1 < width(power_limit_w=400) < width(gpu="3090") < 1.5
 
 
+def test_no_range_makes_fewer_lanes_faster():
+    job = {"model": "tinyllama-1.1b", "gpu": "3090", "gpus_per_node": 2, "host": "direct", "precision": "bf16"}
+    x4, x16 = (Subject(checked({**job, "intra_link": link})) for link in ("pcie4x4", "pcie4x16"))
+    assert value_of("tokens_per_s", x4, x16).high <= 1 <= value_of("tokens_per_s", x16, x4).low
+
+
+def test_a_range_passes_1_where_the_host_decides_which_is_faster():
+    job = {"model": "tinyllama-1.1b", "gpu": "4090", "precision": "bf16", "micro_batch": 2}
+    two, one = (Subject(checked({**job, "gpus_per_node": count})) for count in (2, 1))
+    ratio = value_of("tokens_per_s", two, one)
+    assert ratio.low < 1 < ratio.high
+
+
 def test_ratio_ranges_cover_most_published_pairs():
     """Pairs of one-GPU runs from one source, on two cards."""
     rows = [

@@ -16,6 +16,7 @@ from gpumodel.readers.claims import Check
 ABOUT = 1.1  # "about" allows this factor between the figure and the estimate, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
 RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
+EVEN = 1.01  # two results within this factor are a tie
 
 Outcome = Literal["met", "too low", "too high", "unsure"]
 
@@ -44,7 +45,8 @@ def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Valu
     """A metric, or its ratio between two scenarios.
 
     In a ratio both scenarios err the same way at once, so what they share cancels. What is left of an estimate's error
-    is RATIO_SPREAD. On one card it grows to that as the two results come to differ by a factor of 2.
+    is RATIO_SPREAD. On one card it grows to that as the two results come to differ by a factor of 2, and it is
+    doubt about the size of the gap, not its sign: the range passes 1 only if one of the trials does.
     """
     metric = metric_named(name)
     trials = metric.trials(subject)
@@ -57,7 +59,12 @@ def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Valu
     same_card = subject.gpu.name == versus.gpu.name and ratios[0] > 0
     estimated = np.ptp(trials[:3]) > 0
     own = estimated * math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratios[0]))) if same_card else 1)
-    return _value(ratios[0], [*_shifts(ratios), own, -own])
+    value = _value(ratios[0], [*_shifts(ratios), own, -own])
+    if same_card and value.middle < 1 and np.all(ratios < EVEN):
+        return value._replace(high=min(value.high, 1.0))
+    if same_card and value.middle > 1 and np.all(ratios > 1 / EVEN):
+        return value._replace(low=max(value.low, 1.0))
+    return value
 
 
 def accepted(check: Check) -> tuple[float, float]:
