@@ -62,6 +62,10 @@ def test_claims_that_published_runs_settle(card):
     assert [card[number].verdict for number in (6, 23, 31, 34)] == ["holds", "does not hold", "holds", "holds"]
 
 
+def test_the_patch_is_judged_on_one_host_as_it_was_measured(card):
+    assert card[7].checks[0].value == pytest.approx(20.64 / 14.45, rel=0.2)  # one machine's bus, patched and stock
+
+
 def test_conditions_name_what_decides(card):
     assert card[1].condition.startswith("grad_bits is 32, and bus_gb_s is")
     assert card[21].condition == "number_format is int8"
