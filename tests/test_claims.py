@@ -72,6 +72,10 @@ def test_conditions_name_what_decides(card):
     assert card[25].condition == "gpu is A100 SXM 80GB or H100 SXM"  # 156 / 19.5 and 495 / 67; a 4090's is 1
 
 
+def test_the_scorecard_says_what_a_measurement_is_of():
+    assert "measured (bus bandwidth) 2.62 GB/s, 15.8 GB/s" in " ".join(repr(gm.claims(1)).split())
+
+
 def test_published_figures_come_from_the_tables(card):
     rows = {row["id"]: row for row in measured_rows("training")}
     fp8, bf16 = (float(rows[name]["measured_tokens_per_s_per_gpu"]) for name in ("torchao-002", "torchao-001"))

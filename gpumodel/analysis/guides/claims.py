@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -111,9 +112,10 @@ def _heading(judged: Judgement) -> list[str]:
 def _summary(judged: Judgement) -> Iterator[str]:
     yield from _heading(judged)
     for check in judged.checks:
-        measured = ", ".join(f"{number(found.value)}{found.unit}" for found in check.measured)
         text = f"{check.label}: claimed {check.claimed}; computed {check.computed}"
-        yield _line(f"{text}; measured {measured}" if measured else text, "- ")
+        for quantity, alike in itertools.groupby(check.measured, key=lambda found: found.quantity):
+            text += f"; measured ({quantity}) " + ", ".join(f"{number(found.value)}{found.unit}" for found in alike)
+        yield _line(text, "- ")
 
 
 def _changed(changes: Changes) -> Iterator[str]:

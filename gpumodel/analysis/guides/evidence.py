@@ -33,6 +33,7 @@ class Evidence:
     rows: str
     value: float
     unit: str
+    quantity: str  # what was measured, which need not be the metric of the check
     predicted: float | None
     text: str
     urls: list[str]
@@ -90,4 +91,5 @@ def evidence(rows: str) -> Evidence:
     text = f"{number(value)}{unit} ({what}): {', '.join(traits)}."
     if predicted is not None:
         text += f" For those settings gpumodel gives {number(predicted)}{unit}."
-    return Evidence(rows, value, unit, predicted, text, list(dict.fromkeys(one.row["url"] for one in figures)))
+    urls = list(dict.fromkeys(one.row["url"] for one in figures))
+    return Evidence(rows, value, unit, what, predicted, text, urls)
