@@ -67,3 +67,26 @@ def test_the_command(capsys):
     assert len(json.loads(capsys.readouterr().out)["meanings"]) == 3
     assert main(["spec", "A100", "312"]) == 2
     assert "ambiguous" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "gpu", "figure"),
+    [
+        ("RTX 4090 330", "RTX 4090", 330),
+        ("GeForce RTX 4090 1,321 AI TOPS", "RTX 4090", 1321),
+        ("A100 SXM 80GB 600 GB/s", "A100 SXM 80GB", 600),
+    ],
+)
+def test_a_name_needs_no_quotes(capsys, words, gpu, figure):
+    assert main(["spec", *words.split(), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert (printed["gpu"], printed["figure"]) == (gpu, figure)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("RTX 4090", "figure: missing"), ("RTX 4090 fast", "figure: 'fast'"), ("RTX 4099 330", "gpu: 'RTX 4099'")],
+)
+def test_the_wrong_half_is_named(capsys, words, message):
+    assert main(["spec", *words.split()]) == 2
+    assert message in capsys.readouterr().err

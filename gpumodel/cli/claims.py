@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 
 from gpumodel.analysis.guides.claims import claims
 from gpumodel.analysis.guides.metrics import METRICS
 from gpumodel.analysis.guides.spec_sheet import explain_spec
 from gpumodel.analysis.guides.subject import typed_changes
 from gpumodel.cli import options
-from gpumodel.hardware.gpu import find_gpu
+from gpumodel.errors import InputError
+from gpumodel.hardware.gpu import GPU, find_gpu
 
 
 def register(commands: options.Commands) -> None:
@@ -31,7 +33,7 @@ def register(commands: options.Commands) -> None:
     judge.set_defaults(run=_claims)
 
     spec = commands.add_parser("spec", help="say what a quoted TFLOPS, TOPS or GB/s figure is")
-    spec.add_argument("gpu", metavar="GPU", help="the card, such as 4090 or 'H100 SXM'")
+    spec.add_argument("gpu", metavar="GPU", help="the card, such as 4090 or H100 SXM")
     spec.add_argument("figure", nargs="+", metavar="FIGURE", help="such as 330, 1321 TOPS or 900 GB/s")
     spec.add_argument("--gpu-table", metavar="FILE", help="your own GPUs")
     options.add_json(spec)
@@ -51,6 +53,20 @@ def _claims(args: argparse.Namespace) -> int:
     return options.print_answer(args, [one.to_dict() for one in card], text)
 
 
+def _card_and_figure(words: list[str], gpus: Sequence[GPU]) -> tuple[GPU, str]:
+    """Either may take several words. The card is the longest start that names one."""
+    for end in range(len(words), 0, -1):
+        try:
+            gpu = find_gpu(" ".join(words[:end]), gpus)
+        except InputError:
+            continue
+        if end == len(words):
+            raise InputError(f"figure: missing. Give it after the {gpu.name}'s name, such as 330 or 900 GB/s.")
+        return gpu, " ".join(words[end:])
+    last_number = max((at for at, word in enumerate(words) if at and word[:1].isdigit()), default=-1)
+    return find_gpu(" ".join(words[:last_number]), gpus), ""  # refused, with what it may mean
+
+
 def _spec(args: argparse.Namespace) -> int:
-    reading = explain_spec(find_gpu(args.gpu, options.known_gpus(args)), " ".join(args.figure))
+    reading = explain_spec(*_card_and_figure([args.gpu, *args.figure], options.known_gpus(args)))
     return options.print_answer(args, dataclasses.asdict(reading), reading)
