@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gpumodel.errors import InputError
 from gpumodel.readers import text
-from gpumodel.readers.text import decode, parse_json, read_bytes, read_json, read_text, write_atomic
+from gpumodel.readers.text import decode, parse_json, read_bytes, read_json, write_atomic
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
@@ -30,7 +30,7 @@ def test_binary_or_damaged_data_is_refused(data):
 def test_paths_that_cannot_be_read(tmp_path):
     for path, message in [(tmp_path / "no", "no such file"), (tmp_path, "a folder"), ("a\0\nb", "cannot be read")]:
         with pytest.raises(InputError, match=message) as refusal:
-            read_text(path)
+            read_bytes(path)
         assert "\n" not in str(refusal.value)
 
 

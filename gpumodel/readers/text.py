@@ -95,10 +95,6 @@ def read_bytes(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
     return data
 
 
-def read_text(path: FilePath) -> str:
-    return decode(read_bytes(path), str(path))
-
-
 def read_json(path: FilePath) -> dict[str, Any]:
     return parse_json(decode(read_bytes(path, MAX_JSON_BYTES), str(path)), str(path))
 
