@@ -66,7 +66,7 @@ def test_crossover(run):
 
 
 def test_sweep_takes_lists_and_ranges(run):
-    table = rows(run(f"sweep {FLAGS} --micro-batch 1..3 --bus-gb-s 2.5,5 15").out)
+    table = rows(run(f"sweep {FLAGS} --micro-batch 1..3 --bus-gb-s 2.5,0.5 15").out)
     assert len(table) == 9
     single = gm.estimate(**JOB, micro_batch=3, bus_gb_s=15)
     assert float(table[-1]["step_time_s"]) == pytest.approx(single.step_time_s, rel=1e-5)
@@ -123,6 +123,8 @@ def test_model(run):
         (f"estimate {FLAGS} --rig none.json", "none.json: no such file"),
         (f"crossover {FLAGS} --over speed", "over: 'speed'"),
         (f"sweep {FLAGS} --micro-batch 5..1", "micro_batch"),
+        (f"sweep {FLAGS} --seq-len 1,024", "seq_len: '024' looks like the end of a number"),
+        (f"sweep {FLAGS} --tokens-per-gpu 512 16,000", "tokens_per_gpu: '000' looks like"),
         ("predict none.csv", "none.csv: no such file"),
         ("model none.json", "none.json: no such file"),
         ("model", "model: missing"),

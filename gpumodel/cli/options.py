@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.errors import InputError, shown
 from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.vocabulary import Setting, settings_of
 from gpumodel.workload.model import Model
@@ -63,10 +65,23 @@ def known_gpus(args: argparse.Namespace) -> list[GPU]:
 def given(args: argparse.Namespace, names: Mapping[str, Setting] = SETTINGS) -> dict[str, Any]:
     """The settings that were given as flags. A name in the user's GPU table becomes that card."""
     settings = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
+    for name, value in settings.items():
+        if isinstance(value, list) and names[name].kind in (int, float):
+            _refuse_split_numbers(name, value)
     if getattr(args, "gpu_table", None) and "gpu" in settings:
         cards, name = known_gpus(args), settings["gpu"]
         settings["gpu"] = [find_gpu(one, cards) for one in name] if isinstance(name, list) else find_gpu(name, cards)
     return settings
+
+
+def _refuse_split_numbers(name: str, values: list[str]) -> None:
+    """A value with a leading zero is the tail of a number such as 1,024."""
+    for value in values[1:]:
+        if re.match(r"0\d", value):
+            raise InputError(
+                f"{name}: {shown(value)} looks like the end of a number with a comma in it. "
+                "Commas separate values here, so write numbers without them, as in 1024,2048."
+            )
 
 
 def scenario(args: argparse.Namespace) -> Scenario:
