@@ -117,6 +117,18 @@ def test_numbers(separator, column, cell, other, expected):
     assert table.errors[1] == ""
 
 
+@pytest.mark.parametrize(
+    ("separator", "cell", "other", "advice"),
+    [(",", "1,354", "7", "1.354"), (",", "1.354", "2,5", "1.3540"), (";", "1,354", "7", "1,3540")],
+)
+def test_the_advice_for_an_unclear_cell_can_be_followed(separator, cell, other, advice):
+    def table(cell):
+        return read(f'gpu{separator}bus_gb_s\nA{separator}"{cell}"\nB{separator}"{other}"\n')
+
+    assert table(cell).errors[0].endswith(f"Write 1354 or {advice}.")
+    assert table(advice).rows[0]["bus_gb_s"] == 1.354
+
+
 def test_a_count_with_thousands_shows_the_decimal_mark():
     assert read("seq_len;bus_gb_s\n2.048;1,125\n").rows == [{"seq_len": 2048, "bus_gb_s": 1.125}]
 

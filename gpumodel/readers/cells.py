@@ -101,7 +101,10 @@ def _number(text: str, found: dict[str, float], kind: type, marks: set[str], sep
     if mark := _decimal_mark(text, found, kind, marks, separator):
         return _as_kind(found[mark], kind)
     small, large = sorted(found.values())
-    plain = f"{small:g}" if small.is_integer() else f"{text}0"
+    plain = f"{small:g}"
+    if not small.is_integer():
+        point = separator == "," and "," not in marks  # in other files, 1.354 may be as unclear as 1,354
+        plain = plain if point and "," in text else f"{text}0"
     return Unclear(f"{shown(text)} could be {small:g} or {large:.0f}. Write {large:.0f} or {plain}.")
 
 
