@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,15 @@ import numpy as np
 from gpumodel.errors import InputError, shown, suggestion
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
+_UNITS = {  # by the end of a setting's name. Case matters: Gb/s is an eighth of GB/s.
+    "_gb_s": ("GB/s",),
+    "_gbps_per_node": ("Gbit/s", "Gb/s", "Gbps"),
+    "_gib": ("GiB",),
+    "_tflops": ("TFLOPS", "TFLOP/s"),
+    "_time_s": ("s",),
+    "_w": ("W",),
+}
+YES, NO = "yes|y|true|on", "no|n|false|off"
 
 
 def squeezed(text: str) -> str:
@@ -30,6 +39,19 @@ def parse_count(text: str) -> float | None:
     return round(float(match[1] + (match[2] or "")) * _SUFFIXES.get(match[3], 1), 3) if match else None
 
 
+@functools.cache
+def _units_of(name: str) -> tuple[str, ...]:
+    return next((units for end, units in _UNITS.items() if name.endswith(end)), ())
+
+
+def without_unit(name: str, text: str) -> str:
+    """'5 GB/s' as '5', if that is the unit of the setting `name`. Any other text stays as it is."""
+    for unit in _units_of(name):
+        if text.endswith(unit):
+            return text.removesuffix(unit).rstrip()
+    return text
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """What one setting accepts."""
@@ -39,6 +61,7 @@ class Setting:
     choices: tuple[Any, ...] = ()
     least: float = 1
     most: float = 1e9
+    spellings: tuple[tuple[str, str], ...] = ()  # a choice, and a pattern for its other names once squeezed
 
     def check(self, name: str, value: Any) -> Any:
         """`value` in its standard form, or an InputError that names the field."""
@@ -54,9 +77,9 @@ class Setting:
         if not self.choices or (isinstance(value, str) and value in self.choices):
             return value
         word = squeezed(str(value))
-        word = {"no": "none", "off": "none", "false": "none", "zero3": "fsdp"}.get(word, word)
+        others = {"none": NO, **dict(self.spellings)}
         for choice in self.choices:
-            if squeezed(choice) == word:
+            if squeezed(choice) == word or (choice in others and re.fullmatch(others[choice], word)):
                 return choice
         raise InputError(f"{name}: {shown(value)} is not known. Use one of {', '.join(self.choices)}.")
 
@@ -64,7 +87,7 @@ class Setting:
         number = value
         if isinstance(value, str):
             try:
-                number = float(value)
+                number = float(without_unit(name, value))
             except ValueError:  # "2k" tokens could be 2,000 or 2,048, so only huge counts take a suffix
                 number = parse_count(value) if self.most > 1e12 else None
         if (
@@ -74,7 +97,7 @@ class Setting:
             or (self.kind is int and number % 1 != 0)
             or (self.choices and number not in self.choices)
         ):
-            raise InputError(f"{name}: {shown(value)} is not allowed. Use {self._allowed()}.")
+            raise InputError(f"{name}: {shown(value)} is not allowed. Use {self._allowed(name)}.")
         return self.kind(number)
 
     def _check_numbers(self, name: str, values: Any) -> Any:
@@ -93,19 +116,20 @@ class Setting:
             self._check_number(name, values[~good].flat[0].item())
         return values.astype(float)
 
-    def _allowed(self) -> str:
+    def _allowed(self, name: str) -> str:
         if self.choices:
             return " or ".join(map(str, self.choices))
         if self.kind is int:
             return f"a whole number from {self.least:,.0f} to {self.most:,.0f}"
-        return f"a number from {self.least:g} to {self.most:g}"
+        unit = f", in {_units_of(name)[0]}" if _units_of(name) else ""
+        return f"a number from {self.least:g} to {self.most:g}{unit}"
 
 
 def _check_flag(name: str, value: Any) -> bool:
     word = str(value).strip().lower().removesuffix(".0")
-    if word in ("yes", "y", "true", "on", "1"):
+    if re.fullmatch(f"{YES}|1", word):
         return True
-    if word in ("no", "n", "false", "off", "0"):
+    if re.fullmatch(f"{NO}|0", word):
         return False
     raise InputError(f"{name}: {shown(value)} is not allowed. Use yes or no.")
 
@@ -115,8 +139,8 @@ def setting(default: Any, kind: type, help: str, **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"setting": Setting(kind, help, **limits)})
 
 
-def choice(default: str | None, help: str, choices: Iterable[str]) -> Any:
-    return setting(default, str, help, choices=tuple(choices))
+def choice(default: str | None, help: str, choices: Iterable[str], spellings: Mapping[str, str] | None = None) -> Any:
+    return setting(default, str, help, choices=tuple(choices), spellings=tuple((spellings or {}).items()))
 
 
 @functools.cache

@@ -96,6 +96,8 @@ def test_what_was_given_is_kept(tmp_path):
         (";", "bus_gb_s", "1.024,5", "", 1024.5),
         (";", "bus_gb_s", "1'024.5", "", 1024.5),
         (";", "bus_gb_s", "\u22122,5", "", -2.5),
+        (";", "bus_gb_s", "2,5 GB/s", "", 2.5),
+        *[(",", "bus_gb_s", text, "", text) for text in ["5 Gb/s", "5 MB/s", "GB/s"]],
         (",", "seq_len", "2,048", "", 2048),
         (";", "seq_len", "2.048", "", 2048),
         (";", "seq_len", "2,048", "2,5", None),

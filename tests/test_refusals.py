@@ -50,6 +50,11 @@ def test_unknown_words(name):
         ({"gpu": "RTX 4091"}, "^gpu: .*Did you mean .*RTX 4090"),
         ({"microbatch": 2}, "'microbatch' is not a setting. Did you mean micro_batch"),
         ({"seq_len": "2k"}, "^seq_len: '2k'"),
+        ({"bus_gb_s": "5 Gb/s"}, "^bus_gb_s: '5 Gb/s' .*in GB/s"),
+        ({"inter_gbps_per_node": "5 GB/s"}, "^inter_gbps_per_node: '5 GB/s' .*in Gbit/s"),
+        ({"offload": "yes"}, "^offload: 'yes'"),
+        ({"strategy": "zero"}, "^strategy: 'zero'"),
+        ({"precision": "mixed"}, "^precision: 'mixed'"),
         ({"grad_bits": 8}, "^grad_bits: 8 .*16 or 32"),
         ({"gpus_per_node": 8, "tp": 3}, "^tp x pp: 3 does not divide the 8 GPUs"),
         ({"gpus_per_node": 64, "tp": 64}, "^tp: 64 exceeds the 32 attention heads"),
@@ -95,6 +100,27 @@ def test_values_as_people_write_them_are_no_error():
     assert (
         gm.estimate(**JOB, gpus_per_node=2, **typed).to_dict() == gm.estimate(**JOB, gpus_per_node=2, **clean).to_dict()
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "meant", "spellings"),
+    [
+        ("precision", "fp16-mixed", ["fp16", "torch.float16", "16-mixed"]),
+        ("precision", "bf16", ["bfloat16", "bf16-true"]),
+        ("precision", "fp32", ["float32"]),
+        ("strategy", "fsdp", ["FSDP2", "ZeRO stage 3"]),
+        ("strategy", "zero2", ["ZeRO stage 2"]),
+        ("attention", "flash", ["sdpa", "Flash Attention 2", "flash_attn", "FA3"]),
+        ("optimizer", "adamw", ["adamw_torch_fused"]),
+        ("checkpointing", "full", ["yes", "TRUE", True]),
+        ("checkpointing", "none", ["N", "FALSE", False]),
+        ("bus_gb_s", 5, ["5 GB/s", "5GB/s"]),
+        ("inter_gbps_per_node", 100, ["100 Gbit/s", "100 Gbps"]),
+        ("power_limit_w", 300, ["300 W"]),
+    ],
+)
+def test_other_spellings(name, meant, spellings):
+    assert {SETTINGS[name].check(name, spelling) for spelling in spellings} == {meant}
 
 
 def values_of(name):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from gpumodel.errors import shown
 from gpumodel.readers.text import MAX_DIGITS
+from gpumodel.vocabulary import without_unit
 
 Value = int | float | str
 
@@ -61,12 +62,16 @@ def readings(text: str) -> dict[str, float]:
 
 
 def read_cells(
-    columns: Mapping[int, Sequence[object]], kinds: Mapping[int, type], separator: str
+    columns: Mapping[int, Sequence[object]], names: Mapping[int, str], kinds: Mapping[int, type], separator: str
 ) -> dict[int, list[Value | Unclear]]:
     """The values of some columns; '' for an empty cell. `separator` is the file's, and a hint at its decimal mark."""
     # Each distinct text is read once: tables repeat themselves.
     texts = {at: {cell for cell in cells if type(cell) is str} for at, cells in columns.items()}
-    numeric = {at: {cell: readings(text_of(cell)) for cell in texts[at]} for at in kinds if kinds[at] in (int, float)}
+    numeric = {
+        at: {cell: readings(without_unit(names[at], text_of(cell))) for cell in texts[at]}
+        for at in kinds
+        if kinds[at] in (int, float)
+    }
     marks = {at: _marks_shown(found.values()) for at, found in numeric.items()}
     file_marks = set().union(*marks.values()) or _marks_of_counts(
         found for at in numeric if kinds[at] is int for found in numeric[at].values() if separator != ","
@@ -76,7 +81,8 @@ def read_cells(
         known: dict[str, Value | Unclear] = {cell: text_of(cell) for cell in texts[at]}
         for cell, found in numeric.get(at, {}).items():
             if found:
-                known[cell] = _number(text_of(cell), found, kind, marks[at] or file_marks, separator)
+                text = without_unit(names[at], text_of(cell))
+                known[cell] = _number(text, found, kind, marks[at] or file_marks, separator)
         values[at] = [known[cell] if type(cell) is str else _stored(cell, kind) for cell in columns[at]]
     return values
 

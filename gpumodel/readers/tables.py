@@ -64,7 +64,7 @@ def read_table(
     errors = _ragged(grid, [len(row) for _, row in body], numbers, max(known), titles)
     _mark_summaries(next(iter(cells.values())), numbers, errors)
     sound = {at: _blank(cells[at], errors) for at in known}  # shifted cells are no evidence of a decimal mark
-    values = read_cells(sound, {at: columns[known[at]] for at in known}, grid.separator)
+    values = read_cells(sound, known, {at: columns[known[at]] for at in known}, grid.separator)
     merged: dict[str, list[Any]] = {}
     for at, column in values.items():
         merged[known[at]] = _merge(merged[known[at]], column, known[at]) if known[at] in merged else column

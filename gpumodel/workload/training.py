@@ -6,13 +6,24 @@ import dataclasses
 from typing import ClassVar
 
 from gpumodel.arrays import Array
-from gpumodel.vocabulary import Settings, check_settings, choice, setting
+from gpumodel.vocabulary import YES, Settings, check_settings, choice, setting
 
 STRATEGIES = ("single", "ddp", "zero1", "zero2", "fsdp", "hsdp")
 PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "none": 0}
 """Tensors that each optimizer keeps for a parameter. SGD has momentum."""
 FRAMEWORKS = ("pytorch", "hf-trainer", "deepspeed", "megatron", "custom-cuda", "other")
+
+# What other tools call a choice, without case or punctuation
+_STRATEGY_NAMES = {"zero1": "zerostage1", "zero2": "zerostage2", "fsdp": "fsdp[12]|zero(stage)?3"}
+_PRECISION_NAMES = {
+    "fp32": "(torch)?float32",
+    "fp16-mixed": "fp16|(torch)?float16|(float)?16mixed",  # fp16 training keeps fp32 master weights
+    "bf16-mixed": "bfloat16mixed",
+    "bf16": "(torch)?bfloat16|bf16true",
+}
+_OPTIMIZER_NAMES = {"adamw": "adamwtorch(fused)?", "adamw8bit": "adamwbnb8bit"}
+_ATTENTION_NAMES = {"flash": "sdpa|flash(attention|attn)?v?[234]?|fa[234]"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +33,7 @@ class Training(metaclass=Settings):
     seq_len: Array = setting(None, int, "Tokens in a sample; patches for vit; the image side for resnet", most=1e8)
     micro_batch: Array = setting(1, int, "Samples in one forward pass of one replica")
     grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
-    strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES)
+    strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES, _STRATEGY_NAMES)
     sync: str | None = choice(
         None, "When gradients are reduced. Default: step for ddp and zero1", ("step", "micro_batch")
     )
@@ -32,10 +43,14 @@ class Training(metaclass=Settings):
     tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
     pp: Array = setting(1, int, "Pipeline stages", most=1e5)
     pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
-    precision: str | None = choice(None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS)
-    optimizer: str = choice("adamw", "The optimizer", OPTIMIZER_STATES)
-    checkpointing: str = choice("none", "Activations that are recomputed", ("none", "selective", "full"))
-    attention: str = choice("flash", "flash is any fused kernel that stores no scores", ("flash", "eager"))
+    precision: str | None = choice(
+        None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES
+    )
+    optimizer: str = choice("adamw", "The optimizer", OPTIMIZER_STATES, _OPTIMIZER_NAMES)
+    checkpointing: str = choice("none", "Activations that are recomputed", ("none", "selective", "full"), {"full": YES})
+    attention: str = choice(
+        "flash", "flash is any fused kernel that stores no scores", ("flash", "eager"), _ATTENTION_NAMES
+    )
     kernels: str = choice("eager", "How norms, activations and the loss run", ("eager", "fused", "compiled"))
     finetune: str = choice("full", "Which weights train", ("full", "lora", "qlora"))
     lora_rank: Array = setting(16, int, "The adapters' rank, on every linear layer", most=1e5)
