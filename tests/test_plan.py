@@ -158,6 +158,17 @@ def test_host_memory_is_the_offloaded_state():
     assert any("of RAM" in note for note in plans.notes)
 
 
+@pytest.mark.parametrize("memory_gib", [16, 20, 24, 32])
+def test_the_memory_warning_agrees_with_the_table(memory_gib):
+    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, memory_gib=memory_gib, **FOUR)
+    header, first = plans._rows()[:2]
+    shown = float(first[header.index("GiB needed")])
+    assert shown == pytest.approx(plans[0].needed_gib, abs=0.05)
+    assert any("may run out of memory" in note for note in plans.notes) == (plans[0].needed_gib > 0.92 * memory_gib)
+    smaller = [gm.estimate(**plans[0].settings | {"memory_gib": shown + change}).fits for change in (0.1, -0.1)]
+    assert smaller == [True, False]
+
+
 def launched(**fixed):
     return gm.plan("gpt2", global_batch_samples=64, **{"tp": 1, "pp": 1, "offload": "none", **FOUR, **fixed})[0]
 

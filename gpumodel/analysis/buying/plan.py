@@ -47,6 +47,7 @@ class Plan(Estimate):
         self.choices = {name: candidate.settings[name] for name in (*SEARCHED, *candidate.settings)}
         self.settings = {**fixed, **self.choices}
         self.unit = scenario.unit
+        self.needed_gib = candidate.needed_gib  # device_gib less the cache that PyTorch gives back
         self.global_batch_samples = candidate.samples
         self.global_batch_tokens = candidate.samples * scenario.seq_len
 
@@ -57,7 +58,7 @@ class Plan(Estimate):
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and the results by name."""
-        own = {name: getattr(self, name) for name in (*BATCH, "host_memory_gib")}
+        own = {name: getattr(self, name) for name in (*BATCH, "needed_gib", "host_memory_gib")}
         return {**self.settings, **own, **super().to_dict()}
 
     def launch_settings(self) -> str:
@@ -114,10 +115,10 @@ class Plans(Sequence[Plan]):
 
     def _rows(self) -> list[list[str]]:
         unit = self[0].unit
-        rows = [[*self[0].choices, f"{unit}/s a GPU (range)", "step", "GiB", "limit"]]
+        rows = [[*self[0].choices, f"{unit}/s a GPU (range)", "step", "GiB needed", "limit"]]
         for plan in self[:SHOWN_PLANS]:
             middle, low, high = (number(getattr(plan, f"{unit}_per_s_per_gpu{end}")) for end in ("", "_low", "_high"))
-            figures = [f"{middle} ({low} to {high})", duration(plan.step_time_s), number(plan.device_gib)]
+            figures = [f"{middle} ({low} to {high})", duration(plan.step_time_s), number(plan.needed_gib)]
             rows.append([*map(str, plan.choices.values()), *figures, plan.bottleneck])
         return rows
 

@@ -80,6 +80,17 @@ def host_memory_gib(step: Step) -> float:
     return float(moved * case.fabric.gpus_per_node / GIB)
 
 
+def is_tight(on: Plan, needed_gib: float) -> bool:
+    return bool(needed_gib * GIB > TIGHT * on._step.case.card.capacity_bytes)
+
+
+def _needs(plan: Plan) -> str:
+    risk = f": over {TIGHT:.0%}, so a real run may run out of memory" * is_tight(plan, plan.needed_gib)
+    return (
+        f"needs {number(plan.needed_gib)} of the card's {number(plan._step.case.card.capacity_bytes / GIB)} GiB{risk}"
+    )
+
+
 def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
     """What could go wrong with the best plan, and the fastest of the others that avoids it."""
     case = best._step.case
@@ -89,7 +100,8 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
         if other is None:
             return ""
         ratio = other.samples_per_s * best.step_time_s / best.global_batch_samples
-        return f" The fastest {what} is {in_words(other.settings)} ({ratio:.0%} of the speed)."
+        figures = f"{ratio:.0%} of the speed, {number(other.needed_gib)} GiB a GPU"
+        return f" The fastest {what} is {in_words(other.settings)} ({figures})."
 
     def plain(settings: Mapping[str, Any]) -> bool:
         deepspeed = needs_deepspeed(settings["strategy"], settings["offload"], best._scenario.training.framework)
@@ -98,10 +110,9 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
     if best.host_memory_gib:
         without = instead("without it", lambda one: one.settings["offload"] == "none")
         yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
-    tight_bytes = TIGHT * case.card.capacity_bytes
-    if best._step.memory.needed_bytes > tight_bytes:
-        roomier = instead("with room to spare", lambda one: one.needed_gib * GIB <= tight_bytes)
-        yield f"The best plan needs over {TIGHT:.0%} of the card, so a real run may run out of memory.{roomier}"
+    if is_tight(best, best.needed_gib):
+        roomier = instead("with room to spare", lambda one: not is_tight(best, one.needed_gib))
+        yield f"The best plan {_needs(best)}.{roomier}"
     if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
         yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
     if best.choices["checkpointing"] == "selective" and case.job.flash:
