@@ -203,6 +203,30 @@ def test_pytorch_code_matches_its_plan(fixed, present, absent):
     assert absent not in code
 
 
+@pytest.mark.parametrize("stated", [{"framework": "pytorch"}, {"training": gm.Training(framework="pytorch")}])
+def test_a_stated_pytorch_gets_no_deepspeed(stated):
+    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, **FOUR, **stated)
+    assert {plan.settings["strategy"] for plan in plans} == {"single", "ddp", "fsdp"}
+    assert not any("deepspeed" in plan.launch_settings().lower() for plan in plans)
+
+
+def test_the_trainer_gets_its_own_arguments_and_no_pipeline():
+    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, framework="hf-trainer", **FOUR)
+    assert {(plan.settings["tp"], plan.settings["pp"]) for plan in plans} == {(1, 1)}
+    for plan in plans:
+        text = plan.launch_settings()
+        assert f"per_device_train_batch_size={plan.settings['micro_batch']}," in text
+        assert ("deepspeed='ds_config.json'" in text) == ('"zero_optimization"' in text)
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [{"framework": "pytorch", "strategy": "zero2"}, {"framework": "hf-trainer", "pp": 2}, {"framework": "megatron"}],
+)
+def test_settings_for_another_library_say_so(fixed):
+    assert f"framework={fixed['framework']}: these are the nearest" in launched(**fixed).launch_settings()
+
+
 @pytest.mark.parametrize(
     ("settings", "field"),
     [

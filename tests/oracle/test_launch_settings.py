@@ -1,12 +1,15 @@
 """The planner's PyTorch code runs on four gloo processes, and takes the step that one plain process takes."""
 
+import ast
 import copy
+import dataclasses
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import TrainingArguments
 
 import gpumodel as gm
 
@@ -97,3 +100,16 @@ def errors(tmp_path_factory):
 @pytest.mark.parametrize("index", range(len(PLANS)), ids=[str(fixed) for fixed in PLANS])
 def test_the_code_takes_the_plain_step(errors, index):
     assert max(rank[index] for rank in errors) < (0.03 if "precision" in PLANS[index] else 0.002)
+
+
+@pytest.mark.parametrize("fixed", [{"strategy": "ddp"}, {"strategy": "fsdp", "offload": "both"}, {"strategy": "zero2"}])
+def test_the_trainer_takes_its_arguments(fixed):
+    settings = {"framework": "hf-trainer", "checkpointing": "full", "offload": "none", "micro_batch": 2, **fixed}
+    plan = gm.plan("gpt2", gpu="H200", gpus_per_node=RANKS, global_batch_samples=SAMPLES, **settings)[0]
+    call = ast.parse(plan.launch_settings()).body[1].value
+    given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    assert given.keys() <= {field.name for field in dataclasses.fields(TrainingArguments)}
+    given.pop("deepspeed", None)  # it is not installed
+    args = TrainingArguments(**given, use_cpu=True)
+    assert args.per_device_train_batch_size * args.gradient_accumulation_steps * RANKS == SAMPLES
+    assert (args.fsdp_plugin_args or {}).get("cpu_offload", False) == (settings["offload"] == "both")

@@ -1,4 +1,4 @@
-"""A scenario as the PyTorch code or the DeepSpeed JSON that runs it."""
+"""A scenario as the PyTorch code, the Trainer arguments or the DeepSpeed JSON that runs it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gpumodel.analysis.buying.torch_code import model_advice, torch_code
+from gpumodel.analysis.buying.search import can_run
+from gpumodel.analysis.buying.torch_code import model_advice, torch_code, torchrun
 from gpumodel.analysis.scenario import Scenario
 
+LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
 _STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "Lamb"}
 
@@ -50,7 +52,7 @@ def deepspeed_config(scenario: Scenario) -> dict[str, Any]:
     if run.tp > 1 and run.pp == 1:
         config["tensor_parallel"] = {"autotp_size": run.tp}
     if run.optimizer in _OPTIMIZERS:
-        config["optimizer"] = {"type": _OPTIMIZERS[run.optimizer], "params": {"lr": 1e-4}}
+        config["optimizer"] = {"type": _OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}
     return config
 
 
@@ -81,12 +83,49 @@ def _beside_deepspeed(scenario: Scenario) -> Iterator[str]:
         yield "DeepSpeed holds 16-bit weights on the GPU. Plan with framework=deepspeed to time exactly that."
 
 
-def launch_settings(scenario: Scenario) -> str:
-    run = scenario.training
-    if not needs_deepspeed(run.strategy, run.offload, run.framework):
-        return torch_code(scenario)
+def _deepspeed_json(scenario: Scenario) -> str:
     comments = [
         "DeepSpeed: save the JSON as ds_config.json, with your own learning rate.",
         *_beside_deepspeed(scenario),
     ]
     return "\n".join([*(f"# {comment}" for comment in comments), json.dumps(deepspeed_config(scenario), indent=2)])
+
+
+def _trainer_arguments(scenario: Scenario) -> str:
+    """For the Trainer of transformers 5."""
+    run, cluster = scenario.training, scenario.cluster
+    arguments: dict[str, Any] = {
+        "per_device_train_batch_size": run.micro_batch,
+        "gradient_accumulation_steps": run.grad_accum,
+    }
+    if scenario.case().job.value_bytes == 2:
+        arguments["fp16" if scenario.precision == "fp16-mixed" else "bf16"] = True
+    if run.checkpointing == "full":
+        arguments["gradient_checkpointing"] = True
+    deepspeed = needs_deepspeed(run.strategy, run.offload, run.framework)
+    if deepspeed:
+        arguments |= {"deepspeed": "ds_config.json", "learning_rate": LEARNING_RATE}
+    elif run.strategy == "fsdp" or run.offload == "both":
+        options = {"reshard_after_forward": run.reshard, "cpu_offload": run.offload == "both"}
+        arguments |= {"fsdp": True, "fsdp_config": options}
+    comments = [f"Hugging Face Trainer, transformers 5: {torchrun(cluster)}"]
+    if not deepspeed:
+        comments += model_advice(scenario)
+        comments += [f"Pass the Trainer your {run.optimizer} optimizer."] * (run.optimizer not in ("adamw", "none"))
+    comments += ["Load the model in bfloat16."] * (scenario.precision == "bf16")
+    lines = [f"    {name}={value!r}," for name, value in arguments.items()]
+    code = [*(f"# {comment}" for comment in comments), "from transformers import TrainingArguments"]
+    code += ["args = TrainingArguments(", *lines, ")"]
+    return "\n".join([*code, *(["", _deepspeed_json(scenario)] if deepspeed else [])])
+
+
+def launch_settings(scenario: Scenario, framework: str = "") -> str:
+    """`framework` is the one that was stated, if any."""
+    run = scenario.training
+    deepspeed = needs_deepspeed(run.strategy, run.offload, run.framework)
+    if framework == "hf-trainer" and can_run(framework, vars(run)):
+        return _trainer_arguments(scenario)
+    text = _deepspeed_json(scenario) if deepspeed else torch_code(scenario)
+    if framework in ("", "deepspeed" if deepspeed else "pytorch"):
+        return text
+    return f"# No settings for this plan are written for framework={framework}: these are the nearest.\n{text}"

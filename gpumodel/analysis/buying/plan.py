@@ -10,7 +10,7 @@ import numpy as np
 
 from gpumodel.analysis.buying import plan_advice
 from gpumodel.analysis.buying.launch_settings import launch_settings
-from gpumodel.analysis.buying.search import NEAR, ON_REQUEST, SEARCHED, Candidate, Search
+from gpumodel.analysis.buying.search import LACKS, NEAR, ON_REQUEST, SEARCHED, Candidate, Search
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import Report, duration, lined_up, number
@@ -62,8 +62,8 @@ class Plan(Estimate):
         return {**self.settings, **own, **super().to_dict()}
 
     def launch_settings(self) -> str:
-        """The PyTorch code or DeepSpeed JSON that runs this plan."""
-        return Report(launch_settings(self._scenario))
+        """The PyTorch code, Trainer arguments or DeepSpeed JSON that runs this plan."""
+        return Report(launch_settings(self._scenario, self.settings.get("framework", "")))
 
 
 class Plans(Sequence[Plan]):
@@ -101,7 +101,8 @@ class Plans(Sequence[Plan]):
     def notes(self) -> list[str]:
         """What to watch in the best plan, what it assumed, and what was searched."""
         searched = [name for name in (*SEARCHED, *ON_REQUEST) if name in self._search.free]
-        scope = f"Searched: {', '.join(searched) or 'nothing'}. All other settings stayed fixed."
+        within = f", within what framework={self._search.framework} can run" * (self._search.framework in LACKS)
+        scope = f"Searched: {', '.join(searched) or 'nothing'}{within}. All other settings stayed fixed."
         if not self:
             return [scope]
         batch = plan_advice.batch_notes(self._search, self[0], self._fitting)
@@ -165,8 +166,7 @@ def one_value(name: str, value: Any, settings: Mapping[str, Setting]) -> Any:
     return checked
 
 
-def _free(training: Training | None, settings: Mapping[str, Any], search: str | Iterable[str]) -> frozenset[str]:
-    given = {name for name, value in settings.items() if value is not None} | {*(_stated(training) if training else ())}
+def _free(given: set[str], search: str | Iterable[str]) -> frozenset[str]:
     words = search if isinstance(search, Iterable) and not isinstance(search, str) else [search or ""]
     asked = [name for word in words for name in str(word).replace(",", " ").split()]
     for name in asked:
@@ -218,4 +218,7 @@ def plan(
             one_value(name, value, SETTINGS)
     fixed = _flat(scenario, model, settings)
     samples = _samples(scenario, global_batch_tokens, global_batch_samples)
-    return Plans(Search(scenario, _free(training, settings, search), samples), fixed, exact_batch)
+    given = {name for name, value in settings.items() if value is not None} | {*(_stated(training) if training else ())}
+    framework = scenario.training.framework if "framework" in given else ""
+    fixed |= {"framework": framework} if framework else {}
+    return Plans(Search(scenario, _free(given, search), samples, framework), fixed, exact_batch)

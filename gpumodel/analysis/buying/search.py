@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,11 @@ from gpumodel.workload.training import Training
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels")  # these change what is learnt, or need other code
 NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
+LACKS = {  # what a stated framework cannot run
+    "pytorch": {"strategy": ("zero1", "zero2"), "offload": ("optimizer",)},
+    "hf-trainer": {"strategy": ("hsdp",), "checkpointing": ("selective",)},
+}
+UNSPLIT = ("hf-trainer",)  # frameworks that have no tp or pp to search
 ROUND_SIZES = np.outer([1, 3], 2 ** np.arange(16)).ravel()
 
 
@@ -36,6 +41,12 @@ class Candidate(NamedTuple):
 def divisors(count: int) -> list[int]:
     small = [factor for factor in range(1, math.isqrt(count) + 1) if count % factor == 0]
     return sorted({*small, *(count // factor for factor in small)})
+
+
+def can_run(framework: str, settings: Mapping[str, Any]) -> bool:
+    splits = settings["tp"] * settings["pp"] > 1
+    lacks = any(settings[name] in values for name, values in LACKS.get(framework, {}).items())
+    return not lacks and not (splits and framework in UNSPLIT)
 
 
 def offered(strategy: str, offload: str, tp: Array, pp: Array) -> Array:
@@ -56,15 +67,18 @@ class Search:
     scenario: Scenario  # holds the settings that are fixed
     free: frozenset[str]
     samples: float  # the global batch that was asked for
+    framework: str = ""  # if it was stated: the search keeps to what it can run
 
     def fixing(self, **settings: Any) -> Search:
-        return Search(self.scenario.replace(**settings), self.free.difference(settings), self.samples)
+        return dataclasses.replace(
+            self, scenario=self.scenario.replace(**settings), free=self.free.difference(settings)
+        )
 
     def layouts(self) -> list[tuple[int, int]]:
         """Pairs of tp and pp. A searched tp stays inside a node, and gives each GPU whole heads."""
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
-        splits = shape.kind == "transformer"
+        splits = shape.kind == "transformer" and self.framework not in UNSPLIT
         kv_heads = round(shape.heads * shape.kv_width / shape.width) if splits else 1
         tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in self.free else [run.tp]
         pps = [pp for pp in divisors(gpus) if pp <= (shape.layers if splits else 1)] if "pp" in self.free else [run.pp]
@@ -102,7 +116,10 @@ class Search:
             )
         if name == "finetune" and shape_of(scenario.model).kind != "transformer":
             return ["full"]
-        return ["adamw", "adamw8bit"] if name == "optimizer" else list(settings_of(Training)[name].choices)
+        if name == "optimizer":
+            return ["adamw", "adamw8bit"]
+        lacks = LACKS.get(self.framework, {}).get(name, ())
+        return [value for value in settings_of(Training)[name].choices if value not in lacks]
 
     def _distinct(self, strategy: str, tp: Array, pp: Array) -> Array:
         """Where a strategy is not another one by a different name."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.hardware.cluster import Cluster
 
 _SET_UP = """import os
 import torch
@@ -38,6 +39,11 @@ _OPTIMIZERS = {
     "sgd": "torch.optim.SGD(trained, lr=1e-2, momentum=0.9{fused})",
     "adamw8bit": "AdamW8bit(trained, lr=1e-4)  # from torchao.optim",
 }
+
+
+def torchrun(cluster: Cluster) -> str:
+    nodes = f" --nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if cluster.nodes > 1 else ""
+    return f"torchrun --nproc-per-node {cluster.gpus_per_node}{nodes} train.py"
 
 
 def model_advice(scenario: Scenario) -> Iterator[str]:
@@ -81,9 +87,8 @@ class _Script:
 
     def header(self) -> Iterator[str]:
         cluster, run = self.scenario.cluster, self.run
-        nodes = f" --nnodes {cluster.nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if cluster.nodes > 1 else ""
         library = " FSDP2" if self.fsdp else " DDP" if self.ddp else ""
-        yield f"# PyTorch{library}: torchrun --nproc-per-node {cluster.gpus_per_node}{nodes} train.py"
+        yield f"# PyTorch{library}: {torchrun(cluster)}"
         part = f"this rank's stage, one of {run.pp}" if run.pp > 1 else "your model"
         yield f"# `model` is {part}, and `layers` are its blocks. Choose your own learning rate."
         yield from (f"# {advice}" for advice in model_advice(self.scenario))
