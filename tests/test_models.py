@@ -79,6 +79,12 @@ def test_a_plain_mlp():
     assert (figures(MLP)["params"], figures(MLP)["forward_flops"]) == (weights + 3 * 512 + 10, 2 * weights)
 
 
+def test_a_tiny_count_stands_where_it_can_be_true():
+    xor = gm.Model(family="mlp", inputs=2, layers=1, hidden=2, params=9)  # 2 x 2 + 2, then 2 + 1
+    own = gm.Model(params=7, operators=[gm.Operator(flops=1e6)])
+    assert (figures(xor)["params"], figures(own)["params"]) == (9, 7)
+
+
 def test_stated_params_decide_the_bytes_and_the_shape_the_flops():
     stated, counted = gm.Model(**SMALL, params=10**6), gm.Model(**SMALL)
     assert figures(stated, 8)["forward_flops"] == figures(counted, 8)["forward_flops"]

@@ -9,7 +9,7 @@ import re
 
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.vocabulary import parse_count, squeezed
-from gpumodel.workload.model import Model, presets
+from gpumodel.workload.model import FEWEST_PARAMS, Model, presets
 
 
 def _key(name: str) -> str:
@@ -34,7 +34,7 @@ def read_model(source: object, hub: bool = True) -> Model:
         if _key(name) in _presets_as_typed():
             return _presets_as_typed()[_key(name)]
         if (params := parse_count(name)) is not None:
-            if params < 1000:
+            if params < FEWEST_PARAMS:
                 raise InputError(f"model: {shown(name)} is too few parameters. Give the size with its unit, as in 8B.")
             return Model(name, params=params)
     path = os.path.expanduser(name)  # noqa: PTH111

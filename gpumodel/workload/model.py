@@ -15,6 +15,7 @@ from gpumodel.paths import DATA
 from gpumodel.vocabulary import Settings, check_settings, choice, setting
 
 FAMILIES = ("llama", "gpt2", "moe", "bert", "t5", "vit", "resnet", "mlp", "custom")
+FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +78,8 @@ class Model(metaclass=Settings):
             values["family"] = "custom" if self.operators else "moe" if anywhere(self.experts > 1) else "llama"
         if (self.family == "custom") != any(op.flops + op.bytes > 0 for op in self.operators):
             raise InputError("operators: the custom family, and it alone, takes operators with some flops or bytes.")
+        if self.params is not None and self.family != "custom":
+            self._check_params()
         if self.family in ("custom", "resnet"):
             if self.layers is not None or self.hidden is not None:
                 raise InputError(f"layers, hidden: a {self.family} model's shape is fixed. Leave them out.")
@@ -86,6 +89,24 @@ class Model(metaclass=Settings):
             missing = "layers" if self.layers is None else "hidden"
             raise InputError(f"{missing}: missing. Give a model by name, by params alone, or by layers and hidden.")
         self._check_proportions()
+
+    def _check_params(self) -> None:
+        """A stated count may differ from the shape's, but not by an order of magnitude."""
+        too_few = f"params: {shown(self.params)} is too few"
+        if self.family != "mlp" and anywhere(self.params < FEWEST_PARAMS):
+            raise InputError(f"{too_few}. Give the size with its unit, as in 8B.")
+        if self.layers is None or self.hidden is None:
+            return
+        if self.family == "mlp":
+            inputs = self.hidden if self.inputs is None else self.inputs
+            roughly = (inputs + (self.layers - 1) * self.hidden) * self.hidden
+        else:
+            roughly = 12 * self.layers * self.hidden**2
+        if anywhere(self.params < roughly / 10):
+            raise InputError(
+                f"{too_few} for {shown(self.layers)} layers of width {shown(self.hidden)}. "
+                "Give all the parameters, as in 8B, or leave params out to count them."
+            )
 
     def _check_proportions(self) -> None:
         if self.family == "moe" and not anywhere(self.experts > 1):
