@@ -169,6 +169,36 @@ def test_the_memory_warning_agrees_with_the_table(memory_gib):
     assert smaller == [True, False]
 
 
+def test_a_simpler_plan_that_is_nearly_as_fast_is_recommended(capsys):
+    job = {"model": "llama-3-8b", "gpu": "A6000", "gpus_per_node": 4, "finetune": "qlora", "global_batch_tokens": BATCH}
+    plans = gm.plan(**job)  # the adapters are tiny, so sharding their optimizer gains next to nothing
+    plain = plans.recommended
+    assert [plain.settings[name] for name in ("strategy", "tp", "pp", "offload")] == ["ddp", 1, 1, "none"]
+    assert 1 < plans[0].tokens_per_s_per_gpu / gm.estimate(**plain.settings).tokens_per_s_per_gpu <= 1.05
+    assert main(["plan", *flags(job)]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith("Recommended: strategy=ddp")
+    assert text.index(plain.launch_settings()) < text.index(plans[0].launch_settings())
+
+
+def test_a_roomier_plan_is_recommended_over_a_tight_one():
+    job = {"gpu": "4090", "global_batch_samples": 64, "checkpointing": "none", "offload": "none"}
+    best = gm.plan("gpt2", **job)[0]
+    plans = gm.plan("gpt2", **job, memory_gib=best.needed_gib * 1.01)
+    assert plans[0].choices == best.choices
+    assert plans.recommended.settings["micro_batch"] == best.settings["micro_batch"] / 2
+    assert "has room to spare" in plans.why
+
+
+def test_exact_ties_go_to_the_simplest():
+    plans = gm.plan("gpt2", global_batch_samples=64, loader_samples_per_s=0.01, tp=1, pp=1, **FOUR)  # all wait alike
+    tied = [plan.settings["strategy"] for plan in plans if plan.step_time_s == plans[0].step_time_s]
+    assert {"zero1", "fsdp"} <= set(tied)
+    assert tied == sorted(tied, key=lambda strategy: strategy.startswith("zero"))
+    assert plans.recommended is plans[0]
+    assert "Recommended" not in plans.why
+
+
 def launched(**fixed):
     return gm.plan("gpt2", global_batch_samples=64, **{"tp": 1, "pp": 1, "offload": "none", **FOUR, **fixed})[0]
 

@@ -43,7 +43,7 @@ def _plan(args: argparse.Namespace) -> int:
         options.print_json([{**files, **one.to_dict()} for one in plans])
         print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
     else:
-        print(f"{plans}\n\n{plans[0].launch_settings()}" if plans else plans)
+        print(plans, *(f"# {title}\n{text}" for title, text in plans._launches().items()), sep="\n\n")
     return 0
 
 

@@ -37,12 +37,18 @@ def _bullets(lines: Iterable[str]) -> str:
     return "<ul>" + "".join(f"<li>{with_code(line)}</li>" for line in lines) + "</ul>"
 
 
+def _lines(text: str) -> str:
+    return f"<div>{'<br>'.join(map(escape, text.splitlines()))}</div>"
+
+
 def plans_html(plans: Plans) -> str:
-    why = f"<div>{escape(plans.why)}</div>"
     if not plans:
-        return why
-    code = f'<pre style="line-height: 1.3; {_SCROLLS}">{escape(plans[0].launch_settings())}</pre>'
-    return why + _table(plans._rows()) + _bullets(plans.notes) + _folded("How to run the best plan", code)
+        return _lines(plans.why)
+    launches = "".join(
+        _folded(title, f'<pre style="line-height: 1.3; {_SCROLLS}">{escape(text)}</pre>')
+        for title, text in plans._launches().items()
+    )
+    return _lines(plans.why) + _table(plans._rows()) + _bullets(plans.notes) + launches
 
 
 def comparison_html(comparison: Comparison) -> str:
@@ -50,9 +56,8 @@ def comparison_html(comparison: Comparison) -> str:
     for entry in comparison._entries:
         cautions = list(warnings(entry))
         rigs += _folded(escape(f"{heading(entry)}. Warnings: {len(cautions)}"), _bullets(cautions))
-    summary = "<br>".join(map(escape, comparison.summary.splitlines()))
     return (
-        f"<div>{summary}</div>{_table(table_rows(comparison))}{rigs}"
+        f"{_lines(comparison.summary)}{_table(table_rows(comparison))}{rigs}"
         f"{_folded('Close calls, prices and assumptions', _bullets(comparison.notes))}"
     )
 

@@ -70,7 +70,8 @@ class Plans(Sequence[Plan]):
     """The plans that fit, fastest first. It is empty if none does, and `why` then says what would help."""
 
     def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool = True) -> None:
-        self._search, self._all = search, search.candidates()
+        self._search, self._fixed = search, fixed
+        self._all = sorted(search.candidates(), key=lambda one: (-one.samples_per_s, self._effort(one.settings)))
         if not search.free & {"micro_batch", "grad_accum"}:
             self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR]
             if not self._all:
@@ -82,7 +83,10 @@ class Plans(Sequence[Plan]):
             kind = (v for name, v in candidate.settings.items() if name not in ("micro_batch", "grad_accum", "offload"))
             kinds.setdefault(tuple(kind), candidate)
         self._plans = [Plan(search.scenario, candidate, fixed) for candidate in kinds.values()]
-        self._plans.sort(key=lambda plan: -plan.tokens_per_s_per_gpu)
+        self._plans.sort(key=lambda plan: (-plan.tokens_per_s_per_gpu, self._effort(plan.choices)))
+
+    def _effort(self, settings: Mapping[str, Any]) -> tuple[int, ...]:
+        return plan_advice.effort(settings, self._search.scenario.training.framework)
 
     def __len__(self) -> int:
         return len(self._plans)
@@ -91,11 +95,33 @@ class Plans(Sequence[Plan]):
         return self._plans[index]
 
     @functools.cached_property
-    def why(self) -> str:
-        """Why the first plan wins; or what comes closest to fitting, and what would make it fit."""
+    def recommended(self) -> Plan | None:
+        """The plan to try first: the fastest, unless a simpler or roomier one is within 5%. None if nothing fits."""
         if not self:
+            return None
+        easiest = plan_advice.easiest(self[0], self._on_target)
+        if easiest is None:
+            return self[0]
+        listed = (plan for plan in self if plan.choices == easiest.settings)
+        return next(listed, None) or Plan(self._search.scenario, easiest, self._fixed)
+
+    def _launches(self) -> dict[str, str]:
+        """Launch settings by their heading."""
+        if self.recommended is None:
+            return {}
+        other = {"recommended": self.recommended} if self.recommended is not self[0] else {}
+        plans = {**other, "fastest": self[0]}
+        return {f"How to run the {word} plan": plan.launch_settings() for word, plan in plans.items()}
+
+    @functools.cached_property
+    def why(self) -> str:
+        """What to run and why the first plan wins; or what comes closest to fitting, and what would make it fit."""
+        if self.recommended is None:
             return plan_advice.why_none(self._search, self._all)
-        return " ".join(plan_advice.why_best(self, self._search.on_target(self._all)))
+        fastest = " ".join(plan_advice.why_best(self, self._search.on_target(self._all)))
+        if self.recommended is self[0]:
+            return fastest
+        return f"{plan_advice.why_recommended(self.recommended, self[0])}\n{fastest}"
 
     @functools.cached_property
     def notes(self) -> list[str]:

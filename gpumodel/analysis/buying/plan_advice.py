@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gpumodel.analysis.buying.plan import Plan
 
 TIGHT = 0.92  # of the card: the memory estimate's usual error could take such a plan over the edge
-WORTH_SAYING = 1.05
+WORTH_SAYING = 1.05  # a smaller gain does not pay for a plan that is harder to run
 SAVINGS = {
     "compute_s": "in arithmetic",
     "memory_s": "in memory traffic",
@@ -47,7 +47,7 @@ def _differences(settings: Mapping[str, Any], best: Mapping[str, Any]) -> str:
 
 def why_best(plans: Sequence[Plan], on_target: list[Candidate]) -> Iterator[str]:
     best = plans[0]
-    yield f"Best: {in_words(best.choices)}."
+    yield f"Fastest: {in_words(best.choices)}."
     for rival in plans[1:2]:
         scale = best.global_batch_samples / rival.global_batch_samples
         saved = max(SAVINGS, key=lambda part: getattr(rival, part) * scale - getattr(best, part))
@@ -91,6 +91,35 @@ def _needs(plan: Plan) -> str:
     )
 
 
+def effort(settings: Mapping[str, Any], framework: str) -> tuple[int, bool, bool]:
+    """What a plan takes to set up, hardest first: splitting the model, RAM in the host, and a second library."""
+    deepspeed = framework != "deepspeed" and needs_deepspeed(settings["strategy"], settings["offload"], framework)
+    return (settings["tp"] > 1) + (settings["pp"] > 1), settings["offload"] != "none", deepspeed
+
+
+def easiest(best: Plan, others: list[Candidate]) -> Candidate | None:
+    """The simplest of the plans that are nearly as fast and no tighter, if it is simpler or roomier than the best."""
+    rate, framework = best.global_batch_samples / best.step_time_s, best._scenario.training.framework
+    tight = is_tight(best, best.needed_gib)
+
+    def burden(one: Candidate) -> tuple[int, ...]:
+        return (*effort(one.settings, framework), is_tight(best, one.needed_gib))
+
+    near = [one for one in others if one.samples_per_s * WORTH_SAYING >= rate]
+    found = min((one for one in near if tight or not is_tight(best, one.needed_gib)), key=burden)
+    return found if burden(found) < (*effort(best.choices, framework), tight) else None
+
+
+def why_recommended(plan: Plan, best: Plan) -> str:
+    framework, ratio = best._scenario.training.framework, plan.samples_per_s_per_gpu / best.samples_per_s_per_gpu
+    gains = ["is simpler to set up"] * (effort(plan.choices, framework) < effort(best.choices, framework))
+    gains += ["has room to spare"] * (is_tight(best, plan.needed_gib) < is_tight(best, best.needed_gib))
+    return (
+        f"Recommended: {in_words(plan.choices)}. It {' and '.join(gains)}, at {ratio:.0%} of the top speed. "
+        f"It {_needs(plan)}."
+    )
+
+
 def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
     """What could go wrong with the best plan, and the fastest of the others that avoids it."""
     case = best._step.case
@@ -104,17 +133,17 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
         return f" The fastest {what} is {in_words(other.settings)} ({figures})."
 
     def plain(settings: Mapping[str, Any]) -> bool:
-        deepspeed = needs_deepspeed(settings["strategy"], settings["offload"], best._scenario.training.framework)
-        return settings["tp"] * settings["pp"] == 1 and not deepspeed
+        splits, _, deepspeed = effort(settings, best._scenario.training.framework)
+        return not splits and not deepspeed
 
     if best.host_memory_gib:
         without = instead("without it", lambda one: one.settings["offload"] == "none")
         yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
     if is_tight(best, best.needed_gib):
         roomier = instead("with room to spare", lambda one: not is_tight(best, one.needed_gib))
-        yield f"The best plan {_needs(best)}.{roomier}"
+        yield f"The fastest plan {_needs(best)}.{roomier}"
     if not plain(best.choices) and (simpler := instead("of those", lambda one: plain(one.settings))):
-        yield f"The best plan takes more setting up than plain DDP or FSDP.{simpler}"
+        yield f"The fastest plan takes more setting up than plain DDP or FSDP.{simpler}"
     if best.choices["checkpointing"] == "selective" and case.job.flash:
         yield (
             "Selective checkpointing differs between code bases: this plan keeps "
@@ -128,7 +157,7 @@ def batch_notes(search: Search, best: Plan, fitting: list[Candidate]) -> Iterato
     unit, size = ("tokens", seq_len) if best.unit == "tokens" else ("samples", 1)
     if best.global_batch_samples != search.samples:
         yield (
-            f"The best plan does not meet {search.samples * size:,.0f} {unit} exactly: "
+            f"The fastest plan does not meet {search.samples * size:,.0f} {unit} exactly: "
             f"each replica takes whole micro-batches, so it rounds up to {best.global_batch_samples * size:,} "
             f"({best.global_batch_samples / search.samples - 1:+.1%})."
         )
