@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import plotly.graph_objects as go
 import pytest
@@ -150,6 +151,27 @@ def test_when_nothing_fits_the_cures_do(capsys):
     changes = [dict(pair.split("=") for pair in cure.split(", ")) for cure in cures if "=" in cure]
     assert any("finetune" in change for change in changes)
     assert all(gm.plan(**job, **change) for change in changes)
+
+
+def test_remedies_are_combined_and_state_their_ram():
+    job = {"gpu": "4090", "gpus_per_node": 2, "global_batch_tokens": 2**16, "offload": "none", "memory_gib": 80}
+    lean = {"finetune": "qlora", "kernels": "fused"}
+    job["memory_gib"] = min(plan.needed_gib for plan in gm.plan("llama-3.1-70b", micro_batch=1, **job, **lean)) + 0.1
+    why = gm.plan("llama-3.1-70b", **job).why
+    assert "finetune=qlora, kernels=fused" in why
+    ram_gib = float(re.search(r"offload left open, offloading takes about ([\d,]+) GiB", why)[1].replace(",", ""))
+    assert ram_gib == pytest.approx(70.6e9 * 16 / 2**30, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "cluster"),
+    [("llama-3.1-70b", "nodes", {"gpus_per_node": 8, "nodes": nodes}) for nodes in (3, 6)]
+    + [("tinyllama-1.1b", "gpus_per_node", {"memory_gib": 8})],
+)
+def test_no_more_gpus_are_asked_for_than_it_takes(model, name, cluster):
+    job = {"model": model, "gpu": "4090", "global_batch_tokens": 2**16, "offload": "none", **cluster}
+    asked = int(re.search(rf"{name}=(\d+)", gm.plan(**job).why)[1])
+    assert [bool(gm.plan(**job | {name: count})) for count in (asked - 1, asked)] == [False, True]
 
 
 def test_host_memory_is_the_offloaded_state():

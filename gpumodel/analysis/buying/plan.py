@@ -10,6 +10,7 @@ import numpy as np
 
 from gpumodel.analysis.buying import plan_advice
 from gpumodel.analysis.buying.launch_settings import launch_settings
+from gpumodel.analysis.buying.remedies import why_none
 from gpumodel.analysis.buying.search import LACKS, NEAR, ON_REQUEST, SEARCHED, Candidate, Search
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
@@ -117,7 +118,7 @@ class Plans(Sequence[Plan]):
     def why(self) -> str:
         """What to run and why the first plan wins; or what comes closest to fitting, and what would make it fit."""
         if self.recommended is None:
-            return plan_advice.why_none(self._search, self._all)
+            return why_none(self._search, self._all)
         fastest = " ".join(plan_advice.why_best(self, self._search.on_target(self._all)))
         if self.recommended is self[0]:
             return fastest

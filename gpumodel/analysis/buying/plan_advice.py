@@ -1,4 +1,4 @@
-"""The planner's words: why the best plan wins, what to watch, and what to do if nothing fits."""
+"""The planner's words: why the fastest plan wins, which to try first, and what to watch."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from gpumodel.analysis.buying.launch_settings import needs_deepspeed
 from gpumodel.analysis.buying.search import SEARCHED, Candidate, Search
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB
-from gpumodel.errors import InputError
-from gpumodel.hardware.gpu import listed_gpus
 from gpumodel.timing.memory import memory_of
 from gpumodel.timing.step import Step
 
@@ -168,51 +166,3 @@ def batch_notes(search: Search, best: Plan, fitting: list[Candidate]) -> Iterato
                 f"global_batch_{unit}={other.samples * size} divides better among these GPUs, "
                 f"and would be {faster(ratio)} with {in_words(other.settings)}."
             )
-
-
-def _cures(search: Search) -> Iterator[list[tuple[str, Search]]]:
-    """Kinds of change, each from its mildest step to its most drastic."""
-    scenario, run = search.scenario, search.scenario.training
-    cluster = scenario.cluster
-
-    def steps(*changes: dict[str, Any]) -> list[tuple[str, Search]]:
-        return [(in_words(change), search.fixing(**change)) for change in changes]
-
-    fixed = [name for name in SEARCHED if name not in search.free]
-    groups = [*([name] for name in fixed), *([fixed] if len(fixed) > 1 else [])]
-    yield [
-        (f"{' and '.join(names)} left open", dataclasses.replace(search, free=search.free | {*names}))
-        for names in groups
-    ]
-    lean = [{"attention": "flash"}, {"kernels": "fused"}] + [{"optimizer": "adamw8bit"}] * (run.optimizer[:4] == "adam")
-    lean = [change for change in lean if not change.items() <= vars(run).items()]
-    yield steps(*lean, *([{name: value for change in lean for name, value in change.items()}] if lean[1:] else []))
-    yield steps(*({"finetune": method} for method in ("lora", "qlora") if run.finetune not in (method, "qlora")))
-    yield steps(*({"seq_len": scenario.seq_len // part} for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part))
-    wider = [{"gpus_per_node": count} for count in (2, 4, 8) if count > cluster.gpus_per_node]
-    node = {"gpus_per_node": max(8, cluster.gpus_per_node)}
-    yield steps(*wider, *({**node, "nodes": min(10**6, cluster.nodes * times)} for times in (2, 4, 8, 16)))
-
-
-def _fits(search: Search) -> bool:
-    if "checkpointing" in search.free:  # it always needs the least memory, and fewer trials are quicker
-        search = search.fixing(checkpointing="full")
-    try:
-        return any(candidate.fits for candidate in search.candidates())
-    except InputError:
-        return False
-
-
-def why_none(search: Search, candidates: list[Candidate]) -> str:
-    closest = min(candidates, key=lambda candidate: candidate.needed_gib)
-    capacity_gib = search.scenario.unchecked_case().card.capacity_bytes / GIB
-    cures = [next((words for words, changed in kind if _fits(changed)), "") for kind in _cures(search)]
-    if any(closest.needed_gib < gpu.memory_gib for gpu in listed_gpus()):
-        cures.append(f"cards that hold {number(closest.needed_gib)} GiB")
-    remedy = "; or ".join(filter(None, cures)) or "far more GPUs, or a smaller model"
-    if "offload" in remedy:
-        remedy += ". Offloading moves what the cards lack into the host's RAM"
-    return (
-        f"Nothing fits. The closest is {in_words(closest.settings)}, which needs {number(closest.needed_gib)} GiB "
-        f"of each card's {number(capacity_gib)}. It would fit with {remedy}."
-    )
