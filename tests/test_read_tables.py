@@ -11,7 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpumodel.analysis.infer import INFERENCE_SETTINGS
+from gpumodel.analysis.rigs.runs import MEASURES
+from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.errors import InputError
+from gpumodel.paths import DATA
+from gpumodel.readers.headers import Headers
 from gpumodel.readers.tables import read_table, write_csv
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -174,6 +179,44 @@ def test_two_columns_for_one_setting_must_agree():
 def test_a_mistyped_column_is_reported(header, meant):
     (warning,) = read(f"gpu,{header}\n4090,1\n").warnings
     assert header in warning and meant in warning
+
+
+RUNS = Headers(SETTINGS | MEASURES, {})
+
+
+@pytest.mark.parametrize(
+    ("advice", "headers"),
+    {
+        "If it means bus_gb_s, rename it.": ["Bus bandwidth (GB/s)", "busbw"],
+        "If it means inter_gbps_per_node, rename it.": ["Network (Gbit/s)"],
+        "If it means micro_batch, rename it.": ["per_device_train_batch_size", "Batch per GPU", "train_micro_batch"],
+        "If it means seq_len, rename it.": ["context_length", "block_size"],
+        "If it means precision, rename it.": ["dtype", "mixed_precision"],
+        "If it means strategy, rename it.": ["zero_stage"],
+        "If it means tp, rename it.": ["tensor_parallel", "tensor_model_parallel_size"],
+        "If it means lora_rank, rename it.": ["lora_r"],
+        "If it means checkpointing, rename it.": ["gradient_checkpointing"],
+        "If it means heads, rename it.": ["num_attention_heads"],
+        "If it means nodes, rename it.": ["Node count"],
+        "Give gpus_per_node and nodes instead.": ["GPU count", "Number of GPUs", "world_size"],
+        "Give micro_batch and seq_len instead.": ["Tokens per GPU"],
+        "Give micro_batch and grad_accum instead.": ["global_batch_size", "Total batch size"],
+    }.items(),
+)
+def test_a_setting_under_another_name_is_reported_and_not_adopted(advice, headers):
+    for header in headers:
+        assert RUNS.name(header) is None
+        assert RUNS.warnings(["model", "gpu", header]) == [f"Column '{header}' is not used. {advice}"]
+
+
+def test_a_column_beside_the_settings_that_it_repeats_is_not_reported():
+    assert RUNS.warnings(["gpu", "GPU name", "gpus_per_node", "nodes", "world_size", "precision", "dtype"]) == []
+
+
+def test_a_log_book_and_the_published_tables_pass_in_silence():
+    assert RUNS.warnings([*RESULTS, "date", "owner", "run name", "hostname", "loss", "lr", "seed", "dataset"]) == []
+    for table, headers in (("training", RUNS), ("inference", Headers(INFERENCE_SETTINGS, {}))):
+        assert headers.warnings(list(pd.read_csv(DATA / "measurements" / f"{table}.csv", nrows=0))) == []
 
 
 def test_other_columns_pass_in_silence():
