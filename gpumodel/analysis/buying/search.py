@@ -22,7 +22,7 @@ from gpumodel.workload.training import Training
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels")  # these change what is learnt, or need other code
 NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
-LACKS = {  # what a stated framework cannot run
+LACKS: dict[str, dict[str, tuple[str, ...]]] = {  # what a stated framework cannot run
     "pytorch": {"strategy": ("zero1", "zero2"), "offload": ("optimizer",)},
     "hf-trainer": {"strategy": ("hsdp",), "checkpointing": ("selective",)},
 }
