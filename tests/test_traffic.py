@@ -54,7 +54,8 @@ def test_tinyllama_under_ddp_sends_7_70_gb_a_step():
         ({"strategy": "fsdp", "grad_accum": 4, "sync": "step"}, 4 * (2 * P + 2 * LAYERS) + 2 * P),
         ({"strategy": "fsdp", "finetune": "lora"}, 2 * P + 2 * LAYERS + 3 * 2 * ADAPTERS),
         ({"tp": 8}, 32 * 4 * 2 * ACTIVATIONS),
-        ({"tp": 8, "checkpointing": "full", "grad_accum": 2}, 2 * 32 * 6 * 2 * ACTIVATIONS),
+        ({"tp": 8, "checkpointing": "full", "grad_accum": 2, "framework": "megatron"}, 2 * 32 * 6 * 2 * ACTIVATIONS),
+        ({"tp": 8, "checkpointing": "full"}, 32 * 5 * 2 * ACTIVATIONS),  # the MLP's is not repeated
         ({"pp": 8, "grad_accum": 4}, 4 * 2 * ACTIVATIONS),
     ],
     ids=str,
@@ -110,9 +111,19 @@ def test_accumulation_rescues_ddp_and_not_fsdp():
 
 @pytest.mark.parametrize(("pipeline", "idle"), [("1f1b", 3 / (3 + 12)), ("sequential", 3 / 4)])
 def test_the_bubble_of_four_stages_and_twelve_micro_batches(pipeline, idle):
-    step = estimate(gpus_per_node=4, pp=4, grad_accum=12, pipeline=pipeline, optimizer="none", bus_gb_s=1e5)
+    even = {"lm_head": False, "optimizer": "none", "bus_gb_s": 1e5}
+    step = estimate(gpus_per_node=4, pp=4, grad_accum=12, pipeline=pipeline, **even)
     assert step.bubble_s / step.step_time_s == pytest.approx(idle, rel=0.01)
     assert (step.bottleneck == "bubble") == (pipeline == "sequential")
+
+
+def test_no_pipeline_is_faster_than_the_stage_that_has_the_head():
+    job = {"model": "qwen2-0.5b", "gpu": "A100 SXM 80GB", "precision": "bf16", "micro_batch": 2, "grad_accum": 128}
+    head_flops = 128 * 2 * 2048 * 6 * 896 * 151_936
+    whole_s, layers_s = (gm.estimate(**job, lm_head=head).step_time_s for head in (True, False))
+    split_s = gm.estimate(**job, gpus_per_node=8, pp=8).step_time_s
+    assert split_s > whole_s - layers_s > head_flops / 312e12
+    assert split_s > 2 * whole_s / 8
 
 
 def test_offloaded_weights_cross_pcie_twice_in_each_micro_batch():

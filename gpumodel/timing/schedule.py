@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.arrays import Array, anywhere, maximum, minimum, where
+from gpumodel.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.timing.case import Case
 from gpumodel.timing.traffic import Traffic
 from gpumodel.timing.work import Work
@@ -61,15 +61,23 @@ def schedule_of(case: Case, work: Work, traffic: Traffic, gpu: Array = 1.0, link
     if anywhere(work.copies_s):  # copies share the lanes, so they hide only where no transfer already does
         unhidden_s = busy_s - after_s - link * traffic.total(count).seconds
         busy_s = busy_s + exposed_s(count * work.copies_s, unhidden_s, COPY_OVERLAP)
-    bubble_s = _idle_passes(case, work) * passes_s if anywhere(job.pp > 1) else 0.0
+    bubble_s = 0.0
+    if anywhere(job.pp > 1):  # a stage idles while the pipeline fills and drains, and behind a fuller stage
+        kernels_s, launches_s = _fullest_stage_s(case, work)
+        fullest_s = pass_s(kernels_s, traffic.forward.seconds + traffic.backward.seconds, launches_s)
+        behind_s = where(job.sequential, (job.pp - 1) * passes_s, (job.pp > 1) * maximum(0.0, fullest_s - passes_s))
+        bubble_s = (job.pp - 1) * passes_s + (count - 1) * behind_s
     step_s = maximum(busy_s + bubble_s, job.loader_s)
     return Schedule(forward_s, backward_s, gather_wait_s, backward_wait_s, last_wait_s, busy_s, bubble_s, step_s)
 
 
-def _idle_passes(case: Case, work: Work) -> Array:
-    """How many of its own micro-batches an average stage spends idle: filling, draining, or behind a fuller stage."""
-    job, layers = case.job, case.shape.layers
-    in_layers = work.layers_s / (work.forward_s + work.backward_s)
-    excess = in_layers * (case.stage_layers * job.pp / layers - 1)  # of the fullest stage over the average
-    together = job.pp - 1 + (job.grad_accum - 1) * excess
-    return where(job.sequential, (job.pp - 1) * job.grad_accum, together)
+def _fullest_stage_s(case: Case, work: Work) -> tuple[Array, Array]:
+    """Its kernels and its launches for one micro-batch. The last stage has the head, and so gets fewer layers."""
+    stages, layers = case.job.pp, case.shape.layers
+    layer_s = stages * (work.forward_s + work.backward_s - work.ends_s) / layers
+    head = stages * work.ends_s / layer_s  # in layers
+    even = maximum(0, (layers + head) / stages - head) // 1  # the last stage's layers, rounded down
+    fullest = minimum(
+        *(maximum(last + head, ceil((layers - last) / maximum(1, stages - 1))) for last in (even, even + 1))
+    )
+    return fullest * layer_s, (work.launch_forward_s + work.launch_backward_s) * case.stage_layers * stages / layers

@@ -15,6 +15,7 @@ from gpumodel.workload.operators import runs
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
 NEWTON_SCHULZ_FLOPS = 25  # Muon, for each weight and unit of width: five rounds of three matmuls
+WEIGHT_TRAFFIC = "weight casts, copies and sums"
 
 
 class Timed(NamedTuple):
@@ -35,7 +36,7 @@ class Work:
     backward_s: Array = 0.0  # with what checkpointing recomputes
     compute_s: Array = 0.0  # the part of those two that arithmetic limits
     flops: Array = 0.0
-    layers_s: Array = 0.0  # the part that is in the layers
+    ends_s: Array = 0.0  # the part that is outside the layers: mostly the head and the loss
     launch_forward_s: Array = 0.0
     launch_backward_s: Array = 0.0
     copies_s: Array = 0.0  # offloaded weights and gradients crossing PCIe
@@ -69,8 +70,8 @@ def work_of(case: Case, k: Constants) -> Work:
         if op.kind != "elementwise":
             work.compute_s = work.compute_s + times * ((1 + repeats) * forward.compute_s + backward.compute_s)
             work.flops = work.flops + times * ((1 + repeats) * op.flops + op.backward_flops)
-        if op.in_layers and anywhere(job.pp > 1):
-            work.layers_s = work.layers_s + forward_s + backward_s
+        if not op.in_layers and op.name != WEIGHT_TRAFFIC and anywhere(job.pp > 1):
+            work.ends_s = work.ends_s + forward_s + backward_s
         work.timed.append(Timed(op, times, forward, backward, forward_s, backward_s))
     _add_collective_launches(work, case, k)
     _add_optimizer(work, case, ceiling, k)
@@ -93,7 +94,7 @@ def _weight_ops(case: Case) -> list[Op]:
     if not anywhere(backward > 0):
         return []
     cast_launches = job.autocast * case.shape.layers * (4 + (2 + case.shape.gated) * case.shape.experts)
-    op = Op("weight casts, copies and sums", "vector", bytes=forward, backward_bytes=backward, in_layers=False)
+    op = Op(WEIGHT_TRAFFIC, "vector", bytes=forward, backward_bytes=backward, in_layers=False)
     return [amended(op, launches=cast_launches, backward_ratio=1)]
 
 
