@@ -2,12 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.readers.models import read_model
 from gpumodel.workload.model import presets
+from gpumodel.workload.shape import shape_of, with_assumed_shape
 from tests.scenarios import MLP, step_of
 
 SMALL = {"layers": 2, "hidden": 64, "heads": 4, "ffn": 100, "vocab": 1000}
@@ -98,6 +100,27 @@ def test_a_size_alone_gets_a_shape_and_says_so(size, params):
     assert figures(size)["params"] == params
     assert 0.7 * 2 * params < figures(size)["forward_flops"] <= 2 * params  # all but the embedding multiplies
     assert any(note.startswith("Assumed shape") for note in gm.estimate(size, gpu="4090").notes)
+
+
+@pytest.mark.parametrize("name", ["llama-3.2-1b", "mistral-7b-v0.3", "llama-3-8b", "llama-3.1-70b", "mixtral-8x7b"])
+def test_an_assumed_shape_is_like_the_real_model_of_that_size(name):
+    real = presets()[name]
+    assumed = with_assumed_shape(gm.Model(params=figures(real)["params"], experts=real.experts))
+    assert (assumed.hidden, assumed.heads, assumed.kv_heads) == (real.hidden, real.heads, real.kv_heads)
+    assert figures(assumed)["kv_bytes_per_token"] == pytest.approx(figures(real)["kv_bytes_per_token"], rel=0.3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+def test_an_assumed_shape_holds_the_count_and_splits_eight_ways(family):
+    sizes = np.geomspace(2e8, 2e12, 300).round()
+    assumed = with_assumed_shape(gm.Model(family=family, params=sizes))
+    assert shape_of(assumed).params == pytest.approx(sizes, rel=0.01)
+    assert not np.any([assumed.heads % 8, assumed.kv_heads % 8, assumed.ffn % 8])
+
+
+@pytest.mark.parametrize("stated", [{"heads": 28}, {"kv_heads": 5}, {"head_dim": 96}, {"ffn": 11008}], ids=str)
+def test_an_assumed_shape_keeps_what_is_stated(stated):
+    assert vars(with_assumed_shape(gm.Model(params=7e9, **stated))).items() >= stated.items()
 
 
 def test_presets_match_in_any_case_and_can_be_changed():

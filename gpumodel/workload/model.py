@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.arrays import Array, anywhere, minimum, where
+from gpumodel.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.errors import InputError, shown
 from gpumodel.paths import DATA
 from gpumodel.vocabulary import Settings, check_settings, choice, setting
@@ -141,11 +141,21 @@ def _differs(value: Any, default: Any) -> bool:
     return isinstance(value, np.ndarray) or bool(value != default)
 
 
-def typical_hidden(params: Array) -> Array:
-    """The width of a typical transformer: about 12 x hidden^2 a layer, and a layer for each 100 of width."""
-    exact = (params / 12 * 100) ** (1 / 3)
-    step = where(exact > 512, 128, 16)
-    return step * (1 + (exact - step / 2) // step * (exact > step))
+def typical_widths(model: Model) -> dict[str, Array]:
+    """The width and heads of a typical transformer with `model.params` parameters. What the model states is kept."""
+    # About 12 x hidden^2 a layer and expert, and a layer for each 100 of width
+    exact = (model.params / model.experts / 12 * 100) ** (1 / 3)
+    step = where(exact > 2048, 1024, where(exact > 1024, 512, where(exact > 128, 128, 16)))  # 8 heads, where large
+    hidden = step * maximum(1, (exact + step / 2) // step)
+    heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
+    if head_dim is None:
+        head_dim = minimum(hidden, where(hidden > 2048, 128, 64)) if heads is None else ceil(hidden / heads)
+    if heads is None:
+        group = 1 if kv_heads is None else kv_heads
+        heads = group * ceil(hidden / head_dim / group)
+    if kv_heads is None:  # as in Llama 3, Mistral and Qwen: 8, or as many as divide the heads
+        kv_heads = np.gcd(np.int64(heads), 8) if model.family in ("llama", "moe") else heads
+    return {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
 
 
 @functools.cache

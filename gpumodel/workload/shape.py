@@ -8,7 +8,7 @@ from typing import Any
 from gpumodel.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.errors import InputError, shown
 from gpumodel.workload import resnet
-from gpumodel.workload.model import Model, Operator, typical_hidden
+from gpumodel.workload.model import Model, Operator, typical_widths
 
 _DROPOUT_BY_DEFAULT = ("hf-trainer", "deepspeed", "megatron")  # nanoGPT, MPT and llm.c train GPT-2 shapes without
 _VOCAB = {"llama": 32000, "moe": 32000, "gpt2": 50257, "bert": 30522, "t5": 32128, "vit": 1000, "resnet": 1000}
@@ -93,17 +93,22 @@ def shape_of(model: Model, framework: str = "pytorch", mixed: bool = False) -> S
 
 def with_assumed_shape(model: Model) -> Model:
     """A typical shape for a model known by its parameter count alone, with the MLP sized to meet the count."""
-    hidden = typical_hidden(model.params)
+    widths = typical_widths(model)
+    hidden = widths["hidden"]
     vocab = _given(model.vocab, maximum(1, minimum(_VOCAB[str(model.family)], model.params // (8 * hidden))))
 
-    def count(layers: Array, ffn: Array) -> Array:
-        trial = dataclasses.replace(model, hidden=hidden, vocab=vocab, layers=layers, ffn=ffn)
-        return _transformer(trial).params
+    def shaped(layers: Array, ffn: Array) -> Model:
+        return dataclasses.replace(model, **widths, params=None, vocab=vocab, layers=layers, ffn=ffn)
 
-    per_layer = count(2, model.ffn) - count(1, model.ffn)
-    layers = maximum(1, 1 + (model.params - count(1, model.ffn) + per_layer / 2) // per_layer)
-    ffn = 1 + (model.params - count(layers, 1)) // (count(layers, 2) - count(layers, 1))
-    return dataclasses.replace(model, hidden=hidden, vocab=vocab, layers=layers, ffn=_given(model.ffn, maximum(1, ffn)))
+    def count(layers: Array, ffn: Array) -> Array:
+        return _transformer(shaped(layers, ffn)).params
+
+    usual = _given(model.ffn, (3.5 if model.family in ("llama", "moe") else 4) * hidden)
+    per_layer = count(2, usual) - count(1, usual)
+    layers = maximum(1, 1 + (model.params - count(1, usual) + per_layer / 2) // per_layer)
+    exact = 1 + (model.params - count(layers, 1)) / (count(layers, 2) - count(layers, 1))
+    step = where(hidden > 1024, 64, 8)
+    return shaped(layers, _given(model.ffn, step * maximum(1, (exact + step / 2) // step)))
 
 
 def _resnet(model: Model) -> Shape:
@@ -144,7 +149,9 @@ def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) 
         causal=decoder / (layers + decoder) if family in ("t5", "bert", "vit") else 1,
         rms_norm=modern or family == "t5",
         rotary=modern,
-        dropout=_given(model.dropout, family in ("bert", "t5") or (family == "gpt2" and framework in _DROPOUT_BY_DEFAULT)),
+        dropout=_given(
+            model.dropout, family in ("bert", "t5") or (family == "gpt2" and framework in _DROPOUT_BY_DEFAULT)
+        ),
         unfused_gelu=_given(model.unfused_gelu, family == "gpt2" and framework == "hf-trainer"),
         fp32_loss=_given(model.fp32_loss, not (family == "gpt2" and framework == "pytorch" and mixed)),
         vocab=_given(model.vocab, _VOCAB[family]),
