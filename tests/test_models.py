@@ -148,7 +148,9 @@ def test_checkpointing_repeats_the_layers_or_their_attention():
     none, selective, full = (flops_run(step_of(**job, checkpointing=kind)) for kind in ("none", "selective", "full"))
     squares, matmuls = 2 * 4 * 10 * 10 * 64, 2 * 2 * 10 * (ATTENTION + 3 * 6400)
     assert none == 3 * (squares + matmuls + 2 * 10 * EMBEDDING)
-    assert (selective - none, full - none) == (squares, squares + matmuls)
+    down = 2 * 2 * 10 * 6400  # nothing saves its output, so PyTorch's recomputation stops before it
+    assert (selective - none, full - none) == (squares, squares + matmuls - down)
+    assert flops_run(step_of(**job, checkpointing="full", framework="megatron")) - none == squares + matmuls
 
 
 def test_flash_attention_skips_the_masked_half_and_recomputes_scores():
