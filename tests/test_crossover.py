@@ -100,3 +100,14 @@ def test_where_there_is_none_it_says_why(settings, reason):
 def test_refusals(settings):
     with pytest.raises(gm.InputError, match=f"^{next(iter(settings))}: "):
         gm.crossover(**JOB, **settings)
+
+
+def test_one_nodes_bus_does_not_hide_the_assumed_network():
+    job = JOB | {"model": "tinyllama-1.1b", "strategy": "ddp", "grad_accum": 256, "host": "direct", "over": "nodes"}
+    measured = gm.crossover(**job, bus_gb_s=15)
+    assert measured.value == gm.crossover(**job).value > 1
+    assert any("Assumed network" in note for note in measured.notes)
+
+
+def test_a_bus_measured_across_nodes_cannot_judge_a_faster_network():
+    assert "cannot tell" in gm.crossover(**JOB, nodes=2, bus_gb_s=2, over="inter_gbps_per_node").reason

@@ -3,7 +3,7 @@
 import pytest
 
 import gpumodel as gm
-from tests.rig_inputs import JOB, NCCL
+from tests.rig_inputs import JOB, NCCL, nccl
 
 ONE_GPU = {**JOB, "gpus_per_node": 1}
 DDP = {**JOB, "strategy": "ddp", "grad_accum": 8, "bus_gb_s": 5}
@@ -104,3 +104,18 @@ def test_p2p_advice_is_for_several_geforce_cards(job, advised):
 def test_refusals(settings, message):
     with pytest.raises(gm.InputError, match=message):
         gm.diagnose(**JOB, **settings)
+
+
+@pytest.mark.parametrize("fault", [{"intra_link": "pcie4x4"}, {"p2p": False}])
+def test_a_measured_machine_can_lose_its_lanes_or_its_p2p(fault):
+    rig = gm.rig(nccl(24, 4))
+    lost = {"host": "patched", **fault} if "intra_link" in fault else {}
+    found = gm.diagnose(**JOB, rig=rig, measured_step_time_s=gm.estimate(**JOB, **lost).step_time_s)
+    assert fault.items() <= causes(found).items()
+    assert any("seems to have it already" in note for note in found.notes)
+
+
+def test_a_job_that_should_not_fit_still_gets_its_limit():
+    found = with_fault({**JOB, "strategy": "ddp", "memory_gib": 16})
+    assert "communication-bound" in found.notes[0]
+    assert "does not fit" in found.notes[0]

@@ -131,3 +131,16 @@ def test_a_ring_pays_latency_for_each_hop_and_bandwidth_for_each_byte():
     assert all_reduce(4e9, link, calls=10) == pytest.approx((10 * (0.1 + 6 * 0.01) + 6, 6e9))
     assert send(4e9, link) == pytest.approx((0.1 + 0.01 + 4, 4e9))
     assert all_gather(4e9, link._replace(nodes=2)).seconds == pytest.approx(0.1 + 2 * 0.01 + 5 + 3)
+
+
+@pytest.mark.parametrize(("cards", "lanes"), [(2, 8), (3, 4), (4, 4), (6, 1)])
+def test_a_desktops_cards_divide_its_lanes(cards, lanes):
+    assert gb_s(host="desktop", gpus_per_node=cards) == gb_s(
+        host="direct", sockets=1, intra_link=f"pcie4x{lanes}", gpus_per_node=cards
+    )
+
+
+def test_a_bus_above_the_networks_wire_is_called_the_best_case():
+    notes = gm.estimate(**JOB, nodes=2, inter_gbps_per_node=100, rdma=False, bus_gb_s=15).notes
+    assert any("best case" in note for note in notes)
+    assert not any("measured bus bandwidth training gets" in note for note in notes)

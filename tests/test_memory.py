@@ -106,3 +106,8 @@ def test_a_job_that_does_not_fit_is_timed_marked_and_offered_a_cure():
     assert step.verdict.startswith("Does not fit")
     assert "lora" in step.verdict
     assert gm.estimate("llama-2-7b", gpu="4090", finetune="qlora", checkpointing="full").fits
+
+
+def test_offloading_says_what_the_host_must_hold():
+    step = gm.estimate("llama-3-8b", gpu="4090", offload="both")  # fp32 weights, gradients and two moments
+    assert any(f"at least {16 * 8_030_261_248 / 2**30:.0f} GiB of RAM" in note for note in step.notes)

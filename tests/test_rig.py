@@ -257,3 +257,46 @@ def test_a_run_that_is_normal_only_for_a_slow_rig_says_so():
     rig = Rig(factors=Factors(link_speed=0.1))
     job = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 4, "rig": rig}
     assert "10% of what" in gm.diagnose(**job, measured_step_time_s=gm.estimate(**job).step_time_s).verdict
+
+
+def test_a_short_and_a_long_run_tell_attention_from_other_kernels():
+    truth = Rig(factors=Factors(attention_speed=0.5))
+    jobs = [{"gpus_per_node": 1, "seq_len": length, "micro_batch": 32768 // length} for length in (512, 32768, 8192)]
+    rig = gm.rig(runs(*({**job, "measured_step_time_s": step(truth, **job).step_time_s} for job in jobs[:2])))
+    assert step(rig, **jobs[2]).step_time_s == pytest.approx(step(truth, **jobs[2]).step_time_s, rel=0.03)
+    assert rig.factors.attention_speed == pytest.approx(0.5, rel=0.15)
+
+
+def test_a_time_in_milliseconds_does_not_become_a_slow_machine():
+    plain_s = step(gpus_per_node=1).step_time_s
+    rig = gm.rig(runs({"gpus_per_node": 1, "measured_step_time_s": 1000 * plain_s}))
+    assert rig.factors == rig.doubts == Factors()
+    assert said(rig, "not used")
+
+
+def test_a_bus_does_not_carry_over_to_lanes_that_could_not_carry_it():
+    nvswitch, patched = gm.rig(nccl(480, 8, gpu="NVIDIA H100 80GB HBM3")), gm.rig(nccl(25, 4))
+    assert step(nvswitch, gpu="4090").comm_s == step().comm_s
+    assert bus(patched, intra_link="pcie4x4") < 7.9
+    assert bus(patched, intra_link="pcie4x16") == pytest.approx(25, rel=0.03)
+
+
+def test_a_link_setting_that_the_measured_bus_overrides_is_named():
+    rig = gm.rig(NCCL)
+    assert any("overrides host" in note for note in step(rig, host="patched").notes)
+    assert not any("overrides" in note for note in step(rig).notes)
+
+
+def test_naming_the_host_does_not_count_its_speed_twice():
+    rig = gm.rig(runs({"measured_step_time_s": step(host="direct").step_time_s}))
+    assert rig.factors.link_speed > 2
+    assert step(rig, host="direct").comm_s == step(host="direct").comm_s
+    described = gm.rig(runs({"host": "direct", "measured_step_time_s": 2 * step(host="direct").step_time_s}))
+    assert step(described, host="direct").comm_s > 1.8 * step(host="direct").comm_s
+
+
+def test_a_starved_run_leaves_the_range_wide_and_warns_in_every_answer():
+    images = {"model": "resnet-50", "gpus_per_node": 1, "micro_batch": 64}
+    rig = gm.rig(runs({**images, "measured_step_time_s": 4 * step(**images).step_time_s}))
+    assert rig.doubts == Factors()
+    assert any("faulty or mistyped run" in note for note in step(rig).notes)

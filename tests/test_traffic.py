@@ -111,7 +111,7 @@ def test_accumulation_rescues_ddp_and_not_fsdp():
 
 @pytest.mark.parametrize(("pipeline", "idle"), [("1f1b", 3 / (3 + 12)), ("sequential", 3 / 4)])
 def test_the_bubble_of_four_stages_and_twelve_micro_batches(pipeline, idle):
-    even = {"lm_head": False, "optimizer": "none", "bus_gb_s": 1e5}
+    even = {"layers": 128, "lm_head": False, "optimizer": "none", "bus_gb_s": 1e5}
     step = estimate(gpus_per_node=4, pp=4, grad_accum=12, pipeline=pipeline, **even)
     assert step.bubble_s / step.step_time_s == pytest.approx(idle, rel=0.01)
     assert (step.bottleneck == "bubble") == (pipeline == "sequential")

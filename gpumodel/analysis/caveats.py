@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import count, number
-from gpumodel.arrays import GB, Array
-from gpumodel.hardware.cluster import HOSTS
-from gpumodel.hardware.rig import Factors
+from gpumodel.arrays import GB, GIB, Array
+from gpumodel.hardware.cluster import HOSTS, Cluster, Fabric
+from gpumodel.hardware.rig import Factors, Rig
 from gpumodel.timing.case import Case
+from gpumodel.timing.memory import offloaded_bytes
 from gpumodel.timing.step import Step
 from gpumodel.workload.model import Model
 from gpumodel.workload.shape import Shape
@@ -45,8 +46,8 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
         yield scenario.seq_len > model.max_seq_len, "Warning: seq_len is beyond the limit that the model was built for."
     yield case.shape.heads % case.job.tp != 0, "Warning: tp does not divide the heads, which most frameworks refuse."
     yield (
-        (cluster.host == "desktop") & (cluster.gpus_per_node > 2),
-        "Warning: a desktop board has x8 lanes for two cards only; more cards get x4 or less.",
+        (cluster.host == "desktop" and cluster.intra_link is None) & (cluster.gpus_per_node > 2),
+        "Warning: a desktop board has x8 lanes for two cards only; more cards get x4 or less, and are timed so.",
     )
     yield (
         (gpu.slots is not None and cluster.link in ("nvswitch", "nvlink-mesh")) & (cluster.gpus_per_node > 2),
@@ -61,21 +62,44 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
         "bus_gb_s is taken as measured across the nodes; if it is one node's figure, give inter_gbps_per_node.",
     )
     yield (
+        (cluster.nodes > 1) & _above_wire(fabric),
+        "bus_gb_s is more than the network's wire, so the estimate takes the whole wire, which is the best case. "
+        "If it is one node's figure, leave it out or give it through a rig.",
+    )
+    yield (
         measured & ((cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)),
         "This cluster is larger than the rig that was measured, so the range is wider.",
     )
     if scenario.rig is not None:
-        other = scenario.rig.measured_gpu
-        yield (
-            other not in (None, gpu.name),
-            f"The rig was measured on the {other}: its factors apply, with the default range.",
-        )
+        yield from _rig_caveats(scenario.rig, scenario.given, several & measured)
+
+
+def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Iterator[tuple[Array, str]]:
+    yield (
+        rig.measured_gpu not in (None, given.gpu.name),
+        f"The rig was measured on the {rig.measured_gpu}: its factors apply, with the default range.",
+    )
+    odd = rig.factors.odd()
+    yield bool(odd), f"Warning: the rig has {odd}, as from a faulty or mistyped run. It applies all the same."
+    links = ["host", "intra_link", "p2p", "gpus_per_uplink", "sockets"]
+    links += ["inter_gbps_per_node", "rdma"] * (rig.bus_nodes > 1)
+    unused = [name for name in links if name not in rig.settings and getattr(given, name) is not None]
+    yield (
+        uses_bus & (bool(unused) and given.bus_gb_s is None),
+        f"The rig's measured bus overrides {' and '.join(unused)}. To try other links, leave the rig out.",
+    )
+
+
+def _above_wire(fabric: Fabric) -> Array:
+    """Whether a bus that is said to cross the nodes is faster than their stated network."""
+    return (fabric.bus_nodes > 1) & fabric.network_stated & (fabric.bus_bytes_per_s > fabric.network_bytes_per_s)
 
 
 def shape_assumption(model: Model, shape: Shape) -> str:
     return (
         f"Assumed shape for {count(shape.params)} parameters: {model.family} family, {shape.layers:.0f} layers, "
-        f"hidden {shape.hidden:.0f}, {shape.heads:.0f} heads, ffn {shape.ffn:.0f}, vocab {shape.vocab:.0f}."
+        f"hidden {shape.hidden:.0f}, {shape.heads:.0f} heads, "
+        f"{shape.heads * shape.kv_width / shape.width:.0f} kv_heads, ffn {shape.ffn:.0f}, vocab {shape.vocab:.0f}."
     )
 
 
@@ -90,6 +114,9 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
         yield f"The {cluster.gpu.name} runs a {cluster.link} slot at {agreed}."
     if cluster.host is not None:
         yield f"Host: {HOSTS[cluster.host].description}."
+    if scenario.training.offload != "none":
+        ram = number(offloaded_bytes(step.case) / GIB)
+        yield f"Offloading needs at least {ram} GiB of RAM in each host, which `fits` does not check."
     if cluster.nodes > 1 and not (fabric.bus_bytes_per_s and fabric.bus_nodes > 1):
         network = f"{number(cluster.network_gbps)} Gbit/s a node over {'RDMA' if fabric.rdma else 'TCP'}"
         if cluster.inter_gbps_per_node is None or cluster.rdma is None:
@@ -107,10 +134,11 @@ def range_cause(step: Step, on_link: bool | None = None) -> str:
         on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
     if not on_link:
         if step.host_s > 0.8 * step.gpu_s:
-            return f"The range comes mostly from the CPU, whose speed at launching kernels varies widely. {own_run}"
+            task = "stepping the optimizer" if step.work.offload_s > step.host_s / 2 else "launching kernels"
+            return f"The range comes mostly from the CPU, whose speed at {task} varies widely. {own_run}"
         return f"The range comes mostly from how kernel speed varies between code bases. {own_run}"
     rates = f"{number(speed.middle / GB)} GB/s ({number(speed.low / GB)} to {number(speed.high / GB)})"
-    if fabric.bus_bytes_per_s and fabric.bus_nodes >= fabric.nodes:
+    if fabric.bus_bytes_per_s and fabric.bus_nodes >= fabric.nodes and not _above_wire(fabric):
         return f"The range comes mostly from how much of the measured bus bandwidth training gets: {rates}. {own_run}"
     unknown_host = not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node
     cause = "the network" if fabric.nodes > 1 else "the unknown host" if unknown_host else "the host's links"

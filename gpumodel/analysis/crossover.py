@@ -11,7 +11,7 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import number
-from gpumodel.arrays import GIB, Array, anywhere
+from gpumodel.arrays import GIB, Array, anywhere, where
 from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.case import Case
@@ -84,9 +84,6 @@ def solve(
         return _none(over, "One GPU sends nothing.")
     if over == "inter_gbps_per_node" and cluster.nodes == 1:
         return _none(over, "One node uses no network. Give nodes=2 or more.")
-    if over == "nodes" and cluster.nodes == 1 and cluster.bus_gb_s is not None:
-        # One node's figure must not hide the network
-        scenario = scenario.replace(inter_gbps_per_node=cluster.network_gbps)
 
     first, last, _ = AXES[over]
     values = np.geomspace(first, last, _POINTS)
@@ -111,6 +108,8 @@ def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float 
         return scenario, scenario.case().with_batch(run.micro_batch, value)
     moved = scenario.replace(**{over: value})
     case = moved.case()
+    if over == "nodes" and scenario.given.bus_gb_s is not None:  # one node's figure must not hide the network
+        case.fabric.bus_nodes = where(scenario.cluster.nodes == 1, 1, case.fabric.bus_nodes)
     if over == "nodes":  # each replica gets fewer micro-batches, and then a smaller one
         own = run.micro_batch * run.grad_accum * scenario.case().sharding.replicas
         samples = (
@@ -154,7 +153,12 @@ def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str
         return f"The job is never {goal}, {span}."
     if over == "nodes":
         return f"The job is {goal} even on the fewest nodes."
-    sharding = scenario.case().sharding
+    sharding, fabric = scenario.case().sharding, scenario.case().fabric
+    if over == "inter_gbps_per_node" and fabric.bus_bytes_per_s and fabric.bus_nodes > 1:
+        return (
+            "The measured bus crosses the present network, so it cannot tell what a faster one would give. "
+            "Ask again without bus_gb_s or the rig."
+        )
     per_micro_batch = sharding.syncs_each_micro_batch or sharding.shards_weights
     causes = {
         "tokens_per_gpu": "the activations that tp and pp send grow with the batch",

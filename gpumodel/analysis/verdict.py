@@ -140,7 +140,7 @@ def helpful_changes(scenario: Scenario, step: Step, fits: bool) -> list[Change]:
     return list(best.values())[:3]
 
 
-def _limit(results: dict[str, Any], step: Step) -> str:
+def limit_words(results: dict[str, Any], step: Step) -> str:
     def share(name: str) -> str:
         return f"{results[name] / results['step_time_s']:.0%} of the {duration(results['step_time_s'])} step"
 
@@ -159,7 +159,7 @@ def _limit(results: dict[str, Any], step: Step) -> str:
 
 
 def verdict(scenario: Scenario, step: Step, results: dict[str, Any]) -> str:
-    changes, limit = helpful_changes(scenario, step, results["fits"]), _limit(results, step)
+    changes, limit = helpful_changes(scenario, step, results["fits"]), limit_words(results, step)
     if not results["fits"]:
         need = (
             f"it needs {number(results['device_gib'])} GiB of each card's {number(step.case.card.capacity_bytes / GIB)}"

@@ -18,7 +18,10 @@ class Host(NamedTuple):
 
 
 HOSTS = {
-    "desktop": Host("a desktop board at x8/x8", {"intra_link": "pcie5x8", "gpus_per_uplink": 1, "sockets": 1}),
+    "desktop": Host(
+        "a desktop board: x8/x8, or x4 each for three or four cards",
+        {"intra_link": "pcie5x8", "gpus_per_uplink": 1, "sockets": 1},
+    ),
     "risers": Host("mining risers, one PCIe 3.0 lane a card", {"intra_link": "pcie3x1", "gpus_per_uplink": 1}),
     "direct": Host("a server with x16 from the CPU to every card", {"gpus_per_uplink": 1}),
     "switched": Host("a server with four cards behind each PCIe switch", {"gpus_per_uplink": 4}),
@@ -82,7 +85,10 @@ class Cluster(metaclass=Settings):
         slot = re.fullmatch(r"pcie(\d)x(\d+)", self.link)
         if slot is None:
             return self.gpu.pcie_gen, self.gpu.pcie_lanes
-        return minimum(int(slot[1]), self.gpu.pcie_gen), minimum(int(slot[2]), self.gpu.pcie_lanes)
+        lanes = minimum(int(slot[2]), self.gpu.pcie_lanes)
+        if self.host == "desktop" and self.intra_link is None:  # sixteen lanes split four ways at most, then risers
+            lanes = minimum(lanes, where(self.gpus_per_node <= 4, where(self.gpus_per_node <= 2, 8, 4), 1))
+        return minimum(int(slot[1]), self.gpu.pcie_gen), lanes
 
     @property
     def network_gbps(self) -> Array:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from gpumodel.arrays import Array, anywhere, where
-from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster
+from gpumodel.arrays import GB, Array, anywhere, where
+from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster, pcie_bytes_per_s
 
 BORROWED_BUS_DOUBT = 2.0  # a bus that was measured with another card has twice the range
 
@@ -16,12 +16,19 @@ class Factors:
     """How a rig differs from the default machine. 1 is no difference."""
 
     kernel_speed: Array = 1.0  # arithmetic
+    attention_speed: Array = 1.0  # fused attention, beyond that: its kernels differ twofold
     memory_speed: Array = 1.0  # memory-bound kernels
     host_overhead: Array = 1.0  # launches and the CPU optimizer
     link_speed: Array = 1.0  # the modelled link inside a node
     network_speed: Array = 1.0  # the modelled network
     bus_speed: Array = 1.0  # what training gets of a measured bus_gb_s
     overlap: Array = 1.0
+
+    def odd(self) -> str:
+        """The factor that no healthy machine has, if any. Links differ severalfold between hosts; kernels do not."""
+        usual = {"kernel_speed": (0.4, 2), "memory_speed": (0.4, 2), "host_overhead": (0.2, 3)}
+        far = (name for name, (least, most) in usual.items() if not least < getattr(self, name) < most)
+        return next((f"{name} = {getattr(self, name):g}" for name in far), "")
 
 
 class Bus(NamedTuple):
@@ -66,7 +73,8 @@ class Rig:
         return dataclasses.replace(cluster, **omitted) if omitted else cluster
 
     def factors_for(self, cluster: Cluster) -> Factors:
-        return dataclasses.replace(self.factors, link_speed=1.0) if self._has_own_fabric(cluster) else self.factors
+        other = self._has_own_fabric(cluster) or self._describes_the_host(cluster)
+        return dataclasses.replace(self.factors, link_speed=1.0) if other else self.factors
 
     def doubts_for(self, cluster: Cluster) -> Factors:
         """The doubts that hold on `cluster`: beyond what was measured, the default range returns."""
@@ -78,7 +86,7 @@ class Rig:
         return dataclasses.replace(
             self.doubts,
             kernel_speed=where(larger_node | more_nodes, 1.0, self.doubts.kernel_speed),
-            link_speed=where(larger_node, 1.0, self.doubts.link_speed),
+            link_speed=where(larger_node | self._describes_the_host(cluster), 1.0, self.doubts.link_speed),
             network_speed=where(more_nodes, 1.0, self.doubts.network_speed),
             bus_speed=where(larger_node | more_nodes, 1.0, self.doubts.bus_speed),
         )
@@ -95,7 +103,22 @@ class Rig:
         """Whether the scenario contradicts the rig's links, so that what was measured on them does not hold."""
         stated = [name for name in ("host", "intra_link", "p2p", "rdma") if name in self.settings]
         differs = any(cluster.stated(name) not in (None, self.settings[name]) for name in stated)
-        return differs or self._lacks_nvlink(cluster) or self._has_own_fabric(cluster)
+        return differs or self._lacks_nvlink(cluster) or self._has_own_fabric(cluster) or self._has_thin_lanes(cluster)
+
+    def _has_thin_lanes(self, cluster: Cluster) -> bool:
+        """Whether the scenario brings a card or a slot whose lanes could not carry the rig's bus bandwidth."""
+        slot = cluster.stated("intra_link") not in (None, self.settings.get("intra_link"))
+        if cluster.link in FABRIC_PEERS or not (slot or self.measured_gpu not in (None, cluster.gpu.name)):
+            return False
+        return anywhere(self.settings.get("bus_gb_s", 0) * GB > pcie_bytes_per_s(*cluster.pcie))
+
+    def _describes_the_host(self, cluster: Cluster) -> bool:
+        """Whether the scenario describes a host that the runs left unknown: link_speed stood in for that."""
+        runs = (run for reading in self.readings for run in (reading.get("shared", {}), *reading.get("runs", ())))
+        described = cluster.stated("gpus_per_uplink") is not None or cluster.p2p not in (None, cluster.gpu.p2p)
+        return described and not any(
+            {"host", "gpus_per_uplink", "p2p"} & told.keys() for told in (self.settings, *runs)
+        )
 
     def _has_own_fabric(self, cluster: Cluster) -> bool:
         """Whether the scenario has other GPUs, joined by NVLink: the rig's host says nothing of that."""

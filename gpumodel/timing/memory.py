@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -107,6 +108,14 @@ def state_of(case: Case) -> State:
         gathered=gathers * (root + layers * at_once),
         whole_grads=gathers * (job.lora_rank == 0) * (root + layers / case.stage_layers),
     )
+
+
+def offloaded_bytes(case: Case) -> Array:
+    """What offloading moves from one node's GPUs into its RAM."""
+    job = dataclasses.replace(case.job, offload_optimizer=False, offload_params=False)
+    before, after = state_of(dataclasses.replace(case, job=job)), state_of(case)
+    moved = sum(getattr(before, part) - getattr(after, part) for part in ("weights", "grads", "optimizer"))
+    return moved * case.fabric.gpus_per_node
 
 
 def _moments(case: Case, state: State, saved: Saved) -> dict[str, Holdings]:

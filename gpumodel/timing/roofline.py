@@ -47,11 +47,12 @@ def roof(card: Card, job: Job, k: Constants, factors: Factors = Factors()) -> Ro
     speed = factors.kernel_speed * where(untuned, k.hopper_efficiency, k.training_efficiency)
     power = where(card.hbm, 1, k.sustained_power)
     matmul = speed * matmul_flops_per_s(card, card.matmul, k, power)
+    attention = matmul * k.attention_efficiency * where(untuned, k.untuned_attention, 1)
     rates = {
         "linear": speed * matmul_flops_per_s(card, card.linear, k, power),
         "matmul": matmul,
         "convolution": matmul * where(card.matmul.tensor_cores, k.convolution_efficiency, WINOGRAD_GAIN),
-        "attention": matmul * k.attention_efficiency * where(untuned, k.untuned_attention, 1),
+        "attention": attention * factors.attention_speed,
         "vector": speed * k.fp32_efficiency * card.vector_flops_per_s * capped_clock(card.power_share),
     }
     reached = where(card.hbm, k.hbm_efficiency, where(card.ecc, k.ecc_efficiency, k.gddr_efficiency))

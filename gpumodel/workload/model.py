@@ -63,7 +63,7 @@ class Model(metaclass=Settings):
     extra_params: Array = setting(
         0, int, "Parameters that the shape leaves out, or counts in excess", least=-1e12, most=1e12
     )
-    dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for gpt2, bert and t5")
+    dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
     fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: see docs/model.md")
     operators: tuple[Operator, ...] = ()

@@ -15,9 +15,11 @@ from gpumodel.analysis.buying.search import LACKS, NEAR, ON_REQUEST, SEARCHED, C
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import Report, duration, lined_up, number
+from gpumodel.arrays import GIB
 from gpumodel.errors import InputError, shown
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.hardware.gpu import FIGURES, listed_gpus
+from gpumodel.timing.memory import offloaded_bytes
 from gpumodel.vocabulary import Setting, settings_of
 from gpumodel.workload.training import Training
 
@@ -55,7 +57,7 @@ class Plan(Estimate):
     @functools.cached_property
     def host_memory_gib(self) -> float:
         """The RAM that offloading takes in each node."""
-        return 0.0 if self.choices["offload"] == "none" else plan_advice.host_memory_gib(self._step)
+        return float(offloaded_bytes(self._step.case) / GIB)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and the results by name."""

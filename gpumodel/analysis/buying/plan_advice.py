@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +9,6 @@ from gpumodel.analysis.buying.launch_settings import needs_deepspeed
 from gpumodel.analysis.buying.search import SEARCHED, Candidate, Search
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB
-from gpumodel.timing.memory import memory_of
-from gpumodel.timing.step import Step
 
 if TYPE_CHECKING:
     from gpumodel.analysis.buying.plan import Plan
@@ -65,17 +62,6 @@ def why_best(plans: Sequence[Plan], on_target: list[Candidate]) -> Iterator[str]
             f"Memory holds it back: the same with {_differences(nearest.settings, best.choices)} would be "
             f"{faster(nearest.samples_per_s / rate)}, but needs {number(nearest.needed_gib)} GiB a GPU."
         )
-
-
-def host_memory_gib(step: Step) -> float:
-    """What offloading moves from one node's GPUs into its RAM."""
-    case = step.case
-    job = dataclasses.replace(case.job, offload_optimizer=False, offload_params=False)
-    before, after = (
-        memory_of(one, step.k).moments["optimizer step"] for one in (dataclasses.replace(case, job=job), case)
-    )
-    moved = sum(getattr(before, part) - getattr(after, part) for part in ("weights", "gradients", "optimizer"))
-    return float(moved * case.fabric.gpus_per_node / GIB)
 
 
 def is_tight(on: Plan, needed_gib: float) -> bool:
@@ -134,9 +120,8 @@ def cautions(best: Plan, others: list[Candidate]) -> Iterator[str]:
         splits, _, deepspeed = effort(settings, best._scenario.training.framework)
         return not splits and not deepspeed
 
-    if best.host_memory_gib:
-        without = instead("without it", lambda one: one.settings["offload"] == "none")
-        yield f"Offloading needs at least {number(best.host_memory_gib)} GiB of RAM in each host.{without}"
+    if best.host_memory_gib and (without := instead("without it", lambda one: one.settings["offload"] == "none")):
+        yield f"The fastest plan offloads to the host's RAM.{without}"
     if is_tight(best, best.needed_gib):
         roomier = instead("with room to spare", lambda one: not is_tight(best, one.needed_gib))
         yield f"The fastest plan {_needs(best)}.{roomier}"

@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpumodel.analysis.buying.plan_advice import host_memory_gib, in_words
+from gpumodel.analysis.buying.plan_advice import in_words
 from gpumodel.analysis.buying.search import LACKS, SEARCHED, Candidate, Search
 from gpumodel.analysis.words import number
 from gpumodel.arrays import GIB
 from gpumodel.errors import InputError
 from gpumodel.hardware.gpu import listed_gpus
-from gpumodel.timing.step import Step
+from gpumodel.timing.memory import offloaded_bytes
 
 FULL_NODE = 8  # GPUs
 Remedy = tuple[str, Search]  # a change in words, and the search with it
@@ -88,7 +88,7 @@ def _ram(words: str, search: Search) -> str:
     fitting = _fitting(search)
     if any(one.settings["offload"] == "none" for one in fitting):
         return ""
-    ram_gib = host_memory_gib(Step(search.scenario.replace(**fitting[0].settings).case()))
+    ram_gib = offloaded_bytes(search.scenario.replace(**fitting[0].settings).case()) / GIB
     return f" With {words}, offloading takes about {number(ram_gib)} GiB of RAM in each host."
 
 

@@ -54,7 +54,8 @@ def fit_training(k: Constants, without: str | None) -> Constants:
 
         def rate(case: Case, rows: Array) -> dict[str, Array]:
             speed, host, network = (speeds[kind][:, rows] for kind in PULLS)
-            step = Step(dataclasses.replace(case, factors=Factors(speed, speed, 1 / speed, host, network)), trial)
+            own = Factors(speed, memory_speed=speed, host_overhead=1 / speed, link_speed=host, network_speed=network)
+            step = Step(dataclasses.replace(case, factors=own), trial)
             return {"rate": step.samples_per_gpu / step.schedule.step_s}
 
         ratios = (runs.batch.map(rate)["rate"] / runs.samples_per_s)[:, timed]

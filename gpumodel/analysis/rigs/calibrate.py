@@ -1,9 +1,14 @@
-"""Fit a rig's few physical factors to its own runs, pulled toward the default machine."""
+"""Fit a rig's few physical factors to its own runs, pulled toward the default machine.
+
+A few runs leave many explanations open: a slow step may be the kernels' doing or the link's. So the fit does not pick
+one. It tries a few thousand machines, weighs each by how usual it is and how well it matches the runs, and averages.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,19 +19,24 @@ from gpumodel.timing.case import Case
 from gpumodel.timing.constants import Constants, fitted
 from gpumodel.timing.step import Step
 
-Z80 = 1.2816  # standard deviations from the middle to an end of an 80% range
-RUN_NOISE = 0.04  # how far one run strays for reasons that no factor describes, as a standard deviation of its log
+TAILS = 4  # degrees of freedom of Student's t, for rigs and for runs: very odd rigs and stray runs both exist
+END = 1.533  # where that distribution's 80% range ends
+RUN_NOISE = 1.03  # four runs in five lie within this ratio of what their rig's true factors give
 SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base tends to be slow at both
-OTHER_JOBS = 0.1  # how far a factor differs between jobs on one rig, which no number of runs removes
+OTHER_JOBS = 1.14  # how far a factor differs between jobs on one rig, which no number of runs removes
+# No machine is further from the default than this, either way. A run that asks for more has some other fault
+FURTHEST = Factors(5, 5, 5, 5, link_speed=200, network_speed=200, bus_speed=50, overlap=20)
+TRIALS = 4096
+_AT_ONCE = 50_000  # trials x runs in one call, to bound memory
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 
 
-def _prior(cases: Sequence[Case], k: Constants) -> Array:
-    """The covariance of the factors' logs before any run is seen. Four rigs in five lie within these ratios."""
-    fabrics = [case.fabric for case in cases]
-    nvlink = all(fabric.nvlink_gpus >= fabric.gpus_per_node for fabric in fabrics)
+def _spreads(cases: Sequence[Case], k: Constants) -> Array:
+    """Before any run is seen, four rigs in five have each factor within this ratio of 1."""
+    nvlink = all(case.fabric.nvlink_gpus >= case.fabric.gpus_per_node for case in cases)
     spreads = Factors(
         kernel_speed=1.15,
+        attention_speed=1.3,
         memory_speed=1.25,
         host_overhead=k.launch_spread,
         link_speed=k.bus_slow if nvlink else (k.host_slow * k.host_fast) ** 0.5,
@@ -34,50 +44,72 @@ def _prior(cases: Sequence[Case], k: Constants) -> Array:
         bus_speed=k.bus_slow,
         overlap=1.15,
     )
-    deviations = np.log(dataclasses.astuple(spreads)) / Z80
-    correlation = np.eye(len(_NAMES))
-    correlation[0, 1] = correlation[1, 0] = SHARED
-    return correlation * np.outer(deviations, deviations)
+    return np.array(dataclasses.astuple(spreads))
 
 
-def _softened(deviations: Array, knee: float) -> Array:
-    """Beyond `knee` deviations the pull stops growing: stray runs and very odd rigs both exist."""
-    return np.sign(deviations) * knee * np.sqrt(2 * (np.hypot(1, deviations / knee) - 1))
+def _log_density(deviations: Array) -> Array:
+    """Of each row of independent t deviations, up to a constant."""
+    return -(TAILS + 1) / 2 * np.log1p(deviations**2 / TAILS).sum(axis=-1)
+
+
+@functools.cache
+def _draws(size: int) -> Array:
+    """Rows of t deviations. An even lattice, so that the same runs always give the same rig."""
+    from scipy.special import stdtrit
+
+    steps = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19][:size])
+    half = stdtrit(TAILS, np.arange(1, TRIALS // 2 + 1)[:, None] * steps % 1)
+    return np.vstack([half, -half])
+
+
+def _weighed(log_match: Callable[[Array], Array], size: int, runs: int) -> tuple[Array, Array]:
+    """Trial machines and their weights, by importance sampling.
+
+    The runs count a little more in each round, and each round draws its trials around the last one's, so that a narrow
+    or distant answer is not missed.
+    """
+    draws, middle, root = _draws(size), np.zeros(size), 1.5 * np.eye(size)
+    for share in [*np.geomspace(0.1 / runs, 1, 4 + int(np.log(runs))), 1]:
+        trials = middle + draws @ root.T
+        logs = _log_density(trials) + share * log_match(trials) - _log_density(draws)
+        weights = np.exp(logs - logs.max())
+        weights /= weights.sum()
+        middle = weights @ trials
+        scatter = (trials - middle).T * weights @ (trials - middle)
+        root = np.linalg.cholesky(0.8 * scatter + 0.01 * root @ root.T)  # it shrinks at most tenfold in a round
+    return trials, weights
 
 
 def fit_factors(
     cases: Sequence[Case], step_times_s: Sequence[float], k: Constants | None = None
 ) -> tuple[Factors, Factors]:
-    """The likeliest factors, and the share of each one's default range that the runs leave open."""
-    from scipy.optimize import least_squares
-
+    """The factors, and the share of each one's default range that the runs leave open."""
     k = k or fitted()
-    batch, prior = Batch(cases), _prior(cases, k)
-    root = np.linalg.cholesky(prior)  # the search runs in units of the prior, where its pull is the point itself
+    batch, spreads, bounds = Batch(cases), np.log(_spreads(cases, k)), np.log(dataclasses.astuple(FURTHEST))
 
-    def misses(points: Array) -> Array:
-        """For each point, each run's error in units of RUN_NOISE."""
-        factors = Factors(*np.exp(root @ np.atleast_2d(points).T)[:, :, None])
+    def errors(logs: Array) -> Array:
+        """For each row of the factors' logs, the log of each run's modelled time over its measured one."""
+        factors = Factors(*np.exp(logs.T)[:, :, None])
         found = batch.map(lambda case, _: {"s": Step(dataclasses.replace(case, factors=factors), k).schedule.step_s})
-        errors = np.log(found["s"] / np.array(step_times_s)) / RUN_NOISE
-        return _softened(errors, 1.5)
+        return np.log(found["s"] / np.array(step_times_s))
 
-    def residuals(point: Array) -> Array:
-        return np.append(misses(point), _softened(point, 3))
+    felt = (errors(np.diag(bounds)) != errors(-np.diag(bounds))).any(
+        axis=1
+    )  # the others stay at 1, and as uncertain as they were
+    correlation = np.eye(len(_NAMES))
+    pair = [_NAMES.index("kernel_speed"), _NAMES.index("memory_speed")]
+    correlation[pair, pair[::-1]] = SHARED
+    to_logs = (spreads[:, None] / END * np.linalg.cholesky(correlation))[:, felt].T
 
-    def slopes(point: Array) -> Array:
-        around = misses(point + 1e-4 * np.eye(len(point) + 1, len(point), -1))
-        return np.vstack(
-            [(around[1:] - around[0]).T / 1e-4, np.diag((_softened(point + 1e-4, 3) - _softened(point, 3)) / 1e-4)]
-        )
+    def log_match(trials: Array) -> Array:
+        logs = trials @ to_logs
+        parts = np.array_split(logs.clip(-bounds, bounds), 1 + len(trials) * len(cases) // _AT_ONCE)
+        matches = np.hstack([_log_density(errors(part) * END / np.log(RUN_NOISE)) for part in parts])
+        return np.where((np.abs(logs) <= bounds).all(axis=1), matches, -np.inf)
 
-    # A launch floor or a hidden transfer has no slope until it shows, so the search also starts where they do
-    starts = np.zeros((3, len(_NAMES)))
-    starts[1, _NAMES.index("host_overhead")] = 3
-    starts[2, [_NAMES.index("link_speed"), _NAMES.index("network_speed")]] = -2
-    fits = [least_squares(residuals, start, slopes, bounds=(-12, 12), ftol=1e-5) for start in starts]
-    best = min(fits, key=lambda fit: round(fit.cost, 2))
-    jacobian = slopes(best.x)
-    variances = np.diag(root @ np.linalg.inv(jacobian.T @ jacobian) @ root.T)
-    left = np.sqrt(np.maximum(variances, OTHER_JOBS**2) / np.diag(prior))
-    return Factors(*np.exp(root @ best.x).round(3).tolist()), Factors(*np.minimum(left, 1).round(2).tolist())
+    trials, weights = _weighed(log_match, len(to_logs), len(cases))
+    logs = trials @ to_logs
+    middle = weights @ logs
+    reach = END * weights @ np.abs(logs - middle)  # the mean deviation of this t is 1
+    doubts = np.where(felt, np.minimum(1, np.maximum(reach, np.log(OTHER_JOBS)) / spreads), 1)
+    return Factors(*np.exp(middle).round(3).tolist()), Factors(*doubts.round(2).tolist())

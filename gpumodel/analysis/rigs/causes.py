@@ -13,7 +13,9 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.words import duration, number
 from gpumodel.arrays import GB, Array
 from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import HOSTS
+from gpumodel.hardware.cluster import HOSTS, Fabric
+from gpumodel.timing.constants import fitted
+from gpumodel.timing.links import BEST_STAGED
 from gpumodel.timing.step import Step
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
@@ -23,6 +25,7 @@ NCCL_TEST = "`all_reduce_perf -b 8 -e 1G -f 2 -g {}` from nccl-tests{}; read bus
 LANES = "`nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.width.current --format=csv` during a run"
 TRANSPORT = "`NCCL_DEBUG=INFO` on the job: NET/Socket in its log is TCP, NET/IB is RDMA"
 COLLECTIVES = "`NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL` on the job, which logs each collective with its size and type"
+P2P = "`nvidia-smi topo -p2p r`; with `NCCL_DEBUG=INFO` the log says via P2P or via SHM"
 POWER = "`nvidia-smi -q -d POWER,PERFORMANCE` during a run shows the limit, and why the clocks are down"
 TRACE = "`nsys profile -t cuda,nccl python train.py`, or a torch.profiler trace: "
 
@@ -124,6 +127,11 @@ def _bus(gap: _Gap) -> Iterator[Cause]:
 Trial = tuple[Cause, dict[str, Any]]  # and the settings that change beside the cause's own
 
 
+def shows_p2p(fabric: Fabric) -> bool:
+    """Whether a measured bus is faster than any that goes through host memory."""
+    return bool(fabric.bus_bytes_per_s > BEST_STAGED * fitted().staged_efficiency * fabric.pcie_bytes_per_s)
+
+
 def _link_trials(gap: _Gap) -> Iterator[Trial]:
     cluster, fabric = gap.scenario.cluster, gap.step.case.fabric
     unmeasured = {"bus_gb_s": None}
@@ -135,20 +143,20 @@ def _link_trials(gap: _Gap) -> Iterator[Trial]:
     if fabric.nvlink_gpus:
         unused = "`nvidia-smi nvlink --status`, and `env | grep NCCL_P2P`"
         yield Cause("intra_link", f"pcie{generation}x{lanes}", "PCIe instead of NVLink", unused), unmeasured
-    elif not fabric.bus_bytes_per_s:  # a measured bus already includes the lanes and the switches
-        for fewer in (width for width in (8, 4, 2, 1) if width < lanes):
-            yield Cause("intra_link", f"pcie{generation}x{fewer}", f"x{fewer} lanes, not x{lanes}", LANES), {}
-        for host in ("risers", "switched", "direct"):
-            words = HOSTS[host].description
-            yield (
-                Cause(
-                    "host", host, words[0].upper() + words[1:], LANES if host == "risers" else "`nvidia-smi topo -m`"
-                ),
-                {},
-            )
-        words = "P2P is off" if fabric.p2p else "P2P works"
-        confirm = "`nvidia-smi topo -p2p r`; with `NCCL_DEBUG=INFO` the log says via P2P or via SHM"
-        yield Cause("p2p", not fabric.p2p, words, confirm), {}
+        return
+    # A measured bus includes the lanes and P2P as they were then. A card may since have lost either
+    measured, p2p = fabric.bus_bytes_per_s / GB, fabric.p2p or shows_p2p(fabric)
+    for fewer in (width for width in (8, 4, 2, 1) if width < lanes):
+        cause = Cause("intra_link", f"pcie{generation}x{fewer}", f"x{fewer} lanes, not x{lanes}", LANES)
+        yield cause, {"bus_gb_s": measured * fewer / lanes} if measured else {}
+    if p2p or not measured:
+        yield Cause("p2p", not p2p, "P2P is off" if p2p else "P2P works", P2P), unmeasured if measured else {}
+    for host in () if measured else ("risers", "switched", "direct"):
+        words = HOSTS[host].description
+        yield (
+            Cause("host", host, words[0].upper() + words[1:], LANES if host == "risers" else "`nvidia-smi topo -m`"),
+            {},
+        )
 
 
 def _job_trials(gap: _Gap) -> Iterator[Trial]:

@@ -6,9 +6,10 @@ import dataclasses
 from typing import Any
 
 from gpumodel.analysis.estimate import Estimate, title
-from gpumodel.analysis.rigs.causes import NEAR, Cause, causes_of
+from gpumodel.analysis.rigs.causes import NEAR, Cause, causes_of, shows_p2p
 from gpumodel.analysis.rigs.runs import MEASURES, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.verdict import limit_words
 from gpumodel.analysis.words import duration, gain, number
 from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
@@ -92,9 +93,11 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
 def _as_described(expected: Estimate) -> str:
     if expected.fits:
         return f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}"
+    limit = limit_words(expected.to_dict(), expected._step)
     return (
-        f"By the model this job needs {number(expected.device_gib)} GiB and does not fit. If it ran, a setting "
-        "differs, or the driver spills into the host's memory, as it does on Windows, which is very slow."
+        f"As described, the job is {limit[0].lower()}{limit[1:]} But by the model it needs "
+        f"{number(expected.device_gib)} GiB and does not fit. If it ran, a setting differs, or the driver spills into "
+        "the host's memory, as it does on Windows, which is very slow."
     )
 
 
@@ -109,6 +112,8 @@ def _p2p_advice(scenario: Scenario, step: Step) -> list[str]:
     patched.factors = dataclasses.replace(step.case.factors, link_speed=1.0)  # that was fitted to the old path
     worth = step.schedule.step_s / Step(patched).schedule.step_s
     effect = f"Here the model expects {gain(worth)} from it." if worth >= 1.03 else "Here it would gain little."
+    if shows_p2p(step.case.fabric):
+        effect = "The measured bus is faster than host memory allows, so this machine seems to have it already."
     needs = "a large BAR and the IOMMU off or in passthrough, and NCCL_P2P_LEVEL=SYS for three or more cards"
     patch = (
         f"P2P on the {gpu.name} takes a patched driver, {needs}; without that variable NCCL still uses host memory."

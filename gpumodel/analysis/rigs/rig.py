@@ -30,7 +30,8 @@ from gpumodel.timing.step import Step
 from gpumodel.vocabulary import refuse_unknown, settings_of
 
 KINDS = "nccl-tests output, `nvidia-smi topo -m` output, a table of timed runs or a rig.json"
-POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted
+POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted, keeps the default ranges
+NO_FIT = 1.0  # and above this, the default factors too
 _CHECK = "Check the runs' settings and units, or ask `gpumodel diagnose` about one."
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -198,12 +199,16 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
             measured_gpus_per_node=max(made.measured_gpus_per_node, *(one.gpus_per_node for one in clusters)),
             measured_nodes=max(made.measured_nodes, *(one.nodes for one in clusters)),
         )
-        notes += _far_factors(made)
-        if (error := _median_error(made, runs)) > POOR_FIT:
+        error = _median_error(made, runs)
+        if error > NO_FIT:
+            made = dataclasses.replace(made, factors=Factors(), doubts=Factors())
+            notes.append(f"No plausible machine matches the runs, so they are not used. {_CHECK}")
+        elif error > POOR_FIT:
             made = dataclasses.replace(made, doubts=Factors())
-            notes.append(
-                f"No plausible factors match the runs: {error:.0%} of error is left, so the ranges stay wide. {_CHECK}"
-            )
+            notes.append(f"The factors leave {error:.0%} of error on the runs, so the ranges stay wide. {_CHECK}")
+        elif odd := made.factors.odd():
+            made = dataclasses.replace(made, doubts=Factors())
+            notes.append(f"{odd} is far from 1, so the ranges stay wide. {_CHECK}")
     elif typed := [old for old in earlier if not old.readings]:
         made = dataclasses.replace(made, factors=typed[-1].factors, doubts=typed[-1].doubts)
     return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(notes)))
@@ -212,12 +217,6 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) 
 def _distinct(runs: Sequence[Run]) -> list[Run]:
     """A table that has grown and is given again repeats its earlier runs. They count once."""
     return list({repr((one.model, one.cluster, one.training, s)): Run(row, one, s) for row, one, s in runs}.values())
-
-
-def _far_factors(made: Rig) -> list[str]:
-    """Links differ severalfold between hosts; kernels do not."""
-    far = [name for name in ("kernel_speed", "memory_speed") if not 0.4 < getattr(made.factors, name) < 2]
-    return [f"{name} = {getattr(made.factors, name):g} is far from 1. {_CHECK}" for name in far]
 
 
 def _median_error(made: Rig, runs: Sequence[Run]) -> float:
