@@ -66,6 +66,7 @@ def test_error_is_the_same_either_way():
         ("Several GeForce cards", 0.25),
         ("Several nodes", 0.18),
         ("bus_gb_s known", 0.10),
+        ("After two of its own runs", 0.07),
         ("Inference: decode", 0.15),
         ("Inference: prefill", 0.25),
         ("Peak memory", 0.08),

@@ -22,7 +22,8 @@ _WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
 
 def _table(rows: Rows) -> str:
     def line(cells: Iterable[str], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag} {_CELL}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+        cell_style = _CELL.replace("nowrap", "normal") if tag == "th" else _CELL  # a long header wraps
+        return "<tr>" + "".join(f"<{tag} {cell_style}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
     style = "border-collapse: collapse; font-size: 12px; margin: 6px 0"

@@ -26,7 +26,6 @@ SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base
 OTHER_JOBS = 1.14  # how far a factor differs between jobs on one rig, which no number of runs removes
 # No machine is further from the default than this, either way. A run that asks for more has some other fault
 FURTHEST = Factors(5, 5, 5, 5, link_speed=200, network_speed=200, bus_speed=50, overlap=20)
-TRIALS = 4096
 _AT_ONCE = 50_000  # trials x runs in one call, to bound memory
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 
@@ -53,12 +52,12 @@ def _log_density(deviations: Array) -> Array:
 
 
 @functools.cache
-def _draws(size: int) -> Array:
+def _draws(count: int, size: int) -> Array:
     """Rows of t deviations. An even lattice, so that the same runs always give the same rig."""
     from scipy.special import stdtrit
 
     steps = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19][:size])
-    half = stdtrit(TAILS, np.arange(1, TRIALS // 2 + 1)[:, None] * steps % 1)
+    half = stdtrit(TAILS, np.arange(1, count // 2 + 1)[:, None] * steps % 1)
     return np.vstack([half, -half])
 
 
@@ -68,7 +67,8 @@ def _weighed(log_match: Callable[[Array], Array], size: int, runs: int) -> tuple
     The runs count a little more in each round, and each round draws its trials around the last one's, so that a narrow
     or distant answer is not missed.
     """
-    draws, middle, root = _draws(size), np.zeros(size), 1.5 * np.eye(size)
+    count = 4096 if runs <= 30 else 1024  # many runs leave one explanation, which fewer trials can map
+    draws, middle, root = _draws(count, size), np.zeros(size), 1.5 * np.eye(size)
     for share in [*np.geomspace(0.1 / runs, 1, 4 + int(np.log(runs))), 1]:
         trials = middle + draws @ root.T
         logs = _log_density(trials) + share * log_match(trials) - _log_density(draws)
@@ -93,9 +93,8 @@ def fit_factors(
         found = batch.map(lambda case, _: {"s": Step(dataclasses.replace(case, factors=factors), k).schedule.step_s})
         return np.log(found["s"] / np.array(step_times_s))
 
-    felt = (errors(np.diag(bounds)) != errors(-np.diag(bounds))).any(
-        axis=1
-    )  # the others stay at 1, and as uncertain as they were
+    # A factor that no run feels stays at 1, and as uncertain as it was
+    felt = (errors(np.diag(bounds)) != errors(-np.diag(bounds))).any(axis=1)
     correlation = np.eye(len(_NAMES))
     pair = [_NAMES.index("kernel_speed"), _NAMES.index("memory_speed")]
     correlation[pair, pair[::-1]] = SHARED
