@@ -76,7 +76,7 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
 
 def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Iterator[tuple[Array, str]]:
     yield (
-        rig.measured_gpu not in (None, given.gpu.name),
+        rig.is_of_another_card(given.gpu),
         f"The rig was measured on the {rig.measured_gpu}: its factors apply, with the default range.",
     )
     odd = rig.factors.odd()
@@ -99,7 +99,7 @@ def shape_assumption(model: Model, shape: Shape) -> str:
     return (
         f"Assumed shape for {count(shape.params)} parameters: {model.family} family, {shape.layers:.0f} layers, "
         f"hidden {shape.hidden:.0f}, {shape.heads:.0f} heads, "
-        f"{shape.heads * shape.kv_width / shape.width:.0f} kv_heads, ffn {shape.ffn:.0f}, vocab {shape.vocab:.0f}."
+        f"{shape.kv_heads:.0f} kv_heads, ffn {shape.ffn:.0f}, vocab {shape.vocab:.0f}."
     )
 
 

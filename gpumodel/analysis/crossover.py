@@ -11,7 +11,7 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
 from gpumodel.analysis.words import number
-from gpumodel.arrays import GIB, Array, anywhere, where
+from gpumodel.arrays import GIB, Array, anywhere
 from gpumodel.errors import InputError
 from gpumodel.hardware.cluster import Cluster
 from gpumodel.timing.case import Case
@@ -91,9 +91,7 @@ def solve(
         values = np.arange(first, last + 1)
         values = values[values * cluster.gpus_per_node % (scenario.training.tp * scenario.training.pp) == 0]
     step = Step(_at(scenario, over, values, global_batch_tokens)[1])
-    scales = step.scales
-    trials = [(1, 1), (scales.gpu_slow, 1), (scales.gpu_fast, 1), (1, scales.link_slow), (1, scales.link_fast)]
-    middle, *others = (_root(values, _margin(step, efficiency, *trial), over) for trial in trials)
+    middle, *others = (_root(values, _margin(step, efficiency, *trial), over) for trial in step.scales.trials())
     goal = "communication-bound" if efficiency is None else f"below {efficiency:.0%} scaling efficiency"
     if not 0 < middle < math.inf:
         return _none(over, _why_none(scenario, over, goal, (middle == 0) != (over == "nodes")))
@@ -108,8 +106,8 @@ def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float 
         return scenario, scenario.case().with_batch(run.micro_batch, value)
     moved = scenario.replace(**{over: value})
     case = moved.case()
-    if over == "nodes" and scenario.given.bus_gb_s is not None:  # one node's figure must not hide the network
-        case.fabric.bus_nodes = where(scenario.cluster.nodes == 1, 1, case.fabric.bus_nodes)
+    if over == "nodes" and scenario.cluster.nodes == 1 and scenario.given.bus_gb_s is not None:
+        case.fabric.bus_nodes = 1  # one node's figure must not hide the network
     if over == "nodes":  # each replica gets fewer micro-batches, and then a smaller one
         own = run.micro_batch * run.grad_accum * scenario.case().sharding.replicas
         samples = (
@@ -153,7 +151,8 @@ def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str
         return f"The job is never {goal}, {span}."
     if over == "nodes":
         return f"The job is {goal} even on the fewest nodes."
-    sharding, fabric = scenario.case().sharding, scenario.case().fabric
+    case = scenario.case()
+    sharding, fabric = case.sharding, case.fabric
     if over == "inter_gbps_per_node" and fabric.bus_bytes_per_s and fabric.bus_nodes > 1:
         return (
             "The measured bus crosses the present network, so it cannot tell what a faster one would give. "

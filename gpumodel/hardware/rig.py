@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.arrays import GB, Array, anywhere, where
 from gpumodel.hardware.cluster import FABRIC_PEERS, Cluster, pcie_bytes_per_s
+from gpumodel.hardware.gpu import GPU
 
 BORROWED_BUS_DOUBT = 2.0  # a bus that was measured with another card has twice the range
 
@@ -60,6 +61,9 @@ class Rig:
         names = Rig.__dataclass_fields__
         return isinstance(other, Rig) and all(getattr(self, name) == getattr(other, name) for name in names)
 
+    def is_of_another_card(self, gpu: GPU) -> bool:
+        return self.measured_gpu not in (None, gpu.name)
+
     def fill(self, cluster: Cluster) -> Cluster:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
         if self._has_other_links(cluster) or self._has_other_network(cluster):
@@ -78,7 +82,7 @@ class Rig:
 
     def doubts_for(self, cluster: Cluster) -> Factors:
         """The doubts that hold on `cluster`: beyond what was measured, the default range returns."""
-        if self.measured_gpu not in (None, cluster.gpu.name):
+        if self.is_of_another_card(cluster.gpu):
             return Factors(bus_speed=BORROWED_BUS_DOUBT if "bus_gb_s" in self.settings else 1.0)
         other_links = self._has_other_links(cluster)
         larger_node = other_links | (cluster.gpus_per_node > self.measured_gpus_per_node)
@@ -108,7 +112,7 @@ class Rig:
     def _has_thin_lanes(self, cluster: Cluster) -> bool:
         """Whether the scenario brings a card or a slot whose lanes could not carry the rig's bus bandwidth."""
         slot = cluster.stated("intra_link") not in (None, self.settings.get("intra_link"))
-        if cluster.link in FABRIC_PEERS or not (slot or self.measured_gpu not in (None, cluster.gpu.name)):
+        if cluster.link in FABRIC_PEERS or not (slot or self.is_of_another_card(cluster.gpu)):
             return False
         return anywhere(self.settings.get("bus_gb_s", 0) * GB > pcie_bytes_per_s(*cluster.pcie))
 
@@ -122,4 +126,4 @@ class Rig:
 
     def _has_own_fabric(self, cluster: Cluster) -> bool:
         """Whether the scenario has other GPUs, joined by NVLink: the rig's host says nothing of that."""
-        return self.measured_gpu not in (None, cluster.gpu.name) and cluster.link in FABRIC_PEERS
+        return self.is_of_another_card(cluster.gpu) and cluster.link in FABRIC_PEERS

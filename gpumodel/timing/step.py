@@ -28,6 +28,10 @@ class Scales(NamedTuple):
     link_slow: Array
     link_fast: Array
 
+    def trials(self) -> list[tuple[Array, Array]]:
+        """GPU and link scales: the estimate, then each of the four ends alone."""
+        return [(1, 1), (self.gpu_slow, 1), (self.gpu_fast, 1), (1, self.link_slow), (1, self.link_fast)]
+
 
 class Step:
     """The terms of one step. The cheap ones are computed at once, the others when they are first read."""

@@ -15,7 +15,6 @@ from gpumodel.workload.operators import runs
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
 NEWTON_SCHULZ_FLOPS = 25  # Muon, for each weight and unit of width: five rounds of three matmuls
-WEIGHT_TRAFFIC = "weight casts, copies and sums"
 
 
 class Timed(NamedTuple):
@@ -70,9 +69,9 @@ def work_of(case: Case, k: Constants) -> Work:
         if op.kind != "elementwise":
             work.compute_s = work.compute_s + times * ((1 + repeats) * forward.compute_s + backward.compute_s)
             work.flops = work.flops + times * ((1 + repeats) * op.flops + op.backward_flops)
-        if not op.in_layers and op.name != WEIGHT_TRAFFIC and anywhere(job.pp > 1):
-            work.ends_s = work.ends_s + forward_s + backward_s
         work.timed.append(Timed(op, times, forward, backward, forward_s, backward_s))
+    if anywhere(job.pp > 1):  # of the model's own operators: traffic over the weights falls on every stage
+        work.ends_s = sum(one.forward_s + one.backward_s for one in work.timed[: len(case.ops)] if not one.op.in_layers)
     _add_collective_launches(work, case, k)
     _add_optimizer(work, case, ceiling, k)
     if anywhere(job.offload_optimizer + job.offload_params):
@@ -94,7 +93,7 @@ def _weight_ops(case: Case) -> list[Op]:
     if not anywhere(backward > 0):
         return []
     cast_launches = job.autocast * case.shape.layers * (4 + (2 + case.shape.gated) * case.shape.experts)
-    op = Op(WEIGHT_TRAFFIC, "vector", bytes=forward, backward_bytes=backward, in_layers=False)
+    op = Op("weight casts, copies and sums", "vector", bytes=forward, backward_bytes=backward, in_layers=False)
     return [amended(op, launches=cast_launches, backward_ratio=1)]
 
 

@@ -15,14 +15,14 @@ from gpumodel.arrays import Array
 from gpumodel.views.markup import with_code
 from gpumodel.views.theme import BLUE, GREEN, GRID, SERIES, Figure, blank, faint, figure
 
-_CELL = f'style="text-align: left; padding: 1px 5px; white-space: nowrap; border-bottom: 1px solid {GRID}"'
 _SCROLLS = "overflow-x: auto; contain: inline-size"  # a wide part scrolls, and does not widen the text around it
 _WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
 
 
 def _table(rows: Rows) -> str:
     def line(cells: Iterable[str], tag: str) -> str:
-        cell_style = _CELL.replace("nowrap", "normal") if tag == "th" else _CELL  # a long header wraps
+        wrap = "normal" if tag == "th" else "nowrap"
+        cell_style = f'style="text-align: left; padding: 1px 5px; white-space: {wrap}; border-bottom: 1px solid {GRID}"'
         return "<tr>" + "".join(f"<{tag} {cell_style}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])

@@ -43,6 +43,10 @@ class Shape:
     operators: tuple[Operator, ...] = ()
 
     @property
+    def kv_heads(self) -> Array:
+        return self.heads * self.kv_width / self.width
+
+    @property
     def mlp_weights(self) -> Array:
         """Of one expert in one layer."""
         return (2 + self.gated) * self.hidden * self.ffn

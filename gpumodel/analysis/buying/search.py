@@ -79,7 +79,7 @@ class Search:
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
         splits = shape.kind == "transformer" and self.framework not in UNSPLIT
-        kv_heads = round(shape.heads * shape.kv_width / shape.width) if splits else 1
+        kv_heads = round(shape.kv_heads) if splits else 1
         tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in self.free else [run.tp]
         pps = [pp for pp in divisors(gpus) if pp <= (shape.layers if splits else 1)] if "pp" in self.free else [run.pp]
         pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp) == 0]

@@ -44,9 +44,8 @@ def _timed(help: str, figure: Callable[[Subject, Array, Array], Array], most: fl
     """`figure` takes the factors by which GPU time and link time are scaled."""
 
     def trials(subject: Subject) -> Trials:
-        scales = subject.step.scales
-        gpu = np.array([1, scales.gpu_slow, scales.gpu_fast, 1, 1])
-        return figure(subject, gpu, np.array([1, 1, 1, scales.link_slow, scales.link_fast])) * np.ones(5)
+        gpu, link = np.array(subject.step.scales.trials()).T
+        return figure(subject, gpu, link) * np.ones(5)
 
     return Metric(help, trials, on_links=True, most=most)
 

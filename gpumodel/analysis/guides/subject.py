@@ -116,7 +116,7 @@ class Subject:
     def rig(self) -> Rig | None:
         """A rig says nothing of other cards, or of a host that the claim describes itself."""
         rig = self.measured_rig
-        if rig is None or self._among(_HOST) or rig.measured_gpu not in (None, self.gpu.name):
+        if rig is None or self._among(_HOST) or rig.is_of_another_card(self.gpu):
             return None
         return rig
 

@@ -151,12 +151,11 @@ def _link_trials(gap: _Gap) -> Iterator[Trial]:
         yield cause, {"bus_gb_s": measured * fewer / lanes} if measured else {}
     if p2p or not measured:
         yield Cause("p2p", not p2p, "P2P is off" if p2p else "P2P works", P2P), unmeasured if measured else {}
-    for host in () if measured else ("risers", "switched", "direct"):
-        words = HOSTS[host].description
-        yield (
-            Cause("host", host, words[0].upper() + words[1:], LANES if host == "risers" else "`nvidia-smi topo -m`"),
-            {},
-        )
+    if measured:  # the switches and risers are in it, and do not change
+        return
+    for host in ("risers", "switched", "direct"):
+        words, confirm = HOSTS[host].description, LANES if host == "risers" else "`nvidia-smi topo -m`"
+        yield Cause("host", host, words[0].upper() + words[1:], confirm), {}
 
 
 def _job_trials(gap: _Gap) -> Iterator[Trial]:

@@ -27,7 +27,7 @@ MEASURES = {
     "measured_tokens_per_s_per_gpu": Setting(float, "The job's tokens a second, over its GPUs", least=1e-6, most=1e12),
     "measured_samples_per_s_per_gpu": Setting(float, "The same in samples", least=1e-9, most=1e12),
 }
-MOST_RUNS = 200  # that a rig keeps of one table: plenty for seven factors, and the file stays small
+MOST_RUNS = 200  # that a rig keeps of one table: plenty for its few factors, and the file stays small
 UNLIKE = 1.3  # times further apart than this are not repeats of one job, if a column went unread
 _MOST_MESSAGES = 5
 _CHUNK_ROWS = 2000
