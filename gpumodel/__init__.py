@@ -2,24 +2,24 @@
 
 from typing import TYPE_CHECKING
 
-from gpumodel.analysis.buying.compare import compare
-from gpumodel.analysis.buying.plan import plan
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
-from gpumodel.analysis.guides.claims import check_claim, claims
-from gpumodel.analysis.guides.spec_sheet import explain_spec
 from gpumodel.analysis.infer import infer, infer_table
 from gpumodel.analysis.predict import predict
-from gpumodel.analysis.rigs.diagnose import diagnose
-from gpumodel.analysis.rigs.rig import rig
 from gpumodel.analysis.sweep import sweep
-from gpumodel.analysis.validate import validate
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.hardware.gpu import GPU
+from gpumodel.calibration.rigs.diagnose import diagnose
+from gpumodel.calibration.rigs.rig import rig
+from gpumodel.calibration.validate import validate
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.workload.model import Model, Operator
+from gpumodel.core.workload.training import Training
+from gpumodel.guides.claims import check_claim, claims
+from gpumodel.guides.spec_sheet import explain_spec
+from gpumodel.planning.compare import compare
+from gpumodel.planning.plan import plan
 from gpumodel.readers.gpus import read_gpus
-from gpumodel.workload.model import Model, Operator
-from gpumodel.workload.training import Training
 
 if TYPE_CHECKING:
     from gpumodel.views.explorer import explorer

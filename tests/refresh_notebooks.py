@@ -14,7 +14,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from gpumodel.paths import NOTEBOOKS
+from gpumodel.core.paths import NOTEBOOKS
 from gpumodel.views.display import WIDGET_MIME
 
 METADATA = {

@@ -5,9 +5,9 @@ import random
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.hardware.gpu import listed_gpus
-from gpumodel.timing.step import Step
-from gpumodel.workload.model import presets
+from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.model import presets
 
 PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
@@ -36,7 +36,7 @@ OPTIONS = {
 
 def step_of(model=None, **settings):
     """The terms behind an estimate."""
-    return Step(Scenario.of(model, **settings).case())
+    return Step(Scenario.of(model, **settings).step_inputs())
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def scenarios(count, seed=0):
         settings["gpu"] = draw.choice(listed_gpus()).name
         settings["gpus_per_node"] = draw.choice((1, 1, 2, 3, 4, 6, 8, 8))
         try:
-            Scenario.of(**settings).case()
+            Scenario.of(**settings).step_inputs()
         except gm.InputError:
             continue
         found.append(settings)

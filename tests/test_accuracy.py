@@ -8,20 +8,20 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.fit import fit_layers
-from gpumodel.analysis.fit.kernels import kernel_ratios
-from gpumodel.analysis.fit.links import collective_ratios
-from gpumodel.analysis.fit.ranges import fit_ranges
-from gpumodel.analysis.fit.solver import source_weights
-from gpumodel.analysis.measurements import family_of, measured_rows, scenario_of
-from gpumodel.analysis.published import stored_folds
-from gpumodel.analysis.rigs.calibrate import fit_factors
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.validate import error
+from gpumodel.calibration.fit import fit_layers
+from gpumodel.calibration.fit.kernels import kernel_ratios
+from gpumodel.calibration.fit.links import collective_ratios
+from gpumodel.calibration.fit.ranges import fit_ranges
+from gpumodel.calibration.fit.solver import source_weights
+from gpumodel.calibration.measurements import family_of, measured_rows, scenario_of
+from gpumodel.calibration.published import stored_folds
+from gpumodel.calibration.rigs.calibrate import fit_factors
+from gpumodel.calibration.validate import error
 from gpumodel.cli import main
-from gpumodel.hardware.rig import Factors, Rig
-from gpumodel.paths import DATA
-from gpumodel.timing.constants import constant_rows, fitted
+from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.paths import DATA
+from gpumodel.core.timing.constants import constant_rows, fitted
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -164,7 +164,7 @@ def test_calibration_finds_a_planted_link_and_leaves_the_network_open():
     truth = Rig(factors=Factors(link_speed=2.0))
     jobs = [{"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": gpus} for gpus in (1, 4)]
     times = [gm.estimate(**job, rig=truth).step_time_s for job in jobs]
-    factors, doubts = fit_factors([Scenario.of(**job).case() for job in jobs], times)
+    factors, doubts = fit_factors([Scenario.of(**job).step_inputs() for job in jobs], times)
     assert factors.link_speed == pytest.approx(2.0, rel=0.05)
     assert factors.kernel_speed == pytest.approx(1.0, rel=0.03)
     assert doubts.link_speed < 0.3

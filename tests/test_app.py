@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.words import number
 from gpumodel.cli import main
+from gpumodel.reports.words import number
 from gpumodel.views import launch, share
 from gpumodel.views.app import app
 from gpumodel.views.questions import QUESTIONS

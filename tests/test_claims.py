@@ -6,15 +6,15 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.guides.check import Value, outcome_of, value_of
-from gpumodel.analysis.guides.conditions import Open
-from gpumodel.analysis.guides.metrics import METRICS
-from gpumodel.analysis.guides.subject import Subject, checked
-from gpumodel.analysis.measurements import measured_rows
 from gpumodel.analysis.scenario import SETTINGS
+from gpumodel.calibration.measurements import measured_rows
 from gpumodel.cli import main
-from gpumodel.hardware.rig import Rig
-from gpumodel.paths import DATA
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.paths import DATA
+from gpumodel.guides.check import Value, outcome_of, value_of
+from gpumodel.guides.conditions import Open
+from gpumodel.guides.metrics import METRICS
+from gpumodel.guides.subject import Subject, checked
 from gpumodel.readers.claims import claim_of
 
 FSDP = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
@@ -198,7 +198,8 @@ def test_ratio_ranges_cover_most_published_pairs():
         same = all(pair[0][name] == pair[1][name] for name in ("source", "model", "precision", "seq_len"))
         if same and pair[0]["gpu"] != pair[1]["gpu"]:
             subjects = [
-                Subject(checked({k: cell for k, cell in row.items() if k in SETTINGS and cell})) for row in pair
+                Subject(checked({constants: cell for constants, cell in row.items() if constants in SETTINGS and cell}))
+                for row in pair
             ]
             first, second = (float(row["measured_samples_per_s_per_gpu"]) for row in pair)
             ratio = value_of("samples_per_s", *subjects)

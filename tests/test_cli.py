@@ -12,7 +12,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.hardware.gpu import listed_gpus
+from gpumodel.core.hardware.gpu import listed_gpus
 
 FLAGS = "--model llama-3-8b --gpu 4090 --gpus-per-node 8 --strategy fsdp --checkpointing full"
 JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}

@@ -8,10 +8,10 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.buying.lead import doubt
-from gpumodel.analysis.buying.rig_names import parse_rig
 from gpumodel.cli import main
-from gpumodel.hardware.rig import Rig
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.planning.lead import doubt
+from gpumodel.planning.rig_names import parse_rig
 from gpumodel.readers.rig_file import write_rig
 from gpumodel.views.buying import money_spent
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.views import static
 from gpumodel.views.display import WIDGET_MIME, Text, View, choice, live, slider
 from gpumodel.views.plot import Plot

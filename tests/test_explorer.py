@@ -11,10 +11,10 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.words import number
-from gpumodel.hardware.rig import Rig
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.settings import settings_of
+from gpumodel.reports.words import number
 from gpumodel.views.entry import exact_box, model_box
-from gpumodel.vocabulary import settings_of
 
 START = {"model": "llama-3-8b", "gpu": "RTX 4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
 NOW = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC)

@@ -3,8 +3,8 @@
 import pytest
 
 import gpumodel as gm
-from gpumodel.hardware.card import card
-from gpumodel.hardware.gpu import listed_gpus
+from gpumodel.core.hardware.device import device_of
+from gpumodel.core.hardware.gpu import listed_gpus
 from tests.scenarios import step_of
 
 OWN = {"fp32_tflops": 50, "bf16_tflops": 100, "memory_gib": 20, "memory_gb_s": 800}
@@ -90,7 +90,7 @@ def test_fp16_on_a_gtx_1070_is_the_default_and_runs_at_the_fp32_rate():
     assert (
         gm.estimate("gpt2", gpu="1070").to_dict() == gm.estimate("gpt2", gpu="1070", precision="fp16-mixed").to_dict()
     )
-    assert step_of("gpt2", gpu="1070").case.card.linear.flops_per_s == 6.5e12
+    assert step_of("gpt2", gpu="1070").inputs.device.linear.flops_per_s == 6.5e12
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_fp16_on_a_gtx_1070_is_the_default_and_runs_at_the_fp32_rate():
     [("fp32", 82.6), ("tf32", 82.6), ("fp16-mixed", 165.2), ("bf16-mixed", 165.2), ("bf16", 165.2), ("fp8", 330.3)],
 )
 def test_each_precision_has_its_rate(precision, tflops):
-    rated = step_of("gpt2", gpu="4090", precision=precision).case.card
+    rated = step_of("gpt2", gpu="4090", precision=precision).inputs.device
     assert rated.linear.flops_per_s == pytest.approx(tflops * 1e12)
     assert rated.matmul.flops_per_s == pytest.approx(
         min(tflops, 165.2) * 1e12
@@ -106,7 +106,7 @@ def test_each_precision_has_its_rate(precision, tflops):
 
 
 def test_each_half_of_an_mi250x_is_one_device():
-    half = card(gm.GPU.named("MI250X"), "bf16")
+    half = device_of(gm.GPU.named("MI250X"), "bf16")
     assert (half.capacity_bytes, half.linear.flops_per_s) == (64 * 2**30, 191.5e12)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["hardware", "workload", "timing", "readers", "analysis", "views", "cli"]
-NUMPY_ONLY = LAYERS[:3]
+LAYERS = ["core", "readers", "analysis", "planning", "calibration", "guides", "reports", "views", "cli"]
+NUMPY_ONLY = LAYERS[:1]
 FILES = [
     path for path in sorted(ROOT.glob("gpumodel/**/*.py")) if path.parent.name != "gpumodel" or "__" not in path.name
 ]

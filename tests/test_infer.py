@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.published import inference_runs
+from gpumodel.calibration.published import inference_runs
 from gpumodel.cli import main
-from gpumodel.paths import DATA
-from gpumodel.timing.constants import fitted
+from gpumodel.core.paths import DATA
+from gpumodel.core.timing.constants import fitted
 
 GIB = 2**30
 

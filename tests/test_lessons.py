@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.paths import NOTEBOOKS
+from gpumodel.core.paths import NOTEBOOKS
 from gpumodel.views import static
 from gpumodel.views.elements import words
 from gpumodel.views.lessons import cite, fit, links, published, roofline, small_jobs

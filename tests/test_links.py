@@ -3,16 +3,16 @@
 import pytest
 
 import gpumodel as gm
-from gpumodel.hardware.cluster import HOSTS, fabric, link_name
-from gpumodel.timing.collectives import all_gather, all_reduce, send
-from gpumodel.timing.links import Link, Speed
+from gpumodel.core.hardware.cluster import HOSTS, fabric, link_name
+from gpumodel.core.timing.collectives import all_gather, all_reduce, send
+from gpumodel.core.timing.links import Link, Speed
 from tests.scenarios import step_of
 
 JOB = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 8}
 
 
 def speed(**settings):
-    return step_of(**JOB | settings).traffic.link.speed
+    return step_of(**JOB | settings).communication.link.speed
 
 
 def gb_s(**settings):

@@ -9,8 +9,8 @@ P, H, KV, FFN, HEADS, LAYERS, VOCAB = 1_100_048_384, 2048, 256, 5632, 32, 22, 32
 JOB = {"model": "tinyllama-1.1b", "gpu": "4090"}
 
 
-def held(moment="optimizer step", **settings):
-    return step_of(**JOB | settings).memory.moments[moment]
+def held(phase="optimizer step", **settings):
+    return step_of(**JOB | settings).memory.phases[phase]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +95,8 @@ def test_fsdp_without_resharding_holds_every_gathered_layer():
 
 @pytest.mark.parametrize("micro_batch", [1, 16])
 def test_the_peak_is_the_largest_moment(micro_batch):
-    moments = step_of(**JOB, micro_batch=micro_batch).memory.moments
-    assert gm.estimate(**JOB, micro_batch=micro_batch).allocated_gib == max(map(sum, moments.values())) / 2**30
+    phases = step_of(**JOB, micro_batch=micro_batch).memory.phases
+    assert gm.estimate(**JOB, micro_batch=micro_batch).allocated_gib == max(map(sum, phases.values())) / 2**30
 
 
 def test_a_job_that_does_not_fit_is_timed_marked_and_offered_a_cure():

@@ -7,9 +7,9 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
+from gpumodel.core.workload.model import presets
+from gpumodel.core.workload.shape import shape_of, with_assumed_shape
 from gpumodel.readers.models import read_model
-from gpumodel.workload.model import presets
-from gpumodel.workload.shape import shape_of, with_assumed_shape
 from tests.scenarios import MLP, step_of
 
 SMALL = {"layers": 2, "hidden": 64, "heads": 4, "ffn": 100, "vocab": 1000}
@@ -23,7 +23,7 @@ def figures(model, seq_len=1):
 
 
 def flops_run(step):
-    return step.work.flops * step.case.job.grad_accum
+    return step.kernels.flops * step.inputs.recipe.grad_accum
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_an_assumed_shape_keeps_what_is_stated(stated):
 
 def test_presets_match_in_any_case_and_can_be_changed():
     assert read_model("Llama 3 8B") is presets()["llama-3-8b"]
-    assert step_of("llama-2-7b", gpu="4090", vocab=32001).case.shape.params == 6_738_415_616 + 2 * 4096
+    assert step_of("llama-2-7b", gpu="4090", vocab=32001).inputs.shape.params == 6_738_415_616 + 2 * 4096
 
 
 @pytest.mark.parametrize(("name", "seq_len"), [("llama-3-8b", 2048), ("gpt2", 1024), ("bert-base-uncased", 512)])
@@ -170,7 +170,7 @@ def test_fusion_saves_memory_traffic(kernels):
 
 
 def test_only_muon_does_arithmetic_and_no_optimizer_takes_no_time():
-    assert step_of(**LARGE, optimizer="none").work.optimizer_s == 0
+    assert step_of(**LARGE, optimizer="none").kernels.optimizer_s == 0
     assert gm.estimate(**LARGE, optimizer="muon").compute_s > gm.estimate(**LARGE).compute_s
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from gpumodel import GPU, Cluster, InputError
-from gpumodel.analysis.buying import power
-from gpumodel.analysis.buying.prices import listed_price, listed_prices
+from gpumodel.planning import power
+from gpumodel.planning.prices import listed_price, listed_prices
 
 
 def test_wall_draw_is_cards_and_host_over_the_supply_efficiency():

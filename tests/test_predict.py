@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.measurements import measured_rows
 from gpumodel.analysis.predict import CHUNK_ROWS
 from gpumodel.analysis.scenario import RESULTS
+from gpumodel.calibration.measurements import measured_rows
 
 
 @pytest.fixture

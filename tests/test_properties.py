@@ -9,8 +9,8 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.hardware.gpu import FIGURES, GPU
-from gpumodel.timing.step import ABOVE_RATED
+from gpumodel.analysis.uncertainty import ABOVE_RATED
+from gpumodel.core.hardware.gpu import FIGURES, GPU
 from tests.scenarios import OPTIONS, PARTS, scenarios, step_of
 
 MANY, FEW = scenarios(400), scenarios(400)[:90]
@@ -65,7 +65,7 @@ def test_throughput_is_the_batch_over_the_step():
 
 def test_nothing_beats_its_wire():
     for settings, answer, step in answers():
-        fabric = step.case.fabric
+        fabric = step.inputs.fabric
         if "bus_gb_s" not in settings:
             assert answer.comm_bytes_per_gpu <= answer.comm_s * max(fabric.pcie_bytes_per_s, fabric.nvlink_bytes_per_s)
         assert answer.exposed_comm_s <= answer.comm_s * ROUNDING, settings
@@ -75,9 +75,9 @@ def test_nothing_beats_its_wire():
 
 def test_nothing_beats_its_roofline():
     for settings, answer, step in answers():
-        card, runs = step.case.card, step.case.job.grad_accum
-        flops = runs * sum(each.runs * (each.op.flops + each.op.backward_flops) for each in step.work.timed)
-        matmuls = [each for each in step.work.timed if each.op.kind != "elementwise"]
+        card, runs = step.inputs.device, step.inputs.recipe.grad_accum
+        flops = runs * sum(each.runs * (each.op.flops + each.op.backward_flops) for each in step.kernels.timed)
+        matmuls = [each for each in step.kernels.timed if each.op.kind != "elementwise"]
         moved = runs * sum(each.runs * (each.op.bytes + each.op.backward_bytes) for each in matmuls)
         fastest_s = answer.step_time_s * answer.samples_per_s_per_gpu / answer.samples_per_s_per_gpu_high
         assert flops <= fastest_s * ABOVE_RATED * card.linear.flops_per_s * ROUNDING, settings
@@ -98,7 +98,7 @@ def test_the_bottleneck_follows_its_definition():
 def test_fitting_means_that_the_card_holds_it():
     for settings, answer, step in answers():
         assert answer.allocated_gib < answer.device_gib, settings
-        assert answer.fits == (answer.device_gib * 2**30 <= step.case.card.capacity_bytes), settings
+        assert answer.fits == (answer.device_gib * 2**30 <= step.inputs.device.capacity_bytes), settings
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
+from gpumodel.core.workload.model import presets
+from gpumodel.core.workload.shape import shape_of
 from gpumodel.readers.architectures import ARCHITECTURES
 from gpumodel.readers.config import model_of, read_config, read_hub_config
 from gpumodel.readers.models import read_model
-from gpumodel.workload.model import presets
-from gpumodel.workload.shape import shape_of
 
 LLAMA_3 = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.readers.nccl import looks_like_nccl, read_nccl
 from gpumodel.readers.text import decode
 from gpumodel.readers.topo import looks_like_topo, read_topo

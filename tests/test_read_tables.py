@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumodel.analysis.infer import INFERENCE_SETTINGS
-from gpumodel.analysis.rigs.runs import MEASURES
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
-from gpumodel.errors import InputError
-from gpumodel.paths import DATA
+from gpumodel.calibration.rigs.runs import MEASURES
+from gpumodel.core.errors import InputError
+from gpumodel.core.paths import DATA
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.tables import read_table, write_csv
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.readers.topo import looks_like_topo, read_topo
 
 SAMPLE = (Path(__file__).parent / "fixtures" / "topo_switched.txt").read_text()

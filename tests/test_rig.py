@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.rigs.runs import MOST_RUNS
-from gpumodel.hardware.rig import Factors, Rig
-from gpumodel.paths import DATA
+from gpumodel.calibration.rigs.runs import MOST_RUNS
+from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.paths import DATA
 from tests.rig_inputs import JOB, NCCL, TOPO, nccl, runs, topo
 
 

@@ -6,10 +6,10 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures, model_report
+from gpumodel.core.timing.collectives import all_gather, all_reduce
+from gpumodel.core.workload.shape import shape_of
 from gpumodel.readers.config import model_of
 from gpumodel.readers.models import read_model
-from gpumodel.timing.collectives import all_gather, all_reduce
-from gpumodel.workload.shape import shape_of
 from tests.scenarios import step_of
 
 
@@ -17,8 +17,8 @@ def figures(model, seq_len=512):
     return model_figures(read_model(model), seq_len)
 
 
-def held(model, moment="optimizer step", **settings):
-    return step_of(model, gpu="4090", **settings).memory.moments[moment]
+def held(model, phase="optimizer step", **settings):
+    return step_of(model, gpu="4090", **settings).memory.phases[phase]
 
 
 def config(**keys):
@@ -106,7 +106,7 @@ def test_two_nodes_of_four_cross_the_network(settings):
 
 def test_ring_volumes():
     """calculon-ai/calculon issue 7"""
-    eight, one = (step_of("gpt2", gpu="4090", gpus_per_node=gpus).traffic.link for gpus in (8, 1))
+    eight, one = (step_of("gpt2", gpu="4090", gpus_per_node=gpus).communication.link for gpus in (8, 1))
     assert (all_reduce(1e9, eight).bytes, all_gather(1e9, eight).bytes) == (1.75e9, 0.875e9)
     assert all_reduce(1e9, one) == all_gather(1e9, one) == (0, 0)
 
@@ -115,7 +115,7 @@ def test_attention_is_counted():
     """MrYxJ/calculate-flops.pytorch issue 48"""
     long, short = (figures("llama-3-8b", seq_len)["forward_flops"] for seq_len in (16384, 8192))
     assert round(long / short, 3) == 2.445
-    long, short = (step_of("llama-3-8b", gpu="4090", seq_len=seq_len).work.flops for seq_len in (16384, 8192))
+    long, short = (step_of("llama-3-8b", gpu="4090", seq_len=seq_len).kernels.flops for seq_len in (16384, 8192))
     assert long / short > 2.2  # fused attention too
 
 

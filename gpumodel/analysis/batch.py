@@ -6,24 +6,24 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpumodel.arrays import Array, stack
-from gpumodel.timing.case import Case
+from gpumodel.core.arrays import Array, stack
+from gpumodel.core.timing.inputs import StepInputs
 
 
 class Batch:
     """Many cases, stacked into one for each kind of model, so that a few calls time them all."""
 
-    def __init__(self, cases: Sequence[Case]) -> None:
-        self.size = len(cases)
+    def __init__(self, all_inputs: Sequence[StepInputs]) -> None:
+        self.size = len(all_inputs)
         kinds: dict[object, list[int]] = {}
-        for index, case in enumerate(cases):
-            kinds.setdefault((case.shape.kind, case.shape.operators), []).append(index)
-        self.groups = [(np.array(rows), stack([cases[row] for row in rows])) for rows in kinds.values()]
+        for index, inputs in enumerate(all_inputs):
+            kinds.setdefault((inputs.shape.kind, inputs.shape.operators), []).append(index)
+        self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
 
-    def map(self, function: Callable[[Case, Array], dict[str, Array]]) -> dict[str, Array]:
+    def map(self, function: Callable[[StepInputs, Array], dict[str, Array]]) -> dict[str, Array]:
         """`function(case, rows)` for each group, with the last axis of its results put back in row order."""
         columns: dict[str, Array] = {}
-        found = [(rows, function(case, rows)) for rows, case in self.groups]
+        found = [(rows, function(inputs, rows)) for rows, inputs in self.groups]
         for name in found[0][1]:
             leading = np.broadcast_shapes(*(np.shape(results[name])[:-1] for _, results in found))
             columns[name] = np.empty((*leading, self.size))

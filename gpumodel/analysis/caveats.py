@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from gpumodel.analysis import uncertainty
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import count, number
-from gpumodel.arrays import GB, GIB, Array
-from gpumodel.hardware.cluster import HOSTS, Cluster, Fabric
-from gpumodel.hardware.rig import Factors, Rig
-from gpumodel.timing.case import Case
-from gpumodel.timing.memory import offloaded_bytes
-from gpumodel.timing.step import Step
-from gpumodel.workload.model import Model
-from gpumodel.workload.shape import Shape
-from gpumodel.workload.training import Training
+from gpumodel.core.arrays import GB, GIB, Array
+from gpumodel.core.hardware.cluster import HOSTS, Cluster, Fabric
+from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.memory import offloaded_bytes
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.model import Model
+from gpumodel.core.workload.shape import Shape
+from gpumodel.reports.words import count, number
 
 
-def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
+def caveats(scenario: Scenario, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
     """Each warning, with where it applies. These work on grids too."""
-    cluster, model, fabric = scenario.cluster, scenario.model, case.fabric
+    cluster, model, fabric = scenario.cluster, scenario.model, inputs.fabric
     gpu, several, measured = cluster.gpu, cluster.gpus > 1, fabric.bus_bytes_per_s > 0
     on_pcie = several & (fabric.nvlink_gpus < cluster.gpus_per_node)
     outside = "Outside the measured ground:"
@@ -29,7 +29,7 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
     )
     yield on_pcie & (cluster.pcie[1] <= 4), f"{outside} no published run uses x4 lanes or fewer."
     yield (
-        (case.job.tp * case.job.pp > 1) & (fabric.nvlink_gpus == 0),
+        (inputs.dims.model_parallel > 1) & (fabric.nvlink_gpus == 0),
         f"{outside} no published run trains with tp or pp over PCIe.",
     )
     unmeasured = {"t5": "a T5 model", "mlp": "a plain MLP", "custom": "your own operators"}.get(str(model.family))
@@ -37,14 +37,17 @@ def caveats(scenario: Scenario, case: Case) -> Iterator[tuple[Array, str]]:
     yield not gpu.source, f"{outside} the {gpu.name} is your own definition, timed like listed cards of its kind."
     run = scenario.training
     yield (
-        (run.finetune == "full") & ((run.lora_rank != Training.lora_rank) | ("lora_rank" in run._typed)),
+        (run.finetune == "full") & ("lora_rank" in scenario.stated),
         "lora_rank has no effect: all weights train unless finetune is lora or qlora.",
     )
     if cluster.power_limit_w is not None:
         yield cluster.power_limit_w > gpu.tdp_w, "power_limit_w is above the card's rated power, so it has no effect."
     if model.max_seq_len is not None:
         yield scenario.seq_len > model.max_seq_len, "Warning: seq_len is beyond the limit that the model was built for."
-    yield case.shape.heads % case.job.tp != 0, "Warning: tp does not divide the heads, which most frameworks refuse."
+    yield (
+        inputs.shape.heads % inputs.dims.tp != 0,
+        "Warning: tp does not divide the heads, which most frameworks refuse.",
+    )
     yield (
         (cluster.host == "desktop" and cluster.intra_link is None) & (cluster.gpus_per_node > 2),
         "Warning: a desktop board has x8 lanes for two cards only; more cards get x4 or less, and are timed so.",
@@ -105,7 +108,7 @@ def shape_assumption(model: Model, shape: Shape) -> str:
 
 def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
     """The defaults that one estimate leaned on."""
-    cluster, shape, fabric = scenario.cluster, step.case.shape, step.case.fabric
+    cluster, shape, fabric = scenario.cluster, step.inputs.shape, step.inputs.fabric
     if scenario.model.shape_assumed:
         yield shape_assumption(scenario.model, shape)
     generation, lanes = cluster.pcie
@@ -115,7 +118,7 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
     if cluster.host is not None:
         yield f"Host: {HOSTS[cluster.host].description}."
     if scenario.training.offload != "none":
-        ram = number(offloaded_bytes(step.case) / GIB)
+        ram = number(offloaded_bytes(step.inputs) / GIB)
         yield f"Offloading needs at least {ram} GiB of RAM in each host, which `fits` does not check."
     if cluster.nodes > 1 and not (fabric.bus_bytes_per_s and fabric.bus_nodes > 1):
         network = f"{number(cluster.network_gbps)} Gbit/s a node over {'RDMA' if fabric.rdma else 'TCP'}"
@@ -125,8 +128,8 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
 
 def range_cause(step: Step, on_link: bool | None = None) -> str:
     """What makes the range as wide as it is, and the one measurement that would narrow it."""
-    shifts, fabric, speed = step.shifts(), step.case.fabric, step.traffic.link.speed
-    calibrated = step.case.factors != Factors()
+    shifts, fabric, speed = uncertainty.shifts(step), step.inputs.fabric, step.communication.link.speed
+    calibrated = step.inputs.factors != Factors()
     own_run = (
         "Jobs differ even on one rig." if calibrated else "Time one run and give it to `gpumodel rig` to narrow it."
     )
@@ -134,7 +137,7 @@ def range_cause(step: Step, on_link: bool | None = None) -> str:
         on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
     if not on_link:
         if step.host_s > 0.8 * step.gpu_s:
-            task = "stepping the optimizer" if step.work.offload_s > step.host_s / 2 else "launching kernels"
+            task = "stepping the optimizer" if step.kernels.offload_s > step.host_s / 2 else "launching kernels"
             return f"The range comes mostly from the CPU, whose speed at {task} varies widely. {own_run}"
         return f"The range comes mostly from how kernel speed varies between code bases. {own_run}"
     rates = f"{number(speed.middle / GB)} GB/s ({number(speed.low / GB)} to {number(speed.high / GB)})"

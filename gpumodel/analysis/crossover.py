@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis import caveats
+from gpumodel.analysis import caveats, uncertainty
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
-from gpumodel.analysis.words import number
-from gpumodel.arrays import GIB, Array, anywhere
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.timing.case import Case
-from gpumodel.timing.step import Step
-from gpumodel.vocabulary import Setting
-from gpumodel.workload.training import Training
+from gpumodel.core.arrays import GIB, Array, anywhere
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.settings import Setting
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.training import Training
+from gpumodel.reports.words import number
 
 AXES = {  # what is searched: from, to, and the unit in a sentence
     "tokens_per_gpu": (1, 1e9, "tokens per GPU in a micro-batch"),
@@ -79,7 +79,7 @@ def solve(
     if several := [*scenario.arrays(), *(name for name, goal in goals.items() if np.ndim(goal))]:
         raise InputError(f"{', '.join(several)}: a crossover is of one scenario. Give single values.")
     cluster = scenario.cluster
-    scenario.case()
+    scenario.step_inputs()
     if over != "nodes" and cluster.gpus == 1:
         return _none(over, "One GPU sends nothing.")
     if over == "inter_gbps_per_node" and cluster.nodes == 1:
@@ -91,30 +91,32 @@ def solve(
         values = np.arange(first, last + 1)
         values = values[values * cluster.gpus_per_node % (scenario.training.tp * scenario.training.pp) == 0]
     step = Step(_at(scenario, over, values, global_batch_tokens)[1])
-    middle, *others = (_root(values, _margin(step, efficiency, *trial), over) for trial in step.scales.trials())
+    middle, *others = (
+        _root(values, _margin(step, efficiency, *trial), over) for trial in uncertainty.scales(step).trials()
+    )
     goal = "communication-bound" if efficiency is None else f"below {efficiency:.0%} scaling efficiency"
     if not 0 < middle < math.inf:
         return _none(over, _why_none(scenario, over, goal, (middle == 0) != (over == "nodes")))
     return _found(scenario, over, goal, middle, others, global_batch_tokens)
 
 
-def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float | None) -> tuple[Scenario, Case]:
+def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float | None) -> tuple[Scenario, StepInputs]:
     run = scenario.training
     if over == "tokens_per_gpu":
-        return scenario, scenario.case().with_batch(value / scenario.seq_len, run.grad_accum)
+        return scenario, scenario.step_inputs().with_batch(value / scenario.seq_len, run.grad_accum)
     if over == "grad_accum":
-        return scenario, scenario.case().with_batch(run.micro_batch, value)
+        return scenario, scenario.step_inputs().with_batch(run.micro_batch, value)
     moved = scenario.replace(**{over: value})
-    case = moved.case()
+    inputs = moved.step_inputs()
     if over == "nodes" and scenario.cluster.nodes == 1 and scenario.given.bus_gb_s is not None:
-        case.fabric.bus_nodes = 1  # one node's figure must not hide the network
+        inputs.fabric.bus_nodes = 1  # one node's figure must not hide the network
     if over == "nodes":  # each replica gets fewer micro-batches, and then a smaller one
-        own = run.micro_batch * run.grad_accum * scenario.case().sharding.replicas
+        own = run.micro_batch * run.grad_accum * scenario.step_inputs().dims.replicas
         samples = (
             own if global_batch_tokens is None else global_batch_tokens / scenario.seq_len
-        ) / case.sharding.replicas
-        case = case.with_batch(np.minimum(samples, run.micro_batch), np.maximum(1, samples / run.micro_batch))
-    return moved, case
+        ) / inputs.dims.replicas
+        inputs = inputs.with_batch(np.minimum(samples, run.micro_batch), np.maximum(1, samples / run.micro_batch))
+    return moved, inputs
 
 
 def _margin(step: Step, efficiency: float | None, gpu: Array, link: Array) -> Array:
@@ -123,7 +125,7 @@ def _margin(step: Step, efficiency: float | None, gpu: Array, link: Array) -> Ar
     if efficiency is not None:
         return free.step_s / step.scaled(gpu, link).step_s - efficiency
     work_s = free.step_s - free.bubble_s
-    return (work_s - link * step.traffic.total(step.case.job.grad_accum).seconds) / work_s
+    return (work_s - link * step.communication.total(step.inputs.recipe.grad_accum).seconds) / work_s
 
 
 def _root(values: Array, margin: Array, over: str) -> float:
@@ -151,8 +153,8 @@ def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str
         return f"The job is never {goal}, {span}."
     if over == "nodes":
         return f"The job is {goal} even on the fewest nodes."
-    case = scenario.case()
-    sharding, fabric = case.sharding, case.fabric
+    inputs = scenario.step_inputs()
+    sharding, fabric = inputs.sharding, inputs.fabric
     if over == "inter_gbps_per_node" and fabric.bus_bytes_per_s and fabric.bus_nodes > 1:
         return (
             "The measured bus crosses the present network, so it cannot tell what a faster one would give. "
@@ -178,18 +180,18 @@ def _found(
     low, high = (None if end == math.inf else max(first, round(end) if over == "nodes" else end) for end in ends)
     split = scenario.training.tp * scenario.training.pp
     more_nodes = split // math.gcd(split, scenario.cluster.gpus_per_node)  # the fewest that tp x pp divides
-    moved, case = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
+    moved, inputs = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
     step = Step(_at(scenario, over, value, batch)[1])
-    needs, has = step.memory.device_bytes, case.card.capacity_bytes
+    needs, has = step.memory.device_bytes, inputs.device.capacity_bytes
     span = f"80% range {number(low or first)} to {'no bound' if high is None else number(high)}"
     sentence = f"The job is {goal} {'above' if over == 'nodes' else 'under'} {number(value)} {unit} ({span})."
     if over == "tokens_per_gpu":
-        sentence += f" That is a micro-batch of {number(step.case.job.micro_batch)} x {scenario.seq_len} tokens."
+        sentence += f" That is a micro-batch of {number(step.inputs.recipe.micro_batch)} x {scenario.seq_len} tokens."
     sentence += (
         f" There it {'fits' if step.fits else 'does not fit'}: {number(needs / GIB)} of {number(has / GIB)} GiB."
     )
-    there = Step(case)
-    warnings = (text for applies, text in caveats.caveats(moved, case) if anywhere(applies))
+    there = Step(inputs)
+    warnings = (text for applies, text in caveats.caveats(moved, inputs) if anywhere(applies))
     on_link = math.hypot(*shifts[2:]) >= math.hypot(*shifts[:2])
     notes = (caveats.range_cause(there, on_link), *caveats.assumptions(moved, there), *warnings)
     return Crossover(over, value, low, high, None, bool(step.fits), sentence, notes)

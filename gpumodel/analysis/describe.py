@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpumodel.analysis.caveats import shape_assumption
-from gpumodel.analysis.words import count, number
-from gpumodel.workload.job import Job
-from gpumodel.workload.model import Model
-from gpumodel.workload.operators import forward_flops, operators, runs
-from gpumodel.workload.shape import shape_of
+from gpumodel.core.workload.model import Model
+from gpumodel.core.workload.operators import forward_flops, operators, runs
+from gpumodel.core.workload.recipe import Recipe
+from gpumodel.core.workload.shape import shape_of
+from gpumodel.reports.words import count, number
 
 
 def model_figures(model: Model, seq_len: int) -> dict[str, int]:
@@ -40,6 +40,6 @@ def model_report(model: Model, seq_len: int) -> Iterator[str]:
         if size > 0:
             yield f"  {name:<26}{count(size):>10}{size / shape.params:>8.1%}"
     yield "\nForward GFLOP of one sample, with the full attention square"
-    for op in operators(shape, Job(1, seq_len, flash=False)):
+    for op in operators(shape, Recipe(1, seq_len, flash=False)):
         if flops := runs(op, shape) * op.flops:
             yield f"  {op.name:<26}{number(flops / 1e9):>10}{flops / forward_flops(shape, seq_len):>8.1%}"

@@ -10,13 +10,14 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.explain import PARTS, explanation
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.uncertainty import results_with_ranges
 from gpumodel.analysis.verdict import verdict
-from gpumodel.analysis.words import Report, count, duration, number
-from gpumodel.arrays import GB, GIB, Array, anywhere
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.timing.step import BOTTLENECKS, Step
-from gpumodel.workload.training import Training
+from gpumodel.core.arrays import GB, GIB, Array, anywhere
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.core.workload.training import Training
+from gpumodel.reports.words import Report, count, duration, number
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
@@ -53,8 +54,8 @@ class Estimate:
     fits: Any
 
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._step = scenario, Step(scenario.case())
-        vars(self).update(readable(self._step.results(), "bottleneck"))
+        self._scenario, self._step = scenario, Step(scenario.step_inputs())
+        vars(self).update(readable(results_with_ranges(self._step), "bottleneck"))
         self._is_grid = isinstance(self.fits, np.ndarray)
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,7 +78,7 @@ class Estimate:
     def notes(self) -> list[str]:
         """What makes the range wide, what was assumed, and any warnings."""
         scenario, step = self._scenario, self._step
-        warnings = [text for applies, text in caveats.caveats(scenario, step.case) if anywhere(applies)]
+        warnings = [text for applies, text in caveats.caveats(scenario, step.inputs) if anywhere(applies)]
         if self._is_grid:
             return warnings
         return [caveats.range_cause(step), *caveats.assumptions(scenario, step), *warnings]
@@ -98,7 +99,7 @@ class Estimate:
         parts = ", ".join(
             f"{part[:-2].replace('_', ' ')} {duration(getattr(self, part))}" for part in PARTS if getattr(self, part)
         )
-        capacity = number(self._step.case.card.capacity_bytes / GIB)
+        capacity = number(self._step.inputs.device.capacity_bytes / GIB)
         memory = f"{number(self.device_gib)} of {capacity} GiB a GPU ({number(self.allocated_gib)} in tensors)"
         lines = [
             title(self._scenario),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from gpumodel.analysis.words import count, duration, number
-from gpumodel.arrays import GB, GIB
-from gpumodel.timing.memory import Holdings
-from gpumodel.timing.step import Step
+from gpumodel.core.arrays import GB, GIB
+from gpumodel.core.timing.memory import MemoryBreakdown
+from gpumodel.core.timing.step import Step
+from gpumodel.reports.words import count, duration, number
 
 PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 
@@ -19,9 +19,9 @@ def explanation(step: Step, results: dict[str, Any]) -> str:
 
 
 def _operators(step: Step) -> Iterator[str]:
-    job, card, roof = step.case.job, step.case.card, step.work.roof
+    job, card, roof = step.inputs.recipe, step.inputs.device, step.kernels.roof
     batch = f"{job.micro_batch:g} x {job.seq_len:g}"
-    yield f"1. Operators: {count(step.case.shape.params)} parameters, micro-batches of {batch}"
+    yield f"1. Operators: {count(step.inputs.shape.params)} parameters, micro-batches of {batch}"
     yield "   Each takes max(FLOPs / rate, bytes / bandwidth), plus the time to start its kernels."
     yield (
         f"   Large matmuls reach {number(roof.flops_per_s['linear'] / 1e12)} of the rated "
@@ -30,14 +30,14 @@ def _operators(step: Step) -> Iterator[str]:
     )
     line = "   {:<32.31}{:>8}{:>8}{:>12}{:>10}{:>7}{:>23}".format
     yield line("one forward run", "GFLOP", "MB", "arithmetic", "traffic", "runs", "all runs, both passes")
-    for op, runs, forward, _, forward_s, backward_s in step.work.timed:
+    for op, runs, forward, _, forward_s, backward_s in step.kernels.timed:
         sizes = number(op.flops / 1e9), number(op.bytes * (roof.traffic if op.kind == "elementwise" else 1) / 1e6)
         limits = duration(forward.arithmetic_s), duration(forward.traffic_s)
         yield line(op.name, *sizes, *limits, number(runs), duration(forward_s + backward_s))
 
 
 def _traffic(step: Step) -> Iterator[str]:
-    traffic, micro_batches = step.traffic, step.case.job.grad_accum
+    traffic, micro_batches = step.communication, step.inputs.recipe.grad_accum
     if traffic.link.ranks == 1:
         yield "2. Communication: one GPU sends nothing."
         return
@@ -57,8 +57,8 @@ def _traffic(step: Step) -> Iterator[str]:
 
 
 def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
-    work, schedule, traffic = step.work, step.schedule, step.traffic
-    yield f"3. Schedule: {step.case.job.grad_accum:g} x (forward + backward), then the optimizer"
+    work, schedule, traffic = step.kernels, step.schedule, step.communication
+    yield f"3. Schedule: {step.inputs.recipe.grad_accum:g} x (forward + backward), then the optimizer"
     for name, kernels_s, waits, launches_s, pass_s in (
         ("forward ", work.forward_s, traffic.forward, work.launch_forward_s, schedule.forward_s),
         ("backward", work.backward_s, traffic.backward, work.launch_backward_s, schedule.backward_s),
@@ -67,8 +67,8 @@ def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
         terms = f"kernels {duration(kernels_s)}{sent}, launches {duration(launches_s)}"
         yield f"   {name} = max({terms}) = {duration(pass_s)}"
     yield f"   optimizer = {duration(work.optimizer_s)} on the GPU + {duration(work.offload_s)} offloaded"
-    if step.case.job.loader_s:
-        yield f"   the data loader needs {duration(step.case.job.loader_s)} a step, which is a floor"
+    if step.inputs.recipe.loader_s:
+        yield f"   the data loader needs {duration(step.inputs.recipe.loader_s)} a step, which is a floor"
     if traffic.reduce.bytes:
         yield f"   wait = transfer - {traffic.overlap:.2f} x min({traffic.hideable:.2f} x transfer, its pass)"
         forward, backward = duration(schedule.gather_wait_s), duration(schedule.last_wait_s)
@@ -83,10 +83,10 @@ def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
 
 def _memory(step: Step, results: dict[str, Any]) -> Iterator[str]:
     yield "4. Memory of the fullest GPU, in GiB: the peak is the largest row"
-    yield f"   {'':<22}" + "".join(f"{name:>12}" for name in (*Holdings._fields, "total"))
-    for moment, holdings in step.memory.moments.items():
-        yield f"   {moment:<22}" + "".join(f"{size / GIB:>12.2f}" for size in (*holdings, sum(holdings)))
+    yield f"   {'':<22}" + "".join(f"{name:>12}" for name in (*MemoryBreakdown._fields, "total"))
+    for phase, breakdown in step.memory.phases.items():
+        yield f"   {phase:<22}" + "".join(f"{size / GIB:>12.2f}" for size in (*breakdown, sum(breakdown)))
     allocated, device = number(results["allocated_gib"]), number(results["device_gib"])
     yield f"   device_gib = {allocated} + the allocator's slack and cache + the CUDA context = {device}"
     fits = "fits" if results["fits"] else "does not fit"
-    yield f"   That {fits} in {number(step.case.card.capacity_bytes / GIB)}."
+    yield f"   That {fits} in {number(step.inputs.device.capacity_bytes / GIB)}."

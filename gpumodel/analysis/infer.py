@@ -12,18 +12,18 @@ from gpumodel.analysis.caveats import shape_assumption
 from gpumodel.analysis.estimate import readable
 from gpumodel.analysis.predict import Rows, answered_table, own_gpus
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
-from gpumodel.analysis.words import number
-from gpumodel.arrays import Array, anywhere, maximum
-from gpumodel.errors import InputError, shown
-from gpumodel.hardware.card import card
-from gpumodel.hardware.cluster import Cluster, fabric
-from gpumodel.hardware.gpu import GPU
-from gpumodel.timing.constants import fitted
-from gpumodel.timing.inference import ServingCase, serving_results
-from gpumodel.vocabulary import refuse_unknown, settings_of
-from gpumodel.workload.inference import Inference, engine_named, engine_of, format_named, serving_of
-from gpumodel.workload.shape import shape_of
-from gpumodel.workload.training import Training
+from gpumodel.core.arrays import Array, anywhere, maximum
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import Cluster, fabric
+from gpumodel.core.hardware.device import device_of
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.settings import refuse_unknown, settings_of
+from gpumodel.core.timing.constants import fitted
+from gpumodel.core.timing.inference import ServingCase, serving_results
+from gpumodel.core.workload.inference import Inference, engine_named, engine_of, format_named, serving_of
+from gpumodel.core.workload.shape import shape_of
+from gpumodel.core.workload.training import Training
+from gpumodel.reports.words import number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,23 +119,24 @@ def _case(scenario: Scenario, run: Inference) -> ServingCase:
         )
     serving = serving_of(run, pp)
     plain, fast = (
-        card(gpu, arithmetic or "fp16", cluster.power_limit_w) for gpu in (cluster.gpu, _with_fp16_sums(cluster.gpu))
+        device_of(gpu, arithmetic or "fp16", cluster.power_limit_w)
+        for gpu in (cluster.gpu, _with_fp16_sums(cluster.gpu))
     )
     used = fast if engine_of(run).fp16_sums else plain
     most = used if serving.listed else fast  # what is not measured may accumulate in 16 bits
-    case = ServingCase(shape, serving, used, fabric(cluster), most.linear.flops_per_s)
-    return case if scenario.rig is None else dataclasses.replace(case, factors=scenario.rig.factors_for(cluster))
+    inputs = ServingCase(shape, serving, used, fabric(cluster), most.linear.flops_per_s)
+    return inputs if scenario.rig is None else dataclasses.replace(inputs, factors=scenario.rig.factors_for(cluster))
 
 
 def serving_case(settings: dict[str, Any]) -> ServingCase:
     return _case(*_inputs(settings))
 
 
-def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[str]:
-    model, cluster, serving = scenario.model, scenario.cluster, case.serving
+def _notes(scenario: Scenario, run: Inference, inputs: ServingCase) -> Iterator[str]:
+    model, cluster, serving = scenario.model, scenario.cluster, inputs.serving
     weights = format_named(run.weight_format)
     if model.shape_assumed and np.ndim(model.params) == 0:
-        yield shape_assumption(model, case.shape)
+        yield shape_assumption(model, inputs.shape)
     if run.engine is not None and engine_named(run.engine) is None:
         yield f"The engine {shown(run.engine)} is not measured: it gets the general case and a wider range."
     if weights.gguf and engine_named(run.engine) is None:
@@ -149,7 +150,7 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
     if np.ndim(cluster.gpus) == 0 and cluster.gpus > 1:
         nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes:.0f} nodes"
         yield f"Cluster: {nodes} of {cluster.gpus_per_node:.0f} x {cluster.gpu.name}, with intra_link {cluster.link}."
-    if anywhere(case.shape.heads % serving.tp != 0):
+    if anywhere(inputs.shape.heads % serving.tp != 0):
         yield "Warning: tp does not divide the heads, which most engines refuse."
     if run.pp is None and anywhere(serving.pp > 1):
         yield "The layers are split among the GPUs, which take turns; tp splits the tensors instead."
@@ -162,12 +163,12 @@ def _notes(scenario: Scenario, run: Inference, case: ServingCase) -> Iterator[st
 
 
 def _served(scenario: Scenario, run: Inference) -> Served:
-    case = _case(scenario, run)
-    results = readable(serving_results(case, fitted()), "decode_bottleneck")
+    inputs = _case(scenario, run)
+    results = readable(serving_results(inputs, fitted()), "decode_bottleneck")
     for phase, tokens in (("prefill", run.prompt_tokens), ("decode", run.new_tokens)):
         if not anywhere(tokens):
             results.update({name: None for name in results if name.startswith(phase)})
-    return Served(**results, notes=list(_notes(scenario, run, case)))
+    return Served(**results, notes=list(_notes(scenario, run, inputs)))
 
 
 def infer(

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
-from gpumodel.errors import InputError
-from gpumodel.hardware.gpu import GPU
+from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.settings import refuse_unknown
+from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.readers.gpus import read_gpus
-from gpumodel.timing.step import BOTTLENECKS, Step
-from gpumodel.vocabulary import refuse_unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,17 +37,17 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
 
     def answer(rows: Rows) -> list[dict[str, Any]]:
         answers: list[dict[str, Any]] = [{} for _ in rows]
-        cases = {}
+        all_inputs = {}
         for index, row in enumerate(rows):
             try:
                 scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **row})
-                cases[index] = case = scenario.case()
-                answers[index]["caveats"] = " ".join(text for applies, text in caveats(scenario, case) if applies)
+                all_inputs[index] = inputs = scenario.step_inputs()
+                answers[index]["caveats"] = " ".join(text for applies, text in caveats(scenario, inputs) if applies)
             except InputError as refusal:
                 answers[index]["error"] = str(refusal)
-        if cases:
-            columns = Batch(list(cases.values())).map(lambda case, _: Step(case).results())
-            for index, *values in zip(cases, *(columns[name].tolist() for name in RESULTS), strict=True):
+        if all_inputs:
+            columns = Batch(list(all_inputs.values())).map(lambda inputs, _: results_with_ranges(Step(inputs)))
+            for index, *values in zip(all_inputs, *(columns[name].tolist() for name in RESULTS), strict=True):
                 found = answers[index]
                 found.update(zip(RESULTS, values, strict=True))
                 found.update(bottleneck=BOTTLENECKS[int(found["bottleneck"])], fits=bool(found["fits"]))

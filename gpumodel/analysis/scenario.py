@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.arrays import Array, anywhere, maximum
-from gpumodel.errors import InputError, shown
-from gpumodel.hardware.card import card
-from gpumodel.hardware.cluster import Cluster, fabric
-from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
-from gpumodel.hardware.rig import Rig
+from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import Cluster, fabric
+from gpumodel.core.hardware.device import device_of
+from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.workload.frameworks import FRAMEWORKS
+from gpumodel.core.workload.model import Model
+from gpumodel.core.workload.parallel import ParallelDims
+from gpumodel.core.workload.recipe import recipe_of, sharding_of
+from gpumodel.core.workload.shape import shape_of
+from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.core.workload.training import Training
 from gpumodel.readers.models import read_model
-from gpumodel.timing.case import Case
-from gpumodel.vocabulary import Setting, refuse_unknown, settings_of
-from gpumodel.workload.job import job_of, sharding_of
-from gpumodel.workload.model import Model
-from gpumodel.workload.shape import shape_of
-from gpumodel.workload.training import Training
 
 ModelLike = Model | str | os.PathLike[str]
 RigLike = Rig | str | os.PathLike[str] | None
@@ -57,11 +60,6 @@ def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[st
     return {name: value for name, value in settings.items() if name in names}
 
 
-def _changed(record: Any, settings: Mapping[str, Any]) -> Any:
-    changes = _among(settings, settings_of(record.__class__))
-    return dataclasses.replace(record, **changes) if changes else record
-
-
 def model_from(settings: Mapping[str, Any]) -> Model:
     """`model` is a label where the shape is given. Otherwise it names a model, which shape settings may change."""
     name, shape = settings.get("model"), _among(settings, settings_of(Model))
@@ -74,7 +72,7 @@ def model_from(settings: Mapping[str, Any]) -> Model:
         return Model(name or "", **shape)
     if isinstance(name, str) and "params" in shape and not _is_model(name):
         return Model(name, **shape)
-    return _changed(read_model(name), shape)
+    return changed(read_model(name), shape)
 
 
 def _is_model(name: str) -> bool:
@@ -111,20 +109,18 @@ class Scenario:
                 )
         measured = as_rig(rig)
         if cluster is None:
-            stated = {
-                name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None
-            }
+            given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
             settings = {
                 **{name: own[name] for name in ("gpu", "gpus_per_node", "nodes") if name in own},
                 **settings,
-                **stated,
+                **given,
             }
         if gpus and isinstance(settings.get("gpu"), str):
             settings["gpu"] = find_gpu(settings["gpu"], [*gpus, *listed_gpus()])
-        cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else _changed(cluster, settings)
+        cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else changed(cluster, settings)
         training = (
-            Training(**_among(settings, settings_of(Training))) if training is None else _changed(training, settings)
+            Training(**_among(settings, settings_of(Training))) if training is None else changed(training, settings)
         )
         scenario = Scenario(model_from({"model": model, **settings}), cluster, training, measured)
         figures = {name: value for name, value in _among(settings, FIGURES).items() if value is not None}
@@ -132,15 +128,34 @@ class Scenario:
 
     def replace(self, **settings: Any) -> Scenario:
         refuse_unknown(settings, SETTINGS)
-        model = _changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
-        cluster, figures = _changed(self.given, settings), _among(settings, FIGURES)
+        model = changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
+        cluster, figures = changed(self.given, settings), _among(settings, FIGURES)
         if figures:
             cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
-        return Scenario(model, cluster, _changed(self.training, settings), self.rig)
+        return Scenario(model, cluster, changed(self.training, settings), self.rig)
 
     @functools.cached_property
     def cluster(self) -> Cluster:
         return self.given if self.rig is None else self.rig.fill(self.given)
+
+    @functools.cached_property
+    def dims(self) -> ParallelDims:
+        cluster, run = self.cluster, self.training
+        return ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, STRATEGIES[run.strategy].hybrid)
+
+    @functools.cached_property
+    def stated(self) -> dict[str, Any]:
+        """The cluster's and the training's settings that the user chose. All others are defaults, or the rig's."""
+        return stated(self.given) | stated(self.training)
+
+    def unavailable(self) -> list[str]:
+        """The settings whose values the stated framework cannot run. Without one, some framework runs them."""
+        if "framework" not in self.stated:
+            return []
+        run, framework = self.training, FRAMEWORKS[self.training.framework]
+        lacked = [name for name, values in framework.lacks.items() if getattr(run, name) in values]
+        split = [] if framework.model_parallel else [name for name in ("tp", "pp") if anywhere(getattr(run, name) > 1)]
+        return lacked + split
 
     @property
     def precision(self) -> str:
@@ -152,60 +167,67 @@ class Scenario:
 
     def arrays(self) -> dict[str, tuple[int, ...]]:
         """The shape of each setting that is an array."""
-        stated = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
-        return {name: value.shape for name, value in stated.items() if isinstance(value, np.ndarray)}
+        values = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
+        return {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
 
     @property
     def unit(self) -> str:
         """What people count when they train this model."""
-        return "samples" if self.model.family in ("vit", "resnet", "mlp", "custom") else "tokens"
+        return self.model.traits.unit
 
-    def case(self) -> Case:
+    def step_inputs(self) -> StepInputs:
         """The scenario as numbers, refused if any of its points is impossible."""
         if shapes := self.arrays():
             try:
                 np.broadcast_shapes(*shapes.values())
             except ValueError:
                 raise InputError(f"{', '.join(shapes)}: lists of different lengths. Use sweep for a grid.") from None
-        case = self.unchecked_case()
-        for impossible, reason in self.impossible(case):
+        inputs = self.unchecked_inputs()
+        for impossible, reason in self.impossible(inputs):
             if anywhere(impossible):
                 raise InputError(reason)
-        return case
+        return inputs
 
-    def unchecked_case(self) -> Case:
+    def unchecked_inputs(self) -> StepInputs:
         cluster, run = self.cluster, self.training
-        replicas = maximum(1, cluster.gpus // (run.tp * run.pp))
-        job = job_of(run, self.precision, self.seq_len, replicas, self.model.family)
-        case = Case(
+        recipe = recipe_of(run, self.precision, self.seq_len, self.dims, self.model.family)
+        inputs = StepInputs(
             shape=shape_of(self.model, run.framework, mixed=self.precision != "bf16"),
-            job=job,
-            sharding=sharding_of(run, job, replicas),
-            card=card(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),
+            recipe=recipe,
+            sharding=sharding_of(run, recipe),
+            device=device_of(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),
             fabric=fabric(cluster),
         )
         if self.rig is not None:
-            case.factors, case.doubts = self.rig.factors_for(cluster), self.rig.doubts_for(cluster)
+            inputs.factors, inputs.uncertainty = self.rig.factors_for(cluster), self.rig.uncertainty_for(cluster)
             if self.given.bus_gb_s is None:
-                case.fabric.bus_gpus_per_node, case.fabric.bus_nodes = self.rig.bus_gpus_per_node, self.rig.bus_nodes
-        return case
+                inputs.fabric.bus_gpus_per_node, inputs.fabric.bus_nodes = (
+                    self.rig.bus_gpus_per_node,
+                    self.rig.bus_nodes,
+                )
+        return inputs
 
-    def impossible(self, case: Case) -> Iterator[tuple[Array, str]]:
+    def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         """Where the settings contradict each other, and why."""
-        run, gpus, shape = self.training, self.cluster.gpus, case.shape
+        run, gpus, shape = self.training, self.cluster.gpus, inputs.shape
         if shape.kind != "transformer":
             family = self.model.family
             yield run.tp > 1, f"tp: {_one(run.tp)}needs a transformer, and this model is {family}. Use tp=1."
             yield run.pp > 1, f"pp: {_one(run.pp)}needs a transformer, and this model is {family}. Use pp=1."
             yield run.finetune != "full", f"finetune: {run.finetune} needs a transformer, not {family}. Use full."
         yield (
-            gpus % (run.tp * run.pp) != 0,
-            f"tp x pp: {_one(run.tp * run.pp)}does not divide the {_one(gpus)}GPUs. Change tp, pp or the GPU count.",
+            gpus != self.dims.gpus,
+            f"tp x pp: {_one(self.dims.model_parallel)}does not divide the {_one(gpus)}GPUs. "
+            "Change tp, pp or the GPU count.",
         )
         yield run.tp > shape.heads, f"tp: {_one(run.tp)}exceeds the {_one(shape.heads)}attention heads. Use fewer."
         yield run.pp > shape.layers, f"pp: {_one(run.pp)}exceeds the {_one(shape.layers)}layers. Use fewer stages."
-        if run.strategy == "single":
-            yield gpus > run.tp * run.pp, f"strategy: single leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
+        if not STRATEGIES[run.strategy].replicates:
+            idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
+            yield (
+                self.dims.replicas > 1,
+                idle,
+            )
 
 
 def _one(value: Array) -> str:

@@ -11,15 +11,16 @@ import numpy as np
 
 from gpumodel.analysis.caveats import caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
-from gpumodel.arrays import Array, anywhere
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import Cluster, link_name
-from gpumodel.hardware.gpu import GPU
+from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster, link_name
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.settings import Setting, refuse_unknown, settings_of
+from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.core.workload.model import Model
+from gpumodel.core.workload.training import Training
 from gpumodel.readers.models import read_model
-from gpumodel.timing.step import BOTTLENECKS, Step
-from gpumodel.vocabulary import Setting, refuse_unknown, settings_of
-from gpumodel.workload.model import Model
-from gpumodel.workload.training import Training
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -140,17 +141,17 @@ class _Grid:
     def fill(self, index: tuple[slice, ...], settings: dict[str, Any]) -> None:
         tokens = settings.pop("tokens_per_gpu", None)
         scenario = Scenario.of(**settings)
-        case = scenario.unchecked_case()
+        inputs = scenario.unchecked_inputs()
         if tokens is not None:
-            case = case.with_batch(tokens / case.job.seq_len, case.job.grad_accum)
-        for name, values in Step(case).results().items():
+            inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
+        for name, values in results_with_ranges(Step(inputs)).items():
             self.results[name][index] = values
-        warnings = [(applies, text) for applies, text in caveats(scenario, case) if anywhere(applies)]
+        warnings = [(applies, text) for applies, text in caveats(scenario, inputs) if anywhere(applies)]
         mixes = np.asarray(sum(applies * 2**bit for bit, (applies, _) in enumerate(warnings)))
         for mix in np.unique(mixes[mixes > 0]):
             text = " ".join(text for bit, (_, text) in enumerate(warnings) if mix >> bit & 1)
             self._mark("caveats", index, mixes == mix, text)
-        for impossible, reason in scenario.impossible(case):
+        for impossible, reason in scenario.impossible(inputs):
             if anywhere(impossible):
                 self.mask(index, impossible, reason)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import duration, gain, number
-from gpumodel.arrays import GIB
-from gpumodel.errors import InputError
-from gpumodel.timing.step import Step
+from gpumodel.core.arrays import GIB
+from gpumodel.core.errors import InputError
+from gpumodel.core.timing.step import Step
+from gpumodel.reports.words import duration, gain, number
 
 WORTH_SAYING = 1.03
 Trial = tuple[str, dict[str, Any]]
@@ -48,7 +48,7 @@ def _speed_trials(scenario: Scenario) -> Iterator[Trial]:
 
 
 def _traffic_trials(scenario: Scenario, step: Step) -> Iterator[Trial]:
-    run, sharding = scenario.training, step.case.sharding
+    run, sharding = scenario.training, step.inputs.sharding
     if sharding.wire_grad_bytes > 2:
         yield "grad_bits=16", {"grad_bits": 16}
     if sharding.syncs_each_micro_batch and run.grad_accum > 1:
@@ -66,7 +66,7 @@ def _traffic_trials(scenario: Scenario, step: Step) -> Iterator[Trial]:
 
 
 def _link_trials(scenario: Scenario, step: Step) -> Iterator[Trial]:
-    cluster, fabric = scenario.cluster, step.case.fabric
+    cluster, fabric = scenario.cluster, step.inputs.fabric
     if cluster.nodes > 1 and cluster.network_gbps < 100:
         yield "100 Gbit/s RDMA", {"inter_gbps_per_node": 100, "rdma": True}
     elif cluster.nodes > 1:
@@ -88,7 +88,7 @@ def _savings(scenario: Scenario) -> list[dict[str, Any]]:
     return [saving for saving in savings if not saving.items() <= vars(run).items()]
 
 
-def _cures(scenario: Scenario, step: Step) -> list[Change]:
+def _fit_remedies(scenario: Scenario, step: Step) -> list[Change]:
     """The first two mixes of savings that fit, each without the savings that it does not need."""
 
     def fitting(settings: dict[str, Any]) -> Change | None:
@@ -117,7 +117,7 @@ def _tried(scenario: Scenario, step: Step, trials: list[Trial]) -> Iterator[Chan
     for words, settings in trials:
         start = Scenario(scenario.model, scenario.cluster, scenario.training) if "bus_gb_s" in settings else scenario
         try:
-            after = Step(start.replace(**settings).case())
+            after = Step(start.replace(**settings).step_inputs())
         except InputError:
             continue
         if after.fits:
@@ -129,7 +129,7 @@ def _tried(scenario: Scenario, step: Step, trials: list[Trial]) -> Iterator[Chan
 def helpful_changes(scenario: Scenario, step: Step, fits: bool) -> list[Change]:
     """The best three that speed the job up, or the first two that make it fit."""
     if not fits:
-        return _cures(scenario, step)
+        return _fit_remedies(scenario, step)
     trials = list(_speed_trials(scenario))
     if scenario.cluster.gpus > 1:
         trials += [*_traffic_trials(scenario, step), *_link_trials(scenario, step)]
@@ -145,7 +145,7 @@ def limit_words(results: dict[str, Any], step: Step) -> str:
         return f"{results[name] / results['step_time_s']:.0%} of the {duration(results['step_time_s'])} step"
 
     work_s = results["compute_s"] + results["memory_s"] + results["overhead_s"]
-    host = "the data loader" if step.case.job.loader_s >= step.host_s else "the host's CPU"
+    host = "the data loader" if step.inputs.recipe.loader_s >= step.host_s else "the host's CPU"
     waits = f", and waiting for links {results['exposed_comm_s'] / results['step_time_s']:.0%}"
     waits = waits if results["exposed_comm_s"] > 0.05 * results["step_time_s"] else ""
     return {
@@ -161,9 +161,8 @@ def limit_words(results: dict[str, Any], step: Step) -> str:
 def verdict(scenario: Scenario, step: Step, results: dict[str, Any]) -> str:
     changes, limit = helpful_changes(scenario, step, results["fits"]), limit_words(results, step)
     if not results["fits"]:
-        need = (
-            f"it needs {number(results['device_gib'])} GiB of each card's {number(step.case.card.capacity_bytes / GIB)}"
-        )
+        capacity = number(step.inputs.device.capacity_bytes / GIB)
+        need = f"it needs {number(results['device_gib'])} GiB of each card's {capacity}"
         cures = ", or ".join(f"{change.words} ({number(change.device_gib)} GiB)" for change in changes)
         cure = f"It would fit with {cures}." if changes else "It needs more or larger cards."
         return f"Does not fit: {need}. {cure} If it did fit: {limit}"

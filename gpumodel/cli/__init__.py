@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gpumodel.cli import claims, infer, lab, look_up, plan, rig, steps, validate
-from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.core.errors import InputError, shown, suggestion
 
 MODULES = (steps, rig, plan, infer, look_up, claims, validate, lab)
 

@@ -6,13 +6,13 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
-from gpumodel.analysis.guides.claims import claims
-from gpumodel.analysis.guides.metrics import METRICS
-from gpumodel.analysis.guides.spec_sheet import explain_spec
-from gpumodel.analysis.guides.subject import typed_changes
 from gpumodel.cli import options
-from gpumodel.errors import InputError
-from gpumodel.hardware.gpu import GPU, find_gpu
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.gpu import GPU, find_gpu
+from gpumodel.guides.claims import claims
+from gpumodel.guides.metrics import METRICS
+from gpumodel.guides.spec_sheet import explain_spec
+from gpumodel.guides.subject import typed_changes
 
 
 def register(commands: options.Commands) -> None:

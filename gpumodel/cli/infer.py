@@ -6,7 +6,7 @@ import argparse
 
 from gpumodel.analysis.infer import INFERENCE_SETTINGS, infer, infer_table
 from gpumodel.cli import options
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 
 
 def register(commands: options.Commands) -> None:

@@ -8,9 +8,9 @@ import sys
 from gpumodel.analysis.describe import model_figures, model_report
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
-from gpumodel.hardware.gpu import GPU, find_gpu
-from gpumodel.vocabulary import settings_of
-from gpumodel.workload.model import Model, presets
+from gpumodel.core.hardware.gpu import GPU, find_gpu
+from gpumodel.core.settings import settings_of
+from gpumodel.core.workload.model import Model, presets
 
 _SHOWN = (
     "fp32_tflops",

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.errors import InputError, shown
-from gpumodel.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
-from gpumodel.vocabulary import Setting, settings_of
-from gpumodel.workload.model import Model
-from gpumodel.workload.training import Training
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.core.settings import Setting, settings_of
+from gpumodel.core.workload.model import Model
+from gpumodel.core.workload.training import Training
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,11 +30,9 @@ def flag(name: str) -> str:
 def add_flags(parser: Any, settings: Mapping[str, Setting], **keywords: Any) -> None:
     """A flag for each setting. Values stay text: the settings check themselves."""
     for name, declared in settings.items():
-        choices = f": {', '.join(map(str, declared.choices))}" if declared.choices else ""
         metavar = {bool: "yes|no", int: "N", float: "X"}.get(declared.kind, "NAME")
         alone = {"nargs": "?", "const": "yes"} if declared.kind is bool else {}
-        what, dot, default = declared.help.partition(". ")
-        parser.add_argument(flag(name), metavar=metavar, help=what + choices + dot + default, **{**alone, **keywords})
+        parser.add_argument(flag(name), metavar=metavar, help=declared.described(), **{**alone, **keywords})
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import sys
 
-from gpumodel.analysis.buying.compare import JOB, compare
-from gpumodel.analysis.buying.cost import PRICES
-from gpumodel.analysis.buying.plan import BATCH, plan
-from gpumodel.analysis.buying.search import ON_REQUEST
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import options
+from gpumodel.planning.compare import JOB, compare
+from gpumodel.planning.cost import PRICES
+from gpumodel.planning.plan import BATCH, plan
+from gpumodel.planning.search import ON_REQUEST
 
 
 def register(commands: options.Commands) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 
-from gpumodel.analysis.rigs.diagnose import diagnosis
-from gpumodel.analysis.rigs.rig import KINDS, Named, rig
-from gpumodel.analysis.rigs.runs import MEASURES
-from gpumodel.analysis.rigs.summary import checks
 from gpumodel.analysis.scenario import as_rig
+from gpumodel.calibration.rigs.diagnose import diagnosis
+from gpumodel.calibration.rigs.rig import KINDS, Named, rig
+from gpumodel.calibration.rigs.runs import MEASURES
+from gpumodel.calibration.rigs.summary import checks
 from gpumodel.cli import options
 from gpumodel.readers.rig_file import rig_to_dict
 from gpumodel.readers.text import MAX_FILE_BYTES, label, read_bytes

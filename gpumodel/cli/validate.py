@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from gpumodel.analysis.validate import validate
+from gpumodel.calibration.validate import validate
 from gpumodel.cli import options
 
 

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpumodel.errors import shown
+from gpumodel.core.errors import shown
+from gpumodel.core.settings import without_unit
 from gpumodel.readers.text import MAX_DIGITS
-from gpumodel.vocabulary import without_unit
 
 Value = int | float | str
 

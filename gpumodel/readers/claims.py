@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.core.errors import InputError, shown, suggestion
 from gpumodel.readers.text import FilePath, decode, label, read_bytes
 
 VERSION = 1

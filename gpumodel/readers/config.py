@@ -8,11 +8,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gpumodel.errors import InputError, shown
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.workload.model import Model
 from gpumodel.readers.architectures import ARCHITECTURES, Settings
 from gpumodel.readers.config_keys import Keys
 from gpumodel.readers.text import FilePath, label, read_json
-from gpumodel.workload.model import Model
 
 _LATENT = "its latent attention and shared experts are not modelled"
 _WHY_NOT = {

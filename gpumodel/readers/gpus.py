@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from gpumodel.errors import InputError, shown
-from gpumodel.hardware.gpu import GPU
-from gpumodel.vocabulary import settings_of, squeezed
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.settings import settings_of, squeezed
 
 
 def read_gpus(source: Any) -> list[GPU]:

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpumodel.errors import shown
+from gpumodel.core.errors import shown
 
 _SHORT = {"sequence": "seq", "length": "len", "gradient": "grad", "accumulation": "accum", "parameters": "params"}
 _SHORT |= dict.fromkeys(("sec", "second", "seconds"), "s")

@@ -7,9 +7,9 @@ import numbers
 import os
 import re
 
-from gpumodel.errors import InputError, shown, suggestion
-from gpumodel.vocabulary import parse_count, squeezed
-from gpumodel.workload.model import FEWEST_PARAMS, Model, presets
+from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.settings import parse_count, squeezed
+from gpumodel.core.workload.model import FEWEST_PARAMS, Model, presets
 
 
 def _key(name: str) -> str:

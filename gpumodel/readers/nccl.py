@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import median
 from typing import NamedTuple
 
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.readers.nccl_log import Line, Run, clean_lines, is_header, is_row, read_runs
 
 COMMAND = "all_reduce_perf -b 8 -e 1G -f 2 -g <GPUs>"

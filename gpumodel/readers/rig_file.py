@@ -8,12 +8,12 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from gpumodel.errors import InputError, shown, suggestion
-from gpumodel.hardware.cluster import Cluster, link_name
-from gpumodel.hardware.gpu import GPU, listed_gpus
-from gpumodel.hardware.rig import Bus, Factors, Rig
+from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.hardware.cluster import Cluster, link_name
+from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.hardware.rig import Bus, Factors, Rig
+from gpumodel.core.settings import Setting, settings_of
 from gpumodel.readers.text import FilePath, label, read_json, write_atomic
-from gpumodel.vocabulary import Setting, settings_of
 
 FORMAT, VERSION = "gpumodel-rig", 1
 _LINE = 110

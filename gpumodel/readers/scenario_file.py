@@ -11,15 +11,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.errors import InputError, shown
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.hardware.gpu import GPU, listed_gpus
-from gpumodel.hardware.rig import Rig
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.settings import parse_count, refuse_unknown, settings_of
+from gpumodel.core.workload.model import Model, Operator, presets
+from gpumodel.core.workload.training import Training
 from gpumodel.readers.rig_file import rig_from_dict, rig_to_dict, single
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
-from gpumodel.vocabulary import parse_count, refuse_unknown, settings_of
-from gpumodel.workload.model import Model, Operator, presets
-from gpumodel.workload.training import Training
 
 FORMAT = "gpumodel-scenario"
 VERSION = 1

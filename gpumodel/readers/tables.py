@@ -14,7 +14,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpumodel.errors import InputError, shown
+from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
 from gpumodel.readers.headers import Headers

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations, takewhile
 
-from gpumodel.errors import InputError, shown
+from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.text import terminal_lines
 
 MAX_DEVICES = 256

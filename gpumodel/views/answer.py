@@ -12,8 +12,8 @@ from typing import NamedTuple
 from gpumodel.analysis.crossover import Crossover
 from gpumodel.analysis.estimate import Estimate, title
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import duration, number
-from gpumodel.arrays import GB, GIB
+from gpumodel.core.arrays import GB, GIB
+from gpumodel.reports.words import duration, number
 from gpumodel.views.markup import with_code
 from gpumodel.views.theme import COLORS, GREEN, GRID, VERMILION, faint
 
@@ -84,8 +84,8 @@ def time_bar(answer: Estimate) -> str:
 def memory_bar(answer: Estimate) -> str:
     """The fullest moment of the step. What lies beyond the card is underlined in red."""
     step = answer._step
-    card, needs = step.case.card.capacity_bytes / GIB, answer.device_gib
-    held = {name: size / GIB for name, size in max(step.memory.moments.values(), key=sum)._asdict().items()}
+    card, needs = step.inputs.device.capacity_bytes / GIB, answer.device_gib
+    held = {name: size / GIB for name, size in max(step.memory.phases.values(), key=sum)._asdict().items()}
     held["reserve"] = needs - answer.allocated_gib
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
     if step.memory.device_bytes > step.memory.needed_bytes:

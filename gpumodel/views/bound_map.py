@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis.measurements import Row, measured_rows
+from gpumodel.analysis import uncertainty
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import number
-from gpumodel.arrays import GB, Array
-from gpumodel.timing.step import Step
+from gpumodel.calibration.measurements import Row, measured_rows
+from gpumodel.core.arrays import GB, Array
+from gpumodel.core.timing.step import Step
+from gpumodel.reports.words import number
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure
 
 _BUSES = np.geomspace(1e-3, 1e5, 161)  # GB/s, between which the boundary is interpolated
@@ -29,10 +30,10 @@ class Boundary(NamedTuple):
 
 
 def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
-    case = scenario.replace(bus_gb_s=_BUSES[:, None]).case()
-    step = Step(case.with_batch(micro_batches, case.job.grad_accum))
-    comm_s = np.maximum(step.traffic.total(case.job.grad_accum).seconds, 1e-30)
-    scales = step.scales
+    inputs = scenario.replace(bus_gb_s=_BUSES[:, None]).step_inputs()
+    step = Step(inputs.with_batch(micro_batches, inputs.recipe.grad_accum))
+    comm_s = np.maximum(step.communication.total(inputs.recipe.grad_accum).seconds, 1e-30)
+    scales = uncertainty.scales(step)
 
     def work_s(gpu: Array) -> Array:
         free = step.scaled(gpu, 0.0)
@@ -47,7 +48,7 @@ def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     better = np.hypot(np.log(work_s(scales.gpu_slow) / work), np.log(scales.link_fast))
     worse = np.hypot(np.log(work_s(scales.gpu_fast) / work), np.log(scales.link_slow))
     needs = np.broadcast_to(step.memory.device_bytes, micro_batches.shape)
-    largest = np.interp(case.card.capacity_bytes, needs, micro_batches, left=0, right=np.inf)
+    largest = np.interp(inputs.device.capacity_bytes, needs, micro_batches, left=0, right=np.inf)
     return Boundary(zeros(excess), zeros(excess - better), zeros(excess + worse), float(largest))
 
 
@@ -81,7 +82,7 @@ def _hosts(x: float) -> dict[str, Any]:
 
 
 def _you(step: Step, x: float, unit: str) -> dict[str, Any]:
-    middle, low, high = (rate / GB / step.case.factors.bus_speed for rate in step.traffic.link.speed)
+    middle, low, high = (rate / GB / step.inputs.factors.bus_speed for rate in step.communication.link.speed)
     return {
         "name": "you",
         "mode": "markers",
@@ -128,7 +129,7 @@ def _log_axis(low: float, high: float) -> dict[str, Any]:
 def bound_map(scenario: Scenario, step: Step) -> Figure:
     unit, several = scenario.unit, scenario.cluster.gpus > 1
     each = scenario.seq_len if unit == "tokens" else 1
-    batch, speed = scenario.training.micro_batch * each, step.traffic.link.speed
+    batch, speed = scenario.training.micro_batch * each, step.communication.link.speed
     least, most = (100, 1e5) if unit == "tokens" else (1, 1e3)
     xaxis = _log_axis(min(least, batch), max(most, batch))
     yaxis = _log_axis(min(1, speed.low / GB), max(100, speed.high / GB))

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from gpumodel.analysis.buying.compare import Comparison
-from gpumodel.analysis.buying.compare_words import heading, table_rows, warnings
-from gpumodel.analysis.buying.plan import SHOWN_PLANS, Plans
 from gpumodel.analysis.infer import Served
-from gpumodel.analysis.words import Rows
-from gpumodel.arrays import Array
+from gpumodel.core.arrays import Array
+from gpumodel.planning.compare import Comparison
+from gpumodel.planning.compare_words import heading, table_rows, warnings
+from gpumodel.planning.plan import SHOWN_PLANS, Plans
+from gpumodel.reports.words import Rows
 from gpumodel.views.markup import with_code
 from gpumodel.views.theme import BLUE, GREEN, GRID, SERIES, Figure, blank, faint, figure
 

@@ -10,14 +10,14 @@ import ipywidgets
 import traitlets
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import FABRIC_PEERS, link_name
-from gpumodel.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import FABRIC_PEERS, link_name
+from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.settings import settings_of
+from gpumodel.core.workload.model import presets
 from gpumodel.readers.models import read_model
 from gpumodel.readers.rig_file import single
 from gpumodel.readers.scenario_file import DEFAULTS, gpu_setting, model_setting
-from gpumodel.vocabulary import settings_of
-from gpumodel.workload.model import presets
 
 GROUPS = {  # the first is always in view, and the others are folded
     "Basics": {

@@ -10,7 +10,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
 from gpumodel.views.markup import data_url

@@ -9,7 +9,7 @@ from typing import Any
 import ipywidgets
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.readers.config import model_of
 from gpumodel.readers.text import MAX_JSON_BYTES, check_size, decode, label, parse_json
 from gpumodel.views.display import refusal

@@ -11,9 +11,10 @@ import ipywidgets
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
-from gpumodel.errors import InputError
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.hardware.rig import Rig
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.workload.training import Training
 from gpumodel.readers.scenario_file import DEFAULTS
 from gpumodel.views.answer import answer_html
 from gpumodel.views.bound_map import bound_map
@@ -25,7 +26,6 @@ from gpumodel.views.rig_box import rig_box
 from gpumodel.views.scaling import scaling_figure
 from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline
-from gpumodel.workload.training import Training
 
 Painter = Callable[[Estimate], None]
 

@@ -17,8 +17,8 @@ import webbrowser
 from pathlib import Path
 from urllib.parse import quote
 
-from gpumodel import paths
-from gpumodel.errors import InputError, shown
+from gpumodel.core import paths
+from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.rig_file import read_rig
 from gpumodel.readers.scenario_file import read_scenario
 

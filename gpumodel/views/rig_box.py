@@ -7,9 +7,9 @@ from typing import Any
 
 import ipywidgets
 
-from gpumodel.analysis.rigs.rig import KINDS, MeasuredRig, Named, rig
-from gpumodel.errors import InputError
-from gpumodel.hardware.rig import Rig
+from gpumodel.calibration.rigs.rig import KINDS, MeasuredRig, Named, rig
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.rig_file import rig_text
 from gpumodel.views.display import refusal
 from gpumodel.views.markup import data_url

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import count, number
-from gpumodel.hardware.cluster import Cluster
-from gpumodel.timing.step import BOTTLENECKS, Step
+from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.reports.words import count, number
 from gpumodel.views.theme import BLUE, GREEN, PURPLE, VERMILION, Figure, faint, figure
 
 CARDS = {"RTX 4090": BLUE, "RTX 6000 Ada": VERMILION, "H100 SXM": GREEN}
@@ -34,10 +35,12 @@ def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
     if not gpus.size:
         return []
     strategy = scenario.training.strategy.replace("single", "ddp")
-    case = scenario.replace(gpus_per_node=np.minimum(gpus, size), nodes=np.ceil(gpus / size), strategy=strategy).case()
+    inputs = scenario.replace(
+        gpus_per_node=np.minimum(gpus, size), nodes=np.ceil(gpus / size), strategy=strategy
+    ).step_inputs()
     if scenario.given.bus_gb_s is not None:  # it holds for the user's cluster, and must not hide a network beyond it
-        case.fabric.bus_gpus_per_node, case.fabric.bus_nodes = own.gpus_per_node, own.nodes
-    results = {"gpus": gpus, **Step(case).results()}
+        inputs.fabric.bus_gpus_per_node, inputs.fabric.bus_nodes = own.gpus_per_node, own.nodes
+    results = {"gpus": gpus, **results_with_ranges(Step(inputs))}
     columns = np.broadcast_arrays(*results.values())
     rows = [dict(zip(results, (value.item() for value in row), strict=True)) for row in zip(*columns, strict=True)]
     return [{**row, "bottleneck": BOTTLENECKS[row["bottleneck"]]} for row in rows]

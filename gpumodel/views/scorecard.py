@@ -5,13 +5,13 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.guides.claims import Judgement, Scorecard, claims, listed_claims, ruling_text, working_rows
-from gpumodel.analysis.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Working
-from gpumodel.analysis.guides.subject import typed_changes
-from gpumodel.hardware.gpu import listed_gpus
+from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.core.workload.training import PRECISIONS
+from gpumodel.guides.claims import Judgement, Scorecard, claims, listed_claims, ruling_text, working_rows
+from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Working
+from gpumodel.guides.subject import typed_changes
 from gpumodel.views.markup import publisher
 from gpumodel.views.theme import BLUE, GREEN, GREY, ORANGE, VERMILION, Figure, faint, figure
-from gpumodel.workload.training import PRECISIONS
 
 if TYPE_CHECKING:
     from gpumodel.views.display import Live

@@ -12,9 +12,10 @@ from typing import Any
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate, title
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import number
-from gpumodel.hardware.gpu import FIGURES, GPU, listed_gpus
+from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
+from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.scenario_file import gpu_setting, model_setting, stated
+from gpumodel.reports.words import number
 from gpumodel.views.answer import answer_html, rates
 from gpumodel.views.bound_map import bound_map
 from gpumodel.views.controls import LABELS, label_of
@@ -22,7 +23,6 @@ from gpumodel.views.display import picture
 from gpumodel.views.scaling import scaling_figure
 from gpumodel.views.theme import GRID
 from gpumodel.views.timeline import timeline
-from gpumodel.workload.model import Model, Operator
 
 RIG_FILE = "rig.json"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.analysis.words import duration
-from gpumodel.timing.step import Step
+from gpumodel.core.timing.step import Step
+from gpumodel.reports.words import duration
 from gpumodel.views.theme import COLORS, INK, Figure, faint, figure
 
 MOST_DRAWN = 4  # micro-batches; with more, all but the last are drawn as one
@@ -46,7 +46,7 @@ class _Timeline:
         self.gpu("waits", seconds, WAIT)
 
     def micro_batches(self, n: int, last: bool) -> None:
-        work, traffic, schedule = self.step.work, self.step.traffic, self.step.schedule
+        work, traffic, schedule = self.step.kernels, self.step.communication, self.step.schedule
         times = f" x {n}" if n > 1 else ""
         self.link("Links", f"gather weights{times}", self.now, n * traffic.gather.seconds)
         self.gpu("waits", n * schedule.gather_wait_s, WAIT)
@@ -54,13 +54,13 @@ class _Timeline:
         self.blocked("tp, pp", "activations", n * (traffic.forward.seconds + traffic.backward.seconds))
         self.one_pass(f"backward{times}", n * (schedule.backward_s - traffic.backward.seconds), n * work.backward_s)
         self.gpu("waits", n * (schedule.last_wait_s if last else schedule.backward_wait_s), WAIT)
-        reduces = last or traffic.reductions >= self.step.case.job.grad_accum
+        reduces = last or traffic.reductions >= self.step.inputs.recipe.grad_accum
         regather_s, reduce_s = n * traffic.regather.seconds, n * reduces * traffic.reduce.seconds
         self.link("Links", f"gather again{times}", self.now - reduce_s - regather_s, regather_s)
         self.link("Links", f"gradients{times}", self.now - reduce_s, reduce_s)
 
     def finish(self) -> None:
-        work, update_s, schedule = self.step.work, self.step.traffic.update.seconds, self.step.schedule
+        work, update_s, schedule = self.step.kernels, self.step.communication.update.seconds, self.step.schedule
         self.gpu("optimizer", work.optimizer_s, WORK)
         self.blocked("Links", "new weights", update_s)
         self.gpu("offload", schedule.busy_s - self.now, HOST)
@@ -69,7 +69,7 @@ class _Timeline:
 
 
 def spans_of(step: Step) -> list[Span]:
-    line, count = _Timeline(step), int(step.case.job.grad_accum)
+    line, count = _Timeline(step), int(step.inputs.recipe.grad_accum)
     for n in [1] * (count - 1) if count <= MOST_DRAWN else [count - 1]:
         line.micro_batches(n, last=False)
     line.micro_batches(1, last=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Sequence
 
-from gpumodel.analysis.rigs.summary import Section
+from gpumodel.calibration.rigs.summary import Section
 from gpumodel.readers.machine import Reading
 from gpumodel.views import elements, theme
 from gpumodel.views.markup import data_url, with_code

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpumodel.paths import NOTEBOOKS
+from gpumodel.core.paths import NOTEBOOKS
 
 from . import harness
 

@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from . import harness
 
 CODE = """
-from gpumodel.errors import InputError
+from gpumodel.core.errors import InputError
 from gpumodel.views.display import choice, live, slider
 from gpumodel.views.theme import figure
 

@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.workload.model import presets
 from gpumodel.readers.architectures import ARCHITECTURES
 from gpumodel.readers.config import model_of
-from gpumodel.workload.model import presets
 from tests.oracle.references import PRESETS, config_of, tiny
 
 SEQ_LEN = 256
@@ -151,7 +151,7 @@ def test_gemma3_gives_its_text_part():
 def lora_params(keys, rank):
     model = read(keys)
     adapted = get_peft_model(build(keys, model.family), LoraConfig(r=rank, target_modules="all-linear"))
-    ours = Scenario.of(model, gpu="4090", finetune="lora", lora_rank=rank).case().trained_params
+    ours = Scenario.of(model, gpu="4090", finetune="lora", lora_rank=rank).step_inputs().trained_params
     return ours, adapted.get_nb_trainable_parameters()[0]
 
 

@@ -6,9 +6,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.timing.constants import fitted
+from gpumodel.core.timing.memory import cast_bytes, saved_of
 from gpumodel.readers.config import model_of
-from gpumodel.timing.constants import fitted
-from gpumodel.timing.memory import cast_bytes, saved_of
 from tests.oracle.references import PRESETS, config_of, tiny
 
 
@@ -34,9 +34,9 @@ def measured(keys, micro_batch, seq_len, precision, attention, checkpointing, us
 
 
 def modelled(keys, **settings):
-    case = Scenario.of(model_of(keys, "oracle", "oracle"), gpu="4090", **settings).case()
-    saved = saved_of(case, fitted())
-    return case.shape.layers * saved.layer + saved.ends + cast_bytes(case)
+    inputs = Scenario.of(model_of(keys, "oracle", "oracle"), gpu="4090", **settings).step_inputs()
+    saved = saved_of(inputs, fitted())
+    return inputs.shape.layers * saved.layer + saved.embedding_and_head + cast_bytes(inputs)
 
 
 SHAPES = {

@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.timing.step import Step
 from gpumodel.readers.config import model_of
-from gpumodel.timing.step import Step
 from tests.oracle.references import config_of, tiny
 
 SHAPES = {"llama": tiny("llama"), "gpt2": tiny("gpt2"), "gpt2 with dropout": tiny("gpt2", resid_pdrop=0.1)}
@@ -28,7 +28,7 @@ def measured(keys, checkpointing, framework="pytorch", finetune="full"):
 
 def modelled(keys, **settings):
     settings |= {"gpu": "4090", "precision": "fp32", "attention": "eager", "micro_batch": 2, "seq_len": 64}
-    return Step(Scenario.of(model_of(keys, "oracle", "oracle"), **settings).case()).work.flops
+    return Step(Scenario.of(model_of(keys, "oracle", "oracle"), **settings).step_inputs()).kernels.flops
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.errors import InputError, shown
-from gpumodel.paths import DATA
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.paths import DATA
 from gpumodel.views.answer import TIME_PARTS, notes_html
 from gpumodel.views.display import say
 from gpumodel.views.markup import publisher

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.words import duration, number
-from gpumodel.arrays import GIB
-from gpumodel.timing.step import Step
+from gpumodel.core.arrays import GIB
+from gpumodel.core.timing.step import Step
+from gpumodel.reports.words import duration, number
 from gpumodel.views.answer import MEMORY_PARTS
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, dots, stacked, upright
@@ -20,16 +20,16 @@ from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure
 Held = dict[str, float]  # GiB of each part
 
 
-def _moments(step: Step) -> dict[str, Held]:
+def _phases(step: Step) -> dict[str, Held]:
     slack = step.memory.device_bytes - step.memory.allocated_bytes
     return {
-        moment: {part: float(size / GIB) for part, size in {**held._asdict(), "reserve": slack}.items()}
-        for moment, held in step.memory.moments.items()
+        phase: {part: float(size / GIB) for part, size in {**held._asdict(), "reserve": slack}.items()}
+        for phase, held in step.memory.phases.items()
     }
 
 
 def _peak(step: Step) -> Held:
-    return max(_moments(step).values(), key=lambda held: sum(held.values()))
+    return max(_phases(step).values(), key=lambda held: sum(held.values()))
 
 
 def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
@@ -38,7 +38,7 @@ def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
         for part, (color, _) in MEMORY_PARTS.items()
         if any(held[part] for held in rows.values())
     ]
-    capacity = step.case.card.capacity_bytes / GIB
+    capacity = step.inputs.device.capacity_bytes / GIB
     title = f"{title} (shaded: beyond the card's {number(capacity)} GiB)"
     longest = max(capacity, *(sum(held.values()) for held in rows.values()))
     axis = {"range": [0, 1.04 * longest]}
@@ -51,13 +51,13 @@ def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
 
 def moments_figure(**settings: Any) -> Figure:
     """One scenario's memory, at each moment of the step that can be the fullest."""
-    step = Step(Scenario.of(**settings).case())
-    return _bars(_moments(step), step, "Through one step")
+    step = Step(Scenario.of(**settings).step_inputs())
+    return _bars(_phases(step), step, "Through one step")
 
 
 def peaks_figure(job: Mapping[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> Figure:
     """The fullest moment of `job` under each named change of its settings."""
-    steps = {label: Step(Scenario.of(**{**job, **change}).case()) for label, change in changes.items()}
+    steps = {label: Step(Scenario.of(**{**job, **change}).step_inputs()) for label, change in changes.items()}
     return _bars({label: _peak(step) for label, step in steps.items()}, next(iter(steps.values())), "At the peak")
 
 
@@ -74,7 +74,7 @@ def batches_figure(runs: pd.DataFrame) -> Figure:
 
 
 def _draw_fit(**settings: Any) -> tuple[str, Figure]:
-    step = Step(Scenario.of(**settings).case())
+    step = Step(Scenario.of(**settings).step_inputs())
     results, peak = step.results(), _peak(step)
     largest = max(peak, key=peak.__getitem__)
     sentence = (
@@ -82,7 +82,7 @@ def _draw_fit(**settings: Any) -> tuple[str, Figure]:
         f"{html.escape(settings['gpu'])}. The largest part at the peak: {largest}, {number(peak[largest])} GiB. "
         f"A step {'takes' if results['fits'] else 'would take'} about {duration(results['step_time_s'])}."
     )
-    return sentence, _bars(_moments(step), step, "Through one step")
+    return sentence, _bars(_phases(step), step, "Through one step")
 
 
 def fit_view() -> Live:

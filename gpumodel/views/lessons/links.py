@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.analysis.estimate import estimate
-from gpumodel.analysis.words import number
-from gpumodel.arrays import GB, Array
-from gpumodel.hardware.cluster import Cluster, fabric
-from gpumodel.timing.collectives import all_reduce
-from gpumodel.timing.constants import fitted
-from gpumodel.timing.links import link_of
+from gpumodel.core.arrays import GB, Array
+from gpumodel.core.hardware.cluster import Cluster, fabric
+from gpumodel.core.timing.collectives import all_reduce
+from gpumodel.core.timing.constants import fitted
+from gpumodel.core.timing.links import link_of
+from gpumodel.reports.words import number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import curve, dots, published, time_bars, unmeasured, upright
 from gpumodel.views.theme import BLUE, GREEN, ORANGE, SERIES, Figure, faint, figure

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.rigs.diagnose import Diagnosis
-from gpumodel.analysis.rigs.summary import Section
+from gpumodel.calibration.rigs.diagnose import Diagnosis
+from gpumodel.calibration.rigs.summary import Section
 from gpumodel.views.lessons.common import Trace, bars, measured_marks
 from gpumodel.views.theme import BLUE, INK, Figure, faint, figure
 from gpumodel.views.topology import summary_html

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from gpumodel.analysis.words import duration, number
-from gpumodel.arrays import Array
-from gpumodel.hardware.card import FORMAT_BITS, card
-from gpumodel.hardware.gpu import GPU
+from gpumodel.core.arrays import Array
+from gpumodel.core.hardware.device import FORMAT_BITS, device_of
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, published
 from gpumodel.views.theme import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION, Figure, figure
@@ -24,7 +24,7 @@ HOVER = "%{y:.3~r} TFLOP/s at %{x:.3~r} FLOP/byte"
 
 def ridge(gpu: GPU, number_format: str) -> float:
     """The intensity at which arithmetic and memory traffic take equally long. A format that it lacks is refused."""
-    device = card(gpu, number_format, field="format")
+    device = device_of(gpu, number_format, field="format")
     return device.linear.flops_per_s / device.bytes_per_s
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate, estimate
-from gpumodel.analysis.words import duration, number
+from gpumodel.core.workload.model import Model
+from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, log_axis, time_bars, unmeasured, upright
 from gpumodel.views.theme import COLORS, GREEN, GREY, Figure, figure
-from gpumodel.workload.model import Model
 
 OLD = "GTX 1070"
 BATCHES = [2**power for power in range(17)]

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from gpumodel.analysis.validate import Validation, error, in_groups
-from gpumodel.errors import InputError
+from gpumodel.calibration.validate import Validation, error, in_groups
+from gpumodel.core.errors import InputError
 from gpumodel.views.display import Live, choice, live
 from gpumodel.views.lessons.common import Trace, bars, curve, dots, log_axis, stacked
 from gpumodel.views.markup import publisher

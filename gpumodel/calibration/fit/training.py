@@ -1,0 +1,101 @@
+"""The last layers: what single kernels and links leave open, from training.csv and inference.csv."""
+
+from __future__ import annotations
+
+import dataclasses
+from itertools import compress
+
+import numpy as np
+from scipy.special import expit
+
+from gpumodel.calibration.fit.links import Host, fit_hosts
+from gpumodel.calibration.fit.solver import ROBUST_SCALE, names_of, robust, solve, source_weights
+from gpumodel.calibration.measurements import Row, family_of
+from gpumodel.calibration.published import inference_runs, training_runs
+from gpumodel.core.arrays import Array
+from gpumodel.core.hardware.rig import Factors
+from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.links import pcie_speed
+from gpumodel.core.timing.step import Step
+
+# How hard each machine's own factors are pulled toward the default: weakly where machines differ most
+PULLS = {"speed": 0.25, "host": 0.015, "network": 0.06}
+WRONG_FIT = 0.5  # calling a fit wrongly costs as much as a peak that is off several times over
+IMPLIED_WITHIN = 0.25  # runs imply their host's bandwidth if they pin its log this closely
+
+
+def _machines(row: Row, inputs: StepInputs) -> dict[str, str]:
+    """What this run shares with others of its source: a code base, an unknown PCIe host, a TCP network."""
+    links, machine = inputs.fabric, f"{row['source']} {row['gpu']}"
+    unknown_host = max(1, links.nvlink_gpus) < links.gpus_per_node and not links.bus_bytes_per_s
+    over_tcp = links.nodes > 1 and not links.rdma and not links.bus_bytes_per_s
+    return {"speed": row["source"], "host": machine if unknown_host else "", "network": machine if over_tcp else ""}
+
+
+def fit_training(constants: Constants, without: str | None) -> Constants:
+    """During the fit each code base, host and network has a speed of its own, so that no constant must explain it.
+
+    Those speeds are not kept. The hosts' join the benchmarked hosts, which together set the default host.
+    """
+    runs = training_runs()
+    timed = ~np.isnan(runs.samples_per_s)
+    weights = source_weights(list(compress(runs.rows, timed)), without)
+    shared = [_machines(row, inputs) for row, inputs in zip(runs.rows, runs.all_inputs, strict=True)]
+    extras = sorted({(kind, name) for own in shared for kind, name in own.items() if name})
+    belongs = {
+        kind: np.array([[extra == (kind, own[kind]) for own in shared] for extra in extras], dtype=float)
+        for kind in PULLS
+    }
+    pulls = np.array([PULLS[kind] for kind, _ in extras])
+
+    def residuals(trial: Constants, logs: Array) -> Array:
+        speeds = {kind: np.exp(logs @ belongs[kind]) for kind in PULLS}
+
+        def rate(inputs: StepInputs, rows: Array) -> dict[str, Array]:
+            speed, host, network = (speeds[kind][:, rows] for kind in PULLS)
+            own = Factors(speed, memory_speed=speed, host_overhead=1 / speed, link_speed=host, network_speed=network)
+            step = Step(dataclasses.replace(inputs, factors=own), trial)
+            return {"rate": step.samples_per_gpu / step.schedule.step_s}
+
+        ratios = (runs.batch.map(rate)["rate"] / runs.samples_per_s)[:, timed]
+        return np.hstack([robust(np.log(ratios), weights), robust(logs, pulls**2, scale=1)])
+
+    constants, logs, deviations = solve(constants, names_of("training"), residuals, len(extras))
+    implied = {}
+    for row, inputs, own in zip(runs.rows, runs.all_inputs, shared, strict=True):
+        at = extras.index(("host", own["host"])) if own["host"] else None
+        # A hand-written trainer may bring collectives of its own, so it says nothing about NCCL
+        if at is not None and deviations[at] * ROBUST_SCALE / 10 < IMPLIED_WITHIN and not inputs.recipe.native:
+            speed = pcie_speed(inputs.fabric, constants, np.exp(logs[at])).middle
+            implied[at, row["gpus_per_node"]] = Host(own["host"], family_of(row["source"]), inputs.fabric, speed)
+    return fit_hosts(constants, list(implied.values()), without)
+
+
+def fit_memory(constants: Constants, without: str | None) -> Constants:
+    """To the reported peaks, and to whether each run fitted on its card."""
+    runs = training_runs()
+    known = ~np.isnan(runs.memory_gib)
+    weights = source_weights(list(compress(runs.rows, known)), without)
+    all_weights = source_weights(runs.rows, without)
+
+    def residuals(trial: Constants, _: Array) -> Array:
+        found = runs.predicted_memory(lambda _: trial)
+        wrong = expit(np.log(found["fullness"]) * np.where(runs.out_of_memory, -1, 1) / 0.02)  # a smooth 0 or 1
+        peaks = robust(np.log(found["gib"] / runs.memory_gib)[:, known], weights)
+        return np.hstack([peaks, WRONG_FIT * np.sqrt(all_weights) * wrong])
+
+    return solve(constants, names_of("memory"), residuals).constants
+
+
+def fit_inference(constants: Constants, without: str | None) -> Constants:
+    runs = inference_runs()
+    timed = {phase: ~np.isnan(rates) for phase, rates in runs.tokens_per_s.items()}
+    weights = {phase: source_weights(list(compress(runs.rows, timed[phase])), without) for phase in timed}
+
+    def residuals(trial: Constants, _: Array) -> Array:
+        found = runs.predicted(lambda _: trial)
+        ratios = {phase: found[f"{phase}_tokens_per_s"] / runs.tokens_per_s[phase] for phase in timed}
+        return np.hstack([robust(np.log(ratios[phase][:, timed[phase]]), weights[phase]) for phase in timed])
+
+    return solve(constants, names_of("inference"), residuals).constants

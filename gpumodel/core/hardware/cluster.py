@@ -1,0 +1,164 @@
+"""A cluster: its GPUs, its host and its network."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from gpumodel.core.arrays import GB, Array, minimum, where
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.settings import check_settings, choice, setting, settings_class, squeezed
+
+
+class Host(NamedTuple):
+    description: str
+    settings: dict[str, Any]
+
+
+HOSTS = {
+    "desktop": Host(
+        "a desktop board: x8/x8, or x4 each for three or four cards",
+        {"intra_link": "pcie5x8", "gpus_per_uplink": 1, "sockets": 1},
+    ),
+    "risers": Host("mining risers, one PCIe 3.0 lane a card", {"intra_link": "pcie3x1", "gpus_per_uplink": 1}),
+    "direct": Host("a server with x16 from the CPU to every card", {"gpus_per_uplink": 1}),
+    "switched": Host("a server with four cards behind each PCIe switch", {"gpus_per_uplink": 4}),
+    "patched": Host("a direct-attached server with the P2P driver patch", {"gpus_per_uplink": 1, "p2p": True}),
+    "nvswitch": Host("an NVSwitch node", {"intra_link": "nvswitch"}),
+}
+
+FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
+"""How many peers a GPU must talk to at once to use all of its links."""
+
+
+@settings_class()
+class Cluster:
+    """GPUs and what joins them. Leave out what you do not know: the answer's range widens to match."""
+
+    gpu: Any = setting(None, str, "The card, such as 4090 or 'A100 SXM 80GB'")
+    gpus_per_node: Array = setting(1, int, "GPUs in each machine", most=1024)
+    nodes: Array = setting(1, int, "Machines", most=1e6)
+    _: dataclasses.KW_ONLY
+    host: str | None = choice(None, "A kind of machine, if you do not know its topology", HOSTS)
+    intra_link: str | None = setting(
+        None, str, f"The link inside a node: pcie4x16 and so on, {', '.join(FABRIC_PEERS)}"
+    )
+    p2p: bool | None = setting(None, bool, "Whether PCIe peer-to-peer works. Default: the card's stock driver")
+    sockets: Array = setting(None, int, "CPU sockets that a node's GPUs span", most=16)
+    gpus_per_uplink: Array = setting(None, int, "GPUs that share a PCIe switch's uplink; 1 if direct", most=1024)
+    inter_gbps_per_node: Array = setting(None, float, "A node's network, Gbit/s", least=1e-4, most=1e7)
+    rdma: bool | None = setting(None, bool, "RDMA rather than TCP. Default: from 100 Gbit/s up")
+    bus_gb_s: Array = setting(None, float, "All-reduce bus bandwidth measured on this cluster", least=1e-4)
+    power_limit_w: Array = setting(None, float, "A cap below the card's rated power", least=10, most=1e5)
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.gpu is None:
+            raise InputError("gpu: missing. Name one, such as 'RTX 4090'; `gpumodel gpus` lists all.")
+        vars(self)["gpu"] = GPU.named(self.gpu)
+        if self.intra_link is not None:
+            vars(self)["intra_link"] = link_name(self.intra_link)
+
+    @property
+    def gpus(self) -> Array:
+        return self.gpus_per_node * self.nodes
+
+    def stated(self, name: str, default: Any = None) -> Any:
+        """A setting as given, else as the named host has it, else `default`."""
+        value = getattr(self, name)
+        if value is None and self.host is not None:
+            value = HOSTS[self.host].settings.get(name)
+        return default if value is None else value
+
+    @property
+    def link(self) -> str:
+        """The stated link inside a node, else a module's fabric, else 'pcie' for the card's own lanes."""
+        gpu = self.gpu
+        own = "xgmi" if gpu.vendor.upper() == "AMD" else "nvlink-mesh" if gpu.year < 2020 else "nvswitch"
+        return str(self.stated("intra_link", own if gpu.is_module else "pcie"))
+
+    @property
+    def pcie(self) -> tuple[Array, Array]:
+        """The generation and lanes on which the card and its slot agree."""
+        slot = re.fullmatch(r"pcie(\d)x(\d+)", self.link)
+        if slot is None:
+            return self.gpu.pcie_gen, self.gpu.pcie_lanes
+        lanes = minimum(int(slot[2]), self.gpu.pcie_lanes)
+        if self.host == "desktop" and self.intra_link is None:  # sixteen lanes split four ways at most, then risers
+            lanes = minimum(lanes, where(self.gpus_per_node <= 4, where(self.gpus_per_node <= 2, 8, 4), 1))
+        return minimum(int(slot[1]), self.gpu.pcie_gen), lanes
+
+    @property
+    def network_gbps(self) -> Array:
+        return self.stated("inter_gbps_per_node", 200 * self.gpus_per_node if self.link == "nvswitch" else 10)
+
+
+def link_name(text: str) -> str:
+    """The standard name of a link: 'PCIe 4.0 x16' is pcie4x16."""
+    word = squeezed(str(text))
+    pcie = re.fullmatch(r"(?:pcie(?:gen)?|gen)([1-7])0?x(1|2|4|8|16|32)", word)
+    if pcie:
+        return f"pcie{pcie[1]}x{pcie[2]}"
+    for name in FABRIC_PEERS:
+        if squeezed(name) == word:
+            return name
+    raise InputError(
+        f"intra_link: {shown(text)} is not known. Use a PCIe generation and width such as pcie4x16, "
+        f"or {', '.join(FABRIC_PEERS)}."
+    )
+
+
+def pcie_bytes_per_s(generation: Array, lanes: Array) -> Array:
+    """One way, after line coding: 8b/10b to PCIe 2.0, then 128b/130b at 8 GT/s, doubling each generation."""
+    per_lane = where(generation <= 2, 0.25 * generation, 128 / 130 * 2.0 ** (generation - 3))
+    return per_lane * lanes * GB
+
+
+@dataclasses.dataclass
+class Fabric:
+    """A cluster's links as numbers. Rates are the wire's, one way."""
+
+    gpus_per_node: Array
+    nodes: Array
+    pcie_bytes_per_s: Array
+    pcie_lanes: Array
+    p2p: Array
+    gpus_per_uplink: Array  # 0: the host is unknown
+    sockets: Array
+    nvlink_bytes_per_s: Array
+    nvlink_gpus: Array  # how many neighbours NVLink joins: none, a pair or the node
+    nvlink_peers: Array
+    network_bytes_per_s: Array  # a node's
+    network_stated: Array
+    rdma: Array
+    bus_bytes_per_s: Array  # 0: not measured
+    bus_gpus_per_node: Array  # the cluster on which it was measured
+    bus_nodes: Array
+
+
+def fabric(cluster: Cluster) -> Fabric:
+    gpu, link = cluster.gpu, cluster.link
+    nvlink = link in FABRIC_PEERS
+    if nvlink and gpu.nvlink_gb_s is None:
+        field = "host" if cluster.intra_link is None else "intra_link"
+        raise InputError(f"{field}: the {gpu.name} has no NVLink, so {link} is impossible. Use a PCIe link or host.")
+    return Fabric(
+        gpus_per_node=cluster.gpus_per_node,
+        nodes=cluster.nodes,
+        pcie_bytes_per_s=pcie_bytes_per_s(*cluster.pcie),
+        pcie_lanes=cluster.pcie[1],
+        p2p=cluster.stated("p2p", gpu.p2p),
+        gpus_per_uplink=cluster.stated("gpus_per_uplink", 0),
+        sockets=cluster.stated("sockets", where(cluster.gpus_per_node > 4, 2, 1)),
+        nvlink_bytes_per_s=gpu.nvlink_gb_s * GB / gpu.devices if nvlink else 0.0,
+        nvlink_gpus=2 if link == "nvlink-bridge" else cluster.gpus_per_node if nvlink else 0,
+        nvlink_peers=FABRIC_PEERS.get(link, 1),
+        network_bytes_per_s=cluster.network_gbps * GB / 8,
+        network_stated=cluster.inter_gbps_per_node is not None,
+        rdma=cluster.stated("rdma", cluster.network_gbps >= 100),
+        bus_bytes_per_s=cluster.stated("bus_gb_s", 0) * GB,
+        bus_gpus_per_node=cluster.gpus_per_node,
+        bus_nodes=cluster.nodes,
+    )

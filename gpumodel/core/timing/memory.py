@@ -1,0 +1,154 @@
+"""Peak memory on the fullest GPU: the largest of the step's moments, itemised. Cards never pool."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
+from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.kernels import recomputed
+
+LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
+ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
+
+
+class MemoryBreakdown(NamedTuple):
+    """Bytes held at one moment."""
+
+    weights: Array
+    gradients: Array
+    optimizer: Array
+    buffers: Array  # gathered weights, gradient buckets and autocast's copies
+    activations: Array
+    temporaries: Array  # the loss, a recomputed layer or the optimizer's
+
+
+class Memory(NamedTuple):
+    phases: dict[str, MemoryBreakdown]
+    allocated_bytes: Array
+    reserved_bytes: Array
+    device_bytes: Array  # what nvidia-smi would show
+    needed_bytes: Array  # the smallest card that would do
+
+
+class Saved(NamedTuple):
+    """What one micro-batch saves for its backward pass, in bytes."""
+
+    layer: Array  # kept for each layer
+    recomputed: Array  # of one layer, while its backward pass runs
+    embedding_and_head: Array
+    loss: Array  # the peak, beyond what is saved
+
+
+def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
+    shape, recipe = inputs.shape, inputs.recipe
+    layer = dropped = embedding_and_head = loss = 0.0
+    for op in inputs.ops:
+        saved = op.count * op.saved_bytes
+        if op.in_layers:
+            layer, dropped = layer + saved, dropped + saved * recomputed(op, inputs, 1 - constants.selective_saved)
+        else:
+            embedding_and_head, loss = embedding_and_head + saved, loss + op.count * op.scratch_bytes
+    tokens = recipe.micro_batch * recipe.seq_len / recipe.dims.tp
+    checkpoint = tokens * shape.hidden * where(recipe.autocast, 4, recipe.value_bytes)  # the layer's input
+    if shape.kind != "transformer":
+        checkpoint = layer / 4  # about one input among the tensors of a block
+    return Saved(layer - dropped + recipe.full_recompute * checkpoint, dropped, embedding_and_head, loss)
+
+
+def cast_bytes(inputs: StepInputs) -> Array:
+    """Autocast keeps a 16-bit copy of each weight that a matmul used, unless checkpointing drops it."""
+    shape, recipe = inputs.shape, inputs.recipe
+    outside = shape.head_width * shape.vocab + shape.outer_weights
+    return (
+        recipe.autocast * 2 * (outside + shape.layer_params * (1 - recipe.full_recompute)) / recipe.dims.model_parallel
+    )
+
+
+class State(NamedTuple):
+    """What the model itself takes on one GPU, in bytes."""
+
+    weights: Array
+    grads: Array
+    optimizer: Array
+    buckets: Array  # in which gradients are sent
+    gathered: Array  # whole weights, while FSDP or offloading has them on the card
+    whole_grads: Array  # their gradients, before they are scattered
+
+
+def state_of(inputs: StepInputs) -> State:
+    """Of the first pipeline stage, which has a full share of the layers and the embedding."""
+    shape, recipe, sharding = inputs.shape, inputs.recipe, inputs.sharding
+    root_params = shape.params - shape.layer_params
+    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is half of the root, on the last stage
+    layer_share = inputs.stage_layers / shape.layers / recipe.dims.tp
+    root_share = where(own_head, 1 / minimum(recipe.dims.pp, 2), 1) / recipe.dims.tp
+
+    def on_gpu(trained_bytes: Array) -> tuple[Array, Array]:
+        layers, root = inputs.weight_bytes(trained_bytes)
+        return layers * layer_share, root * root_share
+
+    def kept(sharded: Array, offloaded: Array) -> Array:
+        return (1 - offloaded) / where(sharded, inputs.dims.shards, 1)
+
+    own_params = shape.layer_params * layer_share + root_params * root_share
+    trained = where(recipe.lora_rank > 0, inputs.trained_params * layer_share, own_params)
+    sharded_grads = sharding.shards_grads * maximum(sharding.syncs_each_micro_batch, recipe.grad_accum == 1)
+    grads = trained * recipe.grad_bytes * kept(sharded_grads, recipe.offload_optimizer)
+
+    layers, root = on_gpu(recipe.value_bytes)
+    gathers = maximum(sharding.shards_weights * (inputs.dims.shards > 1), recipe.offload_params)
+    at_once = where(sharding.reshard, minimum(1, 2 / inputs.stage_layers), 1)  # the layer in use and the next
+    return State(
+        weights=sum(on_gpu(recipe.weight_bytes)) * kept(sharding.shards_weights, recipe.offload_params),
+        grads=grads,
+        optimizer=trained * recipe.optimizer_bytes * kept(sharding.shards_optimizer, recipe.offload_optimizer),
+        buckets=(recipe.dims.replicas > 1) * (sharding.copies_grads * grads + sharding.bucket_bytes),
+        gathered=gathers * (root + layers * at_once),
+        whole_grads=gathers * (recipe.lora_rank == 0) * (root + layers / inputs.stage_layers),
+    )
+
+
+def offloaded_bytes(inputs: StepInputs) -> Array:
+    """What offloading moves from one node's GPUs into its RAM."""
+    recipe = dataclasses.replace(inputs.recipe, offload_optimizer=False, offload_params=False)
+    before, after = state_of(dataclasses.replace(inputs, recipe=recipe)), state_of(inputs)
+    moved = sum(getattr(before, part) - getattr(after, part) for part in ("weights", "grads", "optimizer"))
+    return moved * inputs.fabric.gpus_per_node
+
+
+def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryBreakdown]:
+    recipe = inputs.recipe
+    # PyTorch frees gradients after each step, so the first micro-batch starts without them
+    early_grads = state.grads * maximum(recipe.grad_accum > 1, recipe.keeps_grads)
+    copies = state.gathered + cast_bytes(inputs)
+    activations = inputs.stage_layers * saved.layer
+    in_flight = where(
+        recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum)
+    )  # micro-batches, on the first stage
+    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed)
+
+    def phase(grads: Array, buffers: Array, activations: Array, temporaries: Array) -> MemoryBreakdown:
+        return MemoryBreakdown(state.weights, grads, state.optimizer, buffers + state.buckets, activations, temporaries)
+
+    return {
+        "loss": phase(early_grads, copies, activations + saved.embedding_and_head, saved.loss),
+        "start of backward": phase(early_grads, copies, in_flight * activations, working),
+        "end of backward": phase(state.grads, state.gathered + state.whole_grads, saved.layer, working),
+        "optimizer step": phase(state.grads, 0.0, 0.0, recipe.foreach * state.optimizer / 2),
+    }
+
+
+def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
+    state, saved, pytorch = state_of(inputs), saved_of(inputs, constants), 1 - inputs.recipe.native
+    phases = _phases(inputs, state, saved)
+    allocated = functools.reduce(maximum, map(sum, phases.values()))
+    needed = allocated * (1 + constants.allocator_slack * pytorch) + constants.context_gib * GIB
+    # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need
+    freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
+    cached = pytorch * minimum(freed * constants.allocator_cache, allocated * constants.most_cached)
+    device = needed + minimum(cached, ROOM_TAKEN * maximum(0.0, inputs.device.capacity_bytes - needed))
+    return Memory(phases, allocated, device - constants.context_gib * GIB, device, needed)

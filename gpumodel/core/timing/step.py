@@ -1,0 +1,98 @@
+"""One optimizer step, from a case to its named results."""
+
+from __future__ import annotations
+
+import functools
+
+from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
+from gpumodel.core.timing.communication import communication_of
+from gpumodel.core.timing.constants import Constants, fitted
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.kernels import kernel_times
+from gpumodel.core.timing.memory import Memory, memory_of
+from gpumodel.core.timing.schedule import Schedule, schedule_of
+from gpumodel.core.workload.operators import forward_flops
+
+BOTTLENECKS = ("communication", "bubble", "overhead", "compute", "memory")
+
+
+class Step:
+    """The terms of one step. The cheap ones are computed at once, the others when they are first read."""
+
+    def __init__(self, inputs: StepInputs, constants: Constants | None = None) -> None:
+        self.inputs, self.constants = inputs, constants or fitted()
+        self.kernels = kernel_times(inputs, self.constants)
+        self.communication = communication_of(inputs, self.constants)
+        self.schedule = self.scaled()
+        recipe = inputs.recipe
+        self.gpu_s = recipe.grad_accum * (self.kernels.forward_s + self.kernels.backward_s) + self.kernels.optimizer_s
+        self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.model_parallel
+
+    def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
+        return schedule_of(self.inputs, self.kernels, self.communication, gpu, link)
+
+    @functools.cached_property
+    def free(self) -> Schedule:
+        """The same step if communication took no time."""
+        return self.scaled(link=0.0)
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return memory_of(self.inputs, self.constants)
+
+    @functools.cached_property
+    def model_flops(self) -> Array:
+        """One GPU's share of the step: forward, and twice that backward (once, past frozen weights)."""
+        shape, recipe = self.inputs.shape, self.inputs.recipe
+        if shape.kind == "custom":
+            return self.samples_per_gpu * sum(op.flops * (1 + op.backward) for op in shape.operators)
+        return self.samples_per_gpu * forward_flops(shape, recipe.seq_len) * (3 - (recipe.lora_rank > 0))
+
+    @property
+    def fits(self) -> Array:
+        return self.memory.device_bytes <= self.inputs.device.capacity_bytes
+
+    @property
+    def host_s(self) -> Array:
+        """All that the host does, hidden or not. The loader works beside the rest."""
+        kernels, count = self.kernels, self.inputs.recipe.grad_accum
+        launches_s = count * maximum(kernels.launch_forward_s + kernels.launch_backward_s, kernels.copies_s)
+        return maximum(launches_s + kernels.offload_s, self.inputs.recipe.loader_s)
+
+    def times(self) -> dict[str, Array]:
+        """The step's time, its five parts, and all communication."""
+        schedule, count = self.schedule, self.inputs.recipe.grad_accum
+        compute_s = count * self.kernels.compute_s + self.kernels.optimizer_compute_s
+        exposed_s = minimum(schedule.busy_s - self.free.busy_s, schedule.step_s - self.free.step_s)
+        overhead_s = self.free.step_s - self.free.bubble_s - self.gpu_s
+        sent = self.communication.total(count)
+        return {
+            "step_time_s": schedule.step_s,
+            "compute_s": compute_s,
+            "memory_s": maximum(0.0, self.gpu_s - compute_s),
+            "overhead_s": overhead_s * (overhead_s > 1e-12 * self.gpu_s),  # not rounding's dust
+            "exposed_comm_s": exposed_s,
+            "bubble_s": self.free.bubble_s + (schedule.step_s - self.free.step_s - exposed_s),
+            "comm_s": sent.seconds,
+            "comm_bytes_per_gpu": sent.bytes,
+        }
+
+    def results(self) -> dict[str, Array]:
+        """Every named result. `bottleneck` is an index into BOTTLENECKS."""
+        inputs, times = self.inputs, self.times()
+        step_s = times["step_time_s"]
+        on_gpu = where(self.host_s > self.gpu_s, 2, where(times["compute_s"] >= times["memory_s"], 3, 4))
+        off_link = where(times["bubble_s"] > step_s / 2, 1, on_gpu)
+        samples = self.samples_per_gpu / step_s
+        tokens = samples * inputs.recipe.seq_len
+        return {
+            **times,
+            "bottleneck": where(times["comm_s"] > self.gpu_s + times["overhead_s"], 0, off_link),
+            "tokens_per_s_per_gpu": tokens,
+            "samples_per_s_per_gpu": samples,
+            "mfu": self.model_flops / inputs.device.linear.flops_per_s / step_s,
+            "scaling_efficiency": self.free.step_s / step_s,
+            "allocated_gib": self.memory.allocated_bytes / GIB,
+            "device_gib": self.memory.device_bytes / GIB,
+            "fits": self.fits,
+        }

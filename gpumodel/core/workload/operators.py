@@ -1,0 +1,82 @@
+"""A model as a short list of operators. Time and memory both come from this list."""
+
+from __future__ import annotations
+
+from gpumodel.core.arrays import Array, where
+from gpumodel.core.workload import resnet
+from gpumodel.core.workload.op import Op, amended, elementwise, linear
+from gpumodel.core.workload.recipe import Recipe
+from gpumodel.core.workload.shape import Shape
+from gpumodel.core.workload.transformer import transformer_ops
+
+
+def operators(shape: Shape, recipe: Recipe) -> list[Op]:
+    """The operators of one micro-batch on one GPU."""
+    lists = {"transformer": transformer_ops, "resnet": _resnet_ops, "mlp": _mlp_ops, "custom": _custom_ops}
+    return lists[shape.kind](shape, recipe)
+
+
+def runs(op: Op, shape: Shape) -> Array:
+    """How often `op` runs in the whole model."""
+    return op.count * shape.layers if op.in_layers else op.count
+
+
+def forward_flops(shape: Shape, seq_len: Array) -> Array:
+    """One sample's matmuls, at 2 FLOPs a multiply-add, with the full attention square."""
+    return sum(runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, flash=False)))
+
+
+def _resnet_ops(shape: Shape, recipe: Recipe) -> list[Op]:
+    size, images = recipe.value_bytes, recipe.micro_batch * (recipe.seq_len / resnet.SIDE) ** 2
+    ops = [
+        amended(linear("classifier", recipe.micro_batch, shape.hidden, shape.vocab, recipe, "matmul"), in_layers=False)
+    ]
+    for stage in resnet.stages():
+        flops, moved = images * stage.flops, size * (images * (stage.inputs + stage.outputs) + stage.params)
+        convolutions = Op(f"{stage.name} convolutions", "convolution", flops, moved, 2 * flops, 2 * moved)
+        convolutions.sides = (stage.channels, 4 * stage.channels)
+        # batch norm reads twice and writes; then ReLU and, once a block, the shortcut
+        forward, backward = where(recipe.fused, 4, 6.5), where(recipe.fused, 6, 9)
+        values = size * images * stage.outputs
+        norms = Op(f"{stage.name} norms", "vector", 0, forward * values, 0, backward * values, saved_bytes=2 * values)
+        ops += [
+            amended(convolutions, launches=stage.convolutions, count=1 / shape.layers),
+            amended(norms, launches=2.5 * stage.convolutions, count=1 / shape.layers),
+        ]
+    return ops
+
+
+def _mlp_ops(shape: Shape, recipe: Recipe) -> list[Op]:
+    size, rows, hidden = recipe.value_bytes, recipe.micro_batch * recipe.seq_len, shape.hidden
+    activation = elementwise("activation", rows * hidden, 2 * size, 3 * size, 1)
+    return [
+        amended(
+            linear("input layer", rows, shape.width, hidden, recipe),
+            in_layers=False,
+            saved_bytes=size * rows * shape.width,
+        ),
+        amended(linear("hidden layers", rows, hidden, hidden, recipe), count=1 - 1 / shape.layers),
+        amended(activation, saved_bytes=size * rows * hidden),
+        amended(linear("output layer", rows, hidden, shape.vocab, recipe, "matmul"), in_layers=False),
+        amended(elementwise("loss", rows * shape.vocab, 12, 12, 5), in_layers=False),
+    ]
+
+
+def _custom_ops(shape: Shape, recipe: Recipe) -> list[Op]:
+    ops = []
+    for own in shape.operators:
+        flops, moved = recipe.micro_batch * own.flops, recipe.micro_batch * own.bytes
+        op = Op(
+            own.name,
+            "matmul" if own.tensor_cores else "vector",
+            flops,
+            moved,
+            own.backward * flops,
+            own.backward * moved,
+        )
+        ops.append(
+            amended(
+                op, saved_bytes=recipe.micro_batch * own.saved_bytes, launches=own.launches, backward_ratio=own.backward
+            )
+        )
+    return ops

@@ -1,0 +1,147 @@
+"""Training settings as numbers: what each choice makes the frameworks do.
+
+`Recipe` is what one GPU runs, and `Sharding` is what the replicas split and send. docs/model.md has the sources.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from gpumodel.core.arrays import Array, where
+from gpumodel.core.workload.frameworks import FRAMEWORKS
+from gpumodel.core.workload.parallel import ParallelDims
+from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.core.workload.training import OPTIMIZER_STATES, Training
+
+NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 2023)
+
+
+@dataclasses.dataclass
+class Recipe:
+    """The defaults are a 16-bit model with fused kernels and nothing to train."""
+
+    micro_batch: Array
+    seq_len: Array
+    grad_accum: Array = 1
+    dims: ParallelDims = ParallelDims()
+    sequential: Array = False
+    value_bytes: Array = 2  # an activation, and a weight as a matmul reads it
+    linear_bytes: Array = 2  # a weight as the layers' matmuls read it
+    autocast: Array = False  # fp32 weights and residuals, cast for each matmul
+    fp8: Array = False
+    flash: Array = True
+    fused: Array = True
+    compiled: Array = False
+    native: Array = False  # launched from C++, with hand-picked kernels
+    loss_bytes: Array = 0  # at the peak, for each logit
+    full_recompute: Array = False
+    stops_early: Array = False  # recomputing ends at the last tensor that the backward pass needs
+    selective: Array = False
+    lora_rank: Array = 0  # 0: all weights train
+    quantized: Array = False
+    frozen_bytes: Array = 2  # the next four are held for each parameter
+    weight_bytes: Array = 2
+    grad_bytes: Array = 0
+    optimizer_bytes: Array = 0
+    keeps_grads: Array = False  # gradients live in a buffer that is never freed
+    foreach: Array = False  # the optimizer makes many passes, through a temporary
+    muon: Array = False
+    offload_optimizer: Array = False
+    offload_params: Array = False
+    cpu_step: Array = False  # an offloaded optimizer steps on the CPU, rather than streaming through the GPU
+    loader_samples_per_s: Array = float("inf")
+
+    @property
+    def loader_s(self) -> Array:
+        """What the data loader needs for one step."""
+        return self.grad_accum * self.micro_batch / self.loader_samples_per_s
+
+
+@dataclasses.dataclass
+class Sharding:
+    shards_optimizer: Array
+    shards_grads: Array
+    shards_weights: Array
+    gathers_updates: Array
+    reshard: Array
+    regathers_root: Array  # the embeddings and head are gathered again for the backward pass
+    scatters: Array  # gradients are reduce-scattered, at half the bytes of an all-reduce
+    syncs_each_micro_batch: Array
+    wire_grad_bytes: Array
+    copies_grads: Array  # DDP's buckets are a second copy
+    bucket_bytes: Array  # DeepSpeed's have a fixed size
+    overlap: Array
+
+
+def _loss_bytes(run: Training) -> float:
+    """Eager cross-entropy peaks at the logits and three fp32 tensors of their size; fused ones work in chunks."""
+    if run.kernels == "eager":
+        return 14
+    return 10 if FRAMEWORKS[run.framework].unchunked_loss else 6 if run.kernels == "compiled" else 0
+
+
+def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims, family: str | None = None) -> Recipe:
+    value_bytes = 4 if precision in ("fp32", "tf32") else 2
+    mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
+    framework, strategy = FRAMEWORKS[run.framework], STRATEGIES[run.strategy]
+    master = mixed & (framework.master_weights | (dims.replicas > 1) & strategy.gathers_updates)  # as in DeepSpeed
+    fsdp = (dims.replicas > 1) & strategy.shards_weights
+    full = run.finetune == "full"
+    native = framework.native
+    weight_bytes = where(master, 2, 4 if mixed else value_bytes)
+    state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
+    # NVIDIA's reference BERT, which the published fp16 runs use, keeps its activations in 16 bits
+    half_activations = family == "bert" and precision == "fp16-mixed" and run.framework != "hf-trainer"
+    steps = run.optimizer != "none"
+    return Recipe(
+        micro_batch=run.micro_batch,
+        seq_len=seq_len,
+        grad_accum=run.grad_accum,
+        dims=dims,
+        sequential=run.pipeline == "sequential",
+        value_bytes=value_bytes,
+        linear_bytes=value_bytes,
+        autocast=where(master | fsdp, False, mixed and full and not half_activations),
+        fp8=precision == "fp8",
+        flash=run.attention == "flash",
+        fused=run.kernels != "eager",
+        compiled=run.kernels == "compiled",
+        native=native,
+        loss_bytes=_loss_bytes(run),
+        full_recompute=run.checkpointing == "full",
+        stops_early=not framework.recomputes_whole_layer,
+        selective=run.checkpointing == "selective",
+        lora_rank=0 if full else run.lora_rank,
+        quantized=run.finetune == "qlora",
+        frozen_bytes=NF4_BYTES if run.finetune == "qlora" else value_bytes,
+        weight_bytes=weight_bytes,
+        grad_bytes=4 if framework.fp32_grads and precision == "bf16-mixed" else weight_bytes,
+        optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + 4 * master * steps,
+        keeps_grads=master | framework.flat_grads,
+        foreach=where(master, False, run.kernels != "fused" and run.optimizer != "adamw8bit" and not native),
+        muon=run.optimizer == "muon",
+        offload_optimizer=run.offload in ("optimizer", "both"),
+        offload_params=run.offload in ("params", "both"),
+        cpu_step=steps and not native and run.optimizer != "adamw8bit",
+        loader_samples_per_s=float("inf") if run.loader_samples_per_s is None else run.loader_samples_per_s,
+    )
+
+
+def sharding_of(run: Training, recipe: Recipe) -> Sharding:
+    framework, strategy = FRAMEWORKS[run.framework], STRATEGIES[run.strategy]
+    wire_grad_bytes = recipe.value_bytes if strategy.shards_weights else recipe.grad_bytes
+    return Sharding(
+        shards_optimizer=strategy.shards_optimizer,
+        shards_grads=strategy.shards_grads,
+        shards_weights=strategy.shards_weights,
+        gathers_updates=strategy.gathers_updates,
+        reshard=run.reshard,
+        regathers_root=framework.regathers_root,
+        # Stages 1 and 2 all-reduce in DeepSpeed and nanotron, and each rank keeps its part
+        scatters=strategy.shards_weights or (strategy.shards_optimizer and framework.native),
+        syncs_each_micro_batch=strategy.shards_grads if run.sync is None else run.sync == "micro_batch",
+        wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
+        copies_grads=not strategy.shards_optimizer and not framework.flat_grads,
+        bucket_bytes=framework.bucket_values * recipe.value_bytes,
+        overlap=strategy.stage >= framework.overlaps_from_stage if run.overlap is None else run.overlap,
+    )

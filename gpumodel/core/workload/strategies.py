@@ -1,0 +1,42 @@
+"""The data-parallel strategies: what each shards, sends and when. A row is all that a new one needs."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Strategy(NamedTuple):
+    label: str
+    spellings: str  # a pattern for what other tools call it, without case or punctuation
+    replicates: bool  # several GPUs, or groups of them, each take a part of the batch
+    stage: int  # ZeRO's: 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too
+    hybrid: bool  # shards inside a node, and replicates across nodes
+
+    @property
+    def shards_optimizer(self) -> bool:
+        return self.stage >= 1
+
+    @property
+    def shards_grads(self) -> bool:
+        """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once a step."""
+        return self.stage >= 2
+
+    @property
+    def shards_weights(self) -> bool:
+        """Each layer's weights are gathered before it runs, and its gradients are reduce-scattered."""
+        return self.stage == 3
+
+    @property
+    def gathers_updates(self) -> bool:
+        """Each GPU updates its part of the weights, and all parts are gathered after the optimizer's step."""
+        return self.shards_optimizer and not self.shards_weights
+
+
+STRATEGIES = {
+    "single": Strategy("one copy", "", replicates=False, stage=0, hybrid=False),
+    "ddp": Strategy("DDP", "", replicates=True, stage=0, hybrid=False),
+    "zero1": Strategy("ZeRO-1", "zerostage1", replicates=True, stage=1, hybrid=False),
+    "zero2": Strategy("ZeRO-2", "zerostage2", replicates=True, stage=2, hybrid=False),
+    "fsdp": Strategy("FSDP", "fsdp[12]|zero(stage)?3", replicates=True, stage=3, hybrid=False),
+    "hsdp": Strategy("HSDP", "", replicates=True, stage=3, hybrid=True),
+}

@@ -1,0 +1,220 @@
+"""The figures that a claim can state, each computed with its uncertainty."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumodel.analysis import crossover, uncertainty
+from gpumodel.core.arrays import GB, GIB, Array
+from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.timing.step import Step
+from gpumodel.guides.subject import MissingError, Subject
+from gpumodel.planning import power
+from gpumodel.planning.prices import listed_price
+
+MEMORY_SPREAD = 1.15  # assumed for peak memory: about twice its median error
+MOST_TP = 64
+
+Trials = Array
+"""A figure five times: as estimated, with the GPU at each end of its 80% range, and with the links at each end."""
+
+
+class Metric(NamedTuple):
+    help: str
+    trials: Callable[[Subject], Trials]
+    on_links: bool = False  # it depends on the host's bus bandwidth
+    flag: bool = False  # it is yes or no
+    most: float = math.inf
+
+
+def _ranged(middle: float, low: float, high: float) -> Trials:
+    return np.array([middle, low, high, middle, middle], dtype=float)
+
+
+def _exact(help: str, figure: Callable[[Subject], float], flag: bool = False) -> Metric:
+    return Metric(help, lambda subject: np.full(5, float(figure(subject))), flag=flag)
+
+
+def _timed(help: str, figure: Callable[[Subject, Array, Array], Array], most: float = math.inf) -> Metric:
+    """`figure` takes the factors by which GPU time and link time are scaled."""
+
+    def trials(subject: Subject) -> Trials:
+        gpu, link = np.array(uncertainty.scales(subject.step).trials()).T
+        return figure(subject, gpu, link) * np.ones(5)
+
+    return Metric(help, trials, on_links=True, most=most)
+
+
+def _step_s(subject: Subject, gpu: Array, link: Array) -> Array:
+    return subject.step.scaled(gpu, link).step_s
+
+
+def _comm_s(step: Step) -> Array:
+    return step.communication.total(step.inputs.recipe.grad_accum).seconds
+
+
+def _samples(subject: Subject, gpu: Array, link: Array) -> Array:
+    return subject.step.samples_per_gpu / _step_s(subject, gpu, link)
+
+
+def _tokens(subject: Subject, gpu: Array, link: Array) -> Array:
+    return _samples(subject, gpu, link) * subject.scenario.seq_len
+
+
+def _all_tokens(subject: Subject, gpu: Array, link: Array) -> Array:
+    return _tokens(subject, gpu, link) * subject.cluster.gpus
+
+
+def _sent_gb(subject: Subject) -> float:
+    return subject.step.communication.total(subject.step.inputs.recipe.grad_accum).bytes / GB
+
+
+def _bytes_per_param(subject: Subject) -> float:
+    inputs = subject.step.inputs
+    ring_share = 1 - 1 / max(2, inputs.dims.replicas)
+    return _sent_gb(subject) * GB / ring_share / max(1, inputs.shape.params)
+
+
+def _crossover_tokens(subject: Subject) -> Trials:
+    found = crossover.solve(subject.scenario, "tokens_per_gpu")
+    if found.value is None:
+        raise MissingError(f"a crossover. {found.reason}")
+    return _ranged(found.value, found.low or found.value, found.high or crossover.AXES["tokens_per_gpu"][1])
+
+
+def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:
+    """Where the all-reduces take as long as the work, between whole degrees, on one node of as many GPUs."""
+    degrees = np.arange(1, min(MOST_TP, subject.step.inputs.shape.heads) + 1)
+    step = Step(subject.scenario.replace(tp=degrees, gpus_per_node=degrees).step_inputs())
+    shares = np.maximum.accumulate(_comm_s(step) / step.gpu_s * np.ones(len(degrees)))
+    return np.interp(gpu / link, shares, degrees)
+
+
+def _most_nodes(subject: Subject) -> float:
+    run = subject.scenario.training
+    per_node = subject.cluster.gpus_per_node / run.tp / run.pp * run.micro_batch * subject.scenario.seq_len
+    return subject.needs("global_batch_tokens") // per_node
+
+
+def _memory_share(subject: Subject) -> float:
+    return subject.step.times()["memory_s"] / subject.step.gpu_s
+
+
+def _device_gib(subject: Subject) -> Trials:
+    gib = subject.step.memory.device_bytes / GIB
+    return _ranged(gib, gib / MEMORY_SPREAD, gib * MEMORY_SPREAD)
+
+
+def _scores(subject: Subject) -> float:
+    job = subject.step.inputs.recipe
+    return (1 - job.flash) * job.seq_len**2
+
+
+def _served(help: str, name: str) -> Metric:
+    def trials(subject: Subject) -> Trials:
+        if getattr(subject.served, name) is None:
+            raise InputError(f"{name}: that phase has no tokens. Give prompt_tokens and new_tokens above 0.")
+        return _ranged(*(getattr(subject.served, name + end) for end in ("", "_low", "_high")))
+
+    return Metric(help, trials, on_links=True)
+
+
+def _rated_tflops(subject: Subject) -> float:
+    return subject.gpu.tflops(subject.settings.get("number_format", "fp16")) or 0
+
+
+def _ridge_batch(subject: Subject) -> float:
+    """A batch of b does 2b operations for each weight that it reads."""
+    weight_bytes = subject.settings.get("weight_bits", 16) / 8
+    return _rated_tflops(subject) * 1e12 / (subject.gpu.memory_gb_s * GB) * weight_bytes / 2
+
+
+def _cards(cluster: Cluster) -> float:
+    return power.cards_per_node(cluster) * cluster.nodes
+
+
+def _price_usd(subject: Subject) -> float:
+    listed = listed_price(subject.gpu)
+    usd = subject.settings.get("card_price_usd", None if listed is None else listed.usd)
+    if usd is None:
+        raise MissingError(f"a price for the {subject.gpu.name}. Give card_price_usd.")
+    return usd * _cards(subject.cluster)
+
+
+def _wall_w(subject: Subject) -> float:
+    settings = subject.settings
+    return power.wall_w(subject.cluster, settings.get("host_w"), settings.get("psu_efficiency", power.PSU_EFFICIENCY))
+
+
+def _lane_share(subject: Subject) -> float:
+    return power.lanes_needed(subject.cluster) / max(power.CPU_LANES.values()) / subject.cluster.stated("sockets", 1)
+
+
+# In the one-line metrics, s is the subject and t the two scales of time
+METRICS: dict[str, Metric] = {
+    "tokens_per_s": _timed("Training tokens a second, over all GPUs", _all_tokens),
+    "tokens_per_s_per_gpu": _timed("Training tokens a second, for each GPU", _tokens),
+    "samples_per_s": _timed("Training samples a second, over all GPUs", lambda s, *t: _samples(s, *t) * s.cluster.gpus),
+    "samples_per_s_per_gpu": _timed("Training samples a second, for each GPU", _samples),
+    "unhindered_tokens_per_s_per_gpu": _timed(
+        "Tokens a second for each GPU if communication were free", lambda s, gpu, _: _tokens(s, gpu, 0.0)
+    )._replace(on_links=False),
+    "tokens_per_joule": _timed(
+        "Training tokens a second for each watt of the cards' rating or cap",
+        lambda s, *t: _all_tokens(s, *t) / power.card_w(s.cluster) / _cards(s.cluster),
+    ),
+    "usd_per_token_per_s": _timed(
+        "The cards' price for each token a second", lambda s, *t: _price_usd(s) / _all_tokens(s, *t)
+    ),
+    "step_time_s": _timed("One optimizer step", _step_s),
+    "comm_s": _timed("Link time in a step, hidden or not", lambda s, _, link: link * _comm_s(s.step)),
+    "scaling_efficiency": _timed(
+        "Throughput over that with free communication",
+        lambda s, gpu, link: _step_s(s, gpu, 0.0) / _step_s(s, gpu, link),
+        most=1,
+    ),
+    "crossover_tokens_per_gpu": Metric(
+        "Tokens in a micro-batch at which the work takes as long as communication", _crossover_tokens, on_links=True
+    ),
+    "compute_bound_tp": _timed("The tp at which all-reduces take as long as the work", _compute_bound_tp),
+    "comm_gb_per_gpu": _exact("GB that one GPU sends in a step", _sent_gb),
+    "comm_bytes_per_param": _exact("Bytes sent for each parameter in a step, on a large ring", _bytes_per_param),
+    "most_nodes": _exact("Nodes that global_batch_tokens gives a whole micro-batch for each GPU", _most_nodes),
+    "memory_share": _exact("The share of GPU time that memory bandwidth limits", _memory_share),
+    "device_gib": Metric("Peak memory of the fullest GPU in training", _device_gib),
+    "fits": _exact(
+        "Whether the training job fits",
+        lambda s: s.step.fits,
+        flag=True,
+    ),
+    "score_entries": _exact("Attention scores that one head stores for one sample", _scores),
+    "score_mib": _exact("The same in MiB", lambda s: _scores(s) * s.step.inputs.recipe.value_bytes / 2**20),
+    "prefill_tokens_per_s": _served("Prompt tokens a second in inference", "prefill_tokens_per_s"),
+    "decode_tokens_per_s": _served("Generated tokens a second, over the batch", "decode_tokens_per_s"),
+    "kv_cache_gib": _exact("The KV cache on the fullest GPU", lambda s: s.served.kv_cache_gib),
+    "fits_for_inference": _exact("Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True),
+    "ridge_batch": _exact("The decode batch at which rated arithmetic takes as long as reading weights", _ridge_batch),
+    "rated_tflops": _exact("The dense rate in number_format, with FP32 accumulation; 0 if absent", _rated_tflops),
+    "memory_gib": _exact("The memory that one process can use", lambda s: s.gpu.memory_gib / s.gpu.devices),
+    "memory_gb_s": _exact("Rated memory bandwidth", lambda s: s.gpu.memory_gb_s),
+    "nvlink_gb_s": _exact("NVLink's rate, one way; 0 if absent", lambda s: s.gpu.nvlink_gb_s or 0),
+    "p2p": _exact("Whether PCIe peer-to-peer works", lambda s: s.cluster.stated("p2p", s.gpu.p2p), flag=True),
+    "tma": _exact("Whether the card has the Tensor Memory Accelerator", lambda s: s.gpu.tma, flag=True),
+    "price_usd": _exact("The price of all cards", _price_usd),
+    "wall_w": _exact("What one node draws from the wall at full load", _wall_w),
+    "wall_w_per_rack_unit": _exact("The same for each of rack_units", lambda s: _wall_w(s) / s.needs("rack_units")),
+    "lanes": _exact("PCIe lanes that one node's cards take", lambda s: power.lanes_needed(s.cluster)),
+    "lane_share": _exact("Those lanes over what server CPUs have left for GPUs", _lane_share),
+}
+
+
+def metric_named(name: str) -> Metric:
+    if name not in METRICS:
+        remedy = suggestion(name, METRICS) or " `gpumodel claims --metrics` lists all."
+        raise InputError(f"metric: {shown(name)} is not known.{remedy}")
+    return METRICS[name]

@@ -1,0 +1,180 @@
+"""What a claim is about: settings, and the card, cluster, training step or inference run that they describe."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpumodel.analysis import caveats
+from gpumodel.analysis.infer import INFERENCE_SETTINGS, Served, infer
+from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster
+from gpumodel.core.hardware.device import FORMAT_BITS
+from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.settings import Setting, refuse_unknown, settings_of
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.model import Model, Operator
+from gpumodel.planning.power import PSU_EFFICIENCY
+
+Settings = Mapping[str, Any]
+
+_CARD = {**FIGURES, "tma": settings_of(GPU)["tma"]}
+CLAIM_SETTINGS: dict[str, Setting] = {
+    **SETTINGS,
+    **INFERENCE_SETTINGS,
+    **_CARD,
+    "number_format": Setting(str, "The format of a rated figure. Default: fp16", tuple(FORMAT_BITS)),
+    "card_price_usd": Setting(float, "One card's price. Default: data/prices.csv"),
+    "host_w": Setting(float, "What a node draws besides its cards", least=0, most=1e5),
+    "psu_efficiency": Setting(float, f"The power supply's. Default: {PSU_EFFICIENCY}", least=0.1, most=1),
+    "rack_units": Setting(float, "A node's height", most=100),
+    "global_batch_tokens": Setting(int, "Tokens in one optimizer step, over all GPUs", most=1e15),
+    "cpu_slowdown": Setting(float, "How many times longer the host takes than a usual one", least=0.01, most=100),
+}
+
+_HOST = ("host", "intra_link", "p2p", "sockets", "gpus_per_uplink")
+_BELONGS_TO = (  # settings that lose their meaning when one of these changes
+    (("gpu",), (*_CARD, "card_price_usd")),
+    (("gpu", "gpus_per_node", "nodes", *_HOST), ("bus_gb_s",)),
+    (("model",), (*settings_of(Model), "operators")),
+)
+
+
+class MissingError(Exception):
+    """A figure that cannot be computed. The message says what is missing."""
+
+
+def checked(settings: Settings) -> dict[str, Any]:
+    """Each setting in standard form. Empty text stands for 'not stated'."""
+    refuse_unknown(settings, [*CLAIM_SETTINGS, "operators"])
+    return {name: _checked(name, value) for name, value in settings.items()}
+
+
+def _checked(name: str, value: Any) -> Any:
+    if value is None or (isinstance(value, str) and not value):
+        return None
+    if name == "operators":
+        if not isinstance(value, list | tuple) or not all(isinstance(one, Mapping | Operator) for one in value):
+            raise InputError(f"operators: {shown(value)} is not allowed. Use a list of {{ name, flops, bytes }}.")
+        return [one if isinstance(one, Operator) else Operator(**one) for one in value]
+    if isinstance(value, np.ndarray | list | tuple | range | Mapping):
+        raise InputError(f"{name}: {shown(value)} is not allowed. Give one value; to try several, use solve and over.")
+    return CLAIM_SETTINGS[name].check(name, value)
+
+
+def typed_changes(words: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """From words such as bus_gb_s=15 and versus.gpu=3090: the changes to the first scenario, and to the second."""
+    first: dict[str, str] = {}
+    second: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise InputError(f"{shown(word)} is not a change. Use NAME=VALUE, such as bus_gb_s=15.")
+        name = name.strip().replace("-", "_")
+        (second if name.startswith("versus.") else first)[name.removeprefix("versus.")] = value.strip()
+    return checked(first), checked(second)
+
+
+def overlaid(base: Settings, changes: Settings) -> dict[str, Any]:
+    """`base` with `changes`. One card's figures or NVLink, or one machine's bus bandwidth, do not pass to another."""
+    changed = {name for name, value in changes.items() if value != base.get(name)}
+    dropped = {name for owners, names in _BELONGS_TO if changed.intersection(owners) for name in names}
+    if "gpu" in changed and base.get("intra_link") in FABRIC_PEERS:
+        dropped.add("intra_link")
+    kept = {name: value for name, value in base.items() if name not in dropped}
+    return {name: value for name, value in {**kept, **changes}.items() if value is not None}
+
+
+@dataclasses.dataclass
+class Subject:
+    settings: Settings
+    measured_rig: Rig | None = None
+    own_gpus: Sequence[GPU] = ()  # they replace listed cards of the same name
+
+    def _among(self, names: Collection[str]) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name in names}
+
+    def needs(self, name: str) -> Any:
+        if name not in self.settings:
+            raise InputError(f"{name}: missing, and this metric needs it. Give it in the scenario.")
+        return self.settings[name]
+
+    @functools.cached_property
+    def gpu(self) -> GPU:
+        gpu = self.needs("gpu")
+        if self.own_gpus and not isinstance(gpu, GPU):
+            gpu = find_gpu(str(gpu), [*self.own_gpus, *listed_gpus()])
+        return GPU.named(gpu, **self._among(_CARD))
+
+    @property
+    def rig(self) -> Rig | None:
+        """A rig says nothing of other cards, or of a host that the claim describes itself."""
+        rig = self.measured_rig
+        if rig is None or self._among(_HOST) or rig.is_of_another_card(self.gpu):
+            return None
+        return rig
+
+    @functools.cached_property
+    def _stated(self) -> Cluster:
+        return Cluster(**{**self._among(settings_of(Cluster)), "gpu": self.gpu})
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._stated if self.rig is None else self.rig.fill(self._stated)
+
+    def _workload(self, names: Collection[str]) -> dict[str, Any]:
+        settings = self._among(set(names) - set(FIGURES) - set(settings_of(Cluster)))
+        if "operators" in self.settings:
+            settings["model"] = Model(operators=self.settings["operators"])
+        return settings
+
+    @functools.cached_property
+    def scenario(self) -> Scenario:
+        return Scenario.of(cluster=self._stated, rig=self.rig, **self._workload(SETTINGS))
+
+    @functools.cached_property
+    def step(self) -> Step:
+        inputs = self.scenario.step_inputs()
+        slower = inputs.factors.host_overhead * self.settings.get("cpu_slowdown", 1)
+        inputs.factors = dataclasses.replace(inputs.factors, host_overhead=slower)
+        return Step(inputs)
+
+    @functools.cached_property
+    def served(self) -> Served:
+        return infer(cluster=self._stated, rig=self.rig, **self._workload(INFERENCE_SETTINGS))
+
+    @property
+    def host_unknown(self) -> bool:
+        """Whether a timed step crosses the PCIe links of a host that nothing describes."""
+        cluster = self.cluster
+        described = any(getattr(cluster, name) is not None for name in ("host", "gpus_per_uplink", "bus_gb_s"))
+        on_pcie = cluster.gpus_per_node > 1 and cluster.nodes == 1 and cluster.link.startswith("pcie")
+        return on_pcie and not described
+
+    def _ignored(self, others: Collection[str], own: Collection[str], kind: str) -> list[str]:
+        names = self._among(set(others) - set(own))
+        return [f"Warning: {name} is a setting of {kind}, so it has no effect here." for name in names]
+
+    @property
+    def misfit(self) -> bool:
+        """Whether a run was computed that the card cannot hold."""
+        if "step" in vars(self):
+            return not self.step.fits
+        return "served" in vars(self) and not self.served.fits
+
+    def warnings(self, about_memory: bool) -> list[str]:
+        """About the runs that were computed: those that do not fit, or leave the measured ground."""
+        found = []
+        if "step" in vars(self):
+            found = [text for applies, text in caveats.caveats(self.scenario, self.step.inputs) if applies]
+            found += self._ignored(INFERENCE_SETTINGS, SETTINGS, "inference")
+        elif "served" in vars(self):
+            found = [*self.served.notes, *self._ignored(SETTINGS, INFERENCE_SETTINGS, "training")]
+        misfit = [f"Warning: this job does not fit the {self.gpu.name}'s memory."]
+        return [*misfit, *found] if self.misfit and not about_memory else found

@@ -1,0 +1,1 @@
+"""What to run and what to buy: the planner, cost, power and the comparison of rigs."""

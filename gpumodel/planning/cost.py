@@ -1,0 +1,140 @@
+"""What a job costs on a rig that is owned, and on the same rig rented."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.settings import check_settings, parse_count, setting, settings_class, settings_of
+from gpumodel.planning import power
+from gpumodel.planning.prices import listed_price
+
+HOURS_PER_YEAR = 24 * 365
+HOST_USD_PER_CARD = 500.0  # an assumption: more cards need a dearer board, CPU and supply, and more memory
+LEAST_HOST_USD = 1000.0
+USUAL_RAM_GIB = 128  # an assumption: the most that such a host is taken to have
+LISTED = ("card_price_usd", "rent_usd_per_gpu_hour")
+SHARES = ("utilisation", "psu_efficiency")
+
+
+def as_typed(name: str, value: Any) -> Any:
+    """Dollars such as '$8,000' or '8k', and a share such as '30%', as numbers. Anything else is left for the check."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if name in SHARES and (percent := re.fullmatch(r"(\d+(?:\.\d+)?) ?%", text)):
+        return float(percent[1]) / 100
+    dollars = re.fullmatch(r"\$? ?([1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?|\d*\.?\d+) ?([km]?)(?: ?usd)?", text)
+    if "usd" in name and dollars:
+        amount = dollars[1].replace(",", "")
+        return (parse_count(amount + dollars[2]) or value) if dollars[2] else float(amount)
+    return value
+
+
+@settings_class(kw_only=True)
+class Prices:
+    """What owning and renting cost. The first two default to data/prices.csv; all other defaults are assumptions."""
+
+    card_price_usd: Any = setting(None, float, "One card. Default: data/prices.csv", least=0, most=1e7)
+    rent_usd_per_gpu_hour: Any = setting(None, float, "One rented card. Default: data/prices.csv", least=1e-4, most=1e4)
+    host_price_usd: Any = setting(None, float, "A node without cards. Default: 500 a card, at least 1000", least=0)
+    electricity_usd_per_kwh: float = setting(0.15, float, "Electricity. Default: 0.15", least=0, most=10)
+    utilisation: float = setting(0.5, float, "The share of its life that a rig works. Default: 0.5", least=1e-3, most=1)
+    lifetime_years: float = setting(3.0, float, "How long an owned rig lasts. Default: 3", least=0.01, most=100)
+    host_w: Any = setting(None, float, "A node's draw without cards. Default: 200 a socket", least=0, most=1e5)
+    psu_efficiency: float = setting(power.PSU_EFFICIENCY, float, "The supply's. Default: 0.92", least=0.1, most=1)
+
+    def __post_init__(self) -> None:
+        vars(self).update({name: as_typed(name, value) for name, value in vars(self).items()})
+        check_settings(self)
+        for name, value in vars(self).items():
+            if not isinstance(value, float | None):
+                raise InputError(f"{name}: {shown(value)} is several values. Give one.")
+
+    def filled(self, cluster: Cluster, ram_gib: float) -> Prices:
+        """With the defaults that depend on the rig. An unlisted price stays None, as does that of an unusual host."""
+        listed = {name: listed_price(cluster.gpu, name) for name in LISTED}
+        defaults = {name: price.usd for name, price in listed.items() if price}
+        if ram_gib <= USUAL_RAM_GIB:
+            defaults["host_price_usd"] = max(LEAST_HOST_USD, HOST_USD_PER_CARD * power.cards_per_node(cluster))
+        defaults["host_w"] = power.usual_host_w(cluster)
+        return dataclasses.replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
+
+
+PRICES = settings_of(Prices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """A rig's rates. Each is None if it needs a price that is missing."""
+
+    cluster: Cluster
+    prices: Prices  # filled
+
+    @property
+    def cards(self) -> int:
+        return int(power.cards_per_node(self.cluster) * self.cluster.nodes)
+
+    @property
+    def wall_w(self) -> float:
+        return float(self.cluster.nodes * power.wall_w(self.cluster, self.prices.host_w, self.prices.psu_efficiency))
+
+    @property
+    def cards_usd(self) -> float | None:
+        return None if self.prices.card_price_usd is None else float(self.cards * self.prices.card_price_usd)
+
+    @property
+    def purchase_usd(self) -> float | None:
+        if self.cards_usd is None or self.prices.host_price_usd is None:
+            return None
+        return float(self.cards_usd + self.cluster.nodes * self.prices.host_price_usd)
+
+    @property
+    def electricity_usd_per_hour(self) -> float:
+        return self.wall_w / 1000 * self.prices.electricity_usd_per_kwh
+
+    @property
+    def own_usd_per_hour(self) -> float | None:
+        """The purchase spread over all the hours that the rig will work, plus electricity."""
+        if self.purchase_usd is None:
+            return None
+        working_hours = self.prices.lifetime_years * HOURS_PER_YEAR * self.prices.utilisation
+        return self.purchase_usd / working_hours + self.electricity_usd_per_hour
+
+    @property
+    def rent_usd_per_hour(self) -> float | None:
+        rate = self.prices.rent_usd_per_gpu_hour
+        return None if rate is None else float(self.cards * rate)
+
+    @property
+    def break_even_days(self) -> float | None:
+        """Calendar days until the rent saved has paid for the rig. Also None if electricity costs more than rent."""
+        if self.purchase_usd is None or self.rent_usd_per_hour is None:
+            return None
+        saved_per_day = (self.rent_usd_per_hour - self.electricity_usd_per_hour) * 24 * self.prices.utilisation
+        return self.purchase_usd / saved_per_day if saved_per_day > 0 else None
+
+    def even_utilisation(self, usd_per_hour: float) -> float:
+        """The utilisation at which an owned hour costs that much. Above 1, buying never pays."""
+        saved_usd = (usd_per_hour - self.electricity_usd_per_hour) * self.prices.lifetime_years * HOURS_PER_YEAR
+        return self.purchase_usd / saved_usd if saved_usd > 0 and self.purchase_usd is not None else math.inf
+
+    def warnings(self) -> Iterator[str]:
+        name = self.cluster.gpu.name
+        if self.cards_usd is None:
+            yield f"No price is listed for the {name}: give card_price_usd to cost owning it."
+        if self.prices.host_price_usd is None:
+            yield f"The default host has at most {USUAL_RAM_GIB} GiB of RAM: give host_price_usd to cost owning it."
+        if self.rent_usd_per_hour is None:
+            yield f"No rent is listed for the {name}: give rent_usd_per_gpu_hour to cost renting it."
+        elif self.rent_usd_per_hour <= self.electricity_usd_per_hour:
+            yield "Its electricity costs at least its rent, so it would never pay for itself."
+        elif self.break_even_days is not None and self.break_even_days > 365 * self.prices.lifetime_years:
+            yield "It would wear out before it paid for itself."
+        yield from power.circuit_warnings(self.cluster, self.prices.host_w, self.prices.psu_efficiency)
+        yield from power.board_warnings(self.cluster)

@@ -1,0 +1,107 @@
+"""What a machine needs from its room and its board: power from the wall, PCIe lanes and slots."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.reports.words import number
+
+# Assumptions: round figures for ordinary parts, not measurements
+HOST_W_PER_SOCKET = 200.0  # a CPU that feeds GPUs, with its board, memory, disks and fans
+PSU_EFFICIENCY = 0.92
+CPU_LANES = {"a desktop CPU": 16, "a workstation CPU": 64, "a server CPU": 112}  # left for GPUs after disks and network
+CASE_SLOTS = 8  # a full tower
+CONTINUOUS_SHARE = 0.8  # of a breaker's rating: the North American rule for loads that last hours, used here for all
+
+
+class Circuit(NamedTuple):
+    amps: float
+    volts: float
+
+    @property
+    def rated_w(self) -> float:
+        return self.amps * self.volts
+
+    @property
+    def continuous_w(self) -> float:
+        return CONTINUOUS_SHARE * self.rated_w
+
+    def __str__(self) -> str:
+        return f"{self.amps:g} A at {self.volts:g} V"
+
+
+CIRCUITS = (Circuit(15, 120), Circuit(16, 230))
+
+
+def cards_per_node(cluster: Cluster) -> int:
+    """Physical cards: an MI250X is two of a cluster's GPUs."""
+    return math.ceil(cluster.gpus_per_node / cluster.gpu.devices)
+
+
+def card_w(cluster: Cluster) -> float:
+    """One card at full load: its rated power, or its limit."""
+    gpu = cluster.gpu
+    if gpu.tdp_w is None:
+        raise InputError(f"tdp_w: missing for the {gpu.name}, so its power is unknown. Give it from the data sheet.")
+    return float(min(gpu.tdp_w, cluster.stated("power_limit_w", math.inf)))
+
+
+def usual_host_w(cluster: Cluster) -> float:
+    return HOST_W_PER_SOCKET * float(cluster.stated("sockets", 2 if cluster.gpus_per_node > 4 else 1))
+
+
+def wall_w(cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY) -> float:
+    """What one node draws from the wall with every card at full load."""
+    host_w = usual_host_w(cluster) if host_w is None else host_w
+    return (cards_per_node(cluster) * card_w(cluster) + host_w) / psu_efficiency
+
+
+def power_limit_for(
+    circuit: Circuit, cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY
+) -> float:
+    """The most that each card may draw if one node is to run for hours on `circuit`."""
+    host_w = usual_host_w(cluster) if host_w is None else host_w
+    return (circuit.continuous_w * psu_efficiency - host_w) / cards_per_node(cluster)
+
+
+def lanes_needed(cluster: Cluster) -> int:
+    """PCIe lanes for one node's cards, each at the width of `intra_link`, or else at its own."""
+    return int(cards_per_node(cluster) * cluster.pcie[1])
+
+
+def circuit_warnings(
+    cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY
+) -> Iterator[str]:
+    draw_w = wall_w(cluster, host_w, psu_efficiency)
+    problems = []
+    for circuit in CIRCUITS:
+        if draw_w > circuit.continuous_w:
+            limit_w = math.floor(power_limit_for(circuit, cluster, host_w, psu_efficiency))
+            cap = f" or power_limit_w={limit_w}" if limit_w >= cluster.gpu.tdp_w / 2 else ""  # few cards go lower
+            circuits = math.ceil(draw_w / circuit.continuous_w)
+            problems.append(f"{circuit} carries {circuit.continuous_w:,.0f} W for hours: use {circuits} circuits{cap}.")
+    if problems:
+        yield f"Power: a node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
+
+
+def board_warnings(cluster: Cluster) -> Iterator[str]:
+    gpu, cards, lanes = cluster.gpu, cards_per_node(cluster), lanes_needed(cluster)
+    if gpu.is_module:
+        yield f"Board: the {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot."
+        return
+    short = [f"{cpu} (about {has})" for cpu, has in CPU_LANES.items() if lanes > has]
+    if short and cluster.stated("gpus_per_uplink", 1) == 1:
+        enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "more sockets")
+        yield (
+            f"Lanes: {cards} cards at x{cluster.pcie[1]:.0f} need {lanes}, more than {short[-1]} has for them. "
+            f"Use {enough}, PCIe switches or narrower links."
+        )
+    if gpu.slots is not None and cards * math.ceil(gpu.slots) > CASE_SLOTS and cluster.host != "risers":
+        yield (
+            f"Slots: {cards} cards take {cards * math.ceil(gpu.slots)} or more, and a tower has {CASE_SLOTS}. "
+            "Use risers in an open frame, slimmer cards or a GPU server."
+        )
