@@ -6,13 +6,17 @@ channels:
 dependencies:
   - python>=3.11
   - anywidget>=0.9.13
+  - charset-normalizer>=3.4
   - ipykernel>=6.29
   - ipywidgets>=8.1
+  - jinja2>=3.1
   - jupyterlab>=4.2
   - numpy>=2.0
   - openpyxl>=3.1
   - pandas>=2.2
   - plotly>=6.1
+  - pydantic>=2.7
+  - pyyaml>=6
   - scipy>=1.13
   - tqdm>=4.66
   - voila>=0.5.8
@@ -20,6 +24,7 @@ dependencies:
   - hypothesis>=6.100
   - nbval>=0.11
   - pytest>=8
+  - pytest-xdist>=3.6
   - pip
   - pip:
       - -e .

@@ -13,7 +13,7 @@ PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
-WORDS += ("finetune", "offload", "framework", "host", "grad_bits")
+WORDS += ("finetune", "offload", "framework", "host", "grad_bits", "base_bits", "loss", "train_embeddings")
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
     **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),
@@ -30,7 +30,13 @@ OPTIONS = {
     "tp": (2, 4),
     "pp": (2, 3, 4),
     "lora_rank": (1, 256),
+    "lora_targets": ("q+v", "mlp"),
     "loader_samples_per_s": (0.5, 100, 1e5),
+}
+RARE = {  # many scenarios refuse these
+    "objective": SETTINGS["objective"].choices,
+    "compression": SETTINGS["compression"].choices,
+    "local_steps": (2, 500),
 }
 
 
@@ -45,6 +51,7 @@ def scenarios(count, seed=0):
     draw, found = random.Random(seed), []
     while len(found) < count:
         settings = {name: draw.choice(values) for name, values in OPTIONS.items() if draw.random() < 0.35}
+        settings |= {name: draw.choice(values) for name, values in RARE.items() if draw.random() < 0.1}
         settings["model"] = draw.choice([*presets(), "1M", "350M", "13B", FFT, MLP])
         settings["gpu"] = draw.choice(listed_gpus()).name
         settings["gpus_per_node"] = draw.choice((1, 1, 2, 3, 4, 6, 8, 8))

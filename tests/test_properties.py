@@ -11,7 +11,7 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import ABOVE_RATED
 from gpumodel.core.hardware.gpu import FIGURES, GPU
-from tests.scenarios import OPTIONS, PARTS, scenarios, step_of
+from tests.scenarios import OPTIONS, PARTS, RARE, scenarios, step_of
 
 MANY, FEW = scenarios(400), scenarios(400)[:90]
 ROUNDING = 1 + 1e-9
@@ -37,7 +37,7 @@ def pairs(worse, better, among=FEW):
 def test_the_scenarios_use_every_listed_value():
     for name, values in OPTIONS.items():
         assert {settings.get(name) for settings in MANY} == {None, *values}, name
-    assert {name for name, declared in SETTINGS.items() if declared.choices} - set(OPTIONS) == {"family", "bias"}
+    assert {name for name, declared in SETTINGS.items() if declared.choices} - {*OPTIONS, *RARE} == {"family", "bias"}
     assert {answer._scenario.model.family for _, answer, _ in answers()} == set(SETTINGS["family"].choices)
 
 

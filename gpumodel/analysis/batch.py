@@ -17,7 +17,9 @@ class Batch:
         self.size = len(all_inputs)
         kinds: dict[object, list[int]] = {}
         for index, inputs in enumerate(all_inputs):
-            kinds.setdefault((inputs.shape.kind, inputs.shape.operators), []).append(index)
+            kinds.setdefault((inputs.shape.kind, inputs.shape.operators, inputs.recipe.target_len is None), []).append(
+                index
+            )
         self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
 
     def map(self, function: Callable[[StepInputs, Array], dict[str, Array]]) -> dict[str, Array]:

@@ -14,6 +14,7 @@ from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.shape import Shape
+from gpumodel.core.workload.training import Training
 from gpumodel.reports.words import count, number
 
 
@@ -37,7 +38,7 @@ def caveats(scenario: Scenario, inputs: StepInputs) -> Iterator[tuple[Array, str
     yield not gpu.source, f"{outside} the {gpu.name} is your own definition, timed like listed cards of its kind."
     run = scenario.training
     yield (
-        (run.finetune == "full") & ("lora_rank" in scenario.stated),
+        (run.finetune == "full") & (run.lora_rank != Training.lora_rank),
         "lora_rank has no effect: all weights train unless finetune is lora or qlora.",
     )
     if cluster.power_limit_w is not None:

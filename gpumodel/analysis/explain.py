@@ -48,6 +48,7 @@ def _traffic(step: Step) -> Iterator[str]:
         ("all-gather weights, backward", traffic.regather, micro_batches),
         ("reduce gradients", traffic.reduce, traffic.reductions),
         ("all-gather updated weights", traffic.update, 1),
+        ("exchange weights (a mean step)", traffic.exchange, 1),
         ("activations, forward", traffic.forward, micro_batches),
         ("activations, backward", traffic.backward, micro_batches),
     ):

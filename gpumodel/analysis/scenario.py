@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.arrays import Array, anywhere, maximum
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster, fabric
 from gpumodel.core.hardware.device import device_of
@@ -141,7 +141,8 @@ class Scenario:
     @functools.cached_property
     def dims(self) -> ParallelDims:
         cluster, run = self.cluster, self.training
-        return ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, STRATEGIES[run.strategy].hybrid)
+        in_nodes = STRATEGIES[run.strategy].hybrid | (run.local_steps > 1)
+        return ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, in_nodes)
 
     @functools.cached_property
     def stated(self) -> dict[str, Any]:
@@ -163,7 +164,12 @@ class Scenario:
 
     @property
     def seq_len(self) -> Array:
-        return self.model.usual_seq_len if self.training.seq_len is None else self.training.seq_len
+        """The longest sample."""
+        run = self.training
+        if run.seq_len is not None:
+            return run.seq_len
+        usual = self.model.usual_seq_len
+        return usual if run.mean_seq_len is None else maximum(usual, -(-run.mean_seq_len // 1))
 
     def arrays(self) -> dict[str, tuple[int, ...]]:
         """The shape of each setting that is an array."""
@@ -222,6 +228,30 @@ class Scenario:
         )
         yield run.tp > shape.heads, f"tp: {_one(run.tp)}exceeds the {_one(shape.heads)}attention heads. Use fewer."
         yield run.pp > shape.layers, f"pp: {_one(run.pp)}exceeds the {_one(shape.layers)}layers. Use fewer stages."
+        if run.mean_seq_len is not None:
+            yield (
+                run.mean_seq_len > self.seq_len,
+                f"mean_seq_len: {_one(run.mean_seq_len)}is above the cap, seq_len. Lower it, or raise seq_len.",
+            )
+            yield self.unit != "tokens", "mean_seq_len: this model's samples all have one size. Leave it out."
+        if run.target_len is not None:
+            yield self.model.traits.stack != "encoder-decoder", "target_len: only t5 has one. Use seq_len alone."
+        if run.objective == "dpo":
+            yield self.unit != "tokens", f"objective: dpo needs a language model, not {self.model.family}."
+        if run.compression != "none":
+            yield STRATEGIES[run.strategy].stage > 0, f"compression: {run.compression} is a hook of DDP. Use ddp."
+            yield shape.kind == "custom", "compression: the sizes of this model's matrices are not known. Use none."
+            yield (
+                run.local_steps > 1,
+                "compression: local steps send no gradients between machines. Use one of the two.",
+            )
+        if anywhere(run.local_steps > 1):
+            yield (
+                (run.local_steps > 1)
+                & (self.cluster.nodes > 1)
+                & ((run.pp > 1) | (run.tp > self.cluster.gpus_per_node)),
+                "local_steps: each machine needs a whole copy of the model. Use pp=1, and tp inside a machine.",
+            )
         if not STRATEGIES[run.strategy].replicates:
             idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
             yield (

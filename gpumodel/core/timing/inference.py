@@ -16,7 +16,7 @@ from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.links import Speed, link_of
 from gpumodel.core.timing.roofline import Roof, cost, roof
 from gpumodel.core.workload.inference import Serving
-from gpumodel.core.workload.op import Op, amended, elementwise, linear
+from gpumodel.core.workload.op import Op, amended, linear
 from gpumodel.core.workload.operators import operators, runs
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.recipe import Recipe
@@ -133,7 +133,7 @@ def prefill(inputs: ServingCase, constants: Constants) -> Pass:
         if op.makes_scores:  # a chunk attends only to what came before it
             op.count = op.count * (1 + 1 / chunks) / 2
     weights = inputs.shape.layer_params / inputs.shape.layers / serving.tp
-    unpack = elementwise("unpacking", weights * serving.unpacks, serving.linear_bytes + 2, 0, 0)  # for each chunk
+    unpack = Op("unpacking", "elementwise", bytes=weights * serving.unpacks * (serving.linear_bytes + 2), launches=0)
     whole = _timed(inputs, recipe, [*ops, amended(unpack, count=chunks)], ceiling, constants)
     share = (1 + (serving.pp - 1) / chunks) / serving.pp
     return whole._replace(

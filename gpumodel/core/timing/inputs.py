@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from gpumodel.core.arrays import Array, ceil
+from gpumodel.core.arrays import Array, anywhere, ceil, where
 from gpumodel.core.hardware.cluster import Fabric
 from gpumodel.core.hardware.device import Device
 from gpumodel.core.hardware.rig import Factors
+from gpumodel.core.workload.adapters import adapter_params
 from gpumodel.core.workload.op import Op
 from gpumodel.core.workload.operators import operators
 from gpumodel.core.workload.parallel import ParallelDims
@@ -41,11 +42,32 @@ class StepInputs:
         )
 
     @property
+    def at_longest(self) -> StepInputs:
+        """The same step with every sequence at its cap."""
+        recipe = self.recipe
+        if not anywhere(recipe.longest_over_mean != 1):
+            return self
+        longest = dataclasses.replace(recipe, seq_len=recipe.seq_len * recipe.longest_over_mean, longest_over_mean=1)
+        return dataclasses.replace(self, recipe=longest)
+
+    @functools.cached_property
+    def added_params(self) -> tuple[Array, Array]:
+        """What LoRA adds and trains: the layers' adapters, and whole copies of the embedding and the head."""
+        shape, recipe = self.shape, self.recipe
+        if not anywhere(recipe.lora_rank):
+            return 0, 0
+        copies = recipe.trains_embedding * shape.embedding_params + recipe.trains_head * shape.head_width * shape.vocab
+        return adapter_params(shape, recipe.lora_rank, recipe.lora_targets), copies
+
+    @functools.cached_property
     def trained_params(self) -> Array:
         """Of the whole model."""
-        return (
-            self.recipe.lora_rank * self.shape.lora_params_per_rank + (self.recipe.lora_rank == 0) * self.shape.params
-        )
+        return sum(self.added_params) + (self.recipe.lora_rank == 0) * self.shape.params
+
+    @property
+    def checkpoint_bytes(self) -> Array:
+        """The input of one transformer layer, which is all that full checkpointing keeps of it."""
+        return self.recipe.tokens / self.dims.tp * self.shape.hidden * self.recipe.stream_bytes
 
     @property
     def stage_layers(self) -> Array:
@@ -54,8 +76,8 @@ class StepInputs:
 
     def weight_bytes(self, trained_bytes: Array) -> tuple[Array, Array]:
         """Bytes of the layers' weights and of all others, with `trained_bytes` for each weight that trains."""
-        shape, recipe = self.shape, self.recipe
+        shape, recipe, (adapters, copies) = self.shape, self.recipe, self.added_params
         full = recipe.lora_rank == 0
-        adapters = recipe.lora_rank * shape.lora_params_per_rank * trained_bytes
-        layers = shape.layer_params * (full * trained_bytes + (1 - full) * recipe.frozen_bytes) + adapters
-        return layers, (shape.params - shape.layer_params) * (full * trained_bytes + (1 - full) * recipe.value_bytes)
+        layers = shape.layer_params * where(full, trained_bytes, recipe.frozen_bytes)
+        others = (shape.params - shape.layer_params) * where(full, trained_bytes, recipe.value_bytes)
+        return layers + adapters * trained_bytes, others + copies * trained_bytes

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.powersgd import HOOK_TENSORS
 from gpumodel.core.timing.roofline import Cost, Roof, cost, roof
 from gpumodel.core.workload.op import Op, amended
 from gpumodel.core.workload.operators import runs
+from gpumodel.core.workload.traffic import CAST, FP32
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
@@ -53,117 +55,97 @@ def recomputed(op: Op, inputs: StepInputs, selective_share: Array) -> Array:
 
 
 def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
-    shape, recipe = inputs.shape, inputs.recipe
-    ceiling = roof(inputs.device, recipe, constants, inputs.factors)
-    kernels = KernelTimes(roof=ceiling)
+    shape, recipe, stages = inputs.shape, inputs.recipe, inputs.dims.pp
+    times = KernelTimes(roof(inputs.device, recipe, constants, inputs.factors))
     launch_s = 1e-6 * where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us) * inputs.factors.host_overhead
     for op in (*inputs.ops, *_weight_ops(inputs)):
-        forward, backward = cost(op, ceiling, constants)
-        times, repeats = runs(op, shape) / recipe.dims.pp, recomputed(op, inputs, constants.selective_recompute)
-        forward_s, backward_s = times * forward.seconds, times * (backward.seconds + repeats * forward.seconds)
-        launches_s = times * op.launches * launch_s
-        kernels.forward_s = kernels.forward_s + forward_s
-        kernels.backward_s = kernels.backward_s + backward_s
-        kernels.launch_forward_s = kernels.launch_forward_s + launches_s
-        kernels.launch_backward_s = kernels.launch_backward_s + launches_s * (op.backward_ratio + repeats)
+        forward, backward = cost(op, times.roof, constants)
+        count, repeats = runs(op, shape) / stages, recomputed(op, inputs, constants.selective_recompute)
+        forwards = 1 + recipe.dpo * op.in_reference
+        forward_s = count * forwards * forward.seconds
+        backward_s = count * (backward.seconds + repeats * forward.seconds)
+        launches_s = count * op.launches * launch_s
+        times.forward_s = times.forward_s + forward_s
+        times.backward_s = times.backward_s + backward_s
+        times.launch_forward_s = times.launch_forward_s + launches_s * forwards
+        times.launch_backward_s = times.launch_backward_s + launches_s * (op.backward_ratio + repeats)
         if op.kind != "elementwise":
-            kernels.compute_s = kernels.compute_s + times * ((1 + repeats) * forward.compute_s + backward.compute_s)
-            kernels.flops = kernels.flops + times * ((1 + repeats) * op.flops + op.backward_flops)
-        kernels.timed.append(Timed(op, times, forward, backward, forward_s, backward_s))
-    if anywhere(recipe.dims.pp > 1):  # of the model's own operators: traffic over the weights falls on every stage
-        kernels.embedding_and_head_s = sum(
-            one.forward_s + one.backward_s for one in kernels.timed[: len(inputs.ops)] if not one.op.in_layers
-        )
-    _add_collective_launches(kernels, inputs, constants)
-    _add_optimizer(kernels, inputs, ceiling, constants)
-    if anywhere(recipe.offload_optimizer + recipe.offload_params):
-        _add_offload(kernels, inputs, constants)
-    return kernels
+            times.compute_s = times.compute_s + count * ((forwards + repeats) * forward.compute_s + backward.compute_s)
+            times.flops = times.flops + count * ((forwards + repeats) * op.flops + op.backward_flops)
+        times.timed.append(Timed(op, count, forward, backward, forward_s, backward_s))
+    if anywhere(stages > 1):  # of the model's own operators: traffic over the weights falls on every stage
+        outside = (one for one in times.timed[: len(inputs.ops)] if not one.op.in_layers)
+        times.embedding_and_head_s = sum(one.forward_s + one.backward_s for one in outside)
+    _add_collective_launches(times, inputs, constants)
+    _add_optimizer(times, inputs, constants)
+    if anywhere(recipe.offload_optimizer + recipe.offload_params + recipe.offload_checkpoints):
+        _add_offload(times, inputs, constants)
+    return times
 
 
 def _weight_ops(inputs: StepInputs) -> list[Op]:
     """Traffic over the weights in every micro-batch: autocast's casts, FSDP's copies, and adding up gradients."""
-    recipe, trained = inputs.recipe, inputs.trained_params / inputs.dims.tp
-    casts = recipe.autocast * 6 * trained
-    gathered = (
-        inputs.sharding.shards_weights * (inputs.dims.shards > 1) * (1 - recipe.native)
-    )  # copied out of the collective's buffer
-    copies = gathered * 2 * sum(inputs.weight_bytes(recipe.value_bytes)) / recipe.dims.tp
-    sums = (
-        (1 - 1 / recipe.grad_accum)
-        * 3
-        * recipe.grad_bytes
-        * trained
-        / where(inputs.sharding.shards_grads, inputs.dims.shards, 1)
-    )
-    forward = casts + copies
-    backward = casts + copies * inputs.sharding.reshard + gathered * 2 * recipe.value_bytes * trained + sums
+    shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
+    trained = inputs.trained_params / dims.tp
+    casts = recipe.autocast * CAST * trained
+    # FSDP reads and writes what goes through a collective's buffer: weights out of it, and gradients into it
+    copied = 2 * sharding.shards_weights * (dims.shards > 1) * (1 - recipe.native)
+    copies = copied * sum(inputs.weight_bytes(recipe.value_bytes)) / dims.tp
+    # Each micro-batch but the first reads two gradients and writes their sum
+    grads = recipe.grad_bytes * trained / where(sharding.shards_grads, dims.shards, 1)
+    sums = (1 - 1 / recipe.grad_accum) * 3 * grads
+    backward = casts + copies * sharding.reshard + copied * recipe.value_bytes * trained + sums
     if not anywhere(backward > 0):
         return []
-    cast_launches = recipe.autocast * inputs.shape.layers * (4 + (2 + inputs.shape.gated) * inputs.shape.experts)
-    op = Op("weight casts, copies and sums", "vector", bytes=forward, backward_bytes=backward, in_layers=False)
-    return [amended(op, launches=cast_launches, backward_ratio=1)]
+    op = Op("weight casts, copies and sums", "vector", bytes=casts + copies, backward_bytes=backward, in_layers=False)
+    matrices = shape.layers * (4 + (2 + shape.gated) * shape.experts)  # q, k, v, the output, and each MLP's
+    return [amended(op, launches=recipe.autocast * matrices, backward_ratio=1)]
 
 
-def _add_collective_launches(kernels: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
+def _add_collective_launches(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
     """Tensor parallelism and FSDP run Python around each collective, in every layer."""
-    recipe = inputs.recipe
-    each_s = (
-        inputs.shape.layers
-        / recipe.dims.pp
-        * 1e-6
-        * constants.collective_launch_us
-        * (1 - recipe.native)
-        * inputs.factors.host_overhead
-    )
-    tensor, fsdp = 4 * (recipe.dims.tp > 1), 1 * inputs.sharding.shards_weights * (inputs.dims.shards > 1)
-    kernels.launch_forward_s = kernels.launch_forward_s + each_s * (tensor + fsdp)
-    kernels.launch_backward_s = kernels.launch_backward_s + each_s * (tensor * (1 + recipe.full_recompute) + 2 * fsdp)
+    recipe, dims = inputs.recipe, inputs.dims
+    each_s = 1e-6 * constants.collective_launch_us * (1 - recipe.native) * inputs.factors.host_overhead
+    layers_s = each_s * inputs.shape.layers / dims.pp
+    tensor = 4 * (dims.tp > 1)  # before and after both the attention and the MLP
+    fsdp = 1 * inputs.sharding.shards_weights * (dims.shards > 1)  # a gather; backward, a scatter too
+    times.launch_forward_s = times.launch_forward_s + layers_s * (tensor + fsdp)
+    times.launch_backward_s = times.launch_backward_s + layers_s * (tensor * (1 + recipe.full_recompute) + 2 * fsdp)
 
 
 def _optimized_params(inputs: StepInputs) -> Array:
-    return (
-        inputs.trained_params
-        / inputs.dims.model_parallel
-        / where(inputs.sharding.shards_optimizer, inputs.dims.shards, 1)
-    )
+    dims = inputs.dims
+    return inputs.trained_params / dims.model_parallel / where(inputs.sharding.shards_optimizer, dims.shards, 1)
 
 
-def _add_optimizer(kernels: KernelTimes, inputs: StepInputs, ceiling: Roof, constants: Constants) -> None:
+def _add_optimizer(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
     """A fused step reads each gradient, and reads and writes each weight and state."""
-    recipe = inputs.recipe
-    params = _optimized_params(inputs) * (recipe.optimizer_bytes > 0) * (1 - recipe.offload_optimizer * recipe.cpu_step)
+    recipe, own = inputs.recipe, _optimized_params(inputs)
+    params = own * (recipe.optimizer_bytes > 0) * (1 - recipe.offload_optimizer * recipe.cpu_step)
     moved = params * (recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes)
-    flops = (
-        recipe.muon
-        * NEWTON_SCHULZ_FLOPS
-        * params
-        * minimum(inputs.shape.hidden, where(recipe.lora_rank, recipe.lora_rank, 1e9))
-    )
-    kernels.optimizer_compute_s = flops / ceiling.flops_per_s["matmul"]
-    kernels.optimizer_s = (
-        moved * where(recipe.foreach, constants.foreach_traffic, 1) / ceiling.bytes_per_s + kernels.optimizer_compute_s
-    )
+    moved = moved * where(recipe.foreach, constants.foreach_traffic, 1)
+    if anywhere(inputs.sharding.powersgd_rank):
+        compresses = (inputs.sharding.powersgd_rank > 0) * (inputs.dims.replicas > 1)
+        moved = moved + compresses * own * recipe.grad_bytes * (HOOK_TENSORS.forward + HOOK_TENSORS.backward)
+    side = where(recipe.lora_rank, minimum(recipe.lora_rank, inputs.shape.hidden), inputs.shape.hidden)
+    times.optimizer_compute_s = recipe.muon * NEWTON_SCHULZ_FLOPS * params * side / times.roof.flops_per_s["matmul"]
+    times.optimizer_s = moved / times.roof.bytes_per_s + times.optimizer_compute_s
 
 
-def _add_offload(kernels: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
-    recipe, fabric, sharding = inputs.recipe, inputs.fabric, inputs.sharding
-    copy_bytes_per_s = (
-        COPY_EFFICIENCY * fabric.pcie_bytes_per_s / maximum(1, minimum(fabric.gpus_per_uplink, fabric.gpus_per_node))
-    )
-    split = recipe.dims.model_parallel
-    weights = (
-        sum(inputs.weight_bytes(recipe.value_bytes)) / split / where(sharding.shards_weights, inputs.dims.shards, 1)
-    )
-    grads = inputs.trained_params * recipe.value_bytes / split / where(sharding.shards_grads, inputs.dims.shards, 1)
-    each_micro_batch = recipe.offload_params * 2 * weights + recipe.offload_optimizer * recipe.cpu_step * grads
-    kernels.copies_s = each_micro_batch / copy_bytes_per_s
+def _add_offload(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
+    recipe, fabric, sharding, dims = inputs.recipe, inputs.fabric, inputs.sharding, inputs.dims
+    sharing = maximum(1, minimum(fabric.gpus_per_uplink, fabric.gpus_per_node))
+    copy_bytes_per_s = COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing
+    weights = sum(inputs.weight_bytes(recipe.value_bytes)) / where(sharding.shards_weights, dims.shards, 1)
+    grads = inputs.trained_params * recipe.value_bytes / where(sharding.shards_grads, dims.shards, 1)
+    # Weights come up for each pass, and gradients go down. Checkpoints go down, and come up again
+    state = recipe.offload_params * 2 * weights + recipe.offload_optimizer * recipe.cpu_step * grads
+    checkpoints = recipe.offload_checkpoints * 2 * inputs.stage_layers * inputs.checkpoint_bytes
+    times.copies_s = (state / dims.model_parallel + checkpoints) / copy_bytes_per_s
 
     params = _optimized_params(inputs)
-    on_cpu = (
-        params * fabric.gpus_per_node / constants.cpu_params_per_s * inputs.factors.host_overhead
-    )  # the CPUs are shared
-    on_cpu = on_cpu + params * (4 + recipe.value_bytes) / copy_bytes_per_s  # fp32 gradients down, weights back
-    kernels.offload_s = recipe.offload_optimizer * where(
-        recipe.cpu_step, on_cpu, 2 * params * recipe.optimizer_bytes / copy_bytes_per_s
-    )
+    node_params = params * fabric.gpus_per_node  # the CPUs are shared
+    on_cpu_s = node_params / constants.cpu_params_per_s * inputs.factors.host_overhead
+    on_cpu_s = on_cpu_s + params * (FP32 + recipe.value_bytes) / copy_bytes_per_s  # gradients down, weights back
+    streamed_s = 2 * params * recipe.optimizer_bytes / copy_bytes_per_s  # the state comes up, and goes down again
+    times.offload_s = recipe.offload_optimizer * where(recipe.cpu_step, on_cpu_s, streamed_s)

@@ -1,4 +1,4 @@
-"""Peak memory on the fullest GPU: the largest of the step's moments, itemised. Cards never pool."""
+"""Peak memory on the fullest GPU: the largest of the step's phases, itemised. Cards never pool."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import recomputed
 
 LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
+OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
+POWERSGD_COPIES = 1  # of the gradients: the error that it feeds back
 ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
 
 
 class MemoryBreakdown(NamedTuple):
-    """Bytes held at one moment."""
+    """Bytes held in one phase of the step."""
 
     weights: Array
     gradients: Array
@@ -52,11 +54,10 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
             layer, dropped = layer + saved, dropped + saved * recomputed(op, inputs, 1 - constants.selective_saved)
         else:
             embedding_and_head, loss = embedding_and_head + saved, loss + op.count * op.scratch_bytes
-    tokens = recipe.micro_batch * recipe.seq_len / recipe.dims.tp
-    checkpoint = tokens * shape.hidden * where(recipe.autocast, 4, recipe.value_bytes)  # the layer's input
-    if shape.kind != "transformer":
-        checkpoint = layer / 4  # about one input among the tensors of a block
-    return Saved(layer - dropped + recipe.full_recompute * checkpoint, dropped, embedding_and_head, loss)
+    # Of another kind of block, about one tensor in four is its input
+    checkpoint = recipe.full_recompute * (inputs.checkpoint_bytes if shape.kind == "transformer" else layer / 4)
+    moved = recipe.offload_checkpoints * checkpoint  # it comes back for its layer's backward pass
+    return Saved(layer - dropped + checkpoint - moved, dropped + moved, embedding_and_head, loss)
 
 
 def cast_bytes(inputs: StepInputs) -> Array:
@@ -102,11 +103,17 @@ def state_of(inputs: StepInputs) -> State:
     layers, root = on_gpu(recipe.value_bytes)
     gathers = maximum(sharding.shards_weights * (inputs.dims.shards > 1), recipe.offload_params)
     at_once = where(sharding.reshard, minimum(1, 2 / inputs.stage_layers), 1)  # the layer in use and the next
+    # DPO's reference is a second model, unless switching the adapters off gives it
+    weights = sum(on_gpu(recipe.weight_bytes)) + recipe.dpo * (recipe.lora_rank == 0) * (layers + root)
+    outer = (sharding.local_steps > 1) * (inputs.dims.copy_group.ranks > 1) * OUTER_OPTIMIZER_BYTES
+    copies = 1 * sharding.copies_grads + (sharding.powersgd_rank > 0) * POWERSGD_COPIES
     return State(
-        weights=sum(on_gpu(recipe.weight_bytes)) * kept(sharding.shards_weights, recipe.offload_params),
+        weights=weights * kept(sharding.shards_weights, recipe.offload_params),
         grads=grads,
-        optimizer=trained * recipe.optimizer_bytes * kept(sharding.shards_optimizer, recipe.offload_optimizer),
-        buckets=(recipe.dims.replicas > 1) * (sharding.copies_grads * grads + sharding.bucket_bytes),
+        optimizer=trained
+        * (recipe.optimizer_bytes + outer)
+        * kept(sharding.shards_optimizer, recipe.offload_optimizer),
+        buckets=(recipe.dims.replicas > 1) * (copies * grads + sharding.bucket_bytes),
         gathered=gathers * (root + layers * at_once),
         whole_grads=gathers * (recipe.lora_rank == 0) * (root + layers / inputs.stage_layers),
     )
@@ -117,7 +124,8 @@ def offloaded_bytes(inputs: StepInputs) -> Array:
     recipe = dataclasses.replace(inputs.recipe, offload_optimizer=False, offload_params=False)
     before, after = state_of(dataclasses.replace(inputs, recipe=recipe)), state_of(inputs)
     moved = sum(getattr(before, part) - getattr(after, part) for part in ("weights", "grads", "optimizer"))
-    return moved * inputs.fabric.gpus_per_node
+    checkpoints = inputs.recipe.offload_checkpoints * inputs.stage_layers * inputs.at_longest.checkpoint_bytes
+    return (moved + checkpoints) * inputs.fabric.gpus_per_node
 
 
 def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryBreakdown]:
@@ -126,9 +134,8 @@ def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryB
     early_grads = state.grads * maximum(recipe.grad_accum > 1, recipe.keeps_grads)
     copies = state.gathered + cast_bytes(inputs)
     activations = inputs.stage_layers * saved.layer
-    in_flight = where(
-        recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum)
-    )  # micro-batches, on the first stage
+    # Micro-batches, on the first stage
+    in_flight = where(recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum))
     working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed)
 
     def phase(grads: Array, buffers: Array, activations: Array, temporaries: Array) -> MemoryBreakdown:

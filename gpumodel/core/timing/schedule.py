@@ -61,7 +61,12 @@ def schedule_of(
         )
 
     after_s = gpu * (kernels.optimizer_s + kernels.offload_s)
-    busy_s = (count * passes_s + after_s) + count * gather_wait_s + last_wait_s + link * communication.update.seconds
+    busy_s = (
+        (count * passes_s + after_s)
+        + count * gather_wait_s
+        + last_wait_s
+        + link * (communication.update.seconds + communication.exchange.seconds)
+    )
     if anywhere(count > 1):
         busy_s = busy_s + (count - 1) * backward_wait_s
     if anywhere(kernels.copies_s):  # copies share the lanes, so they hide only where no transfer already does

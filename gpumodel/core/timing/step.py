@@ -38,7 +38,7 @@ class Step:
 
     @functools.cached_property
     def memory(self) -> Memory:
-        return memory_of(self.inputs, self.constants)
+        return memory_of(self.inputs.at_longest, self.constants)
 
     @functools.cached_property
     def model_flops(self) -> Array:
@@ -46,7 +46,9 @@ class Step:
         shape, recipe = self.inputs.shape, self.inputs.recipe
         if shape.kind == "custom":
             return self.samples_per_gpu * sum(op.flops * (1 + op.backward) for op in shape.operators)
-        return self.samples_per_gpu * forward_flops(shape, recipe.seq_len) * (3 - (recipe.lora_rank > 0))
+        passes = 3 - (recipe.lora_rank > 0) + recipe.dpo  # the reference model's is a forward pass
+        sequences = self.samples_per_gpu * (1 + recipe.dpo)
+        return sequences * forward_flops(shape, recipe.seq_len, recipe.target_len) * passes
 
     @property
     def fits(self) -> Array:
@@ -84,7 +86,7 @@ class Step:
         on_gpu = where(self.host_s > self.gpu_s, 2, where(times["compute_s"] >= times["memory_s"], 3, 4))
         off_link = where(times["bubble_s"] > step_s / 2, 1, on_gpu)
         samples = self.samples_per_gpu / step_s
-        tokens = samples * inputs.recipe.seq_len
+        tokens = samples * (1 + inputs.recipe.dpo) * inputs.recipe.seq_len
         return {
             **times,
             "bottleneck": where(times["comm_s"] > self.gpu_s + times["overhead_s"], 0, off_link),

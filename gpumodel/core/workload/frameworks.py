@@ -26,13 +26,17 @@ class Framework(NamedTuple):
     transformers_models: bool = False  # its models are those of Hugging Face transformers
 
 
+_NO_OFFLOADED = {"checkpointing": ("offloaded",)}
 _OWN_ENGINE = Framework("", {}, master_weights=True, flat_grads=True)
 
 FRAMEWORKS = {
-    "pytorch": Framework("PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer",)}),
+    "pytorch": Framework(
+        "PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer",), **_NO_OFFLOADED}, "torch"
+    ),
     "hf-trainer": Framework(
         "the Hugging Face Trainer",
         {"strategy": ("hsdp",), "checkpointing": ("selective",)},
+        "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
         model_parallel=False,
         dropout=True,
         transformers_models=True,

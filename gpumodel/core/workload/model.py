@@ -58,6 +58,8 @@ class Model:
     decoder_layers: Array = setting(None, int, "For t5, the decoder's blocks. Default: layers", most=1e5)
     inputs: Array = setting(None, int, "Features of a sample (mlp) or a patch (vit); the embedding's width if narrower")
     max_seq_len: Array = setting(None, int, "The longest sequence that it was built for")
+    sliding_window: Array = setting(None, int, "Tokens that a layer with a sliding window attends to")
+    sliding_layers: Array = setting(None, int, "Layers that have that window. Default: all", least=0, most=1e5)
     positions: Array = setting(0, int, "Rows of learned position tables", least=0)
     bias: str | None = choice(None, "Which projections have a bias", ("none", "qkv", "all"))
     extra_params: Array = setting(
@@ -114,6 +116,8 @@ class Model:
             raise InputError(f"experts: missing. A {self.family} model needs two or more.")
         if self.active_experts is not None and anywhere(self.active_experts > self.experts):
             raise InputError(f"active_experts: {shown(self.active_experts)} is too many. Use at most experts.")
+        if self.sliding_window is None and self.sliding_layers is not None and anywhere(self.sliding_layers):
+            raise InputError("sliding_window: missing. Give it with sliding_layers, in tokens.")
         if self.heads is None:
             return
         if self.kv_heads is not None and anywhere(self.heads % self.kv_heads):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
-from gpumodel.core.arrays import Array
+from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.workload.recipe import Recipe
+from gpumodel.core.workload.traffic import Passes
 
 Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elementwise"]
 """Which rate does the arithmetic. An elementwise operator has none, and its traffic depends on fusion."""
@@ -31,6 +32,7 @@ class Op:
     in_layers: bool = True
     makes_scores: bool = False  # what selective checkpointing recomputes first
     repeated: Array = 1  # whether full checkpointing runs it again
+    in_reference: bool = True  # whether DPO's reference model runs it too
 
 
 def linear(name: str, rows: Array, inputs: Array, outputs: Array, recipe: Recipe, kind: Kind = "linear") -> Op:
@@ -42,8 +44,13 @@ def linear(name: str, rows: Array, inputs: Array, outputs: Array, recipe: Recipe
     return Op(name, kind, flops, moved, backward * flops, backward * moved, sides=(rows, inputs, outputs))
 
 
-def elementwise(name: str, elements: Array, forward: Array, backward: Array, launches: Array) -> Op:
-    """`forward` and `backward` are the bytes read and written for each element, over all of the operator's kernels."""
+def elementwise(name: str, elements: Array, *parts: tuple[Array, Passes]) -> Op:
+    """Each part is the bytes of a value, or 0 where it does not run, and the tensors that its kernels move."""
+    forward = backward = launches = 0
+    for size, part in parts:
+        if anywhere(size):
+            forward, backward = forward + size * part.forward, backward + size * part.backward
+            launches = launches + (size > 0) * part.launches
     return Op(name, "elementwise", bytes=elements * forward, backward_bytes=elements * backward, launches=launches)
 
 

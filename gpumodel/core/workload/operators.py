@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from gpumodel.core.arrays import Array, where
-from gpumodel.core.workload import resnet
+from gpumodel.core.arrays import Array
+from gpumodel.core.workload import resnet, traffic
 from gpumodel.core.workload.op import Op, amended, elementwise, linear
 from gpumodel.core.workload.recipe import Recipe
 from gpumodel.core.workload.shape import Shape
 from gpumodel.core.workload.transformer import transformer_ops
+
+SHORTCUT_SHARE = 0.5  # of a ResNet-50's outputs are those of a block, to which its shortcut is added
 
 
 def operators(shape: Shape, recipe: Recipe) -> list[Op]:
@@ -21,9 +23,11 @@ def runs(op: Op, shape: Shape) -> Array:
     return op.count * shape.layers if op.in_layers else op.count
 
 
-def forward_flops(shape: Shape, seq_len: Array) -> Array:
+def forward_flops(shape: Shape, seq_len: Array, target_len: Array = None) -> Array:
     """One sample's matmuls, at 2 FLOPs a multiply-add, with the full attention square."""
-    return sum(runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, flash=False)))
+    return sum(
+        runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, target_len=target_len, flash=False))
+    )
 
 
 def _resnet_ops(shape: Shape, recipe: Recipe) -> list[Op]:
@@ -35,20 +39,25 @@ def _resnet_ops(shape: Shape, recipe: Recipe) -> list[Op]:
         flops, moved = images * stage.flops, size * (images * (stage.inputs + stage.outputs) + stage.params)
         convolutions = Op(f"{stage.name} convolutions", "convolution", flops, moved, 2 * flops, 2 * moved)
         convolutions.sides = (stage.channels, 4 * stage.channels)
-        # batch norm reads twice and writes; then ReLU and, once a block, the shortcut
-        forward, backward = where(recipe.fused, 4, 6.5), where(recipe.fused, 6, 9)
         values = size * images * stage.outputs
-        norms = Op(f"{stage.name} norms", "vector", 0, forward * values, 0, backward * values, saved_bytes=2 * values)
+        norms = elementwise(
+            f"{stage.name} norms",
+            values,
+            (recipe.fused, traffic.FUSED_BATCH_NORM),
+            (1 - recipe.fused, traffic.BATCH_NORM_AND_RELU),
+            ((1 - recipe.fused) * SHORTCUT_SHARE, traffic.FUSED_RESIDUAL),
+        )
+        norms.kind, norms.saved_bytes = "vector", 2 * values  # the norm's input and ReLU's output
         ops += [
             amended(convolutions, launches=stage.convolutions, count=1 / shape.layers),
-            amended(norms, launches=2.5 * stage.convolutions, count=1 / shape.layers),
+            amended(norms, launches=(2 + SHORTCUT_SHARE) * stage.convolutions, count=1 / shape.layers),
         ]
     return ops
 
 
 def _mlp_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     size, rows, hidden = recipe.value_bytes, recipe.micro_batch * recipe.seq_len, shape.hidden
-    activation = elementwise("activation", rows * hidden, 2 * size, 3 * size, 1)
+    activation = elementwise("activation", rows * hidden, (size, traffic.ACTIVATION))
     return [
         amended(
             linear("input layer", rows, shape.width, hidden, recipe),
@@ -58,7 +67,7 @@ def _mlp_ops(shape: Shape, recipe: Recipe) -> list[Op]:
         amended(linear("hidden layers", rows, hidden, hidden, recipe), count=1 - 1 / shape.layers),
         amended(activation, saved_bytes=size * rows * hidden),
         amended(linear("output layer", rows, hidden, shape.vocab, recipe, "matmul"), in_layers=False),
-        amended(elementwise("loss", rows * shape.vocab, 12, 12, 5), in_layers=False),
+        amended(elementwise("loss", rows * shape.vocab, (traffic.FP32, traffic.EAGER_LOSS)), in_layers=False),
     ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array, ceil, maximum, minimum
+from gpumodel.core.arrays import Array, ceil, maximum, minimum, where
 
 
 class Group(NamedTuple):
@@ -22,12 +22,12 @@ class ParallelDims:
     replicas: Array = 1
     tp: Array = 1
     pp: Array = 1
-    shards: Array = 1  # the replicas that split sharded state: all, or under HSDP those of one node
+    shards: Array = 1  # the replicas that split sharded state: all, or one node's under HSDP and local steps
 
     @staticmethod
-    def of(gpus_per_node: Array, nodes: Array, tp: Array, pp: Array, hybrid: bool = False) -> ParallelDims:
+    def of(gpus_per_node: Array, nodes: Array, tp: Array, pp: Array, hybrid: Array = False) -> ParallelDims:
         replicas = maximum(1, gpus_per_node * nodes // (tp * pp))
-        return ParallelDims(replicas, tp, pp, minimum(replicas, ceil(gpus_per_node / tp)) if hybrid else replicas)
+        return ParallelDims(replicas, tp, pp, where(hybrid, minimum(replicas, ceil(gpus_per_node / tp)), replicas))
 
     @property
     def model_parallel(self) -> Array:

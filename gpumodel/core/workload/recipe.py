@@ -8,12 +8,15 @@ from __future__ import annotations
 import dataclasses
 
 from gpumodel.core.arrays import Array, where
+from gpumodel.core.workload.adapters import Targets, targets_of
 from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.core.workload.training import OPTIMIZER_STATES, Training
 
 NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 2023)
+# Eager: log-probabilities and two gradients. Compiled: the logits' gradient. Fused losses work in chunks
+LOSS_TENSORS = {"eager": 3, "compiled": 1, "fused": 0}
 
 
 @dataclasses.dataclass
@@ -21,9 +24,12 @@ class Recipe:
     """The defaults are a 16-bit model with fused kernels and nothing to train."""
 
     micro_batch: Array
-    seq_len: Array
+    seq_len: Array  # the mean, which sets the time
     grad_accum: Array = 1
     dims: ParallelDims = ParallelDims()
+    longest_over_mean: Array = 1  # the cap on a sequence, which sets the peak memory, over seq_len
+    target_len: Array = None  # of an encoder-decoder; None: seq_len
+    dpo: Array = False  # a sample is two sequences, and a frozen reference model scores them too
     sequential: Array = False
     value_bytes: Array = 2  # an activation, and a weight as a matmul reads it
     linear_bytes: Array = 2  # a weight as the layers' matmuls read it
@@ -33,11 +39,16 @@ class Recipe:
     fused: Array = True
     compiled: Array = False
     native: Array = False  # launched from C++, with hand-picked kernels
-    loss_bytes: Array = 0  # at the peak, for each logit
+    eager_loss: Array = False
+    loss_tensors: Array = 0  # of the logits' size, that the loss makes and holds at its peak
     full_recompute: Array = False
     stops_early: Array = False  # recomputing ends at the last tensor that the backward pass needs
     selective: Array = False
+    offload_checkpoints: Array = False
     lora_rank: Array = 0  # 0: all weights train
+    lora_targets: Targets = Targets()
+    trains_embedding: Array = False  # a copy of it, beside the adapters
+    trains_head: Array = False
     quantized: Array = False
     frozen_bytes: Array = 2  # the next four are held for each parameter
     weight_bytes: Array = 2
@@ -50,6 +61,20 @@ class Recipe:
     offload_params: Array = False
     cpu_step: Array = False  # an offloaded optimizer steps on the CPU, rather than streaming through the GPU
     loader_samples_per_s: Array = float("inf")
+
+    @property
+    def sequences(self) -> Array:
+        """In a micro-batch."""
+        return self.micro_batch * (1 + self.dpo)
+
+    @property
+    def tokens(self) -> Array:
+        return self.sequences * self.seq_len
+
+    @property
+    def stream_bytes(self) -> Array:
+        """A value of the residual stream, which autocast leaves in fp32."""
+        return where(self.autocast, 4, self.value_bytes)
 
     @property
     def loader_s(self) -> Array:
@@ -71,13 +96,8 @@ class Sharding:
     copies_grads: Array  # DDP's buckets are a second copy
     bucket_bytes: Array  # DeepSpeed's have a fixed size
     overlap: Array
-
-
-def _loss_bytes(run: Training) -> float:
-    """Eager cross-entropy peaks at the logits and three fp32 tensors of their size; fused ones work in chunks."""
-    if run.kernels == "eager":
-        return 14
-    return 10 if FRAMEWORKS[run.framework].unchunked_loss else 6 if run.kernels == "compiled" else 0
+    powersgd_rank: Array  # 0: gradients are sent whole
+    local_steps: Array
 
 
 def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims, family: str | None = None) -> Recipe:
@@ -92,10 +112,15 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
     state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
     # NVIDIA's reference BERT, which the published fp16 runs use, keeps its activations in 16 bits
     half_activations = family == "bert" and precision == "fp16-mixed" and run.framework != "hf-trainer"
-    steps = run.optimizer != "none"
+    steps, loss = run.optimizer != "none", run.loss or run.kernels
+    mean_len = seq_len if run.mean_seq_len is None else run.mean_seq_len
+    base_bits = (4 if run.finetune == "qlora" else 16) if run.base_bits is None else run.base_bits
     return Recipe(
         micro_batch=run.micro_batch,
-        seq_len=seq_len,
+        seq_len=mean_len,
+        longest_over_mean=1 if run.mean_seq_len is None else seq_len / mean_len,
+        target_len=run.target_len,
+        dpo=run.objective == "dpo",
         grad_accum=run.grad_accum,
         dims=dims,
         sequential=run.pipeline == "sequential",
@@ -107,13 +132,18 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
         fused=run.kernels != "eager",
         compiled=run.kernels == "compiled",
         native=native,
-        loss_bytes=_loss_bytes(run),
-        full_recompute=run.checkpointing == "full",
+        eager_loss=loss == "eager",
+        loss_tensors=2 if framework.unchunked_loss and loss != "eager" else LOSS_TENSORS[loss],
+        full_recompute=run.checkpointing in ("full", "offloaded"),
+        offload_checkpoints=run.checkpointing == "offloaded",
         stops_early=not framework.recomputes_whole_layer,
         selective=run.checkpointing == "selective",
         lora_rank=0 if full else run.lora_rank,
-        quantized=run.finetune == "qlora",
-        frozen_bytes=NF4_BYTES if run.finetune == "qlora" else value_bytes,
+        lora_targets=targets_of(run.lora_targets),
+        trains_embedding=not full and run.train_embeddings in ("embedding", "both"),
+        trains_head=not full and run.train_embeddings in ("head", "both"),
+        quantized=(not full) * (base_bits < 16),
+        frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, value_bytes)),
         weight_bytes=weight_bytes,
         grad_bytes=4 if framework.fp32_grads and precision == "bf16-mixed" else weight_bytes,
         optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + 4 * master * steps,
@@ -130,6 +160,8 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
 def sharding_of(run: Training, recipe: Recipe) -> Sharding:
     framework, strategy = FRAMEWORKS[run.framework], STRATEGIES[run.strategy]
     wire_grad_bytes = recipe.value_bytes if strategy.shards_weights else recipe.grad_bytes
+    overlap = strategy.stage >= framework.overlaps_from_stage if run.overlap is None else run.overlap
+    powersgd = run.compression == "powersgd"
     return Sharding(
         shards_optimizer=strategy.shards_optimizer,
         shards_grads=strategy.shards_grads,
@@ -143,5 +175,7 @@ def sharding_of(run: Training, recipe: Recipe) -> Sharding:
         wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
         copies_grads=not strategy.shards_optimizer and not framework.flat_grads,
         bucket_bytes=framework.bucket_values * recipe.value_bytes,
-        overlap=strategy.stage >= framework.overlaps_from_stage if run.overlap is None else run.overlap,
+        overlap=overlap and not powersgd,  # its hook waits for the GPU after each bucket
+        powersgd_rank=powersgd * run.powersgd_rank,
+        local_steps=run.local_steps,
     )

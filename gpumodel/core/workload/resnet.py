@@ -21,6 +21,7 @@ class Stage(NamedTuple):
     inputs: int  # elements that the convolutions read
     outputs: int
     params: int
+    matrices: tuple[tuple[int, int], ...]  # each convolution's weight: outputs by all the rest
 
 
 def _stage(name: str, channels: int, convolutions: list[tuple[int, int, int, int, int]]) -> Stage:
@@ -32,7 +33,8 @@ def _stage(name: str, channels: int, convolutions: list[tuple[int, int, int, int
         inputs += channels_in * side_in**2
         outputs += channels_out * side_out**2
         params += weights + 2 * channels_out  # batch norm's scale and shift
-    return Stage(name, len(convolutions), channels, flops, inputs, outputs, params)
+    matrices = tuple((channels_out, channels_in * kernel**2) for channels_in, channels_out, kernel, *_ in convolutions)
+    return Stage(name, len(convolutions), channels, flops, inputs, outputs, params, matrices)
 
 
 @functools.cache

@@ -27,6 +27,8 @@ class Shape:
     active_experts: Array = 1
     attentions: Array = 1  # in a layer, on average: T5's decoder layers have two
     causal: Array = 0  # the share of them that is masked
+    sliding_window: Array = 1  # tokens that a sliding layer looks back
+    sliding_share: Array = 0  # of the layers
     rms_norm: Array = False
     rotary: Array = False
     biased: Array = False
@@ -60,15 +62,13 @@ class Shape:
         return self.params - minimum(idle, self.layer_params * (1 - self.active_experts / self.experts))
 
     @property
-    def lora_params_per_rank(self) -> Array:
-        """An adapter on every linear layer has rank x (inputs + outputs) weights."""
-        attention = self.attentions * (4 * self.hidden + 2 * self.width + 2 * self.kv_width)
-        return self.layers * (attention + self.experts * (2 + self.gated) * (self.hidden + self.ffn))
-
-    @property
     def kv_bytes_per_token(self) -> Array:
         """The 16-bit keys and values that decoding keeps, for the masked attentions."""
         return 2 * 2 * self.kv_width * self.layers * self.attentions * self.causal
+
+    def cached_tokens(self, tokens: Array) -> Array:
+        """Of a sequence, in a mean layer's KV cache. A window includes the token that comes next."""
+        return tokens - self.sliding_share * maximum(0, tokens - (self.sliding_window - 1))
 
 
 def _given(value: Any, default: Any) -> Any:
@@ -150,6 +150,8 @@ def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) 
         active_experts=_given(model.active_experts, minimum(2, model.experts)),
         attentions=1 + decoder / layers,
         causal=1 if family.stack == "decoder" else decoder / (layers + decoder),
+        sliding_window=_given(model.sliding_window, 1),
+        sliding_share=0 if model.sliding_window is None else minimum(1, _given(model.sliding_layers, layers) / layers),
         rms_norm=family.rms_norm,
         rotary=family.rotary,
         dropout=_given(model.dropout, family.dropout or (family.gpt2_extras and code.dropout)),

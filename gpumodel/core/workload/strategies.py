@@ -34,9 +34,9 @@ class Strategy(NamedTuple):
 
 STRATEGIES = {
     "single": Strategy("one copy", "", replicates=False, stage=0, hybrid=False),
-    "ddp": Strategy("DDP", "", replicates=True, stage=0, hybrid=False),
+    "ddp": Strategy("DDP", "noshard|zero(stage)?0", replicates=True, stage=0, hybrid=False),
     "zero1": Strategy("ZeRO-1", "zerostage1", replicates=True, stage=1, hybrid=False),
     "zero2": Strategy("ZeRO-2", "zerostage2", replicates=True, stage=2, hybrid=False),
-    "fsdp": Strategy("FSDP", "fsdp[12]|zero(stage)?3", replicates=True, stage=3, hybrid=False),
-    "hsdp": Strategy("HSDP", "", replicates=True, stage=3, hybrid=True),
+    "fsdp": Strategy("FSDP", "fsdp[12]|zero(stage)?3|fullshard", replicates=True, stage=3, hybrid=False),
+    "hsdp": Strategy("HSDP", "hybridshard", replicates=True, stage=3, hybrid=True),
 }

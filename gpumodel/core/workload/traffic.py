@@ -1,0 +1,108 @@
+"""What the kernels between matmuls read and write, in tensors. Eager counts are those of a trace of transformers.
+
+A tensor here has one value for each element that the operator works on. Times the bytes of a value, that is traffic.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+FP32 = 4  # bytes of a value
+HALF = 2
+CAST = FP32 + HALF  # bytes that a cast moves for each value: it reads one format and writes the other
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """One kernel, or a sum of several."""
+
+    reads: float = 0
+    writes: float = 0
+    launches: float = 1
+
+    def __add__(self, other: Traffic) -> Traffic:
+        return Traffic(self.reads + other.reads, self.writes + other.writes, self.launches + other.launches)
+
+    def __rmul__(self, times: float) -> Traffic:
+        return Traffic(times * self.reads, times * self.writes, times * self.launches)
+
+
+class Passes(NamedTuple):
+    """The tensors that an operator moves in each pass, and the kernels of its forward pass."""
+
+    forward: float
+    backward: float
+    launches: float
+
+
+def passes(forward: Traffic, backward: Traffic) -> Passes:
+    return Passes(forward.reads + forward.writes, backward.reads + backward.writes, forward.launches)
+
+
+NOTHING = Traffic(launches=0)
+SMALL = Traffic()  # works on one value a row
+MAP = Traffic(reads=1, writes=1)  # f(x): a copy, an activation, or x times a row's or a column's factor
+PAIR = Traffic(reads=2, writes=1)  # x + y or x * y; also a gradient that needs its function's input
+SUM = Traffic(reads=1)
+FILL = Traffic(writes=1)
+HALF_MAP = Traffic(reads=0.5, writes=0.5)
+
+# A cast is counted as one tensor of CAST bytes. Its gradient is the cast back
+ONE_CAST = passes(Traffic(reads=1), Traffic(reads=1))
+CAST_AND_BACK = passes(2 * Traffic(reads=1), 2 * Traffic(reads=1))
+
+# Norms. One kernel does a LayerNorm; backward, one makes the input's gradient and one sums the weight's
+FUSED_NORM = passes(MAP, PAIR + 2 * SUM)
+# An eager RMSNorm works in fp32: x^2, its mean, + eps, rsqrt, and x times that
+RMS_STATISTICS = passes(
+    MAP + SUM + 2 * SMALL + MAP,
+    (MAP + PAIR + SUM) + FILL + (2 * MAP + PAIR) + PAIR,  # of the product, the mean and the square; adding both paths
+)
+NORM_WEIGHT = passes(MAP, MAP + PAIR + SUM)
+
+# A batch norm reads once for its statistics, and once to apply them. Backward it does both with two tensors
+BATCH_NORM_AND_RELU = passes(SUM + MAP + MAP, PAIR + 2 * SUM + PAIR)
+FUSED_BATCH_NORM = passes(SUM + PAIR, 3 * SUM + PAIR)  # with the ReLU and the shortcut
+
+# x + f(x). Backward, the gradients of the two paths are added; eager code also adds those of the norm's readers
+FUSED_RESIDUAL = passes(PAIR, PAIR)
+EAGER_RESIDUAL = passes(PAIR, 2 * PAIR)
+DROPOUT = passes(MAP, MAP)
+DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)  # of one byte a value
+
+# x * cos + rotate_half(x) * sin, for the queries and the keys, which take half of the elements each
+EAGER_ROTARY = passes(
+    MAP + (HALF_MAP + MAP) + MAP + PAIR,  # rotate_half negates one half, then joins the two
+    MAP + HALF_MAP + 2 * Traffic(reads=0.5, writes=1) + PAIR + MAP + PAIR,  # each half's gradient is padded and added
+)._replace(launches=2 * 5)
+FUSED_ROTARY = passes(MAP, MAP)._replace(launches=2)
+RESHAPE = passes(MAP, MAP)  # heads are copied into place, or back
+BIAS = passes(NOTHING, SUM)  # the matmul adds it; its gradient is a sum over the matmul's output
+
+# Eager attention's scores
+SOFTMAX = passes(MAP + SMALL, PAIR)
+SCALE_AND_MASK = passes(2 * MAP, MAP)
+
+# The MLP's activation, for each element of its width
+ACTIVATION = passes(MAP, PAIR)
+GATE_PRODUCT = passes(PAIR, 2 * PAIR)
+FUSED_GATED_ACTIVATION = passes(PAIR, Traffic(reads=3, writes=2))
+# 0.5 * x * (1 + tanh(c * (x + 0.044715 * x^3))), one kernel for each operation
+GELU_IN_STEPS = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
+
+# Each routed token is gathered, weighed by the router, and added into the output
+DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))
+
+# A LoRA adapter: y + scale * B(A(x)). What lies between A and B is small
+ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradient reads it, and x's is made and added
+ADAPTER_OUTPUT = passes(FILL + MAP + PAIR, MAP + 2 * SUM)  # B writes, then scale and add; B's two gradients each read
+COMPILED_ADAPTER_INPUT = passes(SUM, SUM + FILL + SUM)  # the add joins the next kernel
+COMPILED_ADAPTER_OUTPUT = passes(FILL + Traffic(reads=1, launches=0), 2 * SUM)
+
+# Rows are copied out of the table. Backward, they are sorted and added into its gradient
+EMBEDDING = passes(MAP + 5 * SMALL, PAIR)  # the small kernels make positions and masks
+
+# Cross-entropy, for each logit
+EAGER_LOSS = passes(MAP + 3 * SMALL, FILL + PAIR)  # log_softmax; the labels' one-hot gradient, then log_softmax's
+FUSED_LOSS = passes(SUM + 3 * SMALL, MAP)  # one pass finds the sum of exponentials, and one writes the gradient
