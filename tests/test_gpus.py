@@ -35,6 +35,13 @@ def test_each_listed_card_has_a_source_answers_to_its_name_and_trains(gpu):
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
         ("A6000", "RTX A6000"),
         ("Tesla T4", "T4"),
+        ("3070", "RTX 3070"),
+        ("NVIDIA GeForce RTX 4060 Ti", "RTX 4060 Ti 16GB"),
+        ("4060ti 8GB", "RTX 4060 Ti 8GB"),
+        ("PRO 5000", "RTX PRO 5000 Blackwell"),
+        ("NVIDIA RTX PRO 5000 72GB Blackwell", "RTX PRO 5000 Blackwell 72GB"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000 Blackwell Max-Q"),
+        ("NVIDIA GB10", "DGX Spark"),
         ("AMD Instinct MI300X", "MI300X"),
     ],
 )
@@ -47,10 +54,18 @@ def test_an_ambiguous_name_lists_the_choices():
         gm.GPU.named("A100")
 
 
-@pytest.mark.parametrize("typed", ["4091", "RTX 4090 Ti", "3080 Ti", "4060", "A100 SXM 64GB", "", "RTX"])
+@pytest.mark.parametrize("typed", ["4091", "RTX 4090 Ti", "RTX 4000", "Quadro RTX 5000", "A100 SXM 64GB", "", "RTX"])
 def test_an_unlisted_card_is_never_replaced_by_a_near_one(typed):
     with pytest.raises(gm.InputError, match=r"^gpu: .* is not known"):
         gm.GPU.named(typed)
+
+
+@pytest.mark.parametrize(("typed", "near"), [("Quadro RTX 6000", []), ("NVIDIA L20", []), ("NVIDIA A10G", ["A10"])])
+def test_only_a_relative_is_suggested(typed, near):
+    with pytest.raises(gm.InputError) as refusal:
+        gm.GPU.named(typed)
+    offered = str(refusal.value).partition("not known")[2]
+    assert [gpu.name for gpu in listed_gpus() if gpu.name in offered] == near
 
 
 def test_one_figure_can_be_changed_without_touching_the_table():

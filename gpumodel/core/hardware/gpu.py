@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import csv
 import dataclasses
+import difflib
 import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from gpumodel.core.arrays import Array
-from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.errors import InputError, shown
 from gpumodel.core.paths import DATA
 from gpumodel.core.settings import check_settings, choice, setting, settings_class, settings_of
 
@@ -54,6 +55,7 @@ class GPU:
     slots: Array = _figure("Width in slots; none for an SXM or OAM module")
     launch_price_usd: Array = _figure("List price at launch")
     devices: int = setting(1, int, "Devices that share the figures above; each runs one process", most=8)
+    shared_memory: bool = setting(False, bool, "Whether the CPU shares its memory, so that offloading frees nothing")
     hbm: Array = setting(None, bool, "Whether its memory is HBM. Default: datacenter parts from 880 GB/s up")
     source: str = setting("", str, "Where the figures come from")
     unverified: str = setting("", str, "The columns that no source confirms")
@@ -108,35 +110,66 @@ def _find_listed(name: str) -> GPU:
     return find_gpu(name, listed_gpus())
 
 
+_VARIANTS = {"ti", "super", "d", "maxq"}  # another card, not a longer name for this one
+_GENERATIONS = {"ada", "blackwell"}  # workstation cards reuse their numbers: there have been three RTX 6000s
+
+
 def _words(name: str) -> frozenset[str]:
     """The words of a name that tell cards apart: 'NVIDIA A100-SXM4-80GB' gives a100, sxm and 80gb."""
+    text = name.lower()[:200]
     text = re.sub(
-        r"nvidia|geforce|tesla|quadro|amd|radeon|instinct|generation|workstation edition|[rg]tx|\brx", " ", name
+        r"nvidia|geforce|tesla|quadro|amd|radeon|instinct|generation|workstation edition|[rg]tx|\brx", " ", text
     )
+    text = re.sub(r"\bgb10\b", "dgx spark", text)  # the driver names the chip
+    text = re.sub(r"max.?q", " maxq ", text)
     text = re.sub(r"sxm\d?|hbm3e?", " sxm ", text)  # the driver calls the SXM H100 "H100 80GB HBM3"
     text = re.sub(r"(?<![a-z\d])(\d+) ?g(?:i?b)?\b", r" \1gb ", text)
     text = re.sub(r"(?<=\d)(ti|d|ada|pcie|nvl|xtx)|(super|pro)", r" \1\2 ", text)
     return frozenset(re.findall(r"[^\W_]+", text))
 
 
+def _chip(words: frozenset[str]) -> set[str]:
+    """The model numbers among a name's words."""
+    return {word for word in words if re.search(r"\d", word) and not word.endswith("gb")}
+
+
+def _means(typed: frozenset[str], gpu: GPU) -> bool:
+    words = _words(gpu.name)
+    implied = {f"{gpu.memory_gib:g}gb", "sxm" if gpu.is_module else "pcie"}
+    if words & _GENERATIONS and typed == _chip(typed):
+        return False
+    return bool(_chip(typed & words)) and typed <= words | implied and words & _VARIANTS <= typed
+
+
 def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
-    """The one card of `gpus` that `name` means. A near miss is suggested, never taken."""
-    typed = _words(name.lower()[:200])
-    variants = {"ti", "super", "d"}  # another card, not a longer name for this one
-    matches: dict[frozenset[str], GPU] = {}  # of two cards with one name, the first counts
+    """The one card of `gpus` that `name` means. A near miss is suggested, never taken.
+
+    Outside the datacenter one name can cover two sizes of memory, as with the RTX 4060 Ti: the first listed wins.
+    """
+    typed = _words(name)
+    matches: dict[frozenset[str], GPU] = {}
     for gpu in gpus:
-        words = _words(gpu.name.lower())
+        words = _words(gpu.name)
         if words == typed:
             return gpu
-        implied = {f"{gpu.memory_gib:g}gb", "sxm" if gpu.is_module else "pcie"}
-        names_the_chip = any(re.search(r"\d", word) and not word.endswith("gb") for word in typed & words)
-        if names_the_chip and typed <= words | implied and words & variants <= typed:
-            matches.setdefault(words, gpu)
+        if _means(typed, gpu):
+            matches.setdefault(words if gpu.segment == "datacenter" else words - {f"{gpu.memory_gib:g}gb"}, gpu)
     if len(matches) == 1:
         return matches.popitem()[1]
     if matches:
         choices = " or ".join(gpu.name for gpu in matches.values())
         raise InputError(f"gpu: {shown(name)} is ambiguous. Choose {choices}.")
-    names = [gpu.name for gpu in gpus]
-    near = suggestion(name, names) or suggestion(f"RTX {name}", names)
-    raise InputError(f"gpu: {shown(name)} is not known.{near} `gpumodel gpus` lists all; you can also define your own.")
+    raise InputError(
+        f"gpu: {shown(name)} is not known.{_near(name, gpus)} `gpumodel gpus` lists all; you can also define your own."
+    )
+
+
+def _near(name: str, gpus: Sequence[GPU]) -> str:
+    """' Did you mean ...?' for the cards with the nearest model number."""
+    if "quadro" in name.lower():  # an older line, whose numbers later cards reuse
+        return ""
+    numbers = [(" ".join(sorted(_chip(_words(gpu.name)) or _words(gpu.name))), gpu.name) for gpu in gpus]
+    typed = " ".join(sorted(_chip(_words(name)) or _words(name)))
+    nearest = difflib.get_close_matches(typed, [number for number, _ in numbers], n=1, cutoff=0.75)
+    near = [card for number, card in numbers if number in nearest]
+    return f" Did you mean {' or '.join(near)}?" if near else ""
