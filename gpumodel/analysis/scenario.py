@@ -19,6 +19,7 @@ from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.workload.frameworks import FRAMEWORKS
+from gpumodel.core.workload.libraries import gaps
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.recipe import recipe_of, sharding_of
@@ -157,6 +158,15 @@ class Scenario:
         lacked = [name for name, values in framework.lacks.items() if getattr(run, name) in values]
         split = [] if framework.model_parallel else [name for name in ("tp", "pp") if anywhere(getattr(run, name) > 1)]
         return lacked + split
+
+    def ready_made(self) -> Array:
+        """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
+        run, framework = self.training, FRAMEWORKS[self.training.framework]
+        missing = sum(found for found, _ in gaps(run, self.dims))
+        if "framework" in self.stated:
+            missing = missing + sum(getattr(run, name) in values for name, values in framework.lacks.items())
+            missing = missing + (not framework.model_parallel) * (self.dims.model_parallel > 1)
+        return missing == 0
 
     @property
     def precision(self) -> str:

@@ -10,9 +10,9 @@ class Framework(NamedTuple):
     """Documented behaviour, never a multiplier. The defaults are plain PyTorch's."""
 
     label: str
-    lacks: Mapping[str, tuple[str, ...]]  # the choices that it cannot run, by setting
+    lacks: Mapping[str, tuple[str, ...]]  # the choices that it cannot run, by setting. Mixes are in libraries.py
     spellings: str = ""  # a pattern for its other names, without case or punctuation
-    model_parallel: bool = True  # it has tensor and pipeline parallelism
+    model_parallel: bool = True  # its own settings offer tensor and pipeline parallelism
     native: bool = False  # launches hand-picked kernels from C++
     master_weights: bool = False  # mixed precision is 16-bit weights with an fp32 copy in the optimizer, not autocast
     fp32_grads: bool = False  # with bf16 weights
@@ -26,16 +26,13 @@ class Framework(NamedTuple):
     transformers_models: bool = False  # its models are those of Hugging Face transformers
 
 
-_NO_OFFLOADED = {"checkpointing": ("offloaded",)}
 _OWN_ENGINE = Framework("", {}, master_weights=True, flat_grads=True)
 
 FRAMEWORKS = {
-    "pytorch": Framework(
-        "PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer",), **_NO_OFFLOADED}, "torch"
-    ),
+    "pytorch": Framework("PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")}, "torch"),
     "hf-trainer": Framework(
         "the Hugging Face Trainer",
-        {"strategy": ("hsdp",), "checkpointing": ("selective",)},
+        {"checkpointing": ("selective",)},
         "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
         model_parallel=False,
         dropout=True,
@@ -43,6 +40,7 @@ FRAMEWORKS = {
     ),
     "deepspeed": _OWN_ENGINE._replace(
         label="DeepSpeed",
+        lacks={"strategy": ("hsdp",), "compression": ("powersgd",)},
         bucket_values=5e8,
         overlaps_from_stage=3,
         regathers_root=True,

@@ -1,0 +1,46 @@
+"""Which mixes of settings PyTorch or DeepSpeed has ready made. Any mix can be estimated; only these are proposed.
+
+As of torch 2.13, transformers 5.27 and DeepSpeed 0.20. The Trainer hands its work to one of the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpumodel.core.arrays import Array
+from gpumodel.core.workload.parallel import ParallelDims
+from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.core.workload.training import Training
+
+LAUNCHED = ("pytorch", "hf-trainer", "deepspeed")  # the frameworks whose limits are known, and whose code is printed
+
+
+def on_deepspeed(run: Training) -> bool:
+    """ZeRO-1 and ZeRO-2 are DeepSpeed's, and PyTorch offloads either everything or nothing."""
+    only_there = STRATEGIES[run.strategy].gathers_updates or run.offload in ("optimizer", "params")
+    return run.framework == "deepspeed" or (only_there and run.framework in LAUNCHED)
+
+
+def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, ...]]]:
+    """Where the library lacks a mix, and the settings that make up that mix."""
+    if run.framework not in LAUNCHED:
+        return
+    strategy, replicated, offloads = STRATEGIES[run.strategy], dims.replicas > 1, run.offload != "none"
+    tp, pp, powersgd = dims.tp > 1, dims.pp > 1, run.compression != "none"
+    yield tp & (run.finetune != "full"), ("finetune", "tp")  # only a plain nn.Linear is split
+    yield pp & (run.objective == "dpo"), ("objective", "pp")  # a schedule has no pass for the reference
+    yield pp & offloads, ("offload", "pp")
+    # Only what is sharded can be offloaded
+    least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
+    yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
+    if on_deepspeed(run):
+        yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
+        yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
+        yield pp & tp, ("tp", "pp")
+        yield replicated & (run.sync == ("step" if strategy.shards_grads else "micro_batch")), ("strategy", "sync")
+        yield replicated & powersgd, ("compression", "framework")
+        yield run.local_steps > 1, ("local_steps", "strategy")
+    else:
+        yield tp & offloads, ("offload", "tp")
+        yield (tp | pp) & powersgd, ("compression", "tp", "pp")
+        yield (run.local_steps > 1) & (run.framework == "hf-trainer"), ("local_steps", "framework")
