@@ -153,6 +153,64 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
         read(kind, **keys)
 
 
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b"),
+        ("NousResearch/Meta-Llama-3-8B", "llama-3-8b"),
+        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3-4b"),
+        ("Qwen/Qwen3-30B-A3B-Base", "qwen3-30b-a3b"),
+        ("unsloth/gemma-3-12b-it-unsloth-bnb-4bit", "gemma-3-12b"),
+        ("someone/llama-3-70b-fp16", "llama-3-70b"),
+        ("/no/such/folder/Qwen3-14B/", "qwen3-14b"),
+        ("D:\\models\\Llama-2-7b-chat-hf", "llama-2-7b"),
+        ("mistralai/Mistral-7B-Instruct-v0.1", "mistral-7b-v0.1"),
+        ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
+        ("microsoft/phi-1_5", "phi-1.5"),
+        ("google/flan-t5-base", "flan-t5-base"),
+    ],
+)
+def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
+    assert read_model(name, hub=False) is presets()[preset]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("mistralai/Mistral-7B-v0.2", "Qwen/Qwen3-VL-8B-Instruct", "Qwen/Qwen3-30B", "google/flan-t5", "x/gpt2-large"),
+        *("x/Llama-3.1-8B-pruned", "x/EAGLE-Llama-3-8B", "x/Llama-3-8B-v2", "google/gemma-3n-4b", "x/Qwen3-8B-A1B"),
+    ],
+)
+def test_a_name_that_may_mean_another_shape_is_not_guessed(name):
+    with pytest.raises(gm.InputError):
+        read_model(name, hub=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),  # counted by transformers; for Gemma 3, the text part
+    [
+        ("gpt2-medium", 354_823_168),
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.2-3b", 3_212_749_824),
+        ("llama-3.3-70b", 70_553_706_496),
+        ("mistral-7b-v0.1", 7_241_732_096),
+        ("qwen2.5-0.5b", 494_032_768),
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen3-1.7b", 1_720_574_976),
+        ("qwen3-4b", 4_022_468_096),
+        ("qwen3-14b", 14_768_307_200),
+        ("qwen3-32b", 32_762_123_264),
+        ("gemma-3-1b", 999_885_952),
+        ("gemma-3-4b", 3_880_263_168),
+        ("gemma-3-12b", 11_766_034_176),
+        ("gemma-3-27b", 27_009_346_304),
+        ("gpt-oss-20b", 20_914_757_184),
+    ],
+)
+def test_presets_have_their_models_parameters(name, expected):
+    assert params(presets()[name]) == expected
+
+
 def test_a_missing_or_broken_file_is_refused(tmp_path):
     with pytest.raises(gm.InputError, match=r"config\.json: no such file"):
         read_config(tmp_path)

@@ -190,6 +190,21 @@ def resnet(keys: Keys) -> Settings:
     return {"family": "resnet", "vocab": keys.labels()}
 
 
+_WINDOWS = {"mistral": 4096, "gemma2": 4096, "gemma3_text": 4096, "gpt_oss": 128, "qwen2": 4096, "qwen3": 4096}
+
+
+def window(keys: Keys, kind: str, layers: int) -> Settings:
+    given = keys.given
+    size = given.get("sliding_window", _WINDOWS.get(kind))
+    if size is None or (kind.startswith(("qwen", "smollm")) and not given.get("use_sliding_window")):
+        return {}
+    every = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6}.get(kind)
+    sliding = layers - layers // every if every else layers
+    if isinstance(given.get("layer_types"), list):
+        sliding = given["layer_types"].count("sliding_attention")
+    return {"sliding_window": size, "sliding_layers": sliding}
+
+
 class Architecture(NamedTuple):
     read: Callable[[Keys], Settings]
     defaults: dict[str, Any]  # under the usual names of the keys; None if it follows from others, or must be given

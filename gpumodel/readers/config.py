@@ -10,7 +10,7 @@ from typing import Any
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.workload.model import Model
-from gpumodel.readers.architectures import ARCHITECTURES, Settings
+from gpumodel.readers.architectures import ARCHITECTURES, Settings, window
 from gpumodel.readers.config_keys import Keys
 from gpumodel.readers.text import FilePath, label, read_json
 
@@ -81,6 +81,7 @@ def _settings(config: dict[str, Any]) -> Settings:
     keys = Keys(config, architecture.defaults, architecture.names)
     keys.require({"add_cross_attention": False, "use_bidirectional_attention": False})
     model, head = architecture.read(keys), _head(keys)
+    model |= window(keys, kind, model.get("layers", 0))
     if head == "ForPreTraining" and kind == "bert":  # the usual head, the pooler and two next-sentence classes
         model["extra_params"] += (model["hidden"] + 1) * (model["hidden"] + 2)
     elif head not in _USUAL_HEADS:

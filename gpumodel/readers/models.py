@@ -11,6 +11,13 @@ from gpumodel.core.errors import InputError, shown, suggestion
 from gpumodel.core.settings import parse_count, squeezed
 from gpumodel.core.workload.model import FEWEST_PARAMS, Model, presets
 
+_SIZE = re.compile(r"[\dx.]+[bm]")
+# Words that follow a model's size and leave its shape alone: its tuning, its number format, its month of release
+_SAME_SHAPE = re.compile(
+    r"instruct|it|chat|base|pt|thinking|hf|unsloth|bnb|awq|gptq|gguf|qat|(?:b?f|fp|int|nf)\d+|\d+bit|2\d[01]\d"
+)
+_FIRST_VERSION = re.compile(r"v0\.1|v1(?:\.0)?")
+
 
 def _key(name: str) -> str:
     """A name without case or punctuation, except between digits: llama-27b is not llama-2-7b."""
@@ -20,6 +27,17 @@ def _key(name: str) -> str:
 @functools.cache
 def _presets_as_typed() -> dict[str, Model]:
     return {_key(name): model for name, model in presets().items()}
+
+
+def preset_named(name: str) -> Model | None:
+    """The preset that a hub's or a folder's name means. Any word that might change the shape rules a preset out."""
+    last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
+    words = re.split(r"[-_ ]", last.removeprefix("meta-"))
+    end = next((place + 1 for place, word in enumerate(words) if _SIZE.fullmatch(word)), len(words))
+    rest = [word for word in words[end:] if not _SAME_SHAPE.fullmatch(word)]
+    unversioned = [word for word in rest if not _FIRST_VERSION.fullmatch(word)]
+    found = (_presets_as_typed().get(_key("-".join(words[:end] + ending))) for ending in (rest, unversioned))
+    return next(filter(None, found), None)
 
 
 def read_model(source: object, hub: bool = True) -> Model:
@@ -39,6 +57,8 @@ def read_model(source: object, hub: bool = True) -> Model:
             return Model(name, params=params)
     path = os.path.expanduser(name)  # noqa: PTH111
     on_disk = name and os.path.exists(path)  # noqa: PTH110  (unlike Path.exists, it takes any text)
+    if not on_disk and isinstance(source, str) and (preset := preset_named(name)):
+        return preset
     if on_disk or not isinstance(source, str) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
         from gpumodel.readers.config import read_config
 
