@@ -44,14 +44,21 @@ def anywhere(a: Array) -> bool:
 
 
 def stack(records: Sequence[T]) -> T:
-    """Many dataclasses of numbers as one dataclass of arrays. A field on which all agree stays a single value."""
+    """Many dataclasses of numbers as one dataclass of arrays. A field on which all agree stays a single value.
+
+    The records lie along the last axis, so a field that is an array already must be a column.
+    """
     first: Any = records[0]
     if all(record is first for record in records):
         return records[0]
     if dataclasses.is_dataclass(records[0]):
         columns = {name: stack([getattr(record, name) for record in records]) for name in first.__dataclass_fields__}
         return type(first)(**columns)
+    stacked: Any
+    if np.ndarray in map(type, records):
+        stacked = np.hstack(np.broadcast_arrays(*records), dtype=float)
+        return first if (stacked == first).all() else stacked
     if all(record == first for record in records):
         return records[0]
-    stacked: Any = np.array(records, dtype=float)
+    stacked = np.array(records, dtype=float)
     return stacked
