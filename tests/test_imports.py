@@ -40,7 +40,7 @@ def test_imports_point_one_way(path):
         ".".join(name)
         for name, lazy in imports(path)
         if name[0] == "gpumodel" and name[1:] and layer(name) > own
-        if not (lazy and own == LAYERS.index("analysis") and name[1] == "views")  # a result's notebook display
+        if not (lazy and own > 0 and name[1] in ("reports", "views"))  # a result's words and display
     ]
     assert upward == []
 

@@ -1,97 +1,128 @@
-"""What an answer assumed, where it leaves the measured ground, and what makes its range wide."""
+"""An estimate's notes: its warnings, where it extrapolates, what it assumed, and what makes its range wide.
+
+To add one, yield it here and give its topic a sentence in reports/notes.py.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from gpumodel.analysis import uncertainty
+from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import GB, GIB, Array
+from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.hardware.cluster import HOSTS, Cluster, Fabric
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.shape import Shape
-from gpumodel.core.workload.training import Training
-from gpumodel.reports.words import count, number
+
+Caveats = Iterator[tuple[Array, Note]]
+"""Notes, each with where it applies. These work on grids too."""
 
 
-def caveats(scenario: Scenario, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
-    """Each warning, with where it applies. These work on grids too."""
-    cluster, model, fabric = scenario.cluster, scenario.model, inputs.fabric
-    gpu, several, measured = cluster.gpu, cluster.gpus > 1, fabric.bus_bytes_per_s > 0
-    on_pcie = several & (fabric.nvlink_gpus < cluster.gpus_per_node)
-    outside = "Outside the measured ground:"
-    yield (
-        (cluster.nodes > 1) & (gpu.segment == "consumer" and gpu.year >= 2020),
-        f"{outside} no published run has gradients crossing a network between {gpu.name} nodes.",
-    )
-    yield on_pcie & (cluster.pcie[1] <= 4), f"{outside} no published run uses x4 lanes or fewer."
-    yield (
-        (inputs.dims.model_parallel > 1) & (fabric.nvlink_gpus == 0),
-        f"{outside} no published run trains with tp or pp over PCIe.",
-    )
-    unmeasured = {"t5": "a T5 model", "mlp": "a plain MLP", "custom": "your own operators"}.get(str(model.family))
-    yield unmeasured is not None, f"{outside} no published run trains {unmeasured}."
-    yield not gpu.source, f"{outside} the {gpu.name} is your own definition, timed like listed cards of its kind."
-    run = scenario.training
-    yield (
-        (run.finetune == "full") & (run.lora_rank != Training.lora_rank),
-        "lora_rank has no effect: all weights train unless finetune is lora or qlora.",
-    )
-    if cluster.power_limit_w is not None:
-        yield cluster.power_limit_w > gpu.tdp_w, "power_limit_w is above the card's rated power, so it has no effect."
-    if model.max_seq_len is not None:
-        yield scenario.seq_len > model.max_seq_len, "Warning: seq_len is beyond the limit that the model was built for."
-    yield (
-        inputs.shape.heads % inputs.dims.tp != 0,
-        "Warning: tp does not divide the heads, which most frameworks refuse.",
-    )
-    yield (
-        (cluster.host == "desktop" and cluster.intra_link is None) & (cluster.gpus_per_node > 2),
-        "Warning: a desktop board has x8 lanes for two cards only; more cards get x4 or less, and are timed so.",
-    )
-    yield (
-        (gpu.slots is not None and cluster.link in ("nvswitch", "nvlink-mesh")) & (cluster.gpus_per_node > 2),
-        f"Warning: NVLink on the {gpu.name} is a bridge between two cards, so this machine cannot be bought.",
-    )
-    yield (
-        measured & on_pcie & (fabric.nvlink_gpus == 0) & (fabric.bus_bytes_per_s > fabric.pcie_bytes_per_s),
-        "Warning: bus_gb_s is more than this PCIe link can carry.",
-    )
-    yield (
-        measured & (fabric.bus_nodes > 1) & (cluster.inter_gbps_per_node is None),
-        "bus_gb_s is taken as measured across the nodes; if it is one node's figure, give inter_gbps_per_node.",
-    )
-    yield (
-        (cluster.nodes > 1) & _above_wire(fabric),
-        "bus_gb_s is more than the network's wire, so the estimate takes the whole wire, which is the best case. "
-        "If it is one node's figure, leave it out or give it through a rig.",
-    )
-    yield (
-        measured & ((cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)),
-        "This cluster is larger than the rig that was measured, so the range is wider.",
-    )
+def notes_of(scenario: Scenario, step: Step, on_link: bool | None = None) -> list[Note]:
+    """All notes of one estimate. The first is the cause of its range."""
+    return [*range_notes(step, on_link), *assumptions(scenario, step), *applying(scenario, step.inputs)]
+
+
+def applying(scenario: Scenario, inputs: StepInputs) -> list[Note]:
+    return [found for applies, found in caveats(scenario, inputs) if anywhere(applies)]
+
+
+def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
+    yield from _extrapolations(scenario, inputs.fabric)
+    yield from _idle_settings(scenario, inputs)
+    yield from _job_warnings(scenario, inputs)
+    yield from learning_notes(scenario)
+    yield from _link_warnings(scenario.cluster, inputs.fabric)
     if scenario.rig is not None:
-        yield from _rig_caveats(scenario.rig, scenario.given, several & measured)
+        uses_bus = (scenario.cluster.gpus > 1) & (inputs.fabric.bus_bytes_per_s > 0)
+        yield from _rig_caveats(scenario.rig, scenario.given, uses_bus)
 
 
-def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Iterator[tuple[Array, str]]:
-    yield (
-        rig.is_of_another_card(given.gpu),
-        f"The rig was measured on the {rig.measured_gpu}: its factors apply, with the default range.",
-    )
+def _on_pcie(cluster: Cluster, fabric: Fabric) -> Array:
+    return (cluster.gpus > 1) & (fabric.nvlink_gpus < cluster.gpus_per_node)
+
+
+def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
+    cluster, gpu, family = scenario.cluster, scenario.cluster.gpu, scenario.model.family
+    recent_consumer = gpu.segment == "consumer" and gpu.year >= 2020
+    yield (cluster.nodes > 1) & recent_consumer, note("extrapolated", "consumer_network", gpu=gpu.name)
+    yield _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4), note("extrapolated", "few_lanes")
+    if family in ("mlp", "custom"):
+        yield True, note("extrapolated", f"unmeasured_{family}")
+    yield not gpu.source, note("extrapolated", "own_gpu", gpu=gpu.name)
+    larger = (cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)
+    yield (fabric.bus_bytes_per_s > 0) & larger, note("extrapolated", "larger_than_rig")
+
+
+def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
+    """Settings that were stated and change nothing."""
+    run, cluster = scenario.training, scenario.cluster
+    for topic, idle, names in (
+        ("needs_adapters", run.finetune == "full", ("lora_rank", "lora_targets", "train_embeddings", "base_bits")),
+        ("needs_powersgd", run.compression == "none", ("powersgd_rank",)),
+        ("needs_machines", cluster.nodes == 1, ("local_steps", "inter_gbps_per_node", "rdma")),
+        ("needs_replicas", inputs.dims.replicas == 1, ("compression", "sync", "grad_bits")),
+        ("needs_fsdp", not inputs.sharding.shards_weights, ("reshard",)),
+        ("needs_stages", run.pp == 1, ("pipeline",)),
+    ):
+        if stated := tuple(name for name in names if name in scenario.stated and _asks_for_more(scenario, name)):
+            yield idle, note("warning", topic, names=stated)
+    if cluster.power_limit_w is not None:
+        yield cluster.power_limit_w > cluster.gpu.tdp_w, note("warning", "power_above_rated")
+
+
+def _asks_for_more(scenario: Scenario, name: str) -> bool:
+    """A value that asks for nothing, such as compression=none, gets what it asks for."""
+    nothing = {"train_embeddings": "none", "local_steps": 1, "compression": "none", "reshard": True, "pipeline": "1f1b"}
+    return name not in nothing or anywhere(scenario.stated[name] != nothing[name])
+
+
+def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
+    run, longest = scenario.training, scenario.model.max_seq_len
+    for name in scenario.unavailable():
+        value, framework = getattr(run, name), FRAMEWORKS[run.framework].label
+        is_degree = not isinstance(value, str)
+        settings = ((name, None if is_degree else value),)
+        yield value > 1 if is_degree else True, note("warning", "unavailable", framework=framework, settings=settings)
+    if longest is not None:
+        yield scenario.seq_len > longest, note("warning", "beyond_max_seq_len")
+    yield inputs.shape.heads % inputs.dims.tp != 0, note("warning", "uneven_heads")
+
+
+def learning_notes(scenario: Scenario) -> Caveats:
+    """Ways to send less that may cost loss."""
+    run = scenario.training
+    yield (run.local_steps > 1) & (scenario.cluster.nodes > 1), note("warning", "local_steps")
+    yield (run.compression == "powersgd") & (scenario.dims.replicas > 1), note("warning", "powersgd")
+
+
+def _link_warnings(cluster: Cluster, fabric: Fabric) -> Caveats:
+    gpu, many = cluster.gpu, cluster.gpus_per_node > 2
+    yield (cluster.host == "desktop" and cluster.intra_link is None) & many, note("warning", "desktop_lanes")
+    in_slots = gpu.slots is not None and cluster.link in ("nvswitch", "nvlink-mesh")
+    yield in_slots & many, note("warning", "bridge_only", gpu=gpu.name)
+    if anywhere(fabric.bus_bytes_per_s):
+        only_pcie = _on_pcie(cluster, fabric) & (fabric.nvlink_gpus == 0)
+        yield only_pcie & (fabric.bus_bytes_per_s > fabric.pcie_bytes_per_s), note("warning", "bus_above_pcie")
+        yield (fabric.bus_nodes > 1) & (cluster.inter_gbps_per_node is None), note("assumed", "bus_across_nodes")
+        yield (cluster.nodes > 1) & _above_wire(fabric), note("warning", "bus_above_wire")
+
+
+def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Caveats:
+    yield rig.is_of_another_card(given.gpu), note("extrapolated", "rig_of_another_card", gpu=str(rig.measured_gpu))
     odd = rig.factors.odd()
-    yield bool(odd), f"Warning: the rig has {odd}, as from a faulty or mistyped run. It applies all the same."
+    yield bool(odd), note("warning", "odd_rig", factor=odd)
     links = ["host", "intra_link", "p2p", "gpus_per_uplink", "sockets"]
     links += ["inter_gbps_per_node", "rdma"] * (rig.bus_nodes > 1)
-    unused = [name for name in links if name not in rig.settings and getattr(given, name) is not None]
-    yield (
-        uses_bus & (bool(unused) and given.bus_gb_s is None),
-        f"The rig's measured bus overrides {' and '.join(unused)}. To try other links, leave the rig out.",
-    )
+    unused = tuple(name for name in links if name not in rig.settings and getattr(given, name) is not None)
+    if unused and given.bus_gb_s is None:
+        yield uses_bus, note("warning", "rig_overrides", names=unused)
 
 
 def _above_wire(fabric: Fabric) -> Array:
@@ -99,56 +130,55 @@ def _above_wire(fabric: Fabric) -> Array:
     return (fabric.bus_nodes > 1) & fabric.network_stated & (fabric.bus_bytes_per_s > fabric.network_bytes_per_s)
 
 
-def shape_assumption(model: Model, shape: Shape) -> str:
-    return (
-        f"Assumed shape for {count(shape.params)} parameters: {model.family} family, {shape.layers:.0f} layers, "
-        f"hidden {shape.hidden:.0f}, {shape.heads:.0f} heads, "
-        f"{shape.kv_heads:.0f} kv_heads, ffn {shape.ffn:.0f}, vocab {shape.vocab:.0f}."
-    )
+def shape_notes(model: Model, shape: Shape) -> Iterator[Note]:
+    if model.shape_assumed:
+        sizes = {name: getattr(shape, name) for name in ("params", "layers", "hidden", "heads", "kv_heads", "ffn")}
+        yield note("assumed", "shape", family=str(model.family), vocab=shape.vocab, **sizes)
 
 
-def assumptions(scenario: Scenario, step: Step) -> Iterator[str]:
+def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
     """The defaults that one estimate leaned on."""
-    cluster, shape, fabric = scenario.cluster, step.inputs.shape, step.inputs.fabric
-    if scenario.model.shape_assumed:
-        yield shape_assumption(scenario.model, shape)
+    cluster, fabric = scenario.cluster, step.inputs.fabric
+    yield from shape_notes(scenario.model, step.inputs.shape)
     generation, lanes = cluster.pcie
     agreed = f"pcie{generation:.0f}x{lanes:.0f}"
     if cluster.intra_link is not None and cluster.link.startswith("pcie") and cluster.link != agreed:
-        yield f"The {cluster.gpu.name} runs a {cluster.link} slot at {agreed}."
+        yield note("detail", "slot", gpu=cluster.gpu.name, slot=cluster.link, agreed=agreed)
     if cluster.host is not None:
-        yield f"Host: {HOSTS[cluster.host].description}."
-    if scenario.training.offload != "none":
-        ram = number(offloaded_bytes(step.inputs) / GIB)
-        yield f"Offloading needs at least {ram} GiB of RAM in each host, which `fits` does not check."
-    if cluster.nodes > 1 and not (fabric.bus_bytes_per_s and fabric.bus_nodes > 1):
-        network = f"{number(cluster.network_gbps)} Gbit/s a node over {'RDMA' if fabric.rdma else 'TCP'}"
-        if cluster.inter_gbps_per_node is None or cluster.rdma is None:
-            yield f"Assumed network: {network}."
+        yield note("detail", "host", description=HOSTS[cluster.host].description)
+    if ram_bytes := offloaded_bytes(step.inputs):
+        yield note("assumed", "host_ram", gib=ram_bytes / GIB)
+    measured = fabric.bus_bytes_per_s and fabric.bus_nodes > 1
+    if cluster.nodes > 1 and not measured and (cluster.inter_gbps_per_node is None or cluster.rdma is None):
+        yield note("assumed", "network", gbps=cluster.network_gbps, transport="RDMA" if fabric.rdma else "TCP")
 
 
-def range_cause(step: Step, on_link: bool | None = None) -> str:
+def range_notes(step: Step, on_link: bool | None = None) -> Iterator[Note]:
     """What makes the range as wide as it is, and the one measurement that would narrow it."""
-    shifts, fabric, speed = uncertainty.shifts(step), step.inputs.fabric, step.communication.link.speed
-    calibrated = step.inputs.factors != Factors()
-    own_run = (
-        "Jobs differ even on one rig." if calibrated else "Time one run and give it to `gpumodel rig` to narrow it."
-    )
+    fabric, speed = step.inputs.fabric, step.communication.link.speed
     if on_link is None:
+        shifts = uncertainty.shifts(step)
         on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
-    if not on_link:
-        if step.host_s > 0.8 * step.gpu_s:
-            task = "stepping the optimizer" if step.kernels.offload_s > step.host_s / 2 else "launching kernels"
-            return f"The range comes mostly from the CPU, whose speed at {task} varies widely. {own_run}"
-        return f"The range comes mostly from how kernel speed varies between code bases. {own_run}"
-    rates = f"{number(speed.middle / GB)} GB/s ({number(speed.low / GB)} to {number(speed.high / GB)})"
+    if on_link:
+        topic = _link_cause(fabric, speed.middle / speed.low)
+        yield note("range", topic, middle=speed.middle / GB, low=speed.low / GB, high=speed.high / GB)
+    else:
+        on_host = "range_optimizer" if step.kernels.offload_s > step.host_s / 2 else "range_launches"
+        topic = on_host if step.host_s > 0.8 * step.gpu_s else "range_kernels"
+        yield note("range", topic)
+    if (not on_link or topic == "range_measured_bus") and step.inputs.factors == Factors():
+        yield note("range", "time_a_run")
+
+
+def _link_cause(fabric: Fabric, may_be_slower: float) -> str:
     if fabric.bus_bytes_per_s and fabric.bus_nodes >= fabric.nodes and not _above_wire(fabric):
-        return f"The range comes mostly from how much of the measured bus bandwidth training gets: {rates}. {own_run}"
-    unknown_host = not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node
-    cause = "the network" if fabric.nodes > 1 else "the unknown host" if unknown_host else "the host's links"
-    if cause == "the host's links" and not fabric.p2p and speed.low < speed.middle / 1.5:
-        cause = "the CPU, since some pass data between cards slowly whatever the layout"
-    return (
-        f"The range comes mostly from {cause}: the bus bandwidth is taken as {rates}. "
-        "Measure it with nccl-tests' all_reduce_perf and give it as bus_gb_s to narrow the range."
-    )
+        return "range_measured_bus"
+    if fabric.nodes > 1:
+        return "range_network"
+    if not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node:
+        return "range_unknown_host"
+    return "range_slow_cpu" if not fabric.p2p and may_be_slower > 1.5 else "range_links"
+
+
+def shape_assumption(model: Model, shape: Shape) -> str:
+    return " ".join(map(str, shape_notes(model, shape)))

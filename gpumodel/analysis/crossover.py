@@ -10,7 +10,7 @@ import numpy as np
 
 from gpumodel.analysis import caveats, uncertainty
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
-from gpumodel.core.arrays import GIB, Array, anywhere
+from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import Setting
@@ -191,7 +191,6 @@ def _found(
         f" There it {'fits' if step.fits else 'does not fit'}: {number(needs / GIB)} of {number(has / GIB)} GiB."
     )
     there = Step(inputs)
-    warnings = (text for applies, text in caveats.caveats(moved, inputs) if anywhere(applies))
     on_link = math.hypot(*shifts[2:]) >= math.hypot(*shifts[:2])
-    notes = (caveats.range_cause(there, on_link), *caveats.assumptions(moved, there), *warnings)
+    notes = tuple(map(str, caveats.notes_of(moved, there, on_link)))
     return Crossover(over, value, low, high, None, bool(step.fits), sentence, notes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpumodel.analysis.caveats import shape_assumption
+from gpumodel.analysis.caveats import shape_notes
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.operators import forward_flops, operators, runs
 from gpumodel.core.workload.recipe import Recipe
@@ -27,8 +27,7 @@ def model_figures(model: Model, seq_len: int) -> dict[str, int]:
 def model_report(model: Model, seq_len: int) -> Iterator[str]:
     shape, figures = shape_of(model), model_figures(model, seq_len)
     yield f"{model.name or 'The model'}: {model.family} family"
-    if model.shape_assumed:
-        yield shape_assumption(model, shape)
+    yield from map(str, shape_notes(model, shape))
     yield from (f"  {name:<20}{value:>24,}" for name, value in figures.items())
     others = shape.params - shape.layer_params - shape.embedding_params
     yield "\nParameters"

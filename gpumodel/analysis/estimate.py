@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis import caveats
-from gpumodel.analysis.explain import PARTS, explanation
+from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.analysis.verdict import verdict
-from gpumodel.core.arrays import GB, GIB, Array, anywhere
+from gpumodel.analysis.what_if import Change, helpful_changes
+from gpumodel.core.arrays import Array
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.core.workload.training import Training
-from gpumodel.reports.words import Report, count, duration, number
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
@@ -70,22 +69,33 @@ class Estimate:
         return self.to_dict()
 
     @functools.cached_property
+    def changes(self) -> list[Change]:
+        """What would speed the job up, the fastest first, or what would make it fit."""
+        self._one_point()
+        return helpful_changes(self._scenario, self._step)
+
+    @functools.cached_property
+    def typed_notes(self) -> list[Note]:
+        scenario, step = self._scenario, self._step
+        return caveats.applying(scenario, step.inputs) if self._is_grid else caveats.notes_of(scenario, step)
+
+    @functools.cached_property
     def verdict(self) -> str:
         """What limits the step, and the changes that would help most."""
-        return verdict(self._scenario, self._step, self._one_point())
+        from gpumodel.reports.estimate import verdict
+
+        return verdict(self)
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """What makes the range wide, what was assumed, and any warnings."""
-        scenario, step = self._scenario, self._step
-        warnings = [text for applies, text in caveats.caveats(scenario, step.inputs) if anywhere(applies)]
-        if self._is_grid:
-            return warnings
-        return [caveats.range_cause(step), *caveats.assumptions(scenario, step), *warnings]
+        return [str(note) for note in self.typed_notes]
 
     def explain(self) -> str:
         """Each formula with its numbers put in."""
-        return Report(explanation(self._step, self._one_point()))
+        from gpumodel.reports.explain import explanation
+
+        return explanation(self._step, self._one_point())
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""
@@ -94,44 +104,9 @@ class Estimate:
         return None if self._is_grid else answer_html(self)
 
     def __repr__(self) -> str:
-        if self._is_grid:
-            return f"Estimate of {self.step_time_s.size} scenarios"
-        parts = ", ".join(
-            f"{part[:-2].replace('_', ' ')} {duration(getattr(self, part))}" for part in PARTS if getattr(self, part)
-        )
-        capacity = number(self._step.inputs.device.capacity_bytes / GIB)
-        memory = f"{number(self.device_gib)} of {capacity} GiB a GPU ({number(self.allocated_gib)} in tensors)"
-        lines = [
-            title(self._scenario),
-            self.verdict,
-            "",
-            f"  throughput  {throughput(self)}, MFU {self.mfu:.0%}",
-            f"  step        {duration(self.step_time_s)}: {parts}",
-            f"  memory      {memory}: {'fits' if self.fits else 'DOES NOT FIT'}",
-        ]
-        if self.comm_s:
-            sent = f"{number(self.comm_bytes_per_gpu / GB)} GB a GPU in {duration(self.comm_s)}"
-            lines.append(f"  links       {sent}, scaling efficiency {self.scaling_efficiency:.0%}")
-        return "\n".join([*lines, "", *self.notes])
+        from gpumodel.reports.estimate import estimate_text
 
-
-def title(scenario: Scenario) -> str:
-    """The scenario in one line."""
-    cluster, run, model = scenario.cluster, scenario.training, scenario.model
-    name = model.name or (f"A {count(model.params)} model" if model.params else f"A {model.family} model")
-    nodes = f"{cluster.nodes} nodes of " if cluster.nodes > 1 else ""
-    words = [run.strategy] if cluster.gpus > run.tp * run.pp else []
-    words += [f"{name}={degree}" for name, degree in (("tp", run.tp), ("pp", run.pp)) if degree > 1]
-    words += [scenario.precision, *([run.finetune] if run.finetune != "full" else [])]
-    batch = f"micro_batch={run.micro_batch}, seq_len={scenario.seq_len}, grad_accum={run.grad_accum}"
-    return f"{name} on {nodes}{cluster.gpus_per_node} x {cluster.gpu.name} ({', '.join(words)}, {batch})"
-
-
-def throughput(answer: Estimate) -> str:
-    """The rate with its range: in tokens for a text model, else in samples."""
-    unit = answer._scenario.unit
-    middle, low, high = (number(getattr(answer, f"{unit}_per_s_per_gpu{end}")) for end in ("", "_low", "_high"))
-    return f"{middle} {unit}/s a GPU (80% range {low} to {high})"
+        return f"Estimate of {self.step_time_s.size} scenarios" if self._is_grid else estimate_text(self)
 
 
 def estimate(

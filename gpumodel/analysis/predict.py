@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.caveats import applying
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import results_with_ranges
 from gpumodel.core.errors import InputError
@@ -42,7 +42,7 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
             try:
                 scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **row})
                 all_inputs[index] = inputs = scenario.step_inputs()
-                answers[index]["caveats"] = " ".join(text for applies, text in caveats(scenario, inputs) if applies)
+                answers[index]["caveats"] = " ".join(map(str, applying(scenario, inputs)))
             except InputError as refusal:
                 answers[index]["error"] = str(refusal)
         if all_inputs:

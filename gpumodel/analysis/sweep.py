@@ -146,7 +146,7 @@ class _Grid:
             inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
         for name, values in results_with_ranges(Step(inputs)).items():
             self.results[name][index] = values
-        warnings = [(applies, text) for applies, text in caveats(scenario, inputs) if anywhere(applies)]
+        warnings = [(applies, str(note)) for applies, note in caveats(scenario, inputs) if anywhere(applies)]
         mixes = np.asarray(sum(applies * 2**bit for bit, (applies, _) in enumerate(warnings)))
         for mix in np.unique(mixes[mixes > 0]):
             text = " ".join(text for bit, (_, text) in enumerate(warnings) if mix >> bit & 1)

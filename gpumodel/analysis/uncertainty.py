@@ -1,15 +1,21 @@
-"""How sure an estimate is: its 80% range, and the one way in which errors combine."""
+"""How sure an estimate is: its 80% range, the one way in which errors combine, and when a lead is sure."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum
+from gpumodel.core.hardware.cluster import Fabric
 from gpumodel.core.timing.step import Step
 
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
+RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
+LEAST_LEAD = 1.03  # a smaller gain is lost in the noise between two runs
 
 
 class Scales(NamedTuple):
@@ -70,3 +76,55 @@ def results_with_ranges(step: Step) -> dict[str, Array]:
     for rate in ("tokens_per_s_per_gpu", "samples_per_s_per_gpu"):
         results[f"{rate}_low"], results[f"{rate}_high"] = results[rate] * low, results[rate] * high
     return results
+
+
+def range_around(middle: float, moves: Sequence[float]) -> tuple[float, float]:
+    """The range of a figure that each of several independent errors moves by the log of a ratio."""
+    down, up = (combined(*(move for move in moves if sign * move > 1e-9)) for sign in (-1, 1))
+    return float(middle / down), float(middle * up)
+
+
+def cluster_rate(step: Step) -> Array:
+    """Tokens a second on all GPUs together."""
+    return step.samples_per_gpu * step.inputs.dims.gpus * step.inputs.recipe.seq_len / step.schedule.step_s
+
+
+def own_error(ratio: float, alike: bool) -> float:
+    """The log of what two estimates' ratio is still off by, once the errors that they share have cancelled.
+
+    Between cards it is RATIO_SPREAD. Where they are `alike`, it grows to that as the results come to differ twofold.
+    """
+    return math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratio))) if alike and ratio > 0 else 1)
+
+
+def _kind_of_links(fabric: Fabric) -> Fabric:
+    """A cluster's links, whatever its number of cards."""
+    sizes = dict.fromkeys(("gpus_per_node", "nodes", "sockets", "bus_gpus_per_node", "bus_nodes"), 0)
+    kind = dataclasses.replace(fabric, **sizes, nvlink_gpus=fabric.nvlink_gpus > 0, network_stated=False)
+    return kind if fabric.nodes > 1 else dataclasses.replace(kind, network_bytes_per_s=0, rdma=False)
+
+
+def _card_and_split(step: Step) -> tuple[float, ...]:
+    """Steps that agree in these run the same kernels: a model that is split otherwise runs other code."""
+    device, dims = step.inputs.device, step.inputs.dims
+    return device.vector_flops_per_s, device.bytes_per_s, dims.tp, dims.pp
+
+
+def lead_margin(leader: Step, other: Step) -> float:
+    """The factor by which `leader`'s time, over `other`'s, may be longer than estimated, within the 80% range.
+
+    Code that is slow on one card is slow on the other, and a slow host is slow for both where their links are of one
+    kind. Such an error counts only by how much more it slows one than the other.
+    """
+    a, b = shifts(leader), shifts(other)
+    gpu = max(0.0, a.gpu_slow - b.gpu_slow, a.gpu_fast - b.gpu_fast)
+    shared_link = max(0.0, a.link_slow - b.link_slow, a.link_fast - b.link_fast)
+    same_links = _kind_of_links(leader.inputs.fabric) == _kind_of_links(other.inputs.fabric)
+    links = [shared_link] if same_links else [a.link_slow, b.link_fast]
+    own = own_error(cluster_rate(leader) / cluster_rate(other), _card_and_split(leader) == _card_and_split(other))
+    return max(LEAST_LEAD, float(combined(gpu, *links, own)))
+
+
+def surely_faster(a: Step, b: Step) -> bool:
+    """Whether all of `a`'s GPUs together outrun `b`'s by more than the estimates may be off."""
+    return bool(cluster_rate(a) > cluster_rate(b) * lead_margin(a, b))

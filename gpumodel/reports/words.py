@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 
+WIDTH = 120  # columns
 Rows = Sequence[Sequence[str]]
 
 
@@ -21,10 +23,21 @@ def number(value: float) -> str:
 
 
 def duration(seconds: float) -> str:
+    """In the unit that people would use: 340 ms, 16 min, 2.1 days."""
+    for unit, size, least in (("years", 365.25 * 86400, 2), ("days", 86400, 2), ("h", 3600, 2), ("min", 60, 5)):
+        if seconds >= least * size:
+            return f"{number(float(f'{seconds / size:.2g}'))} {unit}"
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size or seconds == 0:
             return f"{number(seconds / size)} {unit}"
     return f"{number(seconds * 1e6)} us"
+
+
+def money(usd: float) -> str:
+    """$0.27, $70, $9,200."""
+    if 0 < usd < 0.005:
+        return "under $0.01"
+    return f"${usd:.2f}" if 0 < usd < 10 else f"${number(float(f'{round(usd):.3g}'))}"
 
 
 def count(value: float) -> str:
@@ -38,6 +51,18 @@ def count(value: float) -> str:
 def gain(ratio: float) -> str:
     """A change of throughput: +35%, or 2.4x."""
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+.0%}"
+
+
+def listed(words: Iterable[str], last: str = "and") -> str:
+    """a, b and c."""
+    *others, final = words
+    return f"{', '.join(others)} {last} {final}" if others else final
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """Each line cut to a terminal's width. The lines that continue one start with `indent`."""
+    wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, text.split("\n")))
 
 
 def lined_up(rows: Rows) -> str:

@@ -10,9 +10,10 @@ from html import escape
 from typing import NamedTuple
 
 from gpumodel.analysis.crossover import Crossover
-from gpumodel.analysis.estimate import Estimate, title
+from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB
+from gpumodel.reports.estimate import title
 from gpumodel.reports.words import duration, number
 from gpumodel.views.markup import with_code
 from gpumodel.views.theme import COLORS, GREEN, GRID, VERMILION, faint

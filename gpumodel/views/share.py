@@ -10,11 +10,12 @@ from html import escape
 from typing import Any
 
 from gpumodel.analysis.crossover import solve
-from gpumodel.analysis.estimate import Estimate, title
+from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.scenario_file import gpu_setting, model_setting, stated
+from gpumodel.reports.estimate import title
 from gpumodel.reports.words import number
 from gpumodel.views.answer import answer_html, rates
 from gpumodel.views.bound_map import bound_map

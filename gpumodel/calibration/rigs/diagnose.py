@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from gpumodel.analysis.estimate import Estimate, title
+from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.uncertainty import rate_range
-from gpumodel.analysis.verdict import limit_words
 from gpumodel.calibration.rigs.causes import NEAR, Cause, causes_of, shows_p2p
 from gpumodel.calibration.rigs.runs import MEASURES, step_time_of
 from gpumodel.core.errors import InputError
@@ -16,6 +15,7 @@ from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import refuse_unknown
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.training import Training
+from gpumodel.reports.estimate import limit_words, title
 from gpumodel.reports.words import duration, gain, number
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
@@ -94,7 +94,7 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
 def _as_described(expected: Estimate) -> str:
     if expected.fits:
         return f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}"
-    limit = limit_words(expected.to_dict(), expected._step)
+    limit = limit_words(expected)
     return (
         f"As described, the job is {limit[0].lower()}{limit[1:]} But by the model it needs "
         f"{number(expected.device_gib)} GiB and does not fit. If it ran, a setting differs, or the driver spills into "

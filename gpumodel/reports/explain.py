@@ -8,14 +8,13 @@ from typing import Any
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.timing.memory import MemoryBreakdown
 from gpumodel.core.timing.step import Step
-from gpumodel.reports.words import count, duration, number
-
-PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
+from gpumodel.reports.estimate import PARTS
+from gpumodel.reports.words import Report, count, duration, number
 
 
 def explanation(step: Step, results: dict[str, Any]) -> str:
     sections = (_operators(step), _traffic(step), _schedule(step, results), _memory(step, results))
-    return "\n\n".join("\n".join(lines) for lines in sections)
+    return Report("\n\n".join("\n".join(lines) for lines in sections))
 
 
 def _operators(step: Step) -> Iterator[str]:

@@ -1,0 +1,25 @@
+"""What an answer says beside its figures, as data. reports/notes.py has a sentence for each topic."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["warning", "extrapolated", "assumed", "range", "detail"]
+"""From the most urgent to the least. A short answer leaves the details out."""
+
+
+class Note(NamedTuple):
+    """Equal notes are equal keys, so `dict.fromkeys(notes)` says each once."""
+
+    kind: Kind
+    topic: str
+    values: tuple[tuple[str, Any], ...] = ()
+
+    def __str__(self) -> str:
+        from gpumodel.reports.notes import sentence
+
+        return sentence(self)
+
+
+def note(kind: Kind, topic: str, /, **values: Any) -> Note:
+    return Note(kind, topic, tuple(values.items()))

@@ -1,0 +1,30 @@
+"""A setting in the words of whoever asks: Python's keyword, the command line's flag, or any other naming function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Naming = Callable[[str, Any], str]
+"""Words for a setting with a value, or for the setting alone if the value is None."""
+
+
+def value_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def keyword(name: str, value: Any = None) -> str:
+    """micro_batch=4"""
+    return name if value is None else f"{name}={value if isinstance(value, bool) else value_words(value)}"
+
+
+def flag(name: str, value: Any = None) -> str:
+    """--micro-batch 4"""
+    return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value_words(value)}")
+
+
+def settings_words(settings: Mapping[str, Any], naming: Naming = keyword) -> str:
+    """Several settings, as they would be typed."""
+    return (" " if naming is flag else ", ").join(naming(name, value) for name, value in settings.items())
