@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import gpumodel as gm
+from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import main
+from gpumodel.cli.usage import EXAMPLES
 from gpumodel.core.hardware.gpu import listed_gpus
 
 FLAGS = "--model llama-3-8b --gpu 4090 --gpus-per-node 8 --strategy fsdp --checkpointing full"
@@ -125,6 +127,9 @@ def test_model(run):
         (f"sweep {FLAGS} --micro-batch 5..1", "micro_batch"),
         (f"sweep {FLAGS} --seq-len 1,024", "seq_len: '024' looks like the end of a number"),
         (f"sweep {FLAGS} --tokens-per-gpu 512 16,000", "tokens_per_gpu: '000' looks like"),
+        ("estimate --model gpt2 --gpu 4x4090 --gpus-per-node 2", "gpus_per_node"),
+        ("sweep --model gpt2 --gpu 2x4090 4x4090 --gpus-per-node 2 4", "gpus_per_node"),
+        (f"estimate {FLAGS} --tokens 20B", "gpumodel compare"),
         ("predict none.csv", "none.csv: no such file"),
         ("model none.json", "none.json: no such file"),
         ("model", "model: missing"),
@@ -138,11 +143,64 @@ def test_refused_input_exits_2_with_one_line(run, line, words):
     assert words in printed.err
 
 
-@pytest.mark.parametrize("command", ["", "estimate", "explain", "crossover", "sweep", "predict", "gpus", "model"])
-def test_help(run, capsys, command):
+@pytest.mark.parametrize("command", [name for name in EXAMPLES if name not in ("job", "probe")])
+def test_help_opens_with_an_example_and_is_short(run, capsys, command):
     with pytest.raises(SystemExit, match="0"):
         run(f"{command} --help")
-    assert capsys.readouterr().out.startswith(f"usage: gpumodel {command}")
+    lines = capsys.readouterr().out.splitlines()
+    assert f"gpumodel {command}" in lines[0]
+    assert len(lines) <= 60
+    assert max(map(len, lines)) <= 120
+
+
+@pytest.mark.parametrize("command", ["estimate", "explain", "crossover", "sweep", "compare", "infer", "model", "spec"])
+def test_the_example_runs(run, command):
+    assert run(EXAMPLES[command].partition(">")[0]).out
+
+
+def test_the_long_help_explains_every_setting(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("estimate --help-all")
+    text = "".join(capsys.readouterr().out.split())
+    assert all("".join(declared.described().split()) in text for declared in SETTINGS.values())
+
+
+@pytest.mark.parametrize("gpu", ["8x4090", "'8 × RTX 4090'", "4090x8", "1x8x4090", "8x4090 --gpus-per-node 8"])
+def test_a_card_can_carry_its_count(run, gpu):
+    assert run(f"estimate --model gpt2 --json --gpu {gpu}") == run(
+        "estimate --model gpt2 --json --gpu 4090 --gpus-per-node 8"
+    )
+
+
+def test_counts_work_in_clusters_sweeps_and_tables(run):
+    assert gm.Cluster("2x4x4090") == gm.Cluster("4090", 4, 2)
+    assert gm.Cluster("7900 XTX").gpus == gm.Cluster("MI300X").gpus == 1
+    times = [gm.estimate("gpt2", gpu="4090", gpus_per_node=count).step_time_s for count in (2, 4)]
+    Path("runs.csv").write_text("model,gpu\ngpt2,\ngpt2,4x4090\n")
+    for line in ("sweep --model gpt2 --gpu 2x4090 4x4090", "predict runs.csv --gpu 2x4090"):
+        assert [float(row["step_time_s"]) for row in rows(run(line).out)] == pytest.approx(times)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a POSIX shell")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{} gpus > /dev/full",
+        "{} gpus >&-",
+        "{} rig - <&-",
+        "ulimit -f 1; PYTHONUNBUFFERED=1 {} gpus --csv > part.csv",
+    ],
+)
+def test_a_stream_that_fails_gives_one_line_and_a_failing_status(line, tmp_path):
+    done = subprocess.run(
+        line.format(f"{sys.executable} -B -m gpumodel"), shell=True, cwd=tmp_path, capture_output=True
+    )
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+
+
+def test_control_characters_in_a_name_do_not_reach_the_terminal(run):
+    assert "\x1b" not in run("estimate --model '\x1b[31mzq' --params 1B --gpu 4090").out
+    assert gm.GPU("\x1b[31m", fp32_tflops=50, memory_gib=20, memory_gb_s=800).name.isprintable()
 
 
 def test_the_program_returns_the_status():

@@ -1,4 +1,4 @@
-"""Many different cases, timed in a few calls."""
+"""Many different scenarios, timed in a few calls."""
 
 from __future__ import annotations
 
@@ -11,19 +11,18 @@ from gpumodel.core.timing.inputs import StepInputs
 
 
 class Batch:
-    """Many cases, stacked into one for each kind of model, so that a few calls time them all."""
+    """Many steps' inputs, stacked into one for each kind of model, so that a few calls time them all."""
 
     def __init__(self, all_inputs: Sequence[StepInputs]) -> None:
         self.size = len(all_inputs)
         kinds: dict[object, list[int]] = {}
         for index, inputs in enumerate(all_inputs):
-            kinds.setdefault((inputs.shape.kind, inputs.shape.operators, inputs.recipe.target_len is None), []).append(
-                index
-            )
+            kind = inputs.shape.kind, inputs.shape.operators, inputs.recipe.target_len is None
+            kinds.setdefault(kind, []).append(index)
         self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
 
     def map(self, function: Callable[[StepInputs, Array], dict[str, Array]]) -> dict[str, Array]:
-        """`function(case, rows)` for each group, with the last axis of its results put back in row order."""
+        """`function(inputs, rows)` for each group, with the last axis of its results put back in row order."""
         columns: dict[str, Array] = {}
         found = [(rows, function(inputs, rows)) for rows, inputs in self.groups]
         for name in found[0][1]:

@@ -10,11 +10,13 @@ from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import applying
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import InputError, shown
+from gpumodel.core.hardware.cluster import with_counts
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.settings import refuse_unknown
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.readers.gpus import read_gpus
+from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,13 +36,14 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
         if isinstance(value, Iterable) and not isinstance(value, str):
             raise InputError(f"{name}: one value fills the empty cells. Put several in a column, or use sweep.")
     measured, own = as_rig(rig), own_gpus(gpus)
+    settings = with_counts(settings, own)
 
     def answer(rows: Rows) -> list[dict[str, Any]]:
         answers: list[dict[str, Any]] = [{} for _ in rows]
         all_inputs = {}
         for index, row in enumerate(rows):
             try:
-                scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **row})
+                scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **with_counts(row, own)})
                 all_inputs[index] = inputs = scenario.step_inputs()
                 answers[index]["caveats"] = " ".join(map(str, applying(scenario, inputs)))
             except InputError as refusal:
@@ -60,6 +63,8 @@ def own_gpus(gpus: Any) -> Sequence[GPU]:
     """A user's cards, from a table or a list."""
     if gpus is None:
         return ()
+    if isinstance(gpus, int | range) or (isinstance(gpus, list | tuple) and any(isinstance(n, int) for n in gpus)):
+        raise InputError(f"gpus: {shown(gpus)} is not a table of your own cards. For a count, use gpus_per_node.")
     return gpus if isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus) else read_gpus(gpus)
 
 
@@ -68,7 +73,6 @@ def answered_table(
 ) -> pd.DataFrame:
     """Read a table, answer its rows a chunk at a time, and put the answers beside them."""
     import pandas as pd
-    from tqdm import tqdm
 
     from gpumodel.readers.tables import read_table
 
@@ -76,13 +80,11 @@ def answered_table(
     for warning in table.warnings:
         warnings.warn(warning, stacklevel=3)
     parts = []
-    with tqdm(total=len(table.rows), unit="row", delay=2, leave=False) as progress:
-        for start in range(0, len(table.rows), CHUNK_ROWS):
-            rows, errors = table.rows[start : start + CHUNK_ROWS], table.errors[start : start + CHUNK_ROWS]
-            answers = iter(answer([row for row, error in zip(rows, errors, strict=True) if not error]))
-            records = [{"caveats": "", "error": error, **({} if error else next(answers))} for error in errors]
-            parts.append(pd.DataFrame(records, columns=[*results, "caveats", "error"]))
-            progress.update(len(rows))
+    for start in with_progress(range(0, len(table.rows), CHUNK_ROWS), "Timing"):
+        rows, errors = table.rows[start : start + CHUNK_ROWS], table.errors[start : start + CHUNK_ROWS]
+        answers = iter(answer([row for row, error in zip(rows, errors, strict=True) if not error]))
+        records = [{"caveats": "", "error": error, **({} if error else next(answers))} for error in errors]
+        parts.append(pd.DataFrame(records, columns=[*results, "caveats", "error"]))
     found = pd.concat(parts, ignore_index=True).infer_objects()
     given = table.given.infer_objects()
     if isinstance(source, pd.DataFrame) and len(source) == len(found):

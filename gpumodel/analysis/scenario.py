@@ -12,9 +12,9 @@ import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, maximum
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster, fabric
+from gpumodel.core.hardware.cluster import Cluster, fabric, with_counts
 from gpumodel.core.hardware.device import device_of
-from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.core.timing.inputs import StepInputs
@@ -108,7 +108,7 @@ class Scenario:
                 raise InputError(
                     f"{name}: {shown(value)} is not a gpumodel.{kind.__name__}. Make one, or use keywords."
                 )
-        measured = as_rig(rig)
+        measured, settings = as_rig(rig), with_counts(settings, gpus)
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
@@ -117,8 +117,6 @@ class Scenario:
                 **settings,
                 **given,
             }
-        if gpus and isinstance(settings.get("gpu"), str):
-            settings["gpu"] = find_gpu(settings["gpu"], [*gpus, *listed_gpus()])
         cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else changed(cluster, settings)
         training = (
             Training(**_among(settings, settings_of(Training))) if training is None else changed(training, settings)
@@ -129,6 +127,7 @@ class Scenario:
 
     def replace(self, **settings: Any) -> Scenario:
         refuse_unknown(settings, SETTINGS)
+        settings = with_counts(settings)
         model = changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
         cluster, figures = changed(self.given, settings), _among(settings, FIGURES)
         if figures:
@@ -264,10 +263,7 @@ class Scenario:
             )
         if not STRATEGIES[run.strategy].replicates:
             idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
-            yield (
-                self.dims.replicas > 1,
-                idle,
-            )
+            yield self.dims.replicas > 1, idle
 
 
 def _one(value: Array) -> str:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster, link_name
+from gpumodel.core.hardware.cluster import Cluster, link_name, with_counts
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.settings import Setting, refuse_unknown, settings_of
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.models import read_model
+from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +32,7 @@ MOST_COMBINATIONS = 20_000  # of choices, each of which is one pass through the 
 BLOCK_POINTS = 65_536  # timed at once: small enough to stay in the CPU's cache
 
 AXES = {**SETTINGS, "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12)}
-_LOOKUPS: dict[str, Callable[[Any], Any]] = {"gpu": GPU.named, "model": read_model, "intra_link": link_name}
+_LOOKUPS: dict[str, Callable[[Any], Any]] = {"model": read_model, "intra_link": link_name}
 _ONE_AT_A_TIME = settings_of(Model).keys() - {"params", "layers", "ffn", "vocab"}  # a model refuses some mixes of these
 
 
@@ -40,22 +42,29 @@ def sweep(
     training: Training | None = None,
     *,
     rig: RigLike = None,
+    gpus: Any = None,
     **axes: Any,
 ) -> pd.DataFrame:
     """Every combination of the settings that are given as lists: one row each, the last axis varying fastest.
 
-    An impossible point has empty results and its reason in `error`. At most 5,000,000 points.
+    An impossible point has empty results and its reason in `error`. At most 5,000,000 points. `gpus` is a
+    table of your own cards.
     """
     refuse_unknown(axes, AXES)
     if {"tokens_per_gpu", "micro_batch"} <= axes.keys():
         raise InputError("tokens_per_gpu: it sets micro_batch, which is also given. Use one of the two.")
-    given = {"model": model, **axes}
+    own = own_gpus(gpus)
+    given = {"model": model, **with_counts(axes, own)}
+    if _is_axis(given.get("gpu")):
+        given["gpu"] = [_card(name, axes, own) for name in given["gpu"]]
+    elif given.get("gpu") is not None:
+        given["gpu"] = GPU.named(given["gpu"])
     fixed = {name: _checked(name, value) for name, value in given.items() if not _is_axis(value)}
     grid = _Grid({name: value for name, value in given.items() if _is_axis(value)})
-    fixed.update(cluster=cluster, training=training, rig=as_rig(rig))
+    fixed.update(cluster=cluster, training=training, rig=as_rig(rig), gpus=own)
     refusals: list[InputError] = []
     blocks = list(grid.blocks())
-    for index, settings in blocks:
+    for index, settings in with_progress(blocks, "Timing"):
         try:
             grid.fill(index, {**fixed, **settings})
         except InputError as refusal:
@@ -68,6 +77,14 @@ def sweep(
 
 def _is_axis(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+
+
+def _card(name: Any, settings: dict[str, Any], own: Sequence[GPU]) -> GPU | str:
+    """One value of the gpu axis. With counts it stays text, such as '4 x RTX 4090'."""
+    with_counts({**settings, "gpu": name}, own)  # refuses counts that are given twice
+    found = with_counts({"gpu": name}, own)
+    card = GPU.named(found.pop("gpu"))
+    return " x ".join([*map(str, found.values()), card.name]) if found else card
 
 
 def _checked(name: str, value: Any) -> Any:

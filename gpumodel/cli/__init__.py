@@ -9,62 +9,84 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from gpumodel.cli import claims, infer, lab, look_up, plan, rig, steps, validate
+from gpumodel.cli.usage import Parser
 from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.other_names import meant_by
 
 MODULES = (steps, rig, plan, infer, look_up, claims, validate, lab)
 
 
-class _Parser(argparse.ArgumentParser):
-    """Refuses with one line, and takes no abbreviation for a flag."""
-
-    def __init__(self, **keywords: Any) -> None:
-        super().__init__(allow_abbrev=False, **keywords)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
-
-
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="gpumodel", description="Estimate a training step's time, memory and communication.")
+    parser = Parser(prog="gpumodel", description="Estimate a training step's time, memory and communication.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("gpumodel"))
     parser.set_defaults(run=lambda _: parser.parse_args(["--help"]))
-    commands: Any = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands: Any = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND [--help]")
     for module in MODULES:
         module.register(commands)
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
         command = commands.choices.get(args.command, parser)
-        near = (
-            suggestion(unknown[0].partition("=")[0], command._option_string_actions) if unknown[0][:2] == "--" else ""
+        raise InputError(
+            f"{shown(unknown[0])} is not an option of `{command.prog}`.{_remedy(unknown[0], command, commands)}"
         )
-        raise InputError(f"{shown(unknown[0])} is not an option of `{command.prog}`.{near or ' See --help.'}")
     return args
+
+
+def _remedy(word: str, command: argparse.ArgumentParser, commands: Any) -> str:
+    """The commands that do take a flag, or the flag that was probably meant."""
+    flag = word.partition("=")[0]
+    others = [f"`{other.prog}`" for other in commands.choices.values() if flag in other._option_string_actions]
+    near = suggestion(flag, command._option_string_actions) if flag.startswith("--") else ""
+    if others and not (near and meant_by(flag)):
+        return f" It belongs to {' and '.join(others[:2])}."
+    return near or " See --help."
 
 
 def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"gpumodel: warning: {message}", file=sys.stderr)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit 0, or 1 if some rows of a table were refused, or 2 if the input was."""
+def _prepare_streams() -> None:
+    """A closed stream is None in Python, and an unbuffered one drops in silence what a short write leaves over."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
+    sys.stderr = sys.stderr or io.StringIO()
+    if sys.stdout is None:
+        raise InputError("the output cannot be written: standard output is closed.")
     if isinstance(sys.stdout, io.TextIOWrapper):
+        if isinstance(sys.stdout.buffer, io.FileIO) and sys.stdout is sys.__stdout__:
+            sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, closefd=False)  # noqa: SIM115
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = _warn
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    _prepare_streams()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = _warn
+        try:
             args = _parse(arguments)
-            status = int(args.run(args))
+            return int(args.run(args))
+        finally:
             sys.stdout.flush()
-            return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit 0, or 1 if some rows of a table were refused, or 2 if the input was or the output cannot be written."""
+    try:
+        return _run(arguments)
     except InputError as refusal:
         print(f"gpumodel: {refusal}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+            return 0
+        print(
+            f"gpumodel: {error.filename or 'the output cannot be written'}: {error.strerror or error}.", file=sys.stderr
+        )
+        return 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 
 from gpumodel.analysis.describe import model_figures, model_report
 from gpumodel.analysis.scenario import SETTINGS, model_from
@@ -11,18 +10,19 @@ from gpumodel.cli import options
 from gpumodel.core.hardware.gpu import GPU, find_gpu
 from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model, presets
+from gpumodel.readers.csv_output import csv_text
 
-_SHOWN = (
-    "fp32_tflops",
-    "fp16_tflops",
-    "bf16_tflops",
-    "fp8_tflops",
-    "memory_gib",
-    "memory_gb_s",
-    "nvlink_gb_s",
-    "p2p",
-    "tdp_w",
-)
+_SHOWN = {  # figure -> its heading
+    "fp32_tflops": "FP32",
+    "fp16_tflops": "FP16",
+    "bf16_tflops": "BF16",
+    "fp8_tflops": "FP8",
+    "memory_gib": "GiB",
+    "memory_gb_s": "GB/s",
+    "nvlink_gb_s": "NVLink",
+    "p2p": "P2P",
+    "tdp_w": "Watts",
+}
 
 
 def register(commands: options.Commands) -> None:
@@ -59,20 +59,17 @@ def _gpus(args: argparse.Namespace) -> int:
         options.print_json([vars(gpu) for gpu in gpus])
         return 0
     if args.csv:
-        import pandas as pd
-
-        from gpumodel.readers.tables import write_csv
-
-        sys.stdout.write(write_csv(pd.DataFrame([vars(gpu) for gpu in gpus], dtype=object)))
+        print(csv_text([vars(gpu) for gpu in gpus]), end="")
         return 0
     if args.name is not None:
         print("\n".join(f"{name:<20}{_cell(gpus[0], name)}" for name in settings_of(GPU) if name != "unverified"))
     else:
-        print(f"{'name':<23}{'pcie':>5}" + "".join(f"{name + ' ':>{len(name) + 2}}" for name in _SHOWN))
+        width = max(len(gpu.name) for gpu in gpus)
+        print(f"{'name':<{width}}{'PCIe':>5}" + "".join(f"{title:>8} " for title in _SHOWN.values()))
         for gpu in gpus:
-            cells = "".join(f"{_cell(gpu, name):>{len(name) + 2}}" for name in _SHOWN)
-            print(f"{gpu.name:<23}{f'{gpu.pcie_gen}x{gpu.pcie_lanes}':>5}{cells}")
-    print("\nRates are dense, with FP32 accumulation; links are one way. * No cited source confirms this figure.")
+            cells = "".join(f"{_cell(gpu, name):>9}" for name in _SHOWN)
+            print(f"{gpu.name:<{width}}{f'{gpu.pcie_gen}x{gpu.pcie_lanes}':>5}{cells}")
+    print("\nDense TFLOP/s with FP32 accumulation; NVLink in GB/s one way. * No cited source confirms this figure.")
     return 0
 
 

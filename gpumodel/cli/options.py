@@ -11,33 +11,43 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.cli.usage import RareFlag
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.cluster import with_counts
+from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.core.settings import Setting, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.csv_output import csv_chunks
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
+COMMON = {"model", "gpu", "seq_len", "micro_batch", "grad_accum", "strategy", "finetune", "checkpointing", "bus_gb_s"}
+"""The settings of a scenario that --help explains. It names the others."""
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_flags(parser: Any, settings: Mapping[str, Setting], **keywords: Any) -> None:
-    """A flag for each setting. Values stay text: the settings check themselves."""
+def add_flags(parser: Any, settings: Mapping[str, Setting], rare: bool = False, **keywords: Any) -> None:
+    """A flag for each setting. Values stay text: the settings check themselves. --help only names `rare` ones."""
     for name, declared in settings.items():
         metavar = {bool: "yes|no", int: "N", float: "X"}.get(declared.kind, "NAME")
         alone = {"nargs": "?", "const": "yes"} if declared.kind is bool else {}
-        parser.add_argument(flag(name), metavar=metavar, help=declared.described(), **{**alone, **keywords})
+        action = RareFlag if rare or (name in SETTINGS and name not in COMMON) else "store"
+        about = declared.described().replace("%", "%%")
+        parser.add_argument(flag(name), action=action, metavar=metavar, help=about, **{**alone, **keywords})
 
 
 def add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rig", metavar="FILE", help="a rig.json from `gpumodel rig`")
-    parser.add_argument("--gpu-table", metavar="FILE", help="your own GPUs, with the columns of `gpumodel gpus --csv`")
+    parser.add_argument(
+        "--gpu-table", action=RareFlag, metavar="FILE", help="your own GPUs, with the columns of `gpumodel gpus --csv`"
+    )
 
 
 def add_scenario(parser: argparse.ArgumentParser, **keywords: Any) -> None:
@@ -55,21 +65,22 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_details(parser: argparse.ArgumentParser, about: str = "also print the breakdown and every note") -> None:
+    parser.add_argument("--details", action="store_true", help=about)
+
+
 def known_gpus(args: argparse.Namespace) -> list[GPU]:
     """The user's own cards, and then the listed ones."""
     return [*own_gpus(args.gpu_table), *listed_gpus()]
 
 
 def given(args: argparse.Namespace, names: Mapping[str, Setting] = SETTINGS) -> dict[str, Any]:
-    """The settings that were given as flags. A name in the user's GPU table becomes that card."""
+    """The settings that were given as flags. `--gpu 4x4090` gives two, and may name a card of --gpu-table."""
     settings = {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
     for name, value in settings.items():
         if isinstance(value, list) and names[name].kind in (int, float):
             _refuse_split_numbers(name, value)
-    if getattr(args, "gpu_table", None) and "gpu" in settings:
-        cards, name = known_gpus(args), settings["gpu"]
-        settings["gpu"] = [find_gpu(one, cards) for one in name] if isinstance(name, list) else find_gpu(name, cards)
-    return settings
+    return with_counts(settings, own_gpus(getattr(args, "gpu_table", None)))
 
 
 def _refuse_split_numbers(name: str, values: list[str]) -> None:
@@ -101,9 +112,7 @@ def print_answer(args: argparse.Namespace, data: object, text: object) -> int:
 
 def print_table(table: pd.DataFrame) -> int:
     """Print CSV. The exit status is 1 if any row has an error."""
-    from gpumodel.readers.tables import write_csv
-
-    sys.stdout.write(write_csv(table))
+    sys.stdout.writelines(csv_chunks(table))
     refused = int((table["error"] != "").sum())
     if refused:
         print(

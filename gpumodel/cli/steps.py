@@ -73,7 +73,7 @@ def _sweep(args: argparse.Namespace) -> int:
     for name in AXES:
         if getattr(args, name) is not None:
             setattr(args, name, _values(getattr(args, name)))
-    options.print_table(sweep(rig=args.rig, **options.given(args, AXES)))
+    options.print_table(sweep(rig=args.rig, gpus=args.gpu_table, **options.given(args, AXES)))
     return 0  # impossible points are part of a grid's answer
 
 

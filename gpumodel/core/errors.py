@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable
 
-_OTHER_NAMES = {  # what other tools call a setting
-    **dict.fromkeys(("gpus", "num_gpus", "n_gpus", "world_size"), ("gpus_per_node",)),
-    **dict.fromkeys(("batch", "batch_size", "bs"), ("micro_batch", "batch")),
-    **dict.fromkeys(("lora", "qlora"), ("finetune",)),
-    **dict.fromkeys(("precision", "dtype"), ("precision", "weight_format")),
-    "price": ("card_price_usd",),
-}
+from gpumodel.core.other_names import meant_by
 
 
 class InputError(ValueError):
@@ -22,17 +17,24 @@ class InputError(ValueError):
         return [f"gpumodel: {self}"]
 
 
+def printable(text: str) -> str:
+    """Text with a visible mark for each character that a terminal would obey or XML would refuse."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
 def shown(value: object) -> str:
     """A user's value as a message quotes it: on one line, and short."""
     whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    text = repr(value) if isinstance(value, str) else f"{value:.0f}" if whole else " ".join(str(value).split())
+    text = (
+        repr(value) if isinstance(value, str) else f"{value:.0f}" if whole else printable(" ".join(str(value).split()))
+    )
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' for the names nearest to `word`, or '' if none is near."""
     names = {name.lower(): name for name in known}
-    meant = _OTHER_NAMES.get(word.lower().lstrip("-").replace("-", "_"), ())
-    near = [name for name in names if name.lstrip("-").replace("-", "_") in meant]
-    near = near or difflib.get_close_matches(word.lower()[:80], names, n=3, cutoff=0.6)
+    near = [name for name in names if name.lstrip("-").replace("-", "_") in meant_by(word)]
+    bare = {name.lstrip("-"): name for name in names}  # dashes that all flags share are no likeness
+    near = near or [bare[name] for name in difflib.get_close_matches(word.lower().lstrip("-")[:80], bare, cutoff=0.65)]
     return f" Did you mean {' or '.join(names[name] for name in near)}?" if near else ""

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.errors import InputError, printable, shown, suggestion
 
 T = TypeVar("T")
 
@@ -83,7 +83,9 @@ class Setting:
         return self._check_number(name, value)
 
     def _check_word(self, name: str, value: Any) -> Any:
-        if not self.choices or (isinstance(value, str) and value in self.choices):
+        if not self.choices:
+            return printable(value) if isinstance(value, str) else value
+        if isinstance(value, str) and value in self.choices:
             return value
         word = squeezed(str(value))
         others = {"none": NO, **dict(self.spellings)}

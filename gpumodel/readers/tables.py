@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +13,8 @@ from typing import Any
 import pandas as pd
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
+from gpumodel.readers.cells import Unclear, Value, read_cells, text_of
+from gpumodel.readers.csv_output import csv_chunks
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
@@ -187,25 +186,4 @@ def _move_unclear(column: list[Any], title: str, numbers: list[int], errors: lis
 
 
 def write_csv(frame: pd.DataFrame) -> str:
-    """CSV text in which missing values are empty and nothing runs as a formula when a spreadsheet opens it."""
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    writer.writerow(_inert(str(title)) for title in frame.columns)
-    writer.writerows(zip(*(_output_cells(column) for _, column in frame.items()), strict=True))
-    return out.getvalue()
-
-
-def _output_cells(column: pd.Series[Any]) -> list[Any]:
-    cells = _objects(column)
-    if pd.api.types.is_numeric_dtype(column):
-        return cells
-    texts = ["" if cell is None else str(cell) for cell in cells]
-    safe = {text: _inert(text) for text in set(texts)}
-    return [safe[text] for text in texts]
-
-
-def _inert(text: str) -> str:
-    """A leading apostrophe makes a spreadsheet show a cell as text. A signed number needs none."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    runs = text.startswith("\t") or text.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" + text if runs and not readings(text.strip(" ")) else text
+    return "".join(csv_chunks(frame))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.core.arrays import GB, Array, minimum, where
+from gpumodel.core.arrays import GB, Array, anywhere, minimum, where
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.settings import check_settings, choice, setting, settings_class, squeezed
+from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.core.settings import check_settings, choice, setting, settings_class, settings_of, squeezed
 
 
 class Host(NamedTuple):
@@ -32,12 +33,16 @@ HOSTS = {
 FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
 """How many peers a GPU must talk to at once to use all of its links."""
 
+_COUNTED = ("nodes", "gpus_per_node")
+_COUNTS_FIRST = re.compile(r"(?:(\d{1,9}) ?[x×*] ?)?(\d{1,9}) ?[x×*] ?(?!tx?\b)(.+)", re.I)  # not the X of 7900 XTX
+_COUNT_LAST = re.compile(r"(.+?) ?(?:(?<![a-z])x|[×*]) ?(\d{1,2})", re.I)  # nor that of RTX
+
 
 @settings_class()
 class Cluster:
     """GPUs and what joins them. Leave out what you do not know: the answer's range widens to match."""
 
-    gpu: Any = setting(None, str, "The card, such as 4090 or 'A100 SXM 80GB'")
+    gpu: Any = setting(None, str, "The card, with any counts: 4090, 4x4090, or 2x8x4090 for two machines")
     gpus_per_node: Array = setting(1, int, "GPUs in each machine", most=1024)
     nodes: Array = setting(1, int, "Machines", most=1e6)
     _: dataclasses.KW_ONLY
@@ -57,6 +62,9 @@ class Cluster:
         check_settings(self)
         if self.gpu is None:
             raise InputError("gpu: missing. Name one, such as 'RTX 4090'; `gpumodel gpus` lists all.")
+        if isinstance(self.gpu, str):
+            counts = {name: getattr(self, name) for name in _COUNTED if anywhere(getattr(self, name) != 1)}
+            vars(self).update(with_counts({"gpu": self.gpu, **counts}))
         vars(self)["gpu"] = GPU.named(self.gpu)
         if self.intra_link is not None:
             vars(self)["intra_link"] = link_name(self.intra_link)
@@ -93,6 +101,33 @@ class Cluster:
     @property
     def network_gbps(self) -> Array:
         return self.stated("inter_gbps_per_node", 200 * self.gpus_per_node if self.link == "nvswitch" else 10)
+
+
+def with_counts(settings: Mapping[str, Any], own: Sequence[GPU] = ()) -> dict[str, Any]:
+    """`settings`, with a gpu such as 4x4090, 4090x4 or 2x8x4090 split into the card, gpus_per_node and nodes.
+
+    The card is looked up among a user's `own`, if there are any.
+    """
+    found, text = dict(settings), settings.get("gpu")
+    if not isinstance(text, str):
+        return found
+    last = _COUNT_LAST.fullmatch(text.strip()[:200])
+    first = _COUNTS_FIRST.fullmatch(f"{last[2]}x{last[1]}" if last else text.strip()[:200])
+    if first and all(gpu.name != text for gpu in own):
+        if last and first[1]:
+            raise InputError(f"gpu: {shown(text)} has counts on both sides. For two nodes of four, write '2x4x4090'.")
+        found["gpu"] = first[3]
+        for name, digits in zip(_COUNTED, first.groups(), strict=False):
+            if digits is not None:
+                declared, given = settings_of(Cluster)[name], settings.get(name)
+                found[name] = declared.check(name, digits)
+                if given is not None and anywhere(declared.check(name, given) != found[name]):
+                    raise InputError(
+                        f"gpu: {shown(text)} sets {name} to {digits}, but it is also given as {shown(given)}. Keep one."
+                    )
+    if own:
+        found["gpu"] = find_gpu(found["gpu"], [*own, *listed_gpus()])
+    return found
 
 
 def link_name(text: str) -> str:

@@ -152,8 +152,9 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
         words = _words(gpu.name)
         if words == typed:
             return gpu
-        if _means(typed, gpu):
-            matches.setdefault(words if gpu.segment == "datacenter" else words - {f"{gpu.memory_gib:g}gb"}, gpu)
+        if _means(typed, gpu) and gpu.name not in [other.name for other in matches.values()]:
+            sizes = {word for word in words if word.endswith("gb") and gpu.segment != "datacenter"}
+            matches.setdefault(words - sizes, gpu)
     if len(matches) == 1:
         return matches.popitem()[1]
     if matches:

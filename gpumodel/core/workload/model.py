@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, printable, shown
 from gpumodel.core.paths import DATA
 from gpumodel.core.settings import check_settings, choice, setting, settings_class
 from gpumodel.core.workload.families import FAMILIES, Family
@@ -72,6 +72,7 @@ class Model:
 
     def __post_init__(self) -> None:
         check_settings(self)
+        vars(self)["name"] = printable(str(self.name))
         values = vars(self)
         if not isinstance(self.operators, list | tuple) or not all(isinstance(op, Operator) for op in self.operators):
             raise InputError(f"operators: {shown(self.operators)} is not allowed. Use a list of gpumodel.Operator.")

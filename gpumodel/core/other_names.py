@@ -1,0 +1,74 @@
+"""What other tools call a setting. These names are suggested, never taken: one tool's batch is not another's."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+_SHORT = {"sequence": "seq", "length": "len", "gradient": "grad", "accumulation": "accum", "parameters": "params"}
+_SHORT |= dict.fromkeys(("sec", "second", "seconds"), "s")
+_FILLER = {"n", "num", "number", "of", "size", "count", "steps", "per"}
+
+# Patterns for a name's words, joined and without fillers. Where several settings follow, each suits another command.
+_OTHER_NAMES: dict[str, tuple[str, ...]] = {
+    r"(gpu|card)(type|name|model)|card|accelerator": ("gpu", "name"),
+    r"(base|hf)model|model(id|path|name(orpath)?)": ("model",),
+    r"(nccl|allreduce)?bus(bw|bandwidth)(gbs)?": ("bus_gb_s",),
+    r"(network|net|nic|ethernet|infiniband|ib|internode)(speed|bandwidth|bw)?(gbits|gbps)?": ("inter_gbps_per_node",),
+    r"interconnect": ("intra_link",),
+    r"nproc(node)?|(cards|devices)node": ("gpus_per_node",),
+    r"node|nnodes|machines|servers|hosts": ("nodes",),
+    r"(device|gpu|local|mini)?(train)?batch(gpu|device)?|m?bsz?": ("micro_batch", "batch"),
+    r"(max)?(concurrency|concurrent(requests|users)?|seqs)|users|parallel": ("batch",),
+    r"ga|gas|accumulategradbatches": ("grad_accum",),
+    r"(max)?(context|ctx)(len|window)?|block|(model)?max(seq|model)?len|cutofflen": ("seq_len", "prompt_tokens"),
+    r"(random)?(input|prompt)(len|tokens)?|isl": ("prompt_tokens",),
+    r"(random)?(output|gen|generation)(len|tokens)?|osl|max(new)?tokens|predict": ("new_tokens",),
+    r"(torch|compute)?dtype|amp|bf16|fp16|(mixed)?precision": ("precision", "weight_format"),
+    r"quant(i[sz]ation)?": ("weight_format", "finetune"),
+    r"backend|runtime": ("engine",),
+    r"(deepspeed|ds)?zero(stage)?|fsdp|ddp|sharding|parallelism": ("strategy",),
+    r"tensor(model)?parallel(ism)?(degree)?": ("tp",),
+    r"pipeline(model)?parallel(ism)?(degree)?": ("pp",),
+    r"lorar": ("lora_rank",),
+    r"(lora)?targetmodules": ("lora_targets",),
+    r"(use)?(q?lora|peft)|adapter|finetuningtype|loadin4bit": ("finetune",),
+    r"(use)?(flash)?attn(implementation)?": ("attention",),
+    r"(activation)?recompute|gc": ("checkpointing",),
+    r"(torch)?compiled?|(use)?liger(kernel)?": ("kernels",),
+    r"optim": ("optimizer",),
+    r"(gpu)?(vram|memory)(gi?b)?": ("memory_gib",),
+    r"price": ("card_price_usd",),
+}
+# Totals, which no one setting replaces.
+_PRODUCTS: dict[str, tuple[str, ...]] = {
+    r"(total)?(n?gpus?|cards|devices|ranks|processes)(total)?|world": ("gpus_per_node", "nodes"),
+    r"tokens(gpu|device|(micro)?batch)": ("micro_batch", "seq_len"),
+    r"(global|effective|total)(train)?batch(tokens)?|trainbatch": ("micro_batch", "grad_accum"),
+}
+
+
+def words_of(name: str) -> list[str]:
+    """The words of 'gradientAccumulation', 'Sequence length' or '--seq-len', as our settings shorten them."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name[:200]))
+    return [_SHORT.get(word, word) for word in re.findall(r"[^\W_]+", spaced.casefold())]
+
+
+def main_words(name: str) -> list[str]:
+    """Without fillers, and without a unit in brackets."""
+    return [word for word in words_of(re.split(r"[(\[]", name)[0]) if word not in _FILLER]
+
+
+def _look_up(table: dict[str, tuple[str, ...]], name: str) -> tuple[str, ...]:
+    joined = "".join(main_words(name))
+    return next((settings for pattern, settings in table.items() if re.fullmatch(pattern, joined)), ())
+
+
+def factors_of(name: str) -> tuple[str, ...]:
+    """The settings whose product `name` is."""
+    return _look_up(_PRODUCTS, name)
+
+
+def meant_by(name: str) -> tuple[str, ...]:
+    """The settings that `name` may stand for, the likeliest first."""
+    return factors_of(name)[:1] or _look_up(_OTHER_NAMES, name)
