@@ -38,8 +38,8 @@ bench: .venv/.has-dev .venv/.has-peer ## time the model beside llm-analysis, and
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/repaint.py
 
-fit: .venv/.has-test ## refit the constants to the measurements
-	$(BIN)/python -m gpumodel.calibration.fit
+fit: .venv/.has-test ## refit the constants to the measurements (only some: ONLY=training or inference)
+	$(BIN)/python -m gpumodel.calibration.fit $(ONLY)
 
 notebooks: .venv/.has-test ## run the notebooks and store their outputs (only some: ONLY="notebooks/A.ipynb ...")
 	$(BIN)/python -m tests.refresh_notebooks $(ONLY)

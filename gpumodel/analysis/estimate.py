@@ -50,6 +50,8 @@ class Estimate:
     scaling_efficiency: Array
     allocated_gib: Array
     device_gib: Array
+    device_gib_low: Array
+    device_gib_high: Array
     fits: Any
 
     def __init__(self, scenario: Scenario) -> None:

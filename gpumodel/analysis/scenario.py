@@ -45,7 +45,7 @@ RESULTS = (
     *("step_time_s", "compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s"),
     *("comm_s", "comm_bytes_per_gpu", "bottleneck"),
     *(f"{unit}_per_s_per_gpu{end}" for unit in ("tokens", "samples") for end in ("", "_low", "_high")),
-    *("mfu", "scaling_efficiency", "allocated_gib", "device_gib", "fits"),
+    *("mfu", "scaling_efficiency", "allocated_gib", "device_gib", "fits", "device_gib_low", "device_gib_high"),
 )
 
 

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, maximum, minimum
+from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum
 from gpumodel.core.hardware.cluster import Fabric
+from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.memory import Memory, shown_bytes
 from gpumodel.core.timing.step import Step
 
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
@@ -70,11 +72,33 @@ def rate_range(step: Step) -> tuple[Array, Array]:
     return 1 / combined(shift.gpu_slow, shift.link_slow), high
 
 
+def memory_ends(memory: Memory, constants: Constants) -> list[tuple[Array, Array]]:
+    """Needed and cached bytes, at the low and at the high end. Code bases differ most in what is not model state."""
+    state, rest, cached = memory.state_bytes, memory.needed_bytes - memory.state_bytes, memory.cached_bytes
+    return [
+        (state / constants.state_spread + rest / constants.memory_low, cached / constants.cache_spread),
+        (state * constants.state_spread + rest * constants.memory_high, cached * constants.cache_spread),
+    ]
+
+
+def memory_range(step: Step) -> tuple[Array, Array]:
+    """The 80% range of device memory, in bytes."""
+    capacity = step.inputs.device.capacity_bytes
+    low, high = (shown_bytes(*end, capacity) for end in memory_ends(step.memory, step.constants))
+    return low, high
+
+
+def may_not_fit(step: Step) -> Array:
+    """Whether a job fits by its estimate, but not at the high end of its memory range."""
+    return step.fits & (memory_range(step)[1] > step.inputs.device.capacity_bytes)
+
+
 def results_with_ranges(step: Step) -> dict[str, Array]:
     """Every named result of a step, with the ends of its ranges."""
     results, (low, high) = step.results(), rate_range(step)
     for rate in ("tokens_per_s_per_gpu", "samples_per_s_per_gpu"):
         results[f"{rate}_low"], results[f"{rate}_high"] = results[rate] * low, results[rate] * high
+    results["device_gib_low"], results["device_gib_high"] = (end / GIB for end in memory_range(step))
     return results
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import csv
 import functools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -30,6 +31,30 @@ def _families() -> dict[str, str]:
 def family_of(source: str) -> str:
     """Sources that share authors, code or a machine are one family: weighed and left out together."""
     return _families().get(source, source)
+
+
+def families_in(table: str) -> list[str]:
+    return sorted({family_of(row["source"]) for row in measured_rows(table)})
+
+
+def equal_weights(sources: Iterable[str]) -> Array:
+    """A weight for each row, such that each family of sources weighs 1, however many rows it has."""
+    families = [family_of(source) for source in sources]
+    sizes = Counter(families)
+    return np.array([1 / sizes[family] for family in families])
+
+
+def source_weights(rows: Sequence[Row], without: str | None = None) -> Array:
+    """Equal weights for a fit, in which the family `without` weighs nothing."""
+    sources = [row["source"] for row in rows]
+    return equal_weights(sources) * [family_of(source) != without for source in sources]
+
+
+def quantile(values: Array, weights: Array, share: float) -> float:
+    """The value below which `share` of the weight lies."""
+    order = np.argsort(np.asarray(values))
+    values, weights = np.asarray(values)[order], weights[order]
+    return float(np.interp(share, (np.cumsum(weights) - weights / 2) / weights.sum(), values))
 
 
 def column(rows: Sequence[Row], name: str) -> Array:

@@ -1,22 +1,25 @@
-"""The published runs as stacked cases, and the constants that were fitted without each source."""
+"""The published runs as stacked inputs, and the constants that were fitted without each source."""
 
 from __future__ import annotations
 
 import csv
 import functools
 from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.infer import INFERENCE_SETTINGS, serving_case
+from gpumodel.analysis.uncertainty import memory_ends
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of
 from gpumodel.core.arrays import GIB, Array, stack
 from gpumodel.core.paths import DATA
-from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.constants import Constants, fitted
 from gpumodel.core.timing.inference import serving_results
 from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.memory import memory_of
+from gpumodel.core.timing.memory import memory_of, shown_bytes
 
 Folds = dict[str, Constants]
 """For each family of sources, the constants fitted without it. Only validation reads them."""
@@ -25,11 +28,26 @@ ConstantsFor = Callable[[Array], Constants]
 """The constants to use for some rows, given by their numbers."""
 
 
+class Files(NamedTuple):
+    constants: str
+    left_out: str
+
+
+FILES = {
+    "training": Files("constants.csv", "left_out.csv"),
+    "inference": Files("inference_constants.csv", "inference_left_out.csv"),
+}
+
+
 @functools.cache
-def stored_folds() -> Folds:
-    with (DATA / "left_out.csv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    return {row["without"]: Constants(**{name: float(row[name]) for name in list(row)[1:]}) for row in rows}
+def stored_folds(subject: str = "training") -> Folds:
+    """Inference's stand on training's, which leave the family out too if it has training runs."""
+    below = stored_folds("training") if subject == "inference" else {}
+    folds = {}
+    for row in csv.DictReader((DATA / FILES[subject].left_out).read_text(encoding="utf-8").splitlines()):
+        family = row.pop("without")
+        folds[family] = below.get(family, fitted()).replace(**{name: float(value) for name, value in row.items()})
+    return folds
 
 
 def by_row(rows: Sequence[Row], folds: Folds) -> ConstantsFor:
@@ -58,10 +76,18 @@ class TrainingRuns:
         """Peak memory of the kind that each row reports (allocated, if it does not say), and fit."""
 
         def peak(inputs: StepInputs, rows: Array) -> dict[str, Array]:
-            memory, kinds = memory_of(inputs, constants(rows)), self._kinds[rows]
-            reported: Array = np.where(kinds == "reserved", memory.reserved_bytes, memory.allocated_bytes)
-            reported = np.where(kinds == "nvidia-smi", memory.device_bytes, reported)
-            return {"gib": reported / GIB, "fullness": memory.needed_bytes / inputs.device.capacity_bytes}
+            own, kinds, capacity = constants(rows), self._kinds[rows], inputs.device.capacity_bytes
+            memory = memory_of(inputs.at_longest, own)
+
+            def reported_gib(needed: Array, cached: Array) -> Array:
+                device = shown_bytes(needed, cached, capacity)
+                allocated = memory.allocated_bytes * needed / memory.needed_bytes
+                in_torch = np.where(kinds == "reserved", device - own.context_gib * GIB, allocated)
+                return np.where(kinds == "nvidia-smi", device, in_torch) / GIB
+
+            low, high = (reported_gib(*end) for end in memory_ends(memory, own))
+            middle = reported_gib(memory.needed_bytes, memory.cached_bytes)
+            return {"gib": middle, "low": low, "high": high, "fullness": memory.needed_bytes / capacity}
 
         return self.batch.map(peak)
 
@@ -80,6 +106,17 @@ class InferenceRuns:
 @functools.cache
 def training_runs() -> TrainingRuns:
     return TrainingRuns(measured_rows("training"))
+
+
+@functools.cache
+def timed_runs() -> TrainingRuns:
+    runs = training_runs()
+    return TrainingRuns(list(compress(runs.rows, ~np.isnan(runs.samples_per_s))))
+
+
+@functools.cache
+def peak_runs() -> TrainingRuns:
+    return TrainingRuns([row for row in measured_rows("training") if row["measured_memory_gib"]])
 
 
 @functools.cache

@@ -8,27 +8,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.calibration.measurements import column, family_of
+from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
+from gpumodel.calibration.measurements import column, equal_weights, family_of, quantile
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
 from gpumodel.calibration.rigs.calibrate import fit_factors
 from gpumodel.core.arrays import Array
+from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.step import BOTTLENECKS, Step
-from gpumodel.reports.words import lined_up
 
 if TYPE_CHECKING:
     import pandas as pd
 
 BASELINE_MFU = 0.4
+DRAWS = 4  # of the two runs that a rig is given
 TARGETS = {  # for the median error
     "Throughput, all rows": 0.14,
     "One GPU": 0.11,
-    "Several GeForce cards": 0.25,
-    "Several nodes": 0.18,
+    "Several GeForce cards": 0.22,
+    "Several nodes": 0.16,
     "bus_gb_s known": 0.10,
     "After two of its own runs": 0.07,
-    "Inference: decode": 0.15,
-    "Inference: prefill": 0.25,
+    "Inference: decode": 0.12,
+    "Inference: prefill": 0.20,
     "Peak memory": 0.08,
 }
 
@@ -44,7 +46,13 @@ def training_errors() -> pd.DataFrame:
 
     runs = training_runs()
     left_out = by_row(runs.rows, stored_folds())
-    found = runs.batch.map(lambda inputs, rows: results_with_ranges(Step(inputs, left_out(rows))))
+
+    def results(inputs: StepInputs, rows: Array) -> dict[str, Array]:
+        step = Step(inputs, left_out(rows))
+        return {**results_with_ranges(step), "may_not_fit": may_not_fit(step)}
+
+    found = runs.batch.map(results)
+    memory = runs.predicted_memory(left_out)
     labels = ("id", "source", "url", "gpu", "model", "strategy", "precision", "framework")
     table = pd.DataFrame([{name: row[name] for name in labels} for row in runs.rows])
     cards = [inputs.device for inputs in runs.all_inputs]
@@ -63,9 +71,12 @@ def training_errors() -> pd.DataFrame:
         error=error(found["samples_per_s_per_gpu"], runs.samples_per_s),
         baseline=BASELINE_MFU * np.array([card.linear.flops_per_s for card in cards]) / sample_flops,
         measured_gib=runs.memory_gib,
-        predicted_gib=runs.predicted_memory(left_out)["gib"],
+        predicted_gib=memory["gib"],
+        low_gib=memory["low"],
+        high_gib=memory["high"],
         out_of_memory=runs.out_of_memory,
         fits=found["fits"] > 0,
+        may_not_fit=found["may_not_fit"] > 0,
     )
 
 
@@ -74,7 +85,7 @@ def inference_errors() -> pd.DataFrame:
     import pandas as pd
 
     runs = inference_runs()
-    found = runs.predicted(by_row(runs.rows, stored_folds()))
+    found = runs.predicted(by_row(runs.rows, stored_folds("inference")))
     labels = ("id", "source", "url", "gpu", "model", "engine", "weight_format")
     table = pd.DataFrame([{name: row[name] for name in labels} for row in runs.rows])
     phases = []
@@ -85,37 +96,38 @@ def inference_errors() -> pd.DataFrame:
     return rates.assign(error=error(rates["predicted"], rates["measured"]))
 
 
-def calibrated_errors() -> pd.DataFrame:
-    """For each source and kind of GPU: fit a rig to two runs, with its fewest and its most GPUs, and predict the rest.
+def calibrated_errors(training: pd.DataFrame) -> pd.DataFrame:
+    """For each source and kind of GPU: fit a rig to two runs, and predict the rest. Each `draw` takes another two.
 
-    Among runs with equally many GPUs, the first in the table stands for the fewest, and the last for the most.
+    One is drawn from the runs with the fewest GPUs, and one from those with the most.
     """
     import pandas as pd
 
-    runs, table = training_runs(), training_errors().dropna(subset="measured")
     parts = []
-    for _, group in table.groupby(["source", "gpu"], sort=False):
+    for (source, _), group in training.dropna(subset="measured").groupby(["source", "gpu"], sort=False):
         if len(group) < 3:
             continue
-        first, *others, last = group.sort_values("gpus", kind="stable").index.tolist()
-        constants = stored_folds()[family_of(group["source"].iloc[0])]
-        given = [runs.all_inputs[first], runs.all_inputs[last]]
-        times = [
-            Step(inputs).samples_per_gpu / rate
-            for inputs, rate in zip(given, runs.samples_per_s[[first, last]], strict=True)
-        ]
-        factors, uncertainty = fit_factors(given, times, constants)
-        batch = Batch(
-            [dataclasses.replace(runs.all_inputs[row], factors=factors, uncertainty=uncertainty) for row in others]
-        )
-        found = batch.map(lambda inputs, _, constants=constants: results_with_ranges(Step(inputs, constants)))  # type: ignore[misc]
-        ends = {
-            name: found[f"samples_per_s_per_gpu{end}"]
-            for name, end in (("predicted", ""), ("low", "_low"), ("high", "_high"))
-        }
-        parts.append(group.loc[others].rename(columns={"error": "error_before"}).assign(**ends))
+        fewest, most = (group.index[group["gpus"] == end] for end in (group["gpus"].min(), group["gpus"].max()))
+        pairs = sorted({(min(one, other), max(one, other)) for one in fewest for other in most if one != other})
+        drawn = np.resize(np.random.default_rng(0).permutation(len(pairs)), DRAWS)
+        constants = stored_folds()[family_of(str(source))]
+        found = {at: _after_two(group, list(pairs[at]), constants) for at in set(drawn)}
+        parts += [found[at].assign(draw=draw) for draw, at in enumerate(drawn)]
     rest = pd.concat(parts)
     return rest.assign(error=error(rest["predicted"], rest["measured"]))
+
+
+def _after_two(group: pd.DataFrame, pair: list[int], constants: Constants) -> pd.DataFrame:
+    runs, others = training_runs(), group.drop(pair)
+    given = [runs.all_inputs[row] for row in pair]
+    times = [Step(runs.all_inputs[row]).samples_per_gpu / runs.samples_per_s[row] for row in pair]
+    factors, uncertainty = fit_factors(given, times, constants)
+    rigged = (
+        dataclasses.replace(runs.all_inputs[row], factors=factors, uncertainty=uncertainty) for row in others.index
+    )
+    found = Batch(list(rigged)).map(lambda inputs, _: results_with_ranges(Step(inputs, constants)))
+    middle, low, high = (found[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
+    return others.rename(columns={"error": "error_before"}).assign(predicted=middle, low=low, high=high)
 
 
 def in_groups(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -128,14 +140,14 @@ def in_groups(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
     }
 
 
-def _figures(rows: pd.DataFrame) -> dict[str, Any]:
-    return {
-        "rows": len(rows),
-        "median": rows["error"].median(),
-        "p90": rows["error"].quantile(0.9),
-        "inside": rows["measured"].between(rows["low"], rows["high"]).mean(),
-        "width": (rows["high"] / rows["low"]).median(),
-    }
+def figures(rows: pd.DataFrame, predicted: str = "predicted") -> dict[str, Any]:
+    """The errors of one column, and how the ranges hold, with each family of sources weighing the same."""
+    weights, errors = equal_weights(rows["source"]), error(rows[predicted], rows["measured"])
+    found = {"rows": len(rows), "median": quantile(errors, weights, 0.5), "p90": quantile(errors, weights, 0.9)}
+    if predicted == "predicted":
+        found["inside"] = np.average(rows["measured"].between(rows["low"], rows["high"]), weights=weights)
+        found["width"] = quantile(rows["high"] / rows["low"], weights, 0.5)
+    return found
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -150,17 +162,15 @@ class Validation:
         """For each group: the median and 90th-percentile error, the share inside the range, and its high over low."""
         import pandas as pd
 
-        timed, inference = self.training.dropna(subset="measured"), self.inference
-        groups = {
-            **in_groups(timed),
-            "After two of its own runs": self.calibrated,
-            **{f"Inference: {phase}": rates for phase, rates in inference.groupby("phase")},
-        }
-        rows = {name: _figures(group) for name, group in groups.items()}
-        memory = error(self.training["predicted_gib"], self.training["measured_gib"]).dropna()
-        baseline = f"Baseline: 6 x parameters x tokens at {BASELINE_MFU:.0%} of peak"
-        for name, errors in (("Peak memory", memory), (baseline, error(timed["baseline"], timed["measured"]))):
-            rows[name] = {"rows": len(errors), "median": errors.median(), "p90": errors.quantile(0.9)}
+        timed = self.training.dropna(subset="measured")
+        rows = {name: figures(group) for name, group in in_groups(timed).items()}
+        draws = pd.DataFrame([figures(draw) for _, draw in self.calibrated.groupby("draw")])
+        rows["After two of its own runs"] = {**draws.mean().to_dict(), "rows": int(draws["rows"].max())}
+        rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
+        peaks = self.training.dropna(subset="measured_gib")
+        in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
+        rows["Peak memory"] = figures(peaks.assign(**in_gib))
+        rows[f"Baseline: 6 x parameters x tokens at {BASELINE_MFU:.0%} of peak"] = figures(timed, "baseline")
         return pd.DataFrame.from_dict(rows, orient="index").assign(target=pd.Series(TARGETS))
 
     def sources(self) -> pd.DataFrame:
@@ -169,67 +179,43 @@ class Validation:
 
         timed = self.training.dropna(subset="measured")
         rows = {
-            source: {**_figures(group), "bias": (group["predicted"] / group["measured"]).median()}
+            source: {**figures(group), "bias": (group["predicted"] / group["measured"]).median()}
             for source, group in timed.groupby("source")
         }
         return pd.DataFrame.from_dict(rows, orient="index").sort_values("median")
 
-    def fit_counts(self) -> dict[str, int]:
-        right, failed = self.training["fits"] != self.training["out_of_memory"], self.training["out_of_memory"]
-        counts = {
-            "rows": len(right),
-            "right": right.sum(),
-            "out_of_memory": failed.sum(),
-            "foreseen": right[failed].sum(),
+    def fit_counts(self) -> dict[str, float]:
+        """Counts of runs, then shares with each family of sources weighing the same.
+
+        A failure is `foreseen` if `fits` is false, and `warned` of if the answer is that or "may not fit".
+        """
+        runs = self.training.assign(right=self.training["fits"] != self.training["out_of_memory"])
+        failed, ran = runs[runs["out_of_memory"]], runs[~runs["out_of_memory"]]
+        warned = failed["right"] | failed["may_not_fit"]
+        return {
+            "rows": len(runs),
+            "right": int(runs["right"].sum()),
+            "out_of_memory": len(failed),
+            "foreseen": int(failed["right"].sum()),
+            "warned": int(warned.sum()),
+            "right_share": float(np.average(runs["right"], weights=equal_weights(runs["source"]))),
+            "foreseen_share": float(np.average(failed["right"], weights=equal_weights(failed["source"]))),
+            "needless_share": float(np.average(ran["may_not_fit"], weights=equal_weights(ran["source"]))),
         }
-        return {name: int(count) for name, count in counts.items()}
 
     def headline(self) -> str:
         """The summary as a Markdown table."""
-        lines = [
-            "| Left out by source | Rows | Median error | Target | 90th percentile | Inside the range | High / low |"
-        ]
-        lines.append("|---|--:|--:|--:|--:|--:|--:|")
-        for name, row in self.summary().iterrows():
-            cells = (
-                ("rows", ".0f"),
-                ("median", ".1%"),
-                ("target", ".0%"),
-                ("p90", ".0%"),
-                ("inside", ".0%"),
-                ("width", ".2f"),
-            )
-            texts = ["" if np.isnan(row[cell]) else format(row[cell], form) for cell, form in cells]
-            lines.append(f"| {name} | {' | '.join(texts)} |")
-        fit = self.fit_counts()
-        lines.append(
-            f"\n`fits` is right for {fit['right']} of {fit['rows']} rows ({fit['right'] / fit['rows']:.1%}; "
-            f"target 95%), and for {fit['foreseen']} of the {fit['out_of_memory']} that ran out of memory."
-        )
-        return "\n".join(lines)
+        from gpumodel.reports.validation import headline
+
+        return headline(self)
 
     def __repr__(self) -> str:
-        shares = dict.fromkeys(("median", "p90", "inside"), "{:.0%}".format) | dict.fromkeys(
-            ("width", "bias"), "{:.2f}".format
-        )
-        worst = self.training.nlargest(10, "error").assign(ratio=lambda rows: rows["predicted"] / rows["measured"])
-        return "\n".join(
-            [
-                _aligned(self.headline()),
-                "\nEach source (bias: predicted over measured)",
-                self.sources().to_string(formatters=shares),
-                "\nThe worst rows (ratio: predicted over measured)",
-                worst[["id", "gpu", "gpus", "model", "bottleneck", "ratio"]].round(2).to_string(index=False),
-            ]
-        )
+        from gpumodel.reports.validation import report
 
-
-def _aligned(markdown: str) -> str:
-    """A Markdown table in columns, for a terminal."""
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in markdown.splitlines() if line.startswith("| ")]
-    return f"{lined_up(rows)}\n\n{markdown.splitlines()[-1]}"
+        return report(self)
 
 
 def validate() -> Validation:
     """Predict every published run with constants that were fitted without its source."""
-    return Validation(training_errors(), inference_errors(), calibrated_errors())
+    training = training_errors()
+    return Validation(training, inference_errors(), calibrated_errors(training))

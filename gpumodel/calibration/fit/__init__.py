@@ -3,45 +3,63 @@
 from __future__ import annotations
 
 import csv
+import functools
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tqdm import tqdm
 
+from gpumodel.calibration.fit.inference import fit_inference, fit_inference_ranges
 from gpumodel.calibration.fit.kernels import fit_kernels
 from gpumodel.calibration.fit.links import fit_collectives, fit_hosts
 from gpumodel.calibration.fit.ranges import fit_ranges
 from gpumodel.calibration.fit.solver import starting_values
-from gpumodel.calibration.fit.training import fit_inference, fit_memory, fit_training
-from gpumodel.calibration.measurements import family_of, measured_rows
-from gpumodel.calibration.published import Folds
+from gpumodel.calibration.fit.training import fit_memory, fit_training
+from gpumodel.calibration.measurements import families_in
+from gpumodel.calibration.published import FILES, Folds, stored_folds
 from gpumodel.core.paths import DATA
-from gpumodel.core.timing.constants import Constants, constant_rows
+from gpumodel.core.timing.constants import Constants, constant_rows, fitted
 from gpumodel.readers.text import write_atomic
 
 
-def fit_layers(without: str | None = None) -> Constants:
-    """All constants but the ranges, from their starting values."""
-    constants = fit_collectives(fit_kernels(starting_values(), without), without)
-    constants = fit_training(fit_hosts(constants, [], without), without)
-    return fit_inference(fit_memory(constants, without), without)
+@functools.cache
+def _fit_benchmarks(without: str | None) -> Constants:
+    return fit_hosts(fit_collectives(fit_kernels(starting_values(), without), without), [], without)
 
 
-def refit() -> tuple[Constants, Folds]:
-    families = sorted({family_of(row["source"]) for table in ("training", "inference") for row in measured_rows(table)})
-    folds = {family: fit_layers(family) for family in tqdm(families, "constants", leave=False)}
-    ranged = {
-        family: fit_ranges(constants, folds, family) for family, constants in tqdm(folds.items(), "ranges", leave=False)
-    }
-    return fit_ranges(fit_layers(), folds, None), ranged
+def training_layers(without: str | None = None) -> Constants:
+    """All of training's constants but the ranges, from their starting values."""
+    benchmarked = without in families_in("kernels") + families_in("collectives")
+    return fit_memory(fit_training(_fit_benchmarks(without if benchmarked else None), without), without)
 
 
-def store(constants: Constants, folds: Folds) -> None:
-    rows = [{**row, "value": f"{getattr(constants, row['name']):.4g}"} for row in constant_rows()]
-    _write("constants.csv", [list(rows[0]), *(row.values() for row in rows)])
+def inference_layers(without: str | None = None) -> Constants:
+    """Inference's constants but the ranges, on top of the stored ones of training."""
+    stored = stored_folds("training").get(without or "", fitted())
+    starts = {row["name"]: float(row["start"]) for row in constant_rows([FILES["inference"].constants])}
+    return fit_inference(stored.replace(**starts), without)
+
+
+SUBJECTS: dict[str, tuple[Callable[[str | None], Constants], Callable[[Constants, Folds, str | None], Constants]]] = {
+    "training": (training_layers, fit_ranges),
+    "inference": (inference_layers, fit_inference_ranges),
+}
+
+
+def refit(subject: str) -> None:
+    """Fit the constants of training or of inference, and rewrite their two files."""
+    layers, ranges = SUBJECTS[subject]
+    folds = {family: layers(family) for family in tqdm(families_in(subject), subject, leave=False, disable=None)}
+    ranged = {family: ranges(constants, folds, family) for family, constants in folds.items()}
+    constants, files = ranges(layers(None), folds, None), FILES[subject]
+
+    rows = [{**row, "value": f"{getattr(constants, row['name']):.4g}"} for row in constant_rows([files.constants])]
+    _write(files.constants, [list(rows[0]), *(row.values() for row in rows)])
     names = [row["name"] for row in rows]
-    values = ([family, *(f"{getattr(fold, name):.4g}" for name in names)] for family, fold in folds.items())
-    _write("left_out.csv", [["without", *names], *values])
+    values = ([family, *(f"{getattr(fold, name):.4g}" for name in names)] for family, fold in ranged.items())
+    _write(files.left_out, [["without", *names], *values])
+    fitted.cache_clear()
+    stored_folds.cache_clear()
 
 
 def _write(name: str, lines: Sequence[Iterable[str]]) -> None:

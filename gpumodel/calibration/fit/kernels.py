@@ -6,8 +6,8 @@ import functools
 
 import numpy as np
 
-from gpumodel.calibration.fit.solver import names_of, robust, solve, source_weights
-from gpumodel.calibration.measurements import Row, column, measured_rows
+from gpumodel.calibration.fit.solver import names_of, robust, solve
+from gpumodel.calibration.measurements import Row, column, measured_rows, source_weights
 from gpumodel.core.arrays import GB, Array, stack
 from gpumodel.core.hardware.device import Device, device_of
 from gpumodel.core.hardware.gpu import GPU
@@ -69,6 +69,4 @@ def kernel_ratios(constants: Constants) -> Array:
 
 def fit_kernels(constants: Constants, without: str | None) -> Constants:
     weights = np.hstack([source_weights(_rows(kind)[0], without) for kind in ("gemm", "attention", "copy")])
-    return solve(
-        constants, names_of("kernels"), lambda trial, _: robust(np.log(kernel_ratios(trial)), weights)
-    ).constants
+    return solve(constants, names_of("kernels"), lambda trial: robust(np.log(kernel_ratios(trial)), weights)).constants

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.calibration.fit.solver import names_of, robust, solve, source_weights
-from gpumodel.calibration.measurements import Row, column, family_of, measured_rows
+from gpumodel.calibration.fit.solver import names_of, robust, solve
+from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, quantile, source_weights
 from gpumodel.core.arrays import GB, Array, stack
 from gpumodel.core.hardware.cluster import Cluster, Fabric, fabric
 from gpumodel.core.timing.collectives import all_gather, all_reduce
@@ -58,7 +58,7 @@ def fit_collectives(constants: Constants, without: str | None) -> Constants:
     """Some hosts fit no link figure at all, so the loss is Cauchy's, under which a far miss has almost no pull."""
     weights = source_weights(described_rows()[0], without)
 
-    def residuals(trial: Constants, _: Array) -> Array:
+    def residuals(trial: Constants) -> Array:
         misses = np.log(collective_ratios(trial))
         return np.sign(misses) * 0.2 * np.sqrt(weights * np.log1p((misses / 0.2) ** 2))
 
@@ -87,11 +87,6 @@ def benchmarked_hosts() -> list[Host]:
     return list(found.values())
 
 
-def _quantile(values: Array, weights: Array, share: float) -> float:
-    order = np.argsort(values)
-    return float(np.interp(share, (np.cumsum(weights[order]) - weights[order] / 2) / weights.sum(), values[order]))
-
-
 def fit_hosts(constants: Constants, implied: list[Host], without: str | None) -> Constants:
     """The middle and the spread of hosts, benchmarked or implied by training runs, each machine counted once."""
     hosts = [host for host in (*benchmarked_hosts(), *implied) if host.family != without]
@@ -104,14 +99,14 @@ def fit_hosts(constants: Constants, implied: list[Host], without: str | None) ->
         return np.log(pcie_speed(fabrics, trial).middle / measured)
 
     middle = ("host_efficiency", "host_crowding", "p2p_host_efficiency")
-    constants = solve(constants, middle, lambda trial, _: robust(misses(trial), weights / 10, scale=1)).constants
+    constants = solve(constants, middle, lambda trial: robust(misses(trial), weights / 10, scale=1)).constants
     staged, known = described.p2p == 0, described.gpus_per_uplink > 0
     direct = staged & (described.gpus_per_uplink == 1)
     return constants.replace(
-        host_slow=np.exp(_quantile(misses(constants)[staged], weights[staged], 0.9)),
-        host_fast=np.exp(_quantile(-misses(constants)[staged], weights[staged], 0.9)),
+        host_slow=np.exp(quantile(misses(constants)[staged], weights[staged], 0.9)),
+        host_fast=np.exp(quantile(-misses(constants)[staged], weights[staged], 0.9)),
         described_host_slow=np.exp(
-            _quantile(np.abs(misses(constants, described))[known & ~direct], weights[known & ~direct], 0.8)
+            quantile(np.abs(misses(constants, described))[known & ~direct], weights[known & ~direct], 0.8)
         ),
-        slow_cpu_gb_s=_quantile(measured[direct], weights[direct], 0.1) / GB,
+        slow_cpu_gb_s=quantile(measured[direct], weights[direct], 0.1) / GB,
     )

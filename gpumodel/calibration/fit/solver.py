@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
-from gpumodel.calibration.measurements import Row, family_of
 from gpumodel.core.arrays import Array
 from gpumodel.core.timing.constants import Constants, constant_rows
 
 ROBUST_SCALE = 0.1  # beyond a 10% miss, a row's pull stops growing
 PULL = 0.08  # toward each constant's starting value, so that one without evidence stays there
-SMALL_SOURCE = 3  # a source of this many rows has half the weight of a large one
+# The share of runs left beyond each end of a range. It is under a tenth, since leaving a source out tests the constants
+# but not the formulas, which were chosen with every source in view.
+BEYOND = 0.08
+_FURTHEST = 4  # from 0, for an unknown's log
 _STEP = 1e-5
+
+
+class Unknowns(NamedTuple):
+    """Logs that groups of rows share, such as each machine's speed. They are fitted, but not kept as constants."""
+
+    members: Array  # for each unknown and each row, whether the row has it. No row has two
+    pull: float  # toward 0
 
 
 class Solution(NamedTuple):
     constants: Constants
-    extras: Array
-    extra_deviations: Array
+    logs: list[Array]  # of each kind of unknown, for each row
+    deviations: list[Array]
 
 
 def names_of(layer: str) -> list[str]:
@@ -33,50 +41,59 @@ def starting_values() -> Constants:
     return Constants(**{row["name"]: float(row["start"]) for row in constant_rows()})
 
 
-def source_weights(rows: Sequence[Row], without: str | None = None) -> Array:
-    """Each family of sources weighs about the same, however many rows it has. The family `without` weighs nothing."""
-    families = [family_of(row["source"]) for row in rows]
-    sizes = Counter(families)
-    return np.array([(family != without) / (sizes[family] + SMALL_SOURCE) for family in families])
-
-
 def robust(log_ratios: Array, weights: Array, scale: float = ROBUST_SCALE) -> Array:
     """Residuals whose squares are the weighted soft-L1 loss."""
     return np.sign(log_ratios) * np.sqrt(2 * weights * scale * (np.hypot(scale, log_ratios) - scale))
 
 
-def solve(
-    constants: Constants, names: Sequence[str], residuals: Callable[[Constants, Array], Array], extras: int = 0
-) -> Solution:
-    """Fit `names`, and `extras` further unknowns that are not kept as constants.
+def pinball(low: Array, high: Array, weights: Array, share: float = BEYOND) -> Array:
+    """Residuals whose squares are least when `share` of the runs lie beyond each end.
 
-    `residuals` gets each unknown as a column, so that one call gives the whole Jacobian.
+    `low` and `high` are the ends over the measurement. The loss is rounded off near zero, for the solver.
+    """
+    beyond = np.log(np.hstack([low, 1 / high]))
+    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, 0.02) / 2 + (0.5 - share) * beyond))
+
+
+def solve(
+    constants: Constants, names: Sequence[str], residuals: Callable[..., Array], unknowns: Sequence[Unknowns] = ()
+) -> Solution:
+    """Fit `names`. `residuals` gets constants, then each kind of unknown's logs for each row.
+
+    It gets several trials at once, one above the other, so that one call gives the whole Jacobian.
     """
     rows = {row["name"]: row for row in constant_rows()}
     least, most, start = (
         np.log([max(1e-3, float(rows[name][end])) for name in names]) for end in ("least", "most", "start")
     )
-    count = len(names)
+    count, sizes = len(names), [len(kind.members) for kind in unknowns]
+    pulls = np.repeat([PULL, *(kind.pull for kind in unknowns)], [count, *sizes])
+    extra = np.zeros(sum(sizes))
 
-    def at(points: Array) -> Array:
-        trial = constants.replace(**dict(zip(names, np.exp(points[:, :count].T)[:, :, None], strict=True)))
-        found = residuals(trial, points[:, count:])
-        found = np.broadcast_to(found, (len(points), found.shape[-1]))
-        return np.hstack([found, PULL * (points[:, :count] - start)])
+    def for_rows(point: Array) -> list[Array]:
+        parts = np.split(point, np.cumsum([count, *sizes]))[1:-1]
+        return [part @ kind.members for part, kind in zip(parts, unknowns, strict=True)]
 
-    def slopes(point: Array) -> Array:
-        around = at(point + _STEP * np.eye(len(point) + 1, len(point), -1))
-        return (around[1:] - around[0]).T / _STEP
+    def at(point: Array, steps: Array) -> Array:
+        """`steps` has a column for each constant, and one that moves all unknowns of a kind."""
+        values = np.exp(point[:count] + steps[:, :count]).T[:, :, None]
+        logs = (own + steps[:, [count + kind]] for kind, own in enumerate(for_rows(point)))
+        found = residuals(constants.replace(**dict(zip(names, values, strict=True))), *logs)
+        return np.broadcast_to(found, (len(steps), found.shape[-1]))
 
     def misses(point: Array) -> Array:
-        return at(point[None])[0]
+        found = at(point, np.zeros((1, count + len(unknowns))))[0]
+        return np.append(found, pulls * (point - np.append(start, extra)))
 
-    first = np.append(
-        np.clip(np.log([getattr(constants, name) for name in names]), least + 1e-6, most - 1e-6), np.zeros(extras)
-    )
-    bounds = np.append(least, np.full(extras, -4)), np.append(most, np.full(extras, 4))
-    fit = least_squares(misses, first, slopes, bounds=bounds, ftol=1e-7)
-    jacobian = slopes(fit.x)
-    deviations = np.sqrt(np.diag(np.linalg.inv(jacobian.T @ jacobian)))
+    def slopes(point: Array) -> Array:
+        around = at(point, _STEP * np.eye(count + len(unknowns) + 1, count + len(unknowns), -1))
+        change = (around[1:] - around[0]) / _STEP
+        shared = (kind.members * own for kind, own in zip(unknowns, change[count:], strict=True))
+        return np.vstack([np.vstack([change[:count], *shared]).T, np.diag(pulls)])
+
+    first = np.clip(np.log([getattr(constants, name) for name in names]), least + 1e-6, most - 1e-6)
+    bounds = np.append(least, extra - _FURTHEST), np.append(most, extra + _FURTHEST)
+    fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=1e-5)
+    deviations = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
     values = dict(zip(names, np.exp(fit.x[:count]).tolist(), strict=True))
-    return Solution(constants.replace(**values), fit.x[count:], deviations[count:])
+    return Solution(constants.replace(**values), for_rows(fit.x), for_rows(deviations))

@@ -1,4 +1,4 @@
-"""The last layers: what single kernels and links leave open, from training.csv and inference.csv."""
+"""The last layers: what single kernels and links leave open, from training.csv."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 from scipy.special import expit
 
 from gpumodel.calibration.fit.links import Host, fit_hosts
-from gpumodel.calibration.fit.solver import ROBUST_SCALE, names_of, robust, solve, source_weights
-from gpumodel.calibration.measurements import Row, family_of
-from gpumodel.calibration.published import inference_runs, training_runs
+from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
+from gpumodel.calibration.measurements import Row, family_of, source_weights
+from gpumodel.calibration.published import timed_runs, training_runs
 from gpumodel.core.arrays import Array
 from gpumodel.core.hardware.rig import Factors
 from gpumodel.core.timing.constants import Constants
@@ -22,7 +22,7 @@ from gpumodel.core.timing.step import Step
 # How hard each machine's own factors are pulled toward the default: weakly where machines differ most
 PULLS = {"speed": 0.25, "host": 0.015, "network": 0.06}
 WRONG_FIT = 0.5  # calling a fit wrongly costs as much as a peak that is off several times over
-IMPLIED_WITHIN = 0.25  # runs imply their host's bandwidth if they pin its log this closely
+IMPLIED_WITHIN = 25  # runs imply their host's bandwidth if its log's deviation is below this; the pull alone gives 67
 
 
 def _machines(row: Row, inputs: StepInputs) -> dict[str, str]:
@@ -38,37 +38,31 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
     Those speeds are not kept. The hosts' join the benchmarked hosts, which together set the default host.
     """
-    runs = training_runs()
-    timed = ~np.isnan(runs.samples_per_s)
-    weights = source_weights(list(compress(runs.rows, timed)), without)
+    runs = timed_runs()
+    weights = source_weights(runs.rows, without)
     shared = [_machines(row, inputs) for row, inputs in zip(runs.rows, runs.all_inputs, strict=True)]
-    extras = sorted({(kind, name) for own in shared for kind, name in own.items() if name})
-    belongs = {
-        kind: np.array([[extra == (kind, own[kind]) for own in shared] for extra in extras], dtype=float)
-        for kind in PULLS
-    }
-    pulls = np.array([PULLS[kind] for kind, _ in extras])
+    unknowns = []
+    for kind, pull in PULLS.items():
+        names = np.array([own[kind] for own in shared])
+        unknowns.append(Unknowns(1.0 * (np.unique(names[names != ""])[:, None] == names), pull))
 
-    def residuals(trial: Constants, logs: Array) -> Array:
-        speeds = {kind: np.exp(logs @ belongs[kind]) for kind in PULLS}
-
+    def residuals(trial: Constants, *logs: Array) -> Array:
         def rate(inputs: StepInputs, rows: Array) -> dict[str, Array]:
-            speed, host, network = (speeds[kind][:, rows] for kind in PULLS)
+            speed, host, network = (np.exp(own[:, rows]) for own in logs)
             own = Factors(speed, memory_speed=speed, host_overhead=1 / speed, link_speed=host, network_speed=network)
             step = Step(dataclasses.replace(inputs, factors=own), trial)
             return {"rate": step.samples_per_gpu / step.schedule.step_s}
 
-        ratios = (runs.batch.map(rate)["rate"] / runs.samples_per_s)[:, timed]
-        return np.hstack([robust(np.log(ratios), weights), robust(logs, pulls**2, scale=1)])
+        return robust(np.log(runs.batch.map(rate)["rate"] / runs.samples_per_s), weights)
 
-    constants, logs, deviations = solve(constants, names_of("training"), residuals, len(extras))
+    constants, (_, hosts, _), (_, deviations, _) = solve(constants, names_of("training"), residuals, unknowns)
     implied = {}
-    for row, inputs, own in zip(runs.rows, runs.all_inputs, shared, strict=True):
-        at = extras.index(("host", own["host"])) if own["host"] else None
+    for row, inputs, own, log, deviation in zip(runs.rows, runs.all_inputs, shared, hosts, deviations, strict=True):
         # A hand-written trainer may bring collectives of its own, so it says nothing about NCCL
-        if at is not None and deviations[at] * ROBUST_SCALE / 10 < IMPLIED_WITHIN and not inputs.recipe.native:
-            speed = pcie_speed(inputs.fabric, constants, np.exp(logs[at])).middle
-            implied[at, row["gpus_per_node"]] = Host(own["host"], family_of(row["source"]), inputs.fabric, speed)
+        if own["host"] and deviation < IMPLIED_WITHIN and not inputs.recipe.native:
+            speed = pcie_speed(inputs.fabric, constants, np.exp(log)).middle
+            host = Host(own["host"], family_of(row["source"]), inputs.fabric, speed)
+            implied[own["host"], row["gpus_per_node"]] = host
     return fit_hosts(constants, list(implied.values()), without)
 
 
@@ -79,23 +73,10 @@ def fit_memory(constants: Constants, without: str | None) -> Constants:
     weights = source_weights(list(compress(runs.rows, known)), without)
     all_weights = source_weights(runs.rows, without)
 
-    def residuals(trial: Constants, _: Array) -> Array:
+    def residuals(trial: Constants) -> Array:
         found = runs.predicted_memory(lambda _: trial)
         wrong = expit(np.log(found["fullness"]) * np.where(runs.out_of_memory, -1, 1) / 0.02)  # a smooth 0 or 1
         peaks = robust(np.log(found["gib"] / runs.memory_gib)[:, known], weights)
         return np.hstack([peaks, WRONG_FIT * np.sqrt(all_weights) * wrong])
 
     return solve(constants, names_of("memory"), residuals).constants
-
-
-def fit_inference(constants: Constants, without: str | None) -> Constants:
-    runs = inference_runs()
-    timed = {phase: ~np.isnan(rates) for phase, rates in runs.tokens_per_s.items()}
-    weights = {phase: source_weights(list(compress(runs.rows, timed[phase])), without) for phase in timed}
-
-    def residuals(trial: Constants, _: Array) -> Array:
-        found = runs.predicted(lambda _: trial)
-        ratios = {phase: found[f"{phase}_tokens_per_s"] / runs.tokens_per_s[phase] for phase in timed}
-        return np.hstack([robust(np.log(ratios[phase][:, timed[phase]]), weights[phase]) for phase in timed])
-
-    return solve(constants, names_of("inference"), residuals).constants

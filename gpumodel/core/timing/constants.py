@@ -1,13 +1,16 @@
-"""The fitted constants. data/constants.csv gives each one's value, unit, bounds, evidence and meaning."""
+"""The fitted constants. Their files in data/ give each one's value, unit, bounds, evidence and meaning."""
 
 from __future__ import annotations
 
 import csv
 import functools
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 from gpumodel.core.arrays import Array
 from gpumodel.core.paths import DATA
+
+FILES = ("constants.csv", "inference_constants.csv")
 
 
 class Constants(SimpleNamespace):
@@ -17,9 +20,8 @@ class Constants(SimpleNamespace):
         return Constants(**{**vars(self), **values})
 
 
-def constant_rows() -> list[dict[str, str]]:
-    with (DATA / "constants.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+def constant_rows(files: Sequence[str] = FILES) -> list[dict[str, str]]:
+    return [row for name in files for row in csv.DictReader((DATA / name).read_text(encoding="utf-8").splitlines())]
 
 
 @functools.cache

@@ -34,6 +34,8 @@ class Memory(NamedTuple):
     reserved_bytes: Array
     device_bytes: Array  # what nvidia-smi would show
     needed_bytes: Array  # the smallest card that would do
+    state_bytes: Array  # weights and optimizer state, which every code base holds alike
+    cached_bytes: Array  # freed blocks that the allocator would keep on an endless card
 
 
 class Saved(NamedTuple):
@@ -157,5 +159,11 @@ def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
     # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need
     freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
     cached = pytorch * minimum(freed * constants.allocator_cache, allocated * constants.most_cached)
-    device = needed + minimum(cached, ROOM_TAKEN * maximum(0.0, inputs.device.capacity_bytes - needed))
-    return Memory(phases, allocated, device - constants.context_gib * GIB, device, needed)
+    device = shown_bytes(needed, cached, inputs.device.capacity_bytes)
+    reserved = device - constants.context_gib * GIB
+    return Memory(phases, allocated, reserved, device, needed, state.weights + state.optimizer, cached)
+
+
+def shown_bytes(needed: Array, cached: Array, capacity: Array) -> Array:
+    """What nvidia-smi shows. It is above the card's capacity only if what is needed is."""
+    return needed + minimum(cached, ROOM_TAKEN * maximum(0.0, capacity - needed))
