@@ -20,7 +20,8 @@ def test_tokens_per_gpu():
     assert not comm_bound(seq_len=256, micro_batch=math.ceil(1.01 * found.value / 256))
     assert found.low < found.value < found.high
     assert found.fits is False
-    assert "does not fit" in found.verdict
+    assert found.micro_batch == found.value / 256
+    assert f"micro_batch={math.ceil(found.value / 256)}" in found.verdict
 
 
 def test_tokens_per_gpu_is_near_the_back_of_the_envelope():
@@ -41,6 +42,14 @@ def test_accumulation_under_ddp():
     value = gm.crossover(**JOB | settings, over="grad_accum").value
     assert comm_bound(**settings, grad_accum=math.floor(0.99 * value))
     assert not comm_bound(**settings, grad_accum=math.ceil(1.01 * value))
+
+
+def test_local_steps():
+    settings = {"model": "gpt2", "strategy": "ddp", "gpus_per_node": 1, "nodes": 2, "inter_gbps_per_node": 1}
+    found = gm.crossover(**JOB | settings, over="local_steps")
+    assert comm_bound(**settings, local_steps=found.value - 1)
+    assert not comm_bound(**settings, local_steps=found.value)
+    assert "local_steps" in [note.topic for note in found.typed_notes]
 
 
 def test_a_scaling_efficiency():
@@ -68,22 +77,26 @@ def test_a_measurement_narrows_the_range():
 
 
 @pytest.mark.parametrize(
-    ("settings", "reason"),
+    ("settings", "cause"),
     [
-        ({"gpus_per_node": 1}, "One GPU sends nothing"),
-        ({"over": "inter_gbps_per_node"}, "One node uses no network"),
-        ({"over": "grad_accum", "bus_gb_s": 2}, "accumulation does not rescue it"),
-        ({"tp": 8, "bus_gb_s": 0.5}, "grow with the batch"),
-        ({"over": "inter_gbps_per_node", "nodes": 2, "host": "risers"}, "inside each node"),
-        ({"over": "nodes", "host": "risers"}, "even on the fewest nodes"),
-        ({"gpu": "H100 SXM", "strategy": "ddp", "finetune": "lora"}, "never communication-bound"),
+        ({"gpus_per_node": 1}, "one_gpu"),
+        ({"over": "inter_gbps_per_node"}, "one_node"),
+        ({"over": "local_steps"}, "one_node"),
+        ({"over": "grad_accum", "bus_gb_s": 2}, "each_micro_batch"),
+        ({"tp": 8, "bus_gb_s": 0.5}, "activations"),
+        ({"over": "inter_gbps_per_node", "nodes": 2, "host": "risers"}, "inside_nodes"),
+        ({"over": "local_steps", "nodes": 2, "host": "risers"}, "inside_nodes"),
+        ({"over": "bus_gb_s", "nodes": 2, "inter_gbps_per_node": 1}, "network"),
+        ({"over": "inter_gbps_per_node", "nodes": 2, "bus_gb_s": 2}, "measured_network"),
+        ({"over": "nodes", "host": "risers"}, "fewest_nodes"),
+        ({"gpu": "H100 SXM", "strategy": "ddp", "finetune": "lora"}, "always_met"),
     ],
     ids=str,
 )
-def test_where_there_is_none_it_says_why(settings, reason):
+def test_where_there_is_none_it_says_why(settings, cause):
     found = gm.crossover(**JOB | settings)
-    assert (found.value, found.low, found.high) == (None, None, None)
-    assert reason in found.reason
+    assert (found.value, found.low, found.high, found.cause) == (None, None, None, cause)
+    assert found.reason in found.verdict
 
 
 @pytest.mark.parametrize(
@@ -106,8 +119,4 @@ def test_one_nodes_bus_does_not_hide_the_assumed_network():
     job = JOB | {"model": "tinyllama-1.1b", "strategy": "ddp", "grad_accum": 256, "host": "direct", "over": "nodes"}
     measured = gm.crossover(**job, bus_gb_s=15)
     assert measured.value == gm.crossover(**job).value > 1
-    assert any("Assumed network" in note for note in measured.notes)
-
-
-def test_a_bus_measured_across_nodes_cannot_judge_a_faster_network():
-    assert "cannot tell" in gm.crossover(**JOB, nodes=2, bus_gb_s=2, over="inter_gbps_per_node").reason
+    assert "network" in [note.topic for note in measured.typed_notes]

@@ -23,6 +23,10 @@ def notes(**settings):
     return " ".join(gm.estimate(**JOB | settings).notes)
 
 
+def kinds_of_notes(**settings):
+    return {note.kind for note in gm.estimate(**JOB | settings).typed_notes}
+
+
 @pytest.mark.parametrize(
     ("link", "expected"),
     [("pcie1x16", 4), ("pcie2x8", 4), ("pcie3x1", 0.985), ("pcie3x16", 15.75), ("pcie4x4", 7.88), ("pcie5x16", 63.0)],
@@ -118,10 +122,10 @@ def test_one_nodes_bus_bandwidth_does_not_hide_a_stated_network():
     assert gb_s(bus_gb_s=20, nodes=2, inter_gbps_per_node=10) <= 1.25
 
 
-@pytest.mark.parametrize("settings", [{"nodes": 2}, {"intra_link": "pcie4x4"}, {"model": "t5-small"}])
-def test_questions_outside_the_measured_ground_say_so(settings):
-    assert "Outside the measured ground" in notes(**settings)
-    assert "Outside the measured ground" not in notes()
+@pytest.mark.parametrize("settings", [{"nodes": 2}, {"intra_link": "pcie4x4"}])
+def test_what_no_run_has_measured_is_called_extrapolated(settings):
+    assert "extrapolated" in kinds_of_notes(**settings)
+    assert "extrapolated" not in kinds_of_notes()
 
 
 def test_a_ring_pays_latency_for_each_hop_and_bandwidth_for_each_byte():

@@ -8,7 +8,6 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.timing.step import Step
-from gpumodel.views.answer import memory_bar, time_bar
 from gpumodel.views.bound_map import bound_map, boundary, measured_hosts
 from gpumodel.views.scaling import scaling_figure, scaling_rows
 from gpumodel.views.timeline import WAIT, spans_of
@@ -80,16 +79,19 @@ def test_scaling_shows_three_kinds_of_card_beside_the_users():
     assert [name.split(",")[0] for name in names if name] == ["RTX 3090", "RTX 4090", "RTX 6000 Ada", "H100 SXM"]
 
 
-def widths(bar):
-    return [float(width) for width in re.findall(r"width: ([\d.]+)%; height: 20px", bar)]
+def widths(answer):
+    """Of the parts of the time bar, and of the memory bar."""
+    bars = answer._repr_html_().split("Each GPU")
+    return [[float(width) for width in re.findall(r"width: ([\d.]+)%; height: 20px", bar)] for bar in bars]
 
 
 def test_the_bars_are_drawn_to_scale():
     answer = gm.estimate(**JOB | {"model": "tinyllama-1.1b"})
-    assert sum(widths(time_bar(answer))) == pytest.approx(100, abs=0.5)
-    assert widths(time_bar(answer))[0] == pytest.approx(100 * answer.compute_s / answer.step_time_s, abs=0.2)
-    assert sum(widths(memory_bar(answer))) == pytest.approx(100 * answer.device_gib / 24, abs=0.5)
-    assert "too many" in memory_bar(gm.estimate(**JOB | {"strategy": "ddp"}))
+    time, memory = widths(answer)
+    assert sum(time) == pytest.approx(100, abs=0.5)
+    assert time[0] == pytest.approx(100 * answer.compute_s / answer.step_time_s, abs=0.2)
+    assert sum(memory) == pytest.approx(100 * answer.device_gib / 24, abs=0.5)
+    assert sum(widths(gm.estimate(**JOB | {"strategy": "ddp"}))[1]) == pytest.approx(100, abs=0.5)
 
 
 def test_an_estimates_display_is_repeatable_and_keeps_text_as_text():

@@ -5,11 +5,12 @@ import re
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures, model_report
+from gpumodel.analysis.describe import model_figures
 from gpumodel.core.timing.collectives import all_gather, all_reduce
 from gpumodel.core.workload.shape import shape_of
 from gpumodel.readers.config import model_of
 from gpumodel.readers.models import read_model
+from gpumodel.reports.describe import model_report
 from tests.scenarios import step_of
 
 

@@ -8,25 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis import caveats, uncertainty
+from gpumodel.analysis import caveats, roots, uncertainty
+from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
-from gpumodel.core.arrays import GIB, Array
+from gpumodel.core.arrays import Array
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import Setting
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.training import Training
-from gpumodel.reports.words import number
 
-AXES = {  # what is searched: from, to, and the unit in a sentence
-    "tokens_per_gpu": (1, 1e9, "tokens per GPU in a micro-batch"),
-    "grad_accum": (1, 1e6, "micro-batches a step"),
-    "bus_gb_s": (1e-3, 1e5, "GB/s of bus bandwidth"),
-    "inter_gbps_per_node": (1e-2, 1e6, "Gbit/s a node"),
-    "nodes": (1, 4096, "nodes"),
+AXES = {  # what is searched, from and to
+    "tokens_per_gpu": (1, 1e9),
+    "grad_accum": (1, 1e6),
+    "local_steps": (1, 1e5),
+    "bus_gb_s": (1e-3, 1e5),
+    "inter_gbps_per_node": (1e-2, 1e6),
+    "nodes": (1, 4096),
 }
-_POINTS = 1500  # on a log scale, between which the margin is interpolated
+_WHOLE = ("local_steps", "nodes")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,17 +37,50 @@ class Crossover:
     An end of the range is None if it lies beyond the search. For nodes, `value` is the most that still meet the goal.
     """
 
+    scenario: Scenario
     over: str
+    efficiency: float | None
     value: float | None = None
     low: float | None = None
     high: float | None = None
-    reason: str | None = None
-    fits: bool | None = None  # at `value`
-    verdict: str = ""
-    notes: tuple[str, ...] = ()
+    cause: str | None = None  # of there being none
+    step: Step | None = dataclasses.field(default=None, compare=False)  # at `value`
+    typed_notes: tuple[Note, ...] = ()
+
+    @property
+    def fits(self) -> bool | None:
+        """At `value`."""
+        return None if self.step is None else bool(self.step.fits)
+
+    @property
+    def micro_batch(self) -> float | None:
+        """A crossover over tokens per GPU, in samples."""
+        return self.value / self.scenario.seq_len if self.value and self.over == "tokens_per_gpu" else None
+
+    @property
+    def reason(self) -> str | None:
+        from gpumodel.reports.crossover import reason
+
+        return reason(self)
+
+    @property
+    def verdict(self) -> str:
+        from gpumodel.reports.crossover import verdict
+
+        return verdict(self)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(map(str, self.typed_notes))
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("over", "value", "low", "high", "micro_batch", "reason", "fits", "verdict", "notes")
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
-        return "\n".join([self.verdict, *self.notes])
+        from gpumodel.reports.crossover import crossover_text
+
+        return crossover_text(self)
 
 
 def crossover(
@@ -78,26 +112,30 @@ def solve(
     goals: dict[str, Any] = {"efficiency": efficiency, "global_batch_tokens": global_batch_tokens}
     if several := [*scenario.arrays(), *(name for name, goal in goals.items() if np.ndim(goal))]:
         raise InputError(f"{', '.join(several)}: a crossover is of one scenario. Give single values.")
-    cluster = scenario.cluster
+    cluster, question = scenario.cluster, Crossover(scenario, over, efficiency)
     scenario.step_inputs()
     if over != "nodes" and cluster.gpus == 1:
-        return _none(over, "One GPU sends nothing.")
-    if over == "inter_gbps_per_node" and cluster.nodes == 1:
-        return _none(over, "One node uses no network. Give nodes=2 or more.")
+        return dataclasses.replace(question, cause="one_gpu")
+    if over in ("inter_gbps_per_node", "local_steps") and cluster.nodes == 1:
+        return dataclasses.replace(question, cause="one_node")
 
-    first, last, _ = AXES[over]
-    values = np.geomspace(first, last, _POINTS)
-    if over == "nodes":
-        values = np.arange(first, last + 1)
-        values = values[values * cluster.gpus_per_node % (scenario.training.tp * scenario.training.pp) == 0]
+    values = _values(scenario, over)
     step = Step(_at(scenario, over, values, global_batch_tokens)[1])
-    middle, *others = (
-        _root(values, _margin(step, efficiency, *trial), over) for trial in uncertainty.scales(step).trials()
-    )
-    goal = "communication-bound" if efficiency is None else f"below {efficiency:.0%} scaling efficiency"
-    if not 0 < middle < math.inf:
-        return _none(over, _why_none(scenario, over, goal, (middle == 0) != (over == "nodes")))
-    return _found(scenario, over, goal, middle, others, global_batch_tokens)
+    margins = (_margin(step, efficiency, *trial) for trial in uncertainty.scales(step).trials())
+    middle, *others = (_break_even(values, margin, over) for margin in margins)
+    if 0 < middle < math.inf:
+        return _found(question, middle, others, global_batch_tokens)
+    always_met = (middle == 0) != (over == "nodes")
+    return dataclasses.replace(question, cause="always_met" if always_met else _why_never(scenario, over))
+
+
+def _values(scenario: Scenario, over: str) -> Array:
+    first, last = AXES[over]
+    if over == "nodes":
+        nodes = np.arange(first, last + 1)
+        return nodes[nodes * scenario.cluster.gpus_per_node % scenario.dims.model_parallel == 0]
+    values = np.geomspace(first, last, roots.POINTS)
+    return np.unique(values.round()) if over in _WHOLE else values
 
 
 def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float | None) -> tuple[Scenario, StepInputs]:
@@ -128,69 +166,38 @@ def _margin(step: Step, efficiency: float | None, gpu: Array, link: Array) -> Ar
     return (work_s - link * step.communication.total(step.inputs.recipe.grad_accum).seconds) / work_s
 
 
-def _root(values: Array, margin: Array, over: str) -> float:
+def _break_even(values: Array, margin: Array, over: str) -> float:
     """Where the margin changes sign: 0 if that lies below all values, and infinity if above."""
-    margin = np.broadcast_to(margin, values.shape)
-    missed = np.flatnonzero(margin < 0)
-    if over == "nodes":
+    if over == "nodes":  # more of them do worse
+        missed = np.flatnonzero(np.broadcast_to(margin, values.shape) < 0)
         return math.inf if missed.size == 0 else 0.0 if missed[0] == 0 else float(values[missed[0] - 1])
-    if missed.size == 0:
-        return 0.0
-    if missed[-1] == len(values) - 1:
-        return math.inf
-    around = slice(missed[-1], missed[-1] + 2)
-    return float(np.interp(0, margin[around], values[around]))
+    found = roots.last_crossing(values, margin)
+    return float(np.ceil(found)) if over in _WHOLE else found
 
 
-def _none(over: str, reason: str) -> Crossover:
-    return Crossover(over, reason=reason, verdict=f"No crossover. {reason}")
-
-
-def _why_none(scenario: Scenario, over: str, goal: str, always_met: bool) -> str:
-    first, last, unit = AXES[over]
-    span = f"from {first:g} to {last:,.0f} {unit}"
-    if always_met:
-        return f"The job is never {goal}, {span}."
-    if over == "nodes":
-        return f"The job is {goal} even on the fewest nodes."
-    inputs = scenario.step_inputs()
-    sharding, fabric = inputs.sharding, inputs.fabric
+def _why_never(scenario: Scenario, over: str) -> str:
+    """Why no value meets the goal."""
+    fabric = scenario.step_inputs().fabric
     if over == "inter_gbps_per_node" and fabric.bus_bytes_per_s and fabric.bus_nodes > 1:
-        return (
-            "The measured bus crosses the present network, so it cannot tell what a faster one would give. "
-            "Ask again without bus_gb_s or the rig."
-        )
-    per_micro_batch = sharding.syncs_each_micro_batch or sharding.shards_weights
-    causes = {
-        "tokens_per_gpu": "the activations that tp and pp send grow with the batch",
-        "grad_accum": f"{scenario.training.strategy if per_micro_batch else 'tp or pp'} sends on every micro-batch, "
-        "so accumulation does not rescue it",
-        "bus_gb_s": "the network or the links' latency sets the pace",
-        "inter_gbps_per_node": "the link inside each node, or latency, sets the pace",
-    }
-    return f"The job stays {goal} {span}: {causes[over]}."
+        return "measured_network"
+    return {
+        "tokens_per_gpu": "activations",
+        "grad_accum": "each_micro_batch",
+        "local_steps": "inside_nodes",
+        "bus_gb_s": "network",
+        "inter_gbps_per_node": "inside_nodes",
+        "nodes": "fewest_nodes",
+    }[over]
 
 
-def _found(
-    scenario: Scenario, over: str, goal: str, value: float, others: list[float], batch: float | None
-) -> Crossover:
-    first, _, unit = AXES[over]
-    shifts = [math.log(max(other, first) / value) for other in others]
-    ends = [value * math.exp(sign * math.hypot(*(shift for shift in shifts if sign * shift > 0))) for sign in (-1, 1)]
-    low, high = (None if end == math.inf else max(first, round(end) if over == "nodes" else end) for end in ends)
-    split = scenario.training.tp * scenario.training.pp
+def _found(question: Crossover, value: float, others: list[float], batch: float | None) -> Crossover:
+    scenario, over, first = question.scenario, question.over, AXES[question.over][0]
+    moves = [math.log(max(other, first) / value) for other in others]
+    ends = uncertainty.range_around(value, moves)
+    low, high = (None if end == math.inf else max(first, round(end) if over in _WHOLE else end) for end in ends)
+    split = scenario.dims.model_parallel
     more_nodes = split // math.gcd(split, scenario.cluster.gpus_per_node)  # the fewest that tp x pp divides
     moved, inputs = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
+    notes = caveats.notes_of(moved, Step(inputs), on_link=math.hypot(*moves[2:]) >= math.hypot(*moves[:2]))
     step = Step(_at(scenario, over, value, batch)[1])
-    needs, has = step.memory.device_bytes, inputs.device.capacity_bytes
-    span = f"80% range {number(low or first)} to {'no bound' if high is None else number(high)}"
-    sentence = f"The job is {goal} {'above' if over == 'nodes' else 'under'} {number(value)} {unit} ({span})."
-    if over == "tokens_per_gpu":
-        sentence += f" That is a micro-batch of {number(step.inputs.recipe.micro_batch)} x {scenario.seq_len} tokens."
-    sentence += (
-        f" There it {'fits' if step.fits else 'does not fit'}: {number(needs / GIB)} of {number(has / GIB)} GiB."
-    )
-    there = Step(inputs)
-    on_link = math.hypot(*shifts[2:]) >= math.hypot(*shifts[:2])
-    notes = tuple(map(str, caveats.notes_of(moved, there, on_link)))
-    return Crossover(over, value, low, high, None, bool(step.fits), sentence, notes)
+    return dataclasses.replace(question, value=value, low=low, high=high, step=step, typed_notes=tuple(notes))

@@ -101,7 +101,7 @@ class Estimate:
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""
-        from gpumodel.views.answer import answer_html
+        from gpumodel.reports.answer import answer_html
 
         return None if self._is_grid else answer_html(self)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 
-from gpumodel.analysis.describe import model_figures, model_report
+from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
 from gpumodel.core.hardware.gpu import GPU, find_gpu
 from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model, presets
 from gpumodel.readers.csv_output import csv_text
+from gpumodel.reports.describe import model_report
 
 _SHOWN = {  # figure -> its heading
     "fp32_tflops": "FP32",

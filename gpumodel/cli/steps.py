@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +13,18 @@ from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.predict import predict
 from gpumodel.analysis.sweep import AXES, sweep
 from gpumodel.cli import options
+from gpumodel.reports.crossover import crossover_text
+from gpumodel.reports.estimate import estimate_text
+from gpumodel.reports.naming import flag
 
 
 def register(commands: options.Commands) -> None:
     estimate = commands.add_parser("estimate", help="time one training step, and name what limits it")
     estimate.add_argument("--explain", action="store_true", help="also print each formula with its numbers")
+    options.add_details(estimate, "every change that helps, the step's parts and all notes")
     options.add_json(estimate)
     explain = commands.add_parser("explain", help="the same, with each formula and its numbers")
-    explain.set_defaults(explain=True, json=False)
+    explain.set_defaults(explain=True, json=False, details=True)
     for parser in (estimate, explain):
         options.add_scenario(parser)
         parser.set_defaults(run=_estimate)
@@ -51,13 +54,14 @@ def _estimate(args: argparse.Namespace) -> int:
     if args.json:
         options.print_json({**answer.to_dict(), "verdict": answer.verdict, "notes": " ".join(answer.notes)})
     else:
-        print(f"{answer}\n\n{answer.explain()}" if args.explain else answer)
+        text = estimate_text(answer, flag, args.details or args.explain)
+        print(f"{text}\n\n{answer.explain()}" if args.explain else text)
     return 0
 
 
 def _crossover(args: argparse.Namespace) -> int:
     found = solve(options.scenario(args), args.over, args.efficiency, args.global_batch_tokens)
-    return options.print_answer(args, {**dataclasses.asdict(found), "notes": " ".join(found.notes)}, found)
+    return options.print_answer(args, {**found.to_dict(), "notes": " ".join(found.notes)}, crossover_text(found, flag))
 
 
 def _values(words: Sequence[str]) -> Any:

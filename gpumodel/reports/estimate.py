@@ -71,8 +71,14 @@ def capacity_gib(answer: Estimate) -> float:
     return float(answer._step.inputs.device.capacity_bytes / GIB)
 
 
+def limiting_part(answer: Estimate) -> str:
+    """The largest part, unless the links or the host need longer than the GPU and so set the pace."""
+    pace = {"communication": "exposed_comm_s", "overhead": "overhead_s"}.get(answer.bottleneck)
+    return pace or max(PARTS, key=lambda part: getattr(answer, part))
+
+
 def limit(answer: Estimate) -> tuple[str, str]:
-    """A name for what limits the step, and its largest parts. Links or a host that need longer than the GPU lead."""
+    """A name for what limits the step, and its largest parts."""
     step, step_s = answer._step, answer.step_time_s
     largest, *others = sorted(PARTS, key=lambda part: -getattr(answer, part))
     starved = step.inputs.recipe.loader_s >= step.host_s

@@ -105,4 +105,4 @@ def measured_marks(values: Any, labels: Any, unit: str) -> Trace:
 
 def unmeasured(step: Estimate) -> str:
     """The estimate's warning that no published run is like it, as HTML; nothing if some are."""
-    return notes_html(note for note in step.notes if note.startswith("Outside"))
+    return notes_html(note for note in step.typed_notes if note.kind == "extrapolated")
