@@ -14,7 +14,6 @@ from gpumodel.readers.jobs.facts import File
 from gpumodel.readers.jobs.job import Job
 from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, read_log
 from gpumodel.readers.jobs.tools import has_mark, read_config
-from gpumodel.readers.models import preset_named
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import check_size, decode
 
@@ -36,7 +35,7 @@ def read_job(*files: Any) -> Job:
     """
     if not files:
         raise InputError("job: nothing to read. Give a training config, its log, or both.")
-    found, folders, missing, guessed = [], [], {}, {}
+    found, folders, missing = [], [], {}
     for source in (named(file, "job", MAX_LOG_BYTES) for file in files):
         if not (read := files_in(source)):
             raise InputError(f"{source.name}: not {KINDS}.")
@@ -48,12 +47,9 @@ def read_job(*files: Any) -> Job:
             if tool == "trainer" or all(one.tool != tool for one in found):  # else the user gave it
                 found += (read := list(_named_file(path, folder, tool)))
                 missing |= {} if read else {key: path}
-        model = file.stated.get("model", "")
-        if place := _find(model, folder):
-            file.stated["model"] = str(place)
-        elif re.match(r"[./~]|.*/.*/|.*\\", model) and (preset := preset_named(model)):  # a folder on another machine
-            guessed["model"] = preset.name
-    return Job(found, missing, guessed)
+        if "model" in file.stated and (place := _find(f"{file.stated['model']}/config.json", folder)):
+            file.stated["model"] = os.path.join(place.parent, "")  # noqa: PTH118  (the slash marks it as a folder)
+    return Job(found, missing)
 
 
 def as_job(job: JobLike) -> Job | None:

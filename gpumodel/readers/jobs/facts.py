@@ -98,7 +98,7 @@ def settings_from(facts: Facts) -> dict[str, Any]:
 
 
 def _size(facts: Facts) -> dict[str, int]:
-    """From a count of all GPUs, or from a log's three batch sizes."""
+    """From a count of all GPUs."""
     gpus = facts.get("gpus")
     if gpus is None or "gpus_per_node" in facts:
         return {}

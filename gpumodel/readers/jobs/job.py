@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.jobs.facts import Facts, File, is_stated, settings_from
+from gpumodel.readers.jobs.facts import Facts, File, checked, is_stated, settings_from
 from gpumodel.readers.jobs.tools import spelling
 
 UNLIKE = 1.5  # step times further apart than this are not of one run
@@ -25,25 +25,20 @@ class Overruled(NamedTuple):
 class Job(dict[str, Any]):
     """`settings`, with the tool's defaults; what was `measured`; and the keys that are `ignored`, as not modelled."""
 
-    def __init__(self, files: Sequence[File], missing: Mapping[str, str], guessed: Facts) -> None:
+    def __init__(self, files: Sequence[File], missing: Mapping[str, str]) -> None:
         self.files = sorted(files, key=lambda file: (file.rank, file.name))
         self.missing = dict(missing)  # keys that name a file which was not found
         self.overruled: list[Overruled] = []
         self._origin: dict[str, File] = {}
         stated = self._stated()
         by_say = sorted(self.files, key=lambda file: file.rank == 2)  # the trainer's defaults come last, and win
-        self.facts = {name: value for file in by_say for name, value in file.defaults.items()} | stated | guessed
+        self.facts = {name: value for file in by_say for name, value in file.defaults.items()} | stated
         self.timed_by, self.measured = self._measured()
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)
-        self.assumed = {name for name in self.settings if name in guessed or not is_stated(name, stated)}
-        if self.capped and "mean_seq_len" in self.measured:
-            self.settings["mean_seq_len"] = self._mean_seq_len(self.measured["mean_seq_len"], self.settings)
-        if "gpus_per_node" in self.settings or self.facts.keys() & {"samples_per_replica"}:
-            gpus = self.settings.get("gpus_per_node", 1) * self.settings.get("nodes", 1)
-            derived = self.batch(self.settings, max(1, gpus // self.settings.get("tp", 1)))
-            self.settings |= derived
-            self.assumed |= derived.keys()
+        self.assumed = {name for name in self.settings if not is_stated(name, stated)}
+        gpus = self.settings.get("gpus_per_node", 0) * self.settings.get("nodes", 1)
+        self.settings |= self.batch(self.settings, gpus // self.settings.get("tp", 1), "seq_len" in self.settings)
         self.ignored = [*dict.fromkeys([*self.missing, *(key for file in self.files for key in file.ignored)])]
         super().__init__(settings=self.settings, measured=self.measured, ignored=self.ignored)
 
@@ -82,24 +77,29 @@ class Job(dict[str, Any]):
             measured.setdefault("mean_seq_len", round(measured["tokens_per_step"] / measured["samples_per_step"], 1))
         return timed[-1] if timed else None, measured
 
-    @staticmethod
-    def _mean_seq_len(tokens_a_sample: float, settings: Mapping[str, Any]) -> float:
-        """A sample of DPO is two sequences, and padding may pass the cap."""
-        mean = round(tokens_a_sample / (2 if settings.get("objective") == "dpo" else 1), 1)
-        return float(max(1, min(mean, settings.get("seq_len", mean))))
+    def beside(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that the user has not `chosen`. Some choices change what the tool does with the others."""
+        leading = [name for name in ("finetune", "strategy", "framework") if name in chosen]
+        settings = settings_from(self.facts | {name: checked(name, chosen[name], name) for name in leading})
+        guessed = {"nodes"} & self.assumed if "gpus_per_node" in chosen else ()
+        return {name: value for name, value in settings.items() if name not in chosen and name not in guessed}
 
-    def batch(self, settings: Mapping[str, Any], replicas: int) -> dict[str, Any]:
-        """The settings that follow from a whole step's samples or tokens, once the replicas are known."""
-        facts, found = self.facts, {}
-        samples = facts.get("samples_per_step") or facts.get("samples_per_replica", 0) * replicas
+    def batch(self, settings: Mapping[str, Any], replicas: int, has_cap: bool) -> dict[str, Any]:
+        """The settings that follow from a whole step's samples or tokens. `replicas` is 0 if it is not known."""
+        facts, measured, found = self.facts, self.measured, dict[str, Any]()
+        samples = facts.get("samples_per_step", 0)
         if "tokens_per_step" in facts and "seq_len" in settings:
             samples = facts["tokens_per_step"] / settings["seq_len"]
-        if samples and "grad_accum" not in self._origin and "micro_batch" in settings:
-            found["grad_accum"] = max(1, round(samples / replicas / settings["micro_batch"]))
-        if self.capped and "tokens_per_step" in self.measured and "mean_seq_len" not in self.measured:
-            ran = {"micro_batch": 1, "grad_accum": 1, **settings, **self.settings, **found}
-            rows = ran["micro_batch"] * ran["grad_accum"] * replicas
-            found["mean_seq_len"] = self._mean_seq_len(self.measured["tokens_per_step"] / rows, settings)
+        each = facts.get("samples_per_replica") or (replicas and samples / replicas)
+        if each and "grad_accum" not in self._origin and "micro_batch" in settings:
+            found["grad_accum"] = max(1, round(each / settings["micro_batch"]))
+        tokens = measured.get("mean_seq_len", 0)
+        if not tokens and replicas and "micro_batch" in facts:
+            rows = (each or facts["micro_batch"] * facts.get("grad_accum", 1)) * replicas
+            tokens = measured.get("tokens_per_step", 0) / rows
+        if self.capped and tokens:  # a sample of DPO is two sequences, and padding may pass the cap
+            mean = round(tokens / (2 if facts.get("objective") == "dpo" else 1), 1)
+            found["mean_seq_len"] = float(max(1, min(mean, settings["seq_len"]) if has_cap else mean))
         return found
 
     def spelled(self, name: str, value: Any) -> str | None:
