@@ -20,6 +20,7 @@ from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.planning.compare import compare
 from gpumodel.planning.plan import plan
 from gpumodel.readers.gpus import read_gpus
+from gpumodel.readers.jobs import read_job
 
 if TYPE_CHECKING:
     from gpumodel.views.explorer import explorer
@@ -54,6 +55,7 @@ __all__ = [
     "plan",
     "predict",
     "read_gpus",
+    "read_job",
     "rig",
     "sweep",
     "validate",

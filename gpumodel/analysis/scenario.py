@@ -26,6 +26,7 @@ from gpumodel.core.workload.recipe import recipe_of, sharding_of
 from gpumodel.core.workload.shape import shape_of
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.jobs import Job, JobLike, as_job
 from gpumodel.readers.models import read_model
 
 ModelLike = Model | str | os.PathLike[str]
@@ -89,6 +90,8 @@ class Scenario:
     given: Cluster  # before the rig fills it in
     training: Training = dataclasses.field(default_factory=Training)
     rig: Rig | None = None
+    job: Job | None = None
+    from_job: frozenset[str] = frozenset()  # the settings that the job's files gave, and not the user
 
     @staticmethod
     def of(
@@ -97,9 +100,10 @@ class Scenario:
         training: Training | None = None,
         rig: RigLike = None,
         gpus: Sequence[GPU] = (),
+        job: JobLike = None,
         **settings: Any,
     ) -> Scenario:
-        """From objects, from settings by name, or both: settings win. `gpus` are a user's own cards."""
+        """From settings by name, then objects, then a job's files, then a rig. `gpus` are a user's own cards."""
         refuse_unknown(settings, SETTINGS)
         if gpus and not (isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus)):
             raise InputError(f"gpus: {shown(gpus)} is not a list of your own cards. For a count, use gpus_per_node.")
@@ -109,6 +113,11 @@ class Scenario:
                     f"{name}: {shown(value)} is not a gpumodel.{kind.__name__}. Make one, or use keywords."
                 )
         measured, settings = as_rig(rig), with_counts(settings, gpus)
+        if files := as_job(job):
+            from gpumodel.analysis.from_job import scenario_of_job
+
+            objects = {"model": model, "cluster": cluster, "training": training, "rig": measured}
+            return scenario_of_job(files, objects | settings)
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
@@ -132,7 +141,7 @@ class Scenario:
         cluster, figures = changed(self.given, settings), _among(settings, FIGURES)
         if figures:
             cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
-        return Scenario(model, cluster, changed(self.training, settings), self.rig)
+        return Scenario(model, cluster, changed(self.training, settings), self.rig, self.job, self.from_job)
 
     @functools.cached_property
     def cluster(self) -> Cluster:

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.predict import own_gpus
@@ -19,6 +20,8 @@ from gpumodel.core.settings import Setting, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.csv_output import csv_chunks
+from gpumodel.readers.jobs import Job, Named, read_job
+from gpumodel.readers.jobs.logs import MAX_LOG_BYTES
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,6 +64,19 @@ def add_scenario(parser: argparse.ArgumentParser, **keywords: Any) -> None:
     add_files(parser)
 
 
+def add_job(parser: argparse.ArgumentParser) -> None:
+    about = "a training config or its log; repeat it for several. Flags override what they say"
+    parser.add_argument("--job", action="append", default=[], metavar="FILE", help=about)
+
+
+def source(file: str) -> Named | Path:
+    return Named("Standard input", sys.stdin.buffer.read(MAX_LOG_BYTES + 1)) if file == "-" else Path(file)
+
+
+def job(args: argparse.Namespace) -> Job | None:
+    return read_job(*map(source, args.job)) if getattr(args, "job", None) else None
+
+
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -94,7 +110,7 @@ def _refuse_split_numbers(name: str, values: list[str]) -> None:
 
 
 def scenario(args: argparse.Namespace) -> Scenario:
-    return Scenario.of(rig=args.rig, **given(args))
+    return Scenario.of(rig=args.rig, job=job(args), **given(args))
 
 
 def print_json(value: object) -> None:

@@ -33,6 +33,10 @@ class Job(dict[str, Any]):
         stated = self._stated()
         by_say = sorted(self.files, key=lambda file: file.rank == 2)  # the trainer's defaults come last, and win
         self.facts = {name: value for file in by_say for name, value in file.defaults.items()} | stated
+        if self.missing:  # that file would have said
+            self.facts = {
+                name: value for name, value in self.facts.items() if name in stated or name not in _OF_SHARDING
+            }
         self.timed_by, self.measured = self._measured()
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)

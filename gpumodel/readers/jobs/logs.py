@@ -37,6 +37,8 @@ _STATEMENTS = {  # a line, and the fact that its number gives, or the facts that
     rf"Total (?:train )?batch size[^=:\n]{{0,60}} = {_N}(?![\d,]* */)": "samples_per_step",
     rf"nproc[_-]per[_-]node[= ]{_N}": "gpus_per_node",
     rf"local batch size {_N}": "micro_batch",
+    r"Training starts at step \d+, with local batch size": "grad_accum=1",  # before torchtitan could accumulate
+    rf"gradient accumulation steps:? {_N}": "grad_accum",
     rf"global batch size:? +{_N}": "samples_per_step",
     rf"sequence length {_N}": "seq_len",
     rf"tokens per iteration will be: {_N}": "tokens_per_step",
@@ -190,14 +192,23 @@ def _trainer(text: str, log: File) -> bool:
     records = [_figures(found) for found in _last(r"\{[^{}]{20,2000}\}", text)]
     totals = {name: value for record in records for name, value in record.items()}
     for name in ("train_runtime", "train_samples_per_second", "train_steps_per_second", "num_input_tokens_seen"):
-        totals |= {name: _number(found[1]) for found in _last(rf"{name}(?: +=|[\"']:) +[\"']?([\d.:]{{1,30}})", text, 1)}
+        totals |= {
+            name: _number(found[1]) for found in _last(rf"{name}(?: +=|[\"']:) +[\"']?([\d.:]{{1,30}})", text, 1)
+        }
     clocks = [
         (record.get("step") or record.get("current_steps", 0), seconds)
         for record in records
         if (seconds := record.get("train_runtime") or record.get("elapsed_time"))
     ]
     saves = _stamped(_last(r"Running training()", text, 1) + _last(r"checkpoint-(\d{1,9})\s", text))
-    if not (bars or clocks or saves or "train_runtime" in totals or "atch size per device" in text or '"log_history"' in text):
+    if not (
+        bars
+        or clocks
+        or saves
+        or "train_runtime" in totals
+        or "atch size per device" in text
+        or '"log_history"' in text
+    ):
         return False
 
     log.defaults = parse_facts("framework=hf-trainer packed=no")

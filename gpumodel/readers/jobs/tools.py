@@ -83,7 +83,9 @@ def _is_off(value: Any) -> bool:
 def _read_key(file: File, key: str, value: Any, rule: str | dict[str, str]) -> bool:
     """Add what the key says to the file's facts. False if the model has no setting for that."""
     if isinstance(rule, dict):
-        words = value if isinstance(value, list) else [value] if isinstance(value, dict) else re.split("[, ]+", str(value))
+        words = (
+            value if isinstance(value, list) else [value] if isinstance(value, dict) else re.split("[, ]+", str(value))
+        )
         rows = [rule.get(str(word).lower(), "" if _is_off(word) else rule.get("*")) for word in words]
         file.stated |= parse_facts(" ".join(filter(None, rows)))
         return None not in rows
