@@ -17,7 +17,7 @@ class Batch:
         self.size = len(all_inputs)
         kinds: dict[object, list[int]] = {}
         for index, inputs in enumerate(all_inputs):
-            kind = inputs.shape.kind, inputs.shape.operators, inputs.recipe.target_len is None
+            kind = inputs.shape.kind, inputs.shape.operators, inputs.shape.trace, inputs.recipe.target_len is None
             kinds.setdefault(kind, []).append(index)
         self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
 

@@ -15,6 +15,7 @@ from gpumodel.core.workload.operators import operators
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.recipe import Recipe, Sharding
 from gpumodel.core.workload.shape import Shape
+from gpumodel.core.workload.traced import block_input_bytes
 
 
 @dataclasses.dataclass
@@ -62,11 +63,13 @@ class StepInputs:
     @functools.cached_property
     def trained_params(self) -> Array:
         """Of the whole model."""
-        return sum(self.added_params) + (self.recipe.lora_rank == 0) * self.shape.params
+        return sum(self.added_params) + (self.recipe.lora_rank == 0) * (self.shape.params - self.shape.frozen_params)
 
     @property
     def checkpoint_bytes(self) -> Array:
         """The input of one transformer layer, which is all that full checkpointing keeps of it."""
+        if self.shape.trace is not None:
+            return block_input_bytes(self.shape.trace, self.recipe)
         return self.recipe.tokens / self.dims.tp * self.shape.hidden * self.recipe.stream_bytes
 
     @property
@@ -80,4 +83,8 @@ class StepInputs:
         full = recipe.lora_rank == 0
         layers = shape.layer_params * where(full, trained_bytes, recipe.frozen_bytes)
         others = (shape.params - shape.layer_params) * where(full, trained_bytes, recipe.value_bytes)
+        if anywhere(shape.frozen_params):  # they need no fp32 copy
+            spared = trained_bytes - recipe.value_bytes
+            layers = layers - spared * shape.frozen_layer_params
+            others = others - spared * (shape.frozen_params - shape.frozen_layer_params)
         return layers + adapters * trained_bytes, others + copies * trained_bytes

@@ -57,7 +57,9 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
         else:
             embedding_and_head, loss = embedding_and_head + saved, loss + op.count * op.scratch_bytes
     # Of another kind of block, about one tensor in four is its input
-    checkpoint = recipe.full_recompute * (inputs.checkpoint_bytes if shape.kind == "transformer" else layer / 4)
+    checkpoint = recipe.full_recompute * (
+        inputs.checkpoint_bytes if shape.kind == "transformer" or shape.trace else layer / 4
+    )
     moved = recipe.offload_checkpoints * checkpoint  # it comes back for its layer's backward pass
     return Saved(layer - dropped + checkpoint - moved, dropped + moved, embedding_and_head, loss)
 
@@ -66,9 +68,8 @@ def cast_bytes(inputs: StepInputs) -> Array:
     """Autocast keeps a 16-bit copy of each weight that a matmul used, unless checkpointing drops it."""
     shape, recipe = inputs.shape, inputs.recipe
     outside = shape.head_width * shape.vocab + shape.outer_weights
-    return (
-        recipe.autocast * 2 * (outside + shape.layer_params * (1 - recipe.full_recompute)) / recipe.dims.model_parallel
-    )
+    inside = (shape.layer_params - shape.frozen_layer_params) * (1 - recipe.full_recompute)
+    return recipe.autocast * 2 * (outside + inside) / recipe.dims.model_parallel
 
 
 class State(NamedTuple):
@@ -98,7 +99,7 @@ def state_of(inputs: StepInputs) -> State:
         return (1 - offloaded) / where(sharded, inputs.dims.shards, 1)
 
     own_params = shape.layer_params * layer_share + root_params * root_share
-    trained = where(recipe.lora_rank > 0, inputs.trained_params * layer_share, own_params)
+    trained = where(recipe.lora_rank > 0, inputs.trained_params * layer_share, own_params - shape.frozen_params)
     sharded_grads = sharding.shards_grads * maximum(sharding.syncs_each_micro_batch, recipe.grad_accum == 1)
     grads = trained * recipe.grad_bytes * kept(sharded_grads, recipe.offload_optimizer)
 
@@ -117,7 +118,10 @@ def state_of(inputs: StepInputs) -> State:
         * kept(sharding.shards_optimizer, recipe.offload_optimizer),
         buckets=(recipe.dims.replicas > 1) * (copies * grads + sharding.bucket_bytes),
         gathered=gathers * (root + layers * at_once),
-        whole_grads=gathers * (recipe.lora_rank == 0) * (root + layers / inputs.stage_layers),
+        whole_grads=gathers
+        * (recipe.lora_rank == 0)
+        * (1 - shape.frozen_params / maximum(1, shape.params))
+        * (root + layers / inputs.stage_layers),
     )
 
 

@@ -11,7 +11,8 @@ from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import kernel_times
 from gpumodel.core.timing.memory import Memory, memory_of
 from gpumodel.core.timing.schedule import Schedule, schedule_of
-from gpumodel.core.workload.operators import forward_flops
+from gpumodel.core.workload.operators import forward_flops, operators, runs
+from gpumodel.core.workload.recipe import Recipe
 
 BOTTLENECKS = ("communication", "bubble", "overhead", "compute", "memory")
 
@@ -44,8 +45,10 @@ class Step:
     def model_flops(self) -> Array:
         """One GPU's share of the step: forward, and twice that backward (once, past frozen weights)."""
         shape, recipe = self.inputs.shape, self.inputs.recipe
-        if shape.kind == "custom":
-            return self.samples_per_gpu * sum(op.flops * (1 + op.backward) for op in shape.operators)
+        if shape.kind in ("custom", "traced"):  # they know their own backward pass
+            ops = operators(shape, Recipe(1, recipe.seq_len, flash=False, dpo=recipe.dpo))
+            flops = (runs(op, shape) * ((1 + recipe.dpo) * op.flops + op.backward_flops) for op in ops)
+            return self.samples_per_gpu * sum(flops)
         passes = 3 - (recipe.lora_rank > 0) + recipe.dpo  # the reference model's is a forward pass
         sequences = self.samples_per_gpu * (1 + recipe.dpo)
         return sequences * forward_flops(shape, recipe.seq_len, recipe.target_len) * passes

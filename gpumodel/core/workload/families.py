@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["transformer", "resnet", "mlp", "custom"]
+Kind = Literal["transformer", "resnet", "mlp", "custom", "traced"]
 """Which list of operators a model has (operators.py)."""
 
 
@@ -43,3 +43,4 @@ FAMILIES = {
     "mlp": Family("mlp", "samples", 1, 1),
     "custom": Family("custom", "samples", 1, 1),
 }
+TRACED = Family("traced", "samples", 1, 1)  # no choice of the user's: a trace makes it

@@ -12,8 +12,9 @@ import numpy as np
 from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.errors import InputError, printable, shown
 from gpumodel.core.paths import DATA
-from gpumodel.core.settings import check_settings, choice, setting, settings_class
-from gpumodel.core.workload.families import FAMILIES, Family
+from gpumodel.core.settings import check_settings, choice, setting, settings_class, stated
+from gpumodel.core.workload.families import FAMILIES, TRACED, Family
+from gpumodel.core.workload.trace import Trace
 
 FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
 
@@ -69,14 +70,23 @@ class Model:
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
     fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: see docs/model.md")
     operators: tuple[Operator, ...] = ()
+    trace: Trace | None = None  # from gpumodel.trace, in place of a shape
+    text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
+    default_size: bool = dataclasses.field(default=False, compare=False)  # its config.json gave no layers or width
 
     def __post_init__(self) -> None:
+        if self.trace is not None and self.family == TRACED.kind:
+            vars(self)["family"] = None
         check_settings(self)
         vars(self)["name"] = printable(str(self.name))
         values = vars(self)
         if not isinstance(self.operators, list | tuple) or not all(isinstance(op, Operator) for op in self.operators):
             raise InputError(f"operators: {shown(self.operators)} is not allowed. Use a list of gpumodel.Operator.")
         values["operators"] = tuple(self.operators)
+        if self.trace is not None:
+            self._check_traced()
+            values["family"] = TRACED.kind
+            return
         if self.family is None:
             values["family"] = "custom" if self.operators else "moe" if anywhere(self.experts > 1) else "llama"
         kind = self.traits.kind
@@ -93,6 +103,12 @@ class Model:
             missing = "layers" if self.layers is None else "hidden"
             raise InputError(f"{missing}: missing. Give a model by name, by params alone, or by layers and hidden.")
         self._check_proportions()
+
+    def _check_traced(self) -> None:
+        if not isinstance(self.trace, Trace):
+            raise InputError(f"trace: {shown(self.trace)} is not allowed. Use the Model that gpumodel.trace returns.")
+        for name in sorted(stated(self).keys() - {"max_seq_len"}) + ["operators"] * bool(self.operators):
+            raise InputError(f"{name}: a traced model's shape is fixed. Change the module, and trace it again.")
 
     def _check_params(self) -> None:
         """A stated count may differ from the shape's, but not by an order of magnitude."""
@@ -132,7 +148,9 @@ class Model:
 
     @property
     def traits(self) -> Family:
-        return FAMILIES[str(self.family)]
+        if self.trace is None:
+            return FAMILIES[str(self.family)]
+        return TRACED._replace(unit="tokens", seq_len=self.trace.tokens) if self.trace.tokens else TRACED
 
     @property
     def usual_seq_len(self) -> Array:

@@ -7,6 +7,7 @@ from gpumodel.core.workload import resnet, traffic
 from gpumodel.core.workload.op import Op, amended, elementwise, linear
 from gpumodel.core.workload.recipe import Recipe
 from gpumodel.core.workload.shape import Shape
+from gpumodel.core.workload.traced import traced_ops
 from gpumodel.core.workload.transformer import transformer_ops
 
 SHORTCUT_SHARE = 0.5  # of a ResNet-50's outputs are those of a block, to which its shortcut is added
@@ -14,6 +15,8 @@ SHORTCUT_SHARE = 0.5  # of a ResNet-50's outputs are those of a block, to which 
 
 def operators(shape: Shape, recipe: Recipe) -> list[Op]:
     """The operators of one micro-batch on one GPU."""
+    if shape.trace is not None:
+        return traced_ops(shape.trace, recipe)
     lists = {"transformer": transformer_ops, "resnet": _resnet_ops, "mlp": _mlp_ops, "custom": _custom_ops}
     return lists[shape.kind](shape, recipe)
 

@@ -11,6 +11,7 @@ from gpumodel.core.workload import resnet
 from gpumodel.core.workload.families import Kind
 from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.model import Model, Operator, typical_widths
+from gpumodel.core.workload.trace import Trace
 
 
 @dataclasses.dataclass
@@ -41,7 +42,10 @@ class Shape:
     layer_params: Array = 0  # of all layers together
     embedding_params: Array = 0  # whose gradients are ready last
     params: Array = 0
+    frozen_params: Array = 0  # of those, in a traced module
+    frozen_layer_params: Array = 0
     operators: tuple[Operator, ...] = ()
+    trace: Trace | None = None
 
     @property
     def kv_heads(self) -> Array:
@@ -58,6 +62,8 @@ class Shape:
 
     @property
     def active_params(self) -> Array:
+        if self.trace is not None:
+            return self.params - self.trace.idle_params
         idle = self.layers * (self.experts - self.active_experts) * self.mlp_weights
         return self.params - minimum(idle, self.layer_params * (1 - self.active_experts / self.experts))
 
@@ -77,6 +83,8 @@ def _given(value: Any, default: Any) -> Any:
 
 def shape_of(model: Model, framework: str = "pytorch", mixed: bool = False) -> Shape:
     kind = model.traits.kind
+    if model.trace is not None:
+        return _traced(model.trace)
     if kind == "custom":
         params = _given(model.params, 0)
         return Shape("custom", operators=model.operators, params=params, layer_params=params)
@@ -113,6 +121,21 @@ def with_assumed_shape(model: Model) -> Model:
     exact = 1 + (model.params - count(layers, 1)) / (count(layers, 2) - count(layers, 1))
     step = where(hidden > 1024, 64, 8)
     return shaped(layers, _given(model.ffn, step * maximum(1, (exact + step / 2) // step)))
+
+
+def _traced(trace: Trace) -> Shape:
+    return Shape(
+        "traced",
+        layers=max(1, trace.blocks),
+        hidden=trace.width,
+        outer_weights=trace.cast_params,
+        layer_params=trace.block_params,
+        embedding_params=trace.embedding_params,
+        params=trace.params,
+        frozen_params=trace.frozen_params,
+        frozen_layer_params=trace.frozen_block_params,
+        trace=trace,
+    )
 
 
 def _resnet(model: Model) -> Shape:
