@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.caveats import shape_assumption
+from gpumodel.analysis.caveats import shape_notes
 from gpumodel.analysis.estimate import readable
+from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import Rows, answered_table, own_gpus
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
-from gpumodel.core.arrays import Array, anywhere, maximum
+from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
+from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
+from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster, fabric
-from gpumodel.core.hardware.device import device_of
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.settings import refuse_unknown, settings_of
+from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.settings import changed, refuse_unknown
 from gpumodel.core.timing.constants import fitted
-from gpumodel.core.timing.inference import ServingCase, serving_results
-from gpumodel.core.workload.inference import Inference, engine_named, engine_of, format_named, serving_of
-from gpumodel.core.workload.shape import shape_of
-from gpumodel.core.workload.training import Training
-from gpumodel.reports.words import number
+from gpumodel.core.timing.inference import ServingInputs, serving_memory
+from gpumodel.core.workload.inference import Inference, engine_named, engine_of
+from gpumodel.core.workload.weight_formats import format_named
 
 if TYPE_CHECKING:
     import pandas as pd
 
-INFERENCE_SETTINGS = {
-    **{name: declared for name, declared in SETTINGS.items() if name not in settings_of(Training)},
-    **settings_of(Inference),
-}
+GGUF_LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")  # the usual files, widest first
+MOST_CARDS = 16  # that a remedy puts in a machine
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,133 +47,115 @@ class Served:
     kv_cache_gib: Array
     device_gib: Array
     fits: Any
-    notes: list[str]
+    _scenario: Scenario = dataclasses.field(compare=False)
+    _run: Inference = dataclasses.field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The results by name."""
         return {name: getattr(self, name) for name in RESULTS}
 
+    @functools.cached_property
+    def _inputs(self) -> ServingInputs:
+        return serving_inputs(self._scenario, self._run)
+
+    @property
+    def typed_notes(self) -> list[Note]:
+        return list(_notes(self._scenario, self._run, self._inputs))
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and any warnings."""
+        from gpumodel.reports.infer import note_sentences
+
+        return note_sentences(self)
+
+    def remedies(self) -> list[dict[str, Any]]:
+        """Changes that would each make it fit: the widest format, the fewest cards, the longest prompt or batch."""
+        scenario, run, serving = self._scenario, self._run, self._inputs.serving
+
+        def first(trials: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+            return itertools.islice((trial for trial in trials if _fits(scenario, run, trial)), 1)
+
+        ladder = GGUF_LADDER if engine_of(run).gguf or run.engine is None else ("int8", "int4")
+        formats = (name for name in ladder if format_named(name).bits < 8 * serving.linear_bytes)
+        cards = range(scenario.cluster.gpus_per_node + 1, MOST_CARDS + 1)
+        lengths, batches = (_falling(getattr(run, name)) for name in ("prompt_tokens", "batch"))
+        return [
+            *first({"weight_format": name} for name in formats),
+            *first({"gpus_per_node": count} for count in cards if count % run.tp == 0),
+            *first({"prompt_tokens": length} for length in lengths),
+            *first({"batch": batch} for batch in batches),
+        ]
+
     def __repr__(self) -> str:
-        if isinstance(self.fits, np.ndarray):
-            return f"Inference estimate of {self.fits.size} scenarios"
-        lines = []
-        for phase, limit in (("prefill", ""), ("decode", f", limited by {self.decode_bottleneck}")):
-            middle, low, high = (getattr(self, f"{phase}_tokens_per_s{end}") for end in ("", "_low", "_high"))
-            if middle is not None:
-                lines.append(f"{phase:<9}{number(middle)} tokens/s (80% range {number(low)} to {number(high)}){limit}")
-        parts = f"weights {number(self.weights_gib)}, KV cache {number(self.kv_cache_gib)}"
-        lines.append(
-            f"memory   {number(self.device_gib)} GiB a GPU ({parts}): {'fits' if self.fits else 'DOES NOT FIT'}"
-        )
-        return "\n".join([*lines, *self.notes])
+        from gpumodel.reports.infer import served_text
+
+        return f"Inference estimate of {self.fits.size} scenarios" if np.ndim(self.fits) else served_text(self)
 
 
-RESULTS = tuple(field.name for field in dataclasses.fields(Served) if field.name != "notes")
+RESULTS = tuple(field.name for field in dataclasses.fields(Served) if not field.name.startswith("_"))
 
 
-def _inputs(settings: dict[str, Any], **objects: Any) -> tuple[Scenario, Inference]:
-    refuse_unknown(settings, INFERENCE_SETTINGS)
-    run = Inference(**{name: value for name, value in settings.items() if name in settings_of(Inference)})
-    others = {name: value for name, value in settings.items() if name not in settings_of(Inference)}
-    if (
-        objects.get("cluster") is None
-        and others.get("gpus_per_node") is None
-        and anywhere(run.tp * _or_one(run.pp) > 1)
-    ):
-        others["gpus_per_node"] = None if others.get("nodes") or objects.get("rig") else run.tp * _or_one(run.pp)
-    return Scenario.of(**objects, **others), run
+def _falling(count: int) -> Iterator[int]:
+    """The numbers of two significant figures below `count`, largest first."""
+    while count > 1:
+        step = 10 ** max(0, len(str(count - 1)) - 2)
+        count = (count - 1) // step * step
+        yield count
 
 
-def _or_one(value: Array) -> Array:
-    return 1 if value is None else value
+def _fits(scenario: Scenario, run: Inference, trial: dict[str, Any]) -> bool:
+    if "gpus_per_node" in trial:
+        scenario, run = scenario.replace(**trial), changed(run, {"pp": None})
+    elif "weight_format" in trial:
+        run = changed(run, {"weight_bits": None})
+    try:
+        return bool(serving_memory(serving_inputs(scenario, changed(run, trial)), fitted())["fits"])
+    except InputError:
+        return False
 
 
-def _with_fp16_sums(gpu: GPU) -> GPU:
-    if gpu.fp16_tflops is None or gpu.fp16_acc16_tflops is None:
-        return gpu
-    return dataclasses.replace(gpu, fp16_tflops=maximum(gpu.fp16_tflops, gpu.fp16_acc16_tflops))
-
-
-def _case(scenario: Scenario, run: Inference) -> ServingCase:
-    cluster, shape = scenario.cluster, shape_of(scenario.model)
-    pp = maximum(1, cluster.gpus // run.tp) if run.pp is None else run.pp
-    if shape.kind != "transformer" or anywhere(shape.causal != 1):
-        raise InputError(f"model: the {scenario.model.family} family is not a decoder. Use a llama, gpt2 or moe model.")
-    for impossible, reason in (
-        (run.prompt_tokens + run.new_tokens == 0, "prompt_tokens, new_tokens: both are 0. Give one of them."),
-        (
-            run.tp * pp > cluster.gpus,
-            f"tp x pp: {shown(run.tp * pp)} is more than the {shown(cluster.gpus)} GPUs. Add GPUs.",
-        ),
-        (run.tp > shape.heads, f"tp: {shown(run.tp)} exceeds the {shown(shape.heads)} attention heads. Use fewer."),
-        (pp > shape.layers, f"pp: {shown(pp)} exceeds the {shown(shape.layers)} layers. Use fewer."),
-    ):
-        if anywhere(impossible):
-            raise InputError(reason)
-    arithmetic = format_named(run.weight_format).arithmetic
-    if arithmetic is not None and cluster.gpu.tflops(arithmetic) is None:
-        raise InputError(
-            f"weight_format: the {cluster.gpu.name} has no {arithmetic}. Use int8, which unpacks to 16 bits."
-        )
-    serving = serving_of(run, pp)
-    plain, fast = (
-        device_of(gpu, arithmetic or "fp16", cluster.power_limit_w)
-        for gpu in (cluster.gpu, _with_fp16_sums(cluster.gpu))
-    )
-    used = fast if engine_of(run).fp16_sums else plain
-    most = used if serving.listed else fast  # what is not measured may accumulate in 16 bits
-    inputs = ServingCase(shape, serving, used, fabric(cluster), most.linear.flops_per_s)
-    return inputs if scenario.rig is None else dataclasses.replace(inputs, factors=scenario.rig.factors_for(cluster))
-
-
-def serving_case(settings: dict[str, Any]) -> ServingCase:
-    return _case(*_inputs(settings))
-
-
-def _notes(scenario: Scenario, run: Inference, inputs: ServingCase) -> Iterator[str]:
-    model, cluster, serving = scenario.model, scenario.cluster, inputs.serving
-    weights = format_named(run.weight_format)
-    if model.shape_assumed and np.ndim(model.params) == 0:
-        yield shape_assumption(model, inputs.shape)
-    if run.engine is not None and engine_named(run.engine) is None:
-        yield f"The engine {shown(run.engine)} is not measured: it gets the general case and a wider range."
-    if weights.gguf and engine_named(run.engine) is None:
-        yield "A GGUF file is timed as llama.cpp runs it, with flash attention."
-    if not weights.listed:
-        yield f"The format {shown(run.weight_format)} is not measured: it gets the general case and a wider range."
-    if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
-        start = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
-        outer = f"{weights.outer_bits:g} in the embedding and head"
-        yield f"{start} {weights.bits:g} bits a weight in the layers, and {outer}; weight_bits sets it."
-    if np.ndim(cluster.gpus) == 0 and cluster.gpus > 1:
-        nodes = "one node" if cluster.nodes == 1 else f"{cluster.nodes:.0f} nodes"
-        yield f"Cluster: {nodes} of {cluster.gpus_per_node:.0f} x {cluster.gpu.name}, with intra_link {cluster.link}."
-    if anywhere(inputs.shape.heads % serving.tp != 0):
-        yield "Warning: tp does not divide the heads, which most engines refuse."
-    if run.pp is None and anywhere(serving.pp > 1):
-        yield "The layers are split among the GPUs, which take turns; tp splits the tensors instead."
-    if anywhere(serving.tp * serving.pp < cluster.gpus):
-        yield "Rates are for one copy of the model, on tp x pp of the GPUs."
+def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterator[Note]:
+    model, cluster, dims = scenario.model, scenario.cluster, inputs.serving.dims
+    weights, engine = format_named(run.weight_format), engine_named(run.engine)
+    if anywhere(inputs.shape.heads % dims.tp != 0):
+        yield note("warning", "uneven_heads")
     if model.max_seq_len is not None and anywhere(run.prompt_tokens + run.new_tokens > model.max_seq_len):
-        yield "Warning: the prompt and the new tokens are beyond the length that the model was built for."
-    if cluster.gpu.segment == "consumer" and anywhere((serving.batch > 8) | (serving.tp > 1)):
-        yield "Outside the measured ground: no published row has a consumer card with tp, or a batch above 8."
+        yield note("warning", "beyond_context")
+    if run.engine is not None and engine is None:
+        yield note("extrapolated", "unlisted", what="engine", name=shown(run.engine))
+    if not weights.listed:
+        yield note("extrapolated", "unlisted", what="format", name=shown(run.weight_format))
+    if cluster.gpu.segment == "consumer" and anywhere((run.batch > 8) | (dims.tp > 2)):
+        yield note("extrapolated", "consumer_serving")
+    if np.ndim(model.params) == 0:
+        yield from shape_notes(model, inputs.shape)
+    if engine is None:
+        yield note("assumed", "gguf_engine" if weights.gguf else "general_engine")
+    elif engine.fp32_graph:
+        yield note("assumed", "old_build")
+    if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
+        topic = "guessed_bits" if weights.guessed else "bits"
+        yield note("assumed", topic, name=shown(run.weight_format), bits=weights.bits, outer=weights.outer_bits)
+    if run.pp is None and anywhere(dims.pp > 1):
+        yield note("assumed", "layer_split")
+    if anywhere(dims.model_parallel < cluster.gpus):
+        yield note("assumed", "one_copy")
 
 
 def _served(scenario: Scenario, run: Inference) -> Served:
-    inputs = _case(scenario, run)
-    results = readable(serving_results(inputs, fitted()), "decode_bottleneck")
+    results = readable(serving_results(serving_inputs(scenario, run), fitted()), "decode_bottleneck")
     for phase, tokens in (("prefill", run.prompt_tokens), ("decode", run.new_tokens)):
         if not anywhere(tokens):
             results.update({name: None for name in results if name.startswith(phase)})
-    return Served(**results, notes=list(_notes(scenario, run, inputs)))
+    return Served(**results, _scenario=scenario, _run=run)
 
 
 def infer(
     model: ModelLike | None = None, cluster: Cluster | None = None, *, rig: RigLike = None, **settings: Any
 ) -> Served:
     """Serve one batch of requests, as in `infer("llama-3-8b", gpu="4090", weight_format="Q4_K_M", batch=4)`."""
-    return _served(*_inputs(settings, model=model, cluster=cluster, rig=rig))
+    return _served(*parsed(settings, model=model, cluster=cluster, rig=rig))
 
 
 def infer_table(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
@@ -187,7 +167,7 @@ def infer_table(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings
         answers = []
         for row in rows:
             try:
-                served = _served(*_inputs({**settings, **row}, rig=measured, gpus=own))
+                served = _served(*parsed({**settings, **row}, rig=measured, gpus=own))
                 answers.append({**served.to_dict(), "caveats": " ".join(served.notes)})
             except InputError as refusal:
                 answers.append({"error": str(refusal)})

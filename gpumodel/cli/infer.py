@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import argparse
 
-from gpumodel.analysis.infer import INFERENCE_SETTINGS, infer, infer_table
+from gpumodel.analysis.infer import infer, infer_table
+from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.cli import options
 from gpumodel.core.errors import InputError
+from gpumodel.reports.infer import served_text
+from gpumodel.reports.naming import flag
 
 
 def register(commands: options.Commands) -> None:
@@ -27,4 +30,4 @@ def _infer(args: argparse.Namespace) -> int:
             raise InputError("--json: a table is printed as CSV. Leave the flag out.")
         return options.print_table(infer_table(args.table, rig=args.rig, gpus=args.gpu_table, **settings))
     served = infer(rig=args.rig, **settings)
-    return options.print_answer(args, {**served.to_dict(), "notes": " ".join(served.notes)}, served)
+    return options.print_answer(args, {**served.to_dict(), "notes": " ".join(served.notes)}, served_text(served, flag))
