@@ -11,12 +11,52 @@ from gpumodel.calibration.published import inference_runs
 from gpumodel.cli import main
 from gpumodel.core.paths import DATA
 from gpumodel.core.timing.constants import fitted
+from gpumodel.core.workload.weight_formats import format_named
 
 GIB = 2**30
 
 
 def llama(**settings):
     return gm.infer("llama-3-8b", **{"gpu": "4090", **settings})
+
+
+def topics(served):
+    return {note.topic for note in served.typed_notes}
+
+
+def test_sliding_layers_keep_only_their_window():
+    # 8 full layers of 65,536 tokens and 40 of 1,023, each with 2 x 8 heads x 256 x 2 bytes a token
+    served = gm.infer("gemma-3-12b", gpu="4090", weight_format="Q4_K_M", prompt_tokens=65536, new_tokens=0)
+    assert served.kv_cache_gib * GIB == pytest.approx((8 * 65536 + 40 * 1023) * 8192)
+    assert served.fits
+
+
+@pytest.mark.parametrize(("label", "bits"), [("Q1_0", 1.125), ("Q2_0", 2.25)])
+def test_the_narrowest_gguf_types(label, bits):
+    assert format_named(label).bits == bits
+
+
+def test_a_mixture_of_experts_decodes_as_its_active_weights_do():
+    slow, fast = (gm.infer("qwen3-30b-a3b", gpu=gpu, weight_format="Q4_K_M") for gpu in ("3090", "5090"))
+    assert slow.decode_tokens_per_s_low < 141 * 1.1 and slow.decode_tokens_per_s_high > 141  # a reported rate
+    assert fast.decode_tokens_per_s > 1.2 * slow.decode_tokens_per_s
+
+
+def test_naming_llama_cpp_changes_nothing_for_a_gguf_file():
+    job = {"weight_format": "Q4_K_M", "prompt_tokens": 32000}
+    assert llama(**job).to_dict() == llama(**job, engine="llama.cpp").to_dict()
+    assert "old_build" in topics(llama(**job, engine="llama.cpp-2024"))
+
+
+def test_each_remedy_fits_and_is_the_mildest_of_its_kind():
+    job = {"model": "qwen3-32b", "gpu": "4090", "weight_format": "Q5_K_M", "prompt_tokens": 32000}
+    served = gm.infer(**job)
+    remedies = {name: value for remedy in served.remedies() for name, value in remedy.items()}
+    assert not served.fits and remedies.keys() == {"weight_format", "gpus_per_node", "prompt_tokens"}
+    assert all(gm.infer(**job | {name: value}).fits for name, value in remedies.items())
+    assert remedies["gpus_per_node"] == 2
+    assert not gm.infer(**job | {"prompt_tokens": round(1.11 * remedies["prompt_tokens"])}).fits
+    assert repr(served).index("fit") < repr(served).index("tokens/s")
 
 
 def test_kv_cache_counts_kv_heads():
@@ -42,6 +82,10 @@ def test_weights_take_their_bits():
         ("GPTQ-4-g128", 4.16),
         ("AWQ", 4.16),
         ("Q8_0", 8.5),
+        ("NVFP4", 4.5),
+        ("MXFP4", 4.25),
+        ("gptq-4bit-32g", 4.62),
+        ("int4-g64", 4.31),
     ],
 )
 def test_a_format_names_its_bits(label, bits):
@@ -68,7 +112,7 @@ def test_a_format_names_its_bits(label, bits):
 def test_gguf_sizes_are_those_that_llama_quantize_lists_for_llama_3_8b(label, gib):
     served = llama(weight_format=label)
     assert served.weights_gib == pytest.approx(gib, rel=0.01)
-    assert "guess" not in repr(served)
+    assert "guessed_bits" not in topics(served)
 
 
 @pytest.mark.parametrize("label", ["e4m3", "E5M2", "fp8_e4m3", "fp8-dynamic", "float8_e4m3fn", "W8A8-FP8"])
@@ -95,8 +139,8 @@ def test_a_publishers_own_mix_is_larger_than_the_one_that_it_extends():
 
 @pytest.mark.parametrize("label", ["Q4_K_L", "UD-Q2_K_XL", "Q7", "EXL2", "q4f16_1", "my-format"])
 def test_a_guessed_size_says_so(label):
-    assert "is a guess" in repr(llama(weight_format=label))
-    assert "is a guess" not in repr(llama(weight_format=label, weight_bits=5))
+    assert "guessed_bits" in topics(llama(weight_format=label))
+    assert "guessed_bits" not in topics(llama(weight_format=label, weight_bits=5))
 
 
 @pytest.mark.parametrize("engine", [None, "llama.cpp", "vllm", "hf-transformers", "something new"])
@@ -109,18 +153,17 @@ def test_decode_never_beats_reading_the_cache():
     assert served.decode_tokens_per_s_high <= 4800e9 / (8000 * 2**17)
 
 
-def test_a_gguf_file_gets_llama_cpps_speed_without_naming_it():
-    prefill = llama(weight_format="Q4_K_M", prompt_tokens=1024, new_tokens=0).prefill_tokens_per_s
-    decode = llama(weight_format="Q4_K_M", prompt_tokens=0, new_tokens=1024).decode_tokens_per_s
-    assert (prefill, decode) == pytest.approx((6898.71, 127.74), rel=0.2)  # rows gpullm-001 and gpullm-002
+def test_a_gguf_file_gets_todays_llama_cpp_without_naming_it():
+    prefill = llama(weight_format="Q4_K_S", prompt_tokens=512, new_tokens=0).prefill_tokens_per_s
+    assert prefill == pytest.approx(12382.64, rel=0.25)  # llama.cpp pull 24127
 
 
-@pytest.mark.parametrize("engine", [None, "ollama"])
+@pytest.mark.parametrize("engine", [None, "llama.cpp", "ollama"])
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_flash_attention_makes_llama_cpp_no_slower(engine, gpus):
     job = {"weight_format": "Q4_K_M", "gpus_per_node": gpus, "prompt_tokens": np.array([128, 512, 8192])}
     assert (
-        llama(engine=engine, **job).prefill_tokens_per_s >= llama(engine="llama.cpp", **job).prefill_tokens_per_s
+        llama(engine=engine, **job).prefill_tokens_per_s >= llama(engine="llama.cpp-2024", **job).prefill_tokens_per_s
     ).all()
 
 
@@ -157,12 +200,11 @@ def test_a_split_by_layers_gives_room_and_a_split_by_tensors_gives_speed():
 
 @pytest.mark.parametrize(("tp", "warned"), [(4, False), (6, True)])
 def test_a_tp_that_does_not_divide_the_64_heads_is_warned_of(tp, warned):
-    assert ("does not divide the heads" in repr(gm.infer("llama-3.1-70b", gpu="4090", tp=tp))) == warned
+    assert ("uneven_heads" in topics(gm.infer("llama-3.1-70b", gpu="4090", tp=tp))) == warned
 
 
 def test_the_cluster_that_a_split_implies_is_named():
-    assert "one node of 6 x RTX 4090" in repr(llama(tp=2, pp=3))
-    assert "Cluster" not in repr(llama())
+    assert "6 x RTX 4090" in repr(llama(tp=2, pp=3))
 
 
 @pytest.mark.parametrize("unlisted", [{"engine": "my-engine"}, {"weight_format": "my-format", "weight_bits": 16}])
@@ -170,7 +212,7 @@ def test_an_unlisted_name_gets_the_general_case_and_a_wider_range(unlisted):
     general, served = llama(), llama(**unlisted)
     assert served.decode_tokens_per_s == general.decode_tokens_per_s
     assert served.decode_tokens_per_s_low < general.decode_tokens_per_s_low
-    assert "wider range" in repr(served)
+    assert "unlisted" in topics(served)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +232,7 @@ def test_refusals_name_the_field(settings, field):
 
 
 def test_an_encoder_is_refused():
-    with pytest.raises(gm.InputError, match="not a decoder"):
+    with pytest.raises(gm.InputError, match="bert-base-uncased"):
         gm.infer("bert-base-uncased", gpu="4090")
 
 

@@ -87,7 +87,7 @@ def format_named(name: object) -> WeightFormat:
 
 
 def _grouped_format(name: str, known: bool) -> WeightFormat:
-    """GPTQ, AWQ and the like, as in gptq-4bit-32g: each group has a 16-bit scale, and a zero point as wide as a weight."""
+    """GPTQ, AWQ and the like, as in gptq-4bit-32g. A group has a 16-bit scale, and a zero point of a weight's bits."""
     group = re.search(r"(?<![a-z])g([1-9]\d+)|([1-9]\d+)g(?![a-z])", name)
     digit = re.search(r"(?<![\d.])([2-8](?:\.\d+)?)(?!\d)", re.sub(r"exl\d", "", name))
     if not (digit or known):
