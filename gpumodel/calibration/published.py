@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.infer import INFERENCE_SETTINGS, serving_case
+from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.analysis.uncertainty import memory_ends
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of
 from gpumodel.core.arrays import GIB, Array, stack
 from gpumodel.core.paths import DATA
 from gpumodel.core.timing.constants import Constants, fitted
-from gpumodel.core.timing.inference import serving_results
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.memory import memory_of, shown_bytes
 
@@ -96,11 +95,11 @@ class InferenceRuns:
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
         settings = ({name: cell for name, cell in row.items() if cell and name in INFERENCE_SETTINGS} for row in rows)
-        self._case = stack([serving_case(one) for one in settings])
+        self._inputs = stack([serving_inputs(*parsed(one)) for one in settings])
         self.tokens_per_s = {phase: column(rows, f"measured_{phase}_tokens_per_s") for phase in ("prefill", "decode")}
 
     def predicted(self, constants: ConstantsFor) -> dict[str, Array]:
-        return serving_results(self._case, constants(np.arange(len(self.rows))))
+        return serving_results(self._inputs, constants(np.arange(len(self.rows))))
 
 
 @functools.cache

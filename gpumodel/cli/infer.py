@@ -8,6 +8,8 @@ from gpumodel.analysis.infer import infer, infer_table
 from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.cli import options
 from gpumodel.core.errors import InputError
+from gpumodel.core.settings import settings_of
+from gpumodel.core.workload.inference import Inference
 from gpumodel.reports.infer import served_text
 from gpumodel.reports.naming import flag
 
@@ -18,7 +20,11 @@ def register(commands: options.Commands) -> None:
         "table", nargs="?", metavar="TABLE", help="one scenario a row; prints CSV, and flags fill empty cells"
     )
     options.add_json(parser)
-    options.add_flags(parser, INFERENCE_SETTINGS)
+    common = {name: INFERENCE_SETTINGS[name] for name in ("model", "gpu", "gpus_per_node", *settings_of(Inference))}
+    options.add_flags(parser, common)
+    options.add_flags(
+        parser, {name: each for name, each in INFERENCE_SETTINGS.items() if name not in common}, rare=True
+    )
     options.add_files(parser)
     parser.set_defaults(run=_infer)
 
