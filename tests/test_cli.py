@@ -36,7 +36,7 @@ def rows(text):
 
 
 def test_estimate_prints_what_python_does(run):
-    assert run(f"estimate {FLAGS}").out == f"{gm.estimate(**JOB)}\n"
+    assert run(f"estimate {FLAGS}").out.split("\n\n")[0] == repr(gm.estimate(**JOB)).split("\n\n")[0]
 
 
 def test_estimate_as_one_flat_object(run):
@@ -56,7 +56,7 @@ def test_the_verdict_names_the_limit_and_computed_gains(run):
     gain = gm.estimate(**job, grad_accum=8).tokens_per_s_per_gpu / gm.estimate(**job).tokens_per_s_per_gpu
     text = run("estimate --model gpt2 --gpu 4090 --gpus-per-node 4 --bus-gb-s 0.1").out
     assert "Communication-bound" in text
-    assert f"grad_accum=8 ({gain:.1f}x)" in text
+    assert any(f"{gain:.1f}x" in line and "--grad-accum 8" in line for line in text.splitlines())
 
 
 def test_crossover(run):

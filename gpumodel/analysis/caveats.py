@@ -55,6 +55,7 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
     yield _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4), note("extrapolated", "few_lanes")
     if family in ("mlp", "custom"):
         yield True, note("extrapolated", f"unmeasured_{family}")
+    yield scenario.training.objective == "dpo", note("extrapolated", "unmeasured_dpo")
     yield not gpu.source, note("extrapolated", "own_gpu", gpu=gpu.name)
     larger = (cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)
     yield (fabric.bus_bytes_per_s > 0) & larger, note("extrapolated", "larger_than_rig")
@@ -78,7 +79,9 @@ def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
 
 
 def _asks_for_more(scenario: Scenario, name: str) -> bool:
-    """A value that asks for nothing, such as compression=none, gets what it asks for."""
+    """A value that asks for nothing, such as compression=none, gets what it asks for. Job files list many of those."""
+    if name in scenario.from_job:
+        return False
     nothing = {"train_embeddings": "none", "local_steps": 1, "compression": "none", "reshard": True, "pipeline": "1f1b"}
     return name not in nothing or anywhere(scenario.stated[name] != nothing[name])
 
@@ -178,7 +181,3 @@ def _link_cause(fabric: Fabric, may_be_slower: float) -> str:
     if not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node:
         return "range_unknown_host"
     return "range_slow_cpu" if not fabric.p2p and may_be_slower > 1.5 else "range_links"
-
-
-def shape_assumption(model: Model, shape: Shape) -> str:
-    return " ".join(map(str, shape_notes(model, shape)))

@@ -18,6 +18,7 @@ from gpumodel.core.settings import Setting
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.jobs import JobLike
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),
@@ -71,7 +72,9 @@ class Crossover:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(map(str, self.typed_notes))
+        from gpumodel.reports.crossover import notes
+
+        return tuple(notes(self))
 
     def to_dict(self) -> dict[str, Any]:
         names = ("over", "value", "low", "high", "micro_batch", "reason", "fits", "verdict", "notes")
@@ -92,13 +95,14 @@ def crossover(
     efficiency: float | None = None,
     global_batch_tokens: float | None = None,
     rig: RigLike = None,
+    job: JobLike = None,
     **settings: Any,
 ) -> Crossover:
     """Solve for the value of `over` at which communication takes as long as the work, or `efficiency` is reached.
 
     Over nodes, the global batch stays fixed: `global_batch_tokens`, or else the scenario's own.
     """
-    return solve(Scenario.of(model, cluster, training, rig, **settings), over, efficiency, global_batch_tokens)
+    return solve(Scenario.of(model, cluster, training, rig, job=job, **settings), over, efficiency, global_batch_tokens)
 
 
 def solve(

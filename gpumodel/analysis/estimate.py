@@ -17,6 +17,7 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.jobs import JobLike
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
@@ -91,7 +92,9 @@ class Estimate:
     @functools.cached_property
     def notes(self) -> list[str]:
         """What makes the range wide, what was assumed, and any warnings."""
-        return [str(note) for note in self.typed_notes]
+        from gpumodel.reports.job import job_notes
+
+        return [*map(str, self.typed_notes), *job_notes(self._scenario)]
 
     def explain(self) -> str:
         """Each formula with its numbers put in."""
@@ -117,11 +120,13 @@ def estimate(
     training: Training | None = None,
     *,
     rig: RigLike = None,
+    job: JobLike = None,
     **settings: Any,
 ) -> Estimate:
     """Time one optimizer step.
 
     `model` is a preset, a size such as "8B", a config.json or a Model. Any setting may also be given by name, as in
-    `estimate("gpt2", gpu="4090", micro_batch=8)`. `rig` is a Rig or the path of a rig.json.
+    `estimate("gpt2", gpu="4090", micro_batch=8)`. `rig` is a Rig or the path of a rig.json. `job` is a fine-tuning
+    tool's config or log, or a list of them: it fills the settings that are left out.
     """
-    return Estimate(Scenario.of(model, cluster, training, rig, **settings))
+    return Estimate(Scenario.of(model, cluster, training, rig, job=job, **settings))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -113,19 +112,10 @@ def cluster_rate(step: Step) -> Array:
     return step.samples_per_gpu * step.inputs.dims.gpus * step.inputs.recipe.seq_len / step.schedule.step_s
 
 
-def own_error(ratio: float, alike: bool) -> float:
-    """The log of what two estimates' ratio is still off by, once the errors that they share have cancelled.
-
-    Between cards it is RATIO_SPREAD. Where they are `alike`, it grows to that as the results come to differ twofold.
-    """
-    return math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratio))) if alike and ratio > 0 else 1)
-
-
-def _kind_of_links(fabric: Fabric) -> Fabric:
-    """A cluster's links, whatever its number of cards."""
-    sizes = dict.fromkeys(("gpus_per_node", "nodes", "sockets", "bus_gpus_per_node", "bus_nodes"), 0)
-    kind = dataclasses.replace(fabric, **sizes, nvlink_gpus=fabric.nvlink_gpus > 0, network_stated=False)
-    return kind if fabric.nodes > 1 else dataclasses.replace(kind, network_bytes_per_s=0, rdma=False)
+def _kind_of_links(fabric: Fabric) -> tuple[Array, ...]:
+    """What decides how a link's speed is estimated, whatever its rate and the number of cards."""
+    network = fabric.rdma if fabric.nodes > 1 else None
+    return fabric.p2p, fabric.gpus_per_uplink, fabric.nvlink_gpus > 0, fabric.bus_bytes_per_s > 0, network
 
 
 def _card_and_split(step: Step) -> tuple[float, ...]:
@@ -134,19 +124,29 @@ def _card_and_split(step: Step) -> tuple[float, ...]:
     return device.vector_flops_per_s, device.bytes_per_s, dims.tp, dims.pp
 
 
-def lead_margin(leader: Step, other: Step) -> float:
-    """The factor by which `leader`'s time, over `other`'s, may be longer than estimated, within the 80% range.
+def ratio_moves(ratio: float, over: Scales, under: Scales, alike: bool, same_links: bool) -> list[float]:
+    """How each error moves the ratio of two figures, given the logs by which it moves each.
 
-    Code that is slow on one card is slow on the other, and a slow host is slow for both where their links are of one
-    kind. Such an error counts only by how much more it slows one than the other.
+    Code that is slow on one card is slow on the other, and so are links of the same kind: such an error counts only by
+    how much more it moves one figure than the other. What is then left is RATIO_SPREAD between two cards. Where the two
+    are `alike`, it grows to that as the figures come to differ twofold.
     """
-    a, b = shifts(leader), shifts(other)
-    gpu = max(0.0, a.gpu_slow - b.gpu_slow, a.gpu_fast - b.gpu_fast)
-    shared_link = max(0.0, a.link_slow - b.link_slow, a.link_fast - b.link_fast)
-    same_links = _kind_of_links(leader.inputs.fabric) == _kind_of_links(other.inputs.fabric)
-    links = [shared_link] if same_links else [a.link_slow, b.link_fast]
-    own = own_error(cluster_rate(leader) / cluster_rate(other), _card_and_split(leader) == _card_and_split(other))
-    return max(LEAST_LEAD, float(combined(gpu, *links, own)))
+    shared = [first - second for first, second in zip(over, under, strict=True)]
+    links = shared[2:] if same_links else [*over[2:], -under.link_slow, -under.link_fast]
+    own = math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratio))) if alike and ratio > 0 else 1)
+    return [*shared[:2], *links, own, -own]
+
+
+def likeness(a: Step, b: Step) -> tuple[bool, bool]:
+    """Whether two steps are alike in their cards and code, and whether they are in their links."""
+    return _card_and_split(a) == _card_and_split(b), _kind_of_links(a.inputs.fabric) == _kind_of_links(b.inputs.fabric)
+
+
+def lead_margin(leader: Step, other: Step) -> float:
+    """The factor by which `leader`'s time, over `other`'s, may be longer than estimated, within the 80% range."""
+    ratio = cluster_rate(other) / cluster_rate(leader)
+    moves = ratio_moves(ratio, shifts(leader), shifts(other), *likeness(leader, other))
+    return max(LEAST_LEAD, range_around(1, moves)[1])
 
 
 def surely_faster(a: Step, b: Step) -> bool:

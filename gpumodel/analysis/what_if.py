@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from gpumodel.analysis.caveats import learning_notes
@@ -101,11 +101,12 @@ def _global_batch(step: Step) -> float:
     return float(step.samples_per_gpu * step.inputs.dims.gpus)
 
 
-def helpful_changes(scenario: Scenario, step: Step) -> list[Change]:
-    return speed_ups(scenario, step) if step.fits else fit_remedies(scenario, step)
+def helpful_changes(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> list[Change]:
+    """`keep` names settings that must stay as they are."""
+    return speed_ups(scenario, step, keep) if step.fits else fit_remedies(scenario, step, keep)
 
 
-def speed_ups(scenario: Scenario, step: Step) -> list[Change]:
+def speed_ups(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> list[Change]:
     """The changes that fit and gain enough to tell, the fastest first, and only the best of each setting."""
     changes = list(tried(scenario, step, _work_trials(scenario)))
     if step.free.step_s * LEAST_LEAD < step.schedule.step_s:
@@ -113,7 +114,7 @@ def speed_ups(scenario: Scenario, step: Step) -> list[Change]:
         changes += _network_changes(scenario, step)
     best: dict[str, Change] = {}
     for change in sorted(changes, key=lambda change: -change.gain):
-        if change.gain >= LEAST_LEAD and change.step.fits:
+        if change.gain >= LEAST_LEAD and change.step.fits and change.settings.keys().isdisjoint(keep):
             best.setdefault(next(iter(change.settings)), change)
     return list(best.values())
 
@@ -185,23 +186,27 @@ def _network_changes(scenario: Scenario, step: Step) -> list[Change]:
     return [*local, *tried(scenario, step, [{"compression": "powersgd", "powersgd_rank": POWERSGD_RANK}])]
 
 
-def fit_remedies(scenario: Scenario, step: Step) -> list[Change]:
+def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> list[Change]:
     """What makes a job fit: the mildest kind first, and the fastest first within a kind.
 
     A remedy is a base, a place for the weights and their state, and the savings on activations that it still needs.
     One that changes more than another is left out unless it is faster.
     """
-    savings, on_cards, offloaded = _activation_savings(scenario), _sharded(scenario), _offloaded(scenario)
-    trials = [trial for places in on_cards for trial in _first_fit(scenario, places, savings)]
-    if not trials:  # these are slow, or hard to set up
-        trials = [*_first_fit(scenario, _split(scenario), savings), *_first_fit(scenario, offloaded, savings)]
-    more_gpus = [] if trials else _first_fit(scenario, _more_gpus(scenario), savings)
+    savings = [saving for saving in _activation_savings(scenario) if saving.keys().isdisjoint(keep)]
+
+    def first_fit(starts: Iterable[Settings]) -> list[Settings]:
+        return _first_fit(scenario, (start for start in starts if start.keys().isdisjoint(keep)), savings)
+
+    on_cards, offloaded = _sharded(scenario), _offloaded(scenario)
+    trials = [trial for places in on_cards for trial in first_fit(places)]
+    trials = trials or [*first_fit(_split(scenario)), *first_fit(offloaded)]  # these are hard to set up, or slow
+    on_host_alone = all("offload" in trial for trial in trials)
+    more_gpus = first_fit(_more_gpus(scenario)) if on_host_alone else []
     places = [*(place for places in on_cards for place in places), *offloaded]
     for base in _bases(scenario):
-        trials += _first_fit(scenario, ({**base, **place} for place in places), savings)
-    if not trials:
-        lengths = (scenario.seq_len // part for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part)
-        trials += _first_fit(scenario, ({"seq_len": length} for length in lengths), savings)
+        trials += first_fit({**base, **place} for place in places)
+    lengths = (scenario.seq_len // part for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part)
+    trials = trials or first_fit({"seq_len": length} for length in lengths)
     kept: list[Change] = []
     for remedy in sorted(tried(scenario, step, trials), key=lambda one: (list(KINDS).index(one.kind), -one.gain)):
         if remedy.kind == "same" or all(_beats(remedy, milder) for milder in kept):

@@ -26,6 +26,7 @@ def register(commands: options.Commands) -> None:
     explain = commands.add_parser("explain", help="the same, with each formula and its numbers")
     explain.set_defaults(explain=True, json=False, details=True)
     for parser in (estimate, explain):
+        options.add_job(parser)
         options.add_scenario(parser)
         parser.set_defaults(run=_estimate)
 
@@ -34,6 +35,7 @@ def register(commands: options.Commands) -> None:
     crossover.add_argument("--efficiency", metavar="X", help="solve for this scaling efficiency, such as 0.9")
     crossover.add_argument("--global-batch-tokens", metavar="N", help="the batch that stays fixed over nodes")
     options.add_json(crossover)
+    options.add_job(crossover)
     options.add_scenario(crossover)
     crossover.set_defaults(run=_crossover)
 

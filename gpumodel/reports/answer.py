@@ -11,8 +11,10 @@ from typing import NamedTuple
 from gpumodel.analysis.crossover import Crossover
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.notes import Note
+from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.reports import crossover, estimate
+from gpumodel.reports.job import job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import LABELS, sentence
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
@@ -76,7 +78,7 @@ def memory_bar(answer: Estimate) -> Bar:
         parts[-1] = parts[-1]._replace(shown=f"{parts[-1].shown} (shrinks on a full card)")
     heading = f"Each GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
     if answer.fits:
-        return Bar(heading, "it fits", parts, card)
+        return Bar(heading, "it may not fit" if may_not_fit(answer._step) else "it fits", parts, card)
     return Bar(heading, f"{number(needs - card)} too many", parts, needs, card)
 
 
@@ -125,7 +127,7 @@ def answer_html(
 ) -> str:
     """The whole answer, with the crossover over tokens per GPU if it is given."""
     changes = estimate.shown_changes(answer)
-    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *more_notes]
+    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer._scenario, naming), *more_notes]
     causes = found.typed_notes[:1] if found else ()
     notes += [f"Crossover: {sentence(cause, naming)}" for cause in causes if cause not in notes]
     rows = [

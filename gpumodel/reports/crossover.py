@@ -6,6 +6,7 @@ import math
 
 from gpumodel.analysis.crossover import AXES, Crossover
 from gpumodel.core.arrays import GIB
+from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import number, wrapped
@@ -64,11 +65,15 @@ def verdict(found: Crossover, naming: Naming = keyword) -> str:
     words = f"The job is {_goal(found)} {side} {number(found.value)} {UNITS[found.over]} ({range_words(found)})."
     if found.micro_batch is not None:
         words += f" That is {number(found.micro_batch)} samples of {found.scenario.seq_len:.0f}: "
-        words += f"{naming('micro_batch', math.ceil(found.micro_batch))} or more."
+        words += f"{job_naming(found.scenario.job, naming)('micro_batch', math.ceil(found.micro_batch))} or more."
     needs, has = number(step.memory.device_bytes / GIB), number(step.inputs.device.capacity_bytes / GIB)
     return f"{words} At the crossover it {'fits' if found.fits else 'does not fit'}: {needs} of {has} GiB."
 
 
+def notes(found: Crossover, naming: Naming = keyword) -> list[str]:
+    return [*sentences(found.typed_notes, naming), *job_notes(found.scenario, naming)]
+
+
 def crossover_text(found: Crossover, naming: Naming = keyword) -> str:
-    notes = (wrapped(text, "  ") for text in sentences(found.typed_notes, naming))
-    return "\n".join([wrapped(verdict(found, naming)), "", *notes]).rstrip()
+    lines = (wrapped(text, "  ") for text in notes(found, naming))
+    return "\n".join([wrapped(verdict(found, naming)), "", *lines]).rstrip()

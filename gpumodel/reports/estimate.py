@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.uncertainty import LEAST_LEAD
+from gpumodel.analysis.uncertainty import LEAST_LEAD, may_not_fit
 from gpumodel.analysis.what_if import BETTER_HOST, FAST_LOADER, NVLINK_BRIDGE, Change
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.timing.memory import offloaded_bytes
+from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import count, duration, gain, lined_up, listed, number, wrapped
@@ -99,16 +100,19 @@ def limit_words(answer: Estimate) -> str:
 
 
 def decision(answer: Estimate) -> tuple[str, str]:
-    """The answer's first words, and the rest of their sentence."""
-    if answer.fits:
-        return limit(answer)
-    return "Does not fit", f"it needs {number(answer.device_gib)} GiB of each card's {number(capacity_gib(answer))}."
+    """The answer's first words, and what follows them."""
+    needs = f"{number(answer.device_gib)} GiB of each card's {number(capacity_gib(answer))}"
+    if not answer.fits:
+        return "Does not fit", f"it needs {needs}."
+    if may_not_fit(answer._step):
+        return "May not fit", f"it needs {needs}, and perhaps {number(answer.device_gib_high)}. {limit_words(answer)}"
+    return limit(answer)
 
 
 def change_words(change: Change, naming: Naming = keyword) -> str:
     """What to change. Hardware that takes several settings is named as it is sold."""
     named = (words for settings, words in _HARDWARE if settings == change.settings)
-    return next(named, None) or settings_words(change.settings, naming)
+    return next(named, None) or settings_words(change.settings, job_naming(change.scenario.job, naming))
 
 
 def change_rate(change: Change) -> str:
@@ -119,7 +123,8 @@ def change_rate(change: Change) -> str:
 def change_cost(change: Change) -> str:
     """What it takes besides the setting, if anything."""
     ram_gib = offloaded_bytes(change.step.inputs) / GIB if "offload" in change.settings else 0
-    return ", ".join(filter(None, [_COSTS[change.kind], f"{number(ram_gib)} GiB of host RAM" if ram_gib else ""]))
+    ram, tight = f"{number(ram_gib)} GiB of host RAM" if ram_gib else "", "may not fit" * bool(may_not_fit(change.step))
+    return ", ".join(filter(None, [_COSTS[change.kind], ram, tight]))
 
 
 def shown_changes(answer: Estimate) -> list[Change]:
@@ -161,8 +166,8 @@ def _figures(answer: Estimate, details: bool) -> Iterator[tuple[str, str]]:
     yield "job", title(scenario)
     speed = f"{throughput(answer)}, MFU {answer.mfu:.0%}"
     yield "speed", speed if answer.fits else f"if it did fit, {speed}"
-    if answer.fits:
-        yield "memory", f"fits: {number(answer.device_gib)} of {number(capacity_gib(answer))} GiB a GPU"
+    span = f"80% range {number(answer.device_gib_low)} to {number(answer.device_gib_high)}"
+    yield "memory", f"{number(answer.device_gib)} of {number(capacity_gib(answer))} GiB a GPU ({span})"
     if answer.comm_s:
         sent = f"{number(answer.comm_bytes_per_gpu / GB)} GB a GPU a step in {duration(answer.comm_s)}"
         yield "links", f"{sent}, scaling efficiency {answer.scaling_efficiency:.0%}"
@@ -194,5 +199,6 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
     advice = [advice_heading(answer), *_change_lines(answer, changes, naming)]
     blocks = [[wrapped(": ".join(decision(answer)))], *([figures, advice] if answer.fits else [advice, figures])]
     more = ["More: --details, or --explain for the formulas."] * (naming is flag and not details)
-    blocks.append([*(wrapped(text, "  ") for text in sentences(notes, naming)), *more])
+    said = [*job_notes(answer._scenario, naming), *sentences(notes, naming)]
+    blocks.append([*(wrapped(text, "  ") for text in said), *more])
     return "\n\n".join("\n".join(lines) for lines in blocks)

@@ -34,9 +34,10 @@ _MOSTLY = "The range comes mostly from "
 SENTENCES = {
     # Extrapolated
     "consumer_network": "no published run has gradients crossing a network between {gpu} nodes.",
-    "few_lanes": "no published run of a language model uses x4 lanes or fewer.",
+    "few_lanes": "no published run that this model is checked on uses x4 lanes or fewer.",
     "unmeasured_mlp": "no published run trains a plain MLP.",
     "unmeasured_custom": "no published run trains your own operators.",
+    "unmeasured_dpo": "no published run times DPO.",
     "own_gpu": "the {gpu} is your own definition, timed like listed cards of its kind.",
     "larger_than_rig": "this cluster is larger than the rig that was measured, so the range is wider.",
     "rig_of_another_card": "the rig was measured on the {gpu}. Its factors apply, with the default range.",

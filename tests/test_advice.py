@@ -1,0 +1,194 @@
+"""The what-if search, sure leads, notes, and the words that carry them."""
+
+import math
+import re
+
+import pytest
+
+import gpumodel as gm
+from gpumodel.analysis import roots
+from gpumodel.analysis.notes import note
+from gpumodel.analysis.uncertainty import lead_margin, surely_faster
+from gpumodel.analysis.what_if import KINDS, helpful_changes
+from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.reports.estimate import estimate_text
+from gpumodel.reports.naming import flag
+from gpumodel.reports.notes import sentence, sentences
+from gpumodel.reports.words import duration, money
+
+TINY = {"model": "tinyllama-1.1b", "gpu": "4x4090", "grad_accum": 8}
+SLOW_NETWORK = {"model": "gpt2", "gpu": "4090", "nodes": 2, "micro_batch": 4, "inter_gbps_per_node": 1}
+JOBS = [
+    TINY,
+    SLOW_NETWORK,
+    {**TINY, "strategy": "fsdp", "framework": "hf-trainer"},
+    {"model": "llama-3-8b", "gpu": "4090"},
+    {"model": "llama-3-8b", "gpu": "4090", "framework": "pytorch"},
+    {"model": "llama-3-8b", "gpu": "2x8x4090", "micro_batch": 4},
+    {
+        "model": "llama-3-8b",
+        "gpu": "2x8xH100 SXM",
+        "inter_gbps_per_node": 10,
+        "strategy": "fsdp",
+        "framework": "deepspeed",
+    },
+    {"model": "llama-3.1-70b", "gpu": "4x3090", "finetune": "lora"},
+    {"model": "resnet-50", "gpu": "2x3090", "micro_batch": 1024},
+]
+
+
+def rate(answer):
+    return answer.tokens_per_s_per_gpu * answer._scenario.cluster.gpus
+
+
+def offered(**job):
+    return [change.settings for change in gm.estimate(**job).changes]
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_advice_can_be_followed_and_gains_what_it_says(job):
+    before = gm.estimate(**job)
+    assert before.changes
+    for change in before.changes:
+        cluster = {name: getattr(before._scenario.cluster, name) for name in ("gpu", "gpus_per_node", "nodes")}
+        after = gm.estimate(**job | cluster | change.settings)
+        assert after.fits
+        assert after._scenario.ready_made()
+        assert rate(after) / rate(before) == pytest.approx(change.gain)
+    order = [(0 if before.fits else list(KINDS).index(one.kind), -one.gain) for one in before.changes]
+    assert order == sorted(order)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_an_answer_fits_a_screen(job):
+    lines = estimate_text(gm.estimate(**job), flag).splitlines()
+    assert len(lines) <= 28
+    assert max(map(len, lines)) <= 120
+
+
+def test_sharding_the_optimizer_is_offered_before_anything_that_changes_what_is_learned():
+    first = gm.estimate(**TINY).changes[0]
+    assert (first.settings, first.changes_learning) == ({"strategy": "zero1"}, False)
+
+
+@pytest.mark.parametrize("gpu", ["4090", "2x4090", "8x3090"])
+def test_full_training_is_offered_where_the_planner_finds_that_it_fits(gpu):
+    assert len(gm.plan("llama-3-8b", gpu=gpu, global_batch_tokens=2**16)) > 0
+    assert gm.estimate("llama-3-8b", gpu=gpu).changes[0].kind == "same"
+
+
+def test_compiling_is_offered_to_fused_kernels():
+    job = {"model": "llama-3-8b", "gpu": "4090", "finetune": "qlora", "seq_len": 4096, "checkpointing": "full"}
+    assert {"kernels": "compiled"} in offered(**job, kernels="fused")
+
+
+def test_another_micro_batch_keeps_the_global_batch_where_it_can():
+    assert {"micro_batch": 4, "grad_accum": 2} in offered(model="gpt2", gpu="4090", seq_len=128, grad_accum=8)
+
+
+def test_settings_that_must_stay_are_left_alone():
+    answer = gm.estimate(**TINY)
+    changes = helpful_changes(answer._scenario, answer._step, keep=["strategy"])
+    assert changes
+    assert not any("strategy" in change.settings for change in changes)
+
+
+def test_a_rigs_slow_kernels_are_no_gain_of_a_better_host():
+    job = {"model": "gpt2", "gpu": "2x4090", "micro_batch": 8}
+    rig = Rig(factors=Factors(kernel_speed=0.5, memory_speed=0.5))
+    answer = gm.estimate(**job, rig=rig)
+    (host,) = (one for one in answer.changes if one.kind == "hardware")
+    assert 1 < host.gain <= 1 / answer.scaling_efficiency
+
+
+def test_lossy_ways_to_send_less_are_offered_only_where_the_network_is_the_limit():
+    def lossy(**job):
+        return [one for one in gm.estimate(**job).changes if {"local_steps", "compression"} & one.settings.keys()]
+
+    assert sorted(said.topic for one in lossy(**SLOW_NETWORK) for said in one.notes) == ["local_steps", "powersgd"]
+    assert not lossy(**SLOW_NETWORK | {"inter_gbps_per_node": 400})
+    assert not lossy(**SLOW_NETWORK | {"inter_gbps_per_node": 400, "gpus_per_node": 4, "host": "risers"})
+    assert not lossy(model="gpt2", gpu="4x4090", host="risers")
+
+
+@pytest.mark.parametrize("lossy", [{"local_steps": 8}, {"compression": "powersgd"}])
+def test_an_answer_that_uses_one_carries_its_note(lossy):
+    assert {"local_steps", "powersgd"} & {one.topic for one in gm.estimate(**SLOW_NETWORK, **lossy).typed_notes}
+
+
+@pytest.mark.parametrize("job", JOBS, ids=str)
+def test_the_verdict_gives_the_largest_part_first(job):
+    answer = gm.estimate(**job)
+    largest = max(answer.compute_s, answer.memory_s, answer.overhead_s, answer.exposed_comm_s, answer.bubble_s)
+    assert re.search(r"takes (\d+%)", answer.verdict)[1] == f"{largest / answer.step_time_s:.0%}"
+
+
+def test_a_job_at_the_cards_limit_may_not_fit():
+    needed_gib = gm.estimate("gpt2", gpu="4090", micro_batch=8)._step.memory.needed_bytes / 2**30
+    tight, roomy = (gm.estimate("gpt2", gpu="4090", micro_batch=8, memory_gib=needed_gib * x) for x in (1.01, 3))
+    assert tight.fits
+    assert tight.verdict.startswith("May not fit")
+    assert "not fit" not in roomy.verdict
+
+
+@pytest.mark.parametrize(
+    ("idle", "used"),
+    [
+        ({"lora_rank": 16}, {"finetune": "lora"}),
+        ({"lora_targets": "attention"}, {"finetune": "qlora"}),
+        ({"local_steps": 8}, {"nodes": 2}),
+        ({"powersgd_rank": 8}, {"compression": "powersgd", "nodes": 2}),
+        ({"reshard": False}, {"strategy": "fsdp", "nodes": 2}),
+    ],
+    ids=str,
+)
+def test_a_setting_is_called_idle_only_where_it_is(idle, used):
+    def called_idle(**settings):
+        notes = gm.estimate("gpt2", gpu="4090", **settings).typed_notes
+        return [name for one in notes for name in dict(one.values).get("names", ())]
+
+    assert (called_idle(**idle), called_idle(**idle, **used)) == (list(idle), [])
+
+
+def test_notes_are_said_once_in_the_callers_names():
+    idle = note("warning", "needs_adapters", names=("lora_rank",))
+    (said,) = sentences([idle, note("warning", "needs_adapters", names=("lora_rank",))], flag)
+    assert "--lora-rank" in said
+    assert "--finetune lora" in said
+    assert "finetune=lora" in str(idle)
+
+
+def test_a_value_in_a_note_stays_text():
+    assert "{@tp} {x}" in sentence(note("extrapolated", "own_gpu", gpu="{@tp} {x}"))
+
+
+def step(**job):
+    return gm.estimate(**job)._step
+
+
+def test_a_lead_is_sure_though_the_ranges_overlap():
+    job = {"model": "llama-3-8b", "finetune": "lora", "checkpointing": "full", "gpus_per_node": 4, "bus_gb_s": 15}
+    fast, slow = (gm.estimate(**job, gpu=gpu) for gpu in ("5090", "4090"))
+    assert fast.tokens_per_s_per_gpu_low < 1.1 * slow.tokens_per_s_per_gpu_high
+    assert surely_faster(fast._step, slow._step)
+    assert not surely_faster(slow._step, fast._step)
+
+
+def test_no_lead_is_sure_between_twins_or_where_the_unknown_host_decides():
+    job = {"model": "tinyllama-1.1b", "precision": "bf16", "micro_batch": 2}
+    one, two = step(**job, gpu="4090"), step(**job, gpu="2x4090")
+    assert not any([surely_faster(one, one), surely_faster(one, two), surely_faster(two, one)])
+    assert lead_margin(step(**job, gpu="2x4090", bus_gb_s=10), one) < lead_margin(two, one)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_root_is_found_either_way(sign):
+    assert roots.root(lambda x: sign * (x * x - 2), 0.1, 100) == pytest.approx(math.sqrt(2), rel=1e-5)
+    assert roots.root(lambda x: sign * (x + 1), 0.1, 100) is None
+
+
+def test_durations_and_money_are_in_everyday_units():
+    assert list(map(duration, (0.34, 46.2, 0.011 * 86400, 5 * 3600, 2.1 * 86400))) == [
+        *("340 ms", "46.2 s", "16 min", "5 h", "2.1 days")
+    ]
+    assert list(map(money, (0.272, 70.4, 9203))) == ["$0.27", "$70", "$9,200"]
