@@ -2,6 +2,8 @@
 
 import csv
 import io
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -15,9 +17,8 @@ from gpumodel.analysis.infer import INFERENCE_SETTINGS
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.calibration.rigs.runs import MEASURES
 from gpumodel.core.errors import InputError
-from gpumodel.core.paths import DATA
-from gpumodel.readers.headers import Headers
-from gpumodel.readers.tables import read_table, write_csv
+from gpumodel.readers.csv_output import csv_chunks
+from gpumodel.readers.tables import read_table
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 COLUMNS = {"gpu": str, "model": str, "p2p": bool, "bus_gb_s": float, "measured_tokens_per_s_per_gpu": float}
@@ -32,6 +33,10 @@ HEADER = ["gpu", "gpus_per_node", "seq_len", "bus_gb_s"]
 
 def read(source, **options):
     return read_table(source.encode() if isinstance(source, str) else source, COLUMNS, **options)
+
+
+def write_csv(frame):
+    return "".join(csv_chunks(frame))
 
 
 def workbook(rows, edit=lambda book: None, replace=(b"", b"")):
@@ -72,15 +77,17 @@ FORMS = {
 def test_each_form_gives_the_clean_rows(form):
     table = read(FORMS[form])
     assert repr(table.rows) == repr(ROWS)  # types too
-    assert (table.errors, table.warnings, table.given.shape) == (["", ""], [], (2, 4))
+    assert (table.errors, table.warnings, len(table.given)) == (["", ""], [], 4)
 
 
 def test_what_was_given_is_kept(tmp_path):
     (tmp_path / "t.csv").write_text('Title\nCard,id,,id,Seq-Len\n4090,007,x,"a\nb",4.0\n\nH100,NA,,,8B\n')
     table = read_table(tmp_path / "t.csv", COLUMNS, aliases={"card": "gpu"})
     assert list(table.given) == ["Card", "id", "column 3", "id (2)", "Seq-Len"]
-    assert table.given.to_numpy().tolist() == [["4090", "007", "x", "a\nb", "4.0"], ["H100", "NA", "", "", "8B"]]
-    assert table.names == {"Card": "gpu", "Seq-Len": "seq_len"}
+    assert list(zip(*table.given.values(), strict=True)) == [
+        ("4090", "007", "x", "a\nb", "4.0"),
+        ("H100", "NA", "", "", "8B"),
+    ]
     assert table.rows == [{"gpu": "4090", "seq_len": 4}, {"gpu": "H100", "seq_len": "8B"}]
     assert table.row_numbers == [3, 6]
 
@@ -181,7 +188,12 @@ def test_a_mistyped_column_is_reported(header, meant):
     assert header in warning and meant in warning
 
 
-RUNS = Headers(SETTINGS | MEASURES, {})
+RUNS = SETTINGS | MEASURES
+
+
+def with_header(header, row=None, known=RUNS):
+    text = f"{','.join(header)}\n{row or ','.join('1' * len(header))}\n"
+    return read_table(text.encode(), {name: declared.kind for name, declared in known.items()})
 
 
 @pytest.mark.parametrize(
@@ -205,26 +217,56 @@ RUNS = Headers(SETTINGS | MEASURES, {})
 )
 def test_a_setting_under_another_name_is_reported_and_not_adopted(advice, headers):
     for header in headers:
-        assert RUNS.name(header) is None
-        assert RUNS.warnings(["model", "gpu", header]) == [f"Column '{header}' is not used. {advice}"]
+        table = with_header(["model", "gpu", header])
+        assert (list(table.rows[0]), table.doubtful) == (["model", "gpu"], True)
+        assert all(name in table.warnings[0] for name in [header, *advice.replace(",", " ").split()] if name in RUNS)
 
 
-def test_a_column_beside_the_settings_that_it_repeats_is_not_reported():
-    assert RUNS.warnings(["gpu", "GPU name", "gpus_per_node", "nodes", "world_size", "precision", "dtype"]) == []
+@pytest.mark.parametrize(
+    "header",
+    [
+        ["gpu", "GPU name", "gpus_per_node", "nodes", "world_size", "precision", "dtype"],
+        ["gpu", *RESULTS, "date", "owner", "run name", "hostname", "loss", "lr", "seed", "dataset", "notes", "x"],
+    ],
+)
+def test_every_other_column_is_named_but_raises_no_doubt(header):
+    table = with_header(header)
+    (warning,) = table.warnings
+    assert [title for title in header if repr(title) not in warning] == list(table.rows[0])
+    assert not table.doubtful
 
 
-def test_a_log_book_and_the_published_tables_pass_in_silence():
-    assert RUNS.warnings([*RESULTS, "date", "owner", "run name", "hostname", "loss", "lr", "seed", "dataset"]) == []
-    for table, headers in (("training", RUNS), ("inference", Headers(INFERENCE_SETTINGS, {}))):
-        assert headers.warnings(list(pd.read_csv(DATA / "measurements" / f"{table}.csv", nrows=0))) == []
+@pytest.mark.parametrize(
+    ("known", "header", "row", "expected"),
+    [
+        (RUNS, "max_seq_length,GAS,loss", "8192,8,liger", {"seq_len": 8192, "grad_accum": 8, "loss": "liger"}),
+        (
+            RUNS,
+            "max_seq_length,seq_len,precision",
+            "8192,64,fp8",
+            {"max_seq_len": 8192, "seq_len": 64, "precision": "fp8"},
+        ),
+        (INFERENCE_SETTINGS, "input_len,OSL,concurrency", "9,8,7", {"prompt_tokens": 9, "new_tokens": 8, "batch": 7}),
+        (INFERENCE_SETTINGS, "precision", "fp8", {"weight_format": "fp8"}),
+    ],
+)
+def test_a_name_with_one_meaning_is_read(known, header, row, expected):
+    table = with_header(["gpu", *header.split(",")], f"4090,{row}", known)
+    assert (table.rows, table.warnings) == ([{"gpu": "4090", **expected}], [])
 
 
-def test_other_columns_pass_in_silence():
-    others = (
-        "id,source,url,grade,notes,assumed,step_time_s,tokens_per_s_per_gpu,tokens_per_s_per_gpu_low,mfu,fits,error,"
-        "measured_samples_per_s_per_gpu,measured_oom,comm_s,price,owner,x"
+@pytest.mark.parametrize("header", ["inter_GBps_per_node", "max_seq_len", "load_in_4bit"])
+def test_a_column_that_is_easily_misread_raises_a_doubt(header):
+    assert with_header(["gpu", header]).doubtful
+
+
+def test_text_is_read_and_written_without_pandas():
+    code = (
+        "import sys; sys.modules['pandas'] = None\n"
+        "from gpumodel.readers import csv_output, tables\n"
+        "print(csv_output.csv_text(tables.read_table(b'gpu;nodes\\n=A;2', {'gpu': str, 'nodes': int}).rows))"
     )
-    assert read(f"gpu,{others}\n4090\n").warnings == []
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["gpu,nodes", "'=A,2"]
 
 
 def test_formulas_give_their_saved_results():
@@ -303,8 +345,8 @@ def reads_or_refuses(data):
         table = read(data)
     except InputError as refusal:
         return len(str(refusal).splitlines()) == 1
-    written = list(csv.reader(io.StringIO(write_csv(table.given))))
-    return len(table.rows) == len(table.errors) == len(table.row_numbers) == len(table.given) == len(written) - 1
+    written = list(csv.reader(io.StringIO(write_csv(pd.DataFrame(table.given, dtype=object)))))
+    return len(table.rows) == len(table.errors) == len(table.row_numbers) == len(written) - 1
 
 
 @FUZZ

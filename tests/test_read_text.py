@@ -21,7 +21,14 @@ def test_every_encoding_gives_the_same_text(encoding, newline):
     assert decode(clean.replace("\n", newline).encode(encoding), "f") == clean
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", bytes(range(1, 32)) * 9, b"\xff\xfea\0b"])
+@pytest.mark.parametrize(
+    "clean", ['bus_gb_s;m\n"\u22122,5";""\n7;\n', "gpu,notes\n4×4090,显卡\n", " 45%|██▌  | 45/99\n" * 50]
+)
+def test_utf_8_is_never_taken_for_another_encoding(clean):
+    assert decode(clean.encode(), "f") == clean
+
+
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\xff\xfea\0b"])
 def test_binary_or_damaged_data_is_refused(data):
     with pytest.raises(InputError, match=r"^f: not a text file"):
         decode(data, "f")

@@ -73,6 +73,10 @@ def test_nonsense_is_refused_by_name(edit, message):
         rig_from_dict({**json.loads(RIG.read_text()), **edit})
 
 
+def test_a_version_written_as_a_fraction_is_read():
+    assert rig_from_dict({**json.loads(RIG.read_text()), "version": 1.0}) == read_rig(RIG)
+
+
 def test_a_measurement_is_not_taken_for_a_rig():
     with pytest.raises(gm.InputError, match="gpumodel rig FILE"):
         gm.estimate(**JOB, rig=NCCL)

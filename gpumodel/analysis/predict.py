@@ -86,7 +86,7 @@ def answered_table(
         records = [{"caveats": "", "error": error, **({} if error else next(answers))} for error in errors]
         parts.append(pd.DataFrame(records, columns=[*results, "caveats", "error"]))
     found = pd.concat(parts, ignore_index=True).infer_objects()
-    given = table.given.infer_objects()
+    given = pd.DataFrame(table.given, dtype=object).infer_objects()
     if isinstance(source, pd.DataFrame) and len(source) == len(found):
         given, found = source, found.set_axis(source.index)
     renamed = {name: _unused(name, given.columns) for name in given.columns if name in found.columns}

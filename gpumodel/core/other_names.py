@@ -1,4 +1,4 @@
-"""What other tools call a setting. These names are suggested, never taken: one tool's batch is not another's."""
+"""What other tools call a setting. Most such names are suggested, not taken: one tool's batch is not another's."""
 
 from __future__ import annotations
 
@@ -9,6 +9,15 @@ _SHORT = {"sequence": "seq", "length": "len", "gradient": "grad", "accumulation"
 _SHORT |= dict.fromkeys(("sec", "second", "seconds"), "s")
 _FILLER = {"n", "num", "number", "of", "size", "count", "steps", "per"}
 
+# Names with one meaning, which a table may use in place of ours. Patterns for a name without case or punctuation.
+_SYNONYMS = {
+    r"maxseq(uence)?length|cutofflen": "seq_len",  # in TRL and LLaMA-Factory; our max_seq_len is the model's limit
+    r"gas|gradientaccumulationsteps|accumulategradbatches": "grad_accum",
+    r"(random)?(input|prompt)(len|length)|inputtokens|isl|nprompt": "prompt_tokens",
+    r"(random)?(output|gen)(len|length|tokens)|osl|maxnewtokens|ngen": "new_tokens",
+    r"(max)?concurrency|concurrent(requests|users)": "batch",
+    r"precision": "weight_format",
+}
 # Patterns for a name's words, joined and without fillers. Where several settings follow, each suits another command.
 _OTHER_NAMES: dict[str, tuple[str, ...]] = {
     r"(gpu|card)(type|name|model)|card|accelerator": ("gpu", "name"),
@@ -19,12 +28,11 @@ _OTHER_NAMES: dict[str, tuple[str, ...]] = {
     r"nproc(node)?|(cards|devices)node": ("gpus_per_node",),
     r"node|nnodes|machines|servers|hosts": ("nodes",),
     r"(device|gpu|local|mini)?(train)?batch(gpu|device)?|m?bsz?": ("micro_batch", "batch"),
-    r"(max)?(concurrency|concurrent(requests|users)?|seqs)|users|parallel": ("batch",),
-    r"ga|gas|accumulategradbatches": ("grad_accum",),
-    r"(max)?(context|ctx)(len|window)?|block|(model)?max(seq|model)?len|cutofflen": ("seq_len", "prompt_tokens"),
-    r"(random)?(input|prompt)(len|tokens)?|isl": ("prompt_tokens",),
-    r"(random)?(output|gen|generation)(len|tokens)?|osl|max(new)?tokens|predict": ("new_tokens",),
-    r"(torch|compute)?dtype|amp|bf16|fp16|(mixed)?precision": ("precision", "weight_format"),
+    r"(max)?seqs|users|parallel": ("batch",),
+    r"ga": ("grad_accum",),
+    r"(max)?(context|ctx)(len|window)?|block|(model)?max(model)?len": ("seq_len", "prompt_tokens"),
+    r"maxtokens|predict": ("new_tokens",),
+    r"(torch|compute)?dtype|amp|bf16|fp16|mixedprecision": ("precision", "weight_format"),
     r"quant(i[sz]ation)?": ("weight_format", "finetune"),
     r"backend|runtime": ("engine",),
     r"(deepspeed|ds)?zero(stage)?|fsdp|ddp|sharding|parallelism": ("strategy",),
@@ -64,6 +72,12 @@ def _look_up(table: dict[str, tuple[str, ...]], name: str) -> tuple[str, ...]:
     return next((settings for pattern, settings in table.items() if re.fullmatch(pattern, joined)), ())
 
 
+def synonym(name: str) -> str | None:
+    """The setting that `name` surely is."""
+    joined = re.sub(r"[\W_]", "", name[:200].lower())
+    return next((setting for pattern, setting in _SYNONYMS.items() if re.fullmatch(pattern, joined)), None)
+
+
 def factors_of(name: str) -> tuple[str, ...]:
     """The settings whose product `name` is."""
     return _look_up(_PRODUCTS, name)
@@ -71,4 +85,6 @@ def factors_of(name: str) -> tuple[str, ...]:
 
 def meant_by(name: str) -> tuple[str, ...]:
     """The settings that `name` may stand for, the likeliest first."""
+    if same := synonym(name):
+        return (same,)
     return factors_of(name)[:1] or _look_up(_OTHER_NAMES, name)

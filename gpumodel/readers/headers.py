@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpumodel.core.errors import shown
+from gpumodel.core.other_names import factors_of, main_words, meant_by, synonym, words_of
 
-_SHORT = {"sequence": "seq", "length": "len", "gradient": "grad", "accumulation": "accum", "parameters": "params"}
-_SHORT |= dict.fromkeys(("sec", "second", "seconds"), "s")
-_FILLER = {"n", "num", "number", "of", "size", "count", "steps", "per"}
 _VAGUE = {"total", "type", "name"}
 # Bookkeeping, and gpumodel's own results: near some setting's name, but no slip of the hand.
 _ORDINARY = re.compile(
@@ -21,46 +18,15 @@ _ORDINARY = re.compile(
     r"|measured((tokens|samples)sgpu|(prefill|decode)tokenss|steptimes)"
 )
 
-
-# What other tools call a setting, as patterns for a header's words without fillers. The first known name applies.
-_OTHER_NAMES = {
-    r"(gpu|card)(type|name|model)|card|accelerator": ("gpu", "name"),
-    r"(nccl|allreduce)?bus(bw|bandwidth)(gbs)?": ("bus_gb_s",),
-    r"(network|net|nic|ethernet|infiniband|ib|internode)(speed|bandwidth|bw)?(gbits|gbps)?": ("inter_gbps_per_node",),
-    r"interconnect": ("intra_link",),
-    r"nproc(node)?|(cards|devices)node": ("gpus_per_node",),
-    r"node|nnodes|machines|servers|hosts": ("nodes",),
-    r"(device|gpu|local|mini)?(train)?batch(gpu|device)?|m?bsz?": ("micro_batch", "batch"),
-    r"(max)?(context|ctx)(len|window)?|block|(model)?maxlen|cutofflen": ("seq_len", "prompt_tokens"),
-    r"(torch|compute)?dtype|amp|bf16|fp16": ("precision", "weight_format"),
-    r"quant(i[sz]ation)?": ("weight_format", "finetune"),
-    r"(deepspeed|ds)?zero(stage)?|fsdp|ddp|sharding|parallelism": ("strategy",),
-    r"tensor(model)?parallel(ism)?(degree)?": ("tp",),
-    r"pipeline(model)?parallel(ism)?(degree)?": ("pp",),
-    r"lorar": ("lora_rank",),
-    r"(use)?(q?lora|peft)": ("finetune",),
-    r"(use)?(flash)?attn(implementation)?": ("attention",),
-    r"(activation)?recompute": ("checkpointing",),
-    r"(torch)?compiled?": ("kernels",),
-    r"optim": ("optimizer",),
-    r"(gpu)?(vram|memory)(gi?b)?": ("memory_gib",),
+_OTHER_UNITS = {  # by the end of a setting's name: how its header would show the wrong unit, and what to do
+    "_gb_s": (r"Gb/s", "gigabytes a second. If it holds gigabits, divide by 8"),
+    "_gbps_per_node": (r"GBps", "gigabits a second. If it holds gigabytes, multiply by 8"),
 }
-# Totals, which cannot be renamed to any one setting.
-_PRODUCTS = {
-    r"(total)?(n?gpus?|cards|devices|ranks|processes)(total)?|world": ("gpus_per_node", "nodes"),
-    r"tokens(gpu|device|(micro)?batch)": ("micro_batch", "seq_len"),
-    r"(global|effective|total)(train)?batch(tokens)?|trainbatch": ("micro_batch", "grad_accum"),
-}
-
-
-def _words(header: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", header[:200]))
-    return [_SHORT.get(word, word) for word in re.findall(r"[^\W_]+", spaced.casefold())]
 
 
 def _key(header: str) -> str:
     """What 'GPUs per node', 'GPUs/node' and 'gpusPerNode' have in common."""
-    return "".join(_words(header)).replace("per", "")
+    return "".join(words_of(header)).replace("per", "")
 
 
 class Headers:
@@ -78,38 +44,42 @@ class Headers:
         """How many known columns a row would name, if it were the header."""
         return len({self.name(cell) for cell in row} - {None})
 
-    def warnings(self, headers: Sequence[str]) -> list[str]:
+    def places(self, row: Sequence[str]) -> dict[int, str]:
+        """The known column at each place of a header row. Another tool's name counts where ours is absent."""
+        synonyms = {at: name for at, header in enumerate(row) if (name := synonym(header)) in self.names and name}
+        own = {at: name for at, header in enumerate(row) if (name := self.name(header))}
+        taken = {at: name for at, name in synonyms.items() if name not in own.values()}
+        return dict(sorted((own | taken).items()))
+
+    def doubts(self, row: Sequence[str], places: Mapping[int, str]) -> dict[int, str]:
         """A sentence for each header that is probably not read as its writer meant."""
-        present = {self.name(header) for header in headers}
-        absent = [name for name in self.names if name not in present]
-        found = []
-        for header in headers:
-            name = self.name(header)
+        absent = [name for name in self.names if name not in map(self.name, row)]
+        found = {}
+        for at, header in enumerate(row):
+            name = places.get(at)
             if name is None and (advice := self._advice(header, absent)):
-                found.append(f"Column {shown(header)} is not used. {advice}")
-            elif name and name.endswith("_gb_s") and "Gb/s" in header:
-                found.append(
-                    f"Column {shown(header)} is read as gigabytes a second. If it holds gigabits, divide by 8."
-                )
+                found[at] = f"Column {shown(header)} is not used. {advice}"
+            elif name == "max_seq_len" and "seq_len" in absent:
+                found[at] = f"Column {shown(header)} is read as the model's limit. If you train at it, name it seq_len."
+            for end, (pattern, advice) in _OTHER_UNITS.items():
+                if name and name.endswith(end) and re.search(pattern, header):
+                    found[at] = f"Column {shown(header)} is read as {advice}."
         return found
 
     def _advice(self, header: str, absent: list[str]) -> str | None:
         """What to do about an unknown header, if it may hold a setting that the table lacks."""
         key = _key(header)
-        words = [word for word in _words(re.split(r"[(\[]", header)[0]) if word not in _FILLER]
         if not key or _ORDINARY.fullmatch(key):
             return None
-        if factors := self._listed(_PRODUCTS, words):
+        if factors := [name for name in factors_of(header) if name in self.names]:
             return f"Give {' and '.join(factors)} instead." if set(factors) & set(absent) else None
-        if others := self._listed(_OTHER_NAMES, words):
+        if others := [name for name in meant_by(header) if name in self.names]:
             meant = [name for name in others[:1] if name in absent]
         else:
-            meant = self._mistyped(key) + _sharing_words([word for word in words if word not in _VAGUE], absent)
+            meant = self._mistyped(key) + _sharing_words(
+                [word for word in main_words(header) if word not in _VAGUE], absent
+            )
         return f"If it means {' or '.join(list(dict.fromkeys(meant))[:2])}, rename it." if meant else None
-
-    def _listed(self, table: Mapping[str, Sequence[str]], words: list[str]) -> list[str]:
-        found = (names for pattern, names in table.items() if re.fullmatch(pattern, "".join(words)))
-        return [name for name in next(found, ()) if name in self.names]
 
     def _mistyped(self, key: str) -> list[str]:
         swapped = [known for known in self._by_key if sorted(known) == sorted(key)]
@@ -122,7 +92,7 @@ def _sharing_words(words: list[str], names: list[str]) -> list[str]:
         return []
     found = []
     for name in names:
-        own = set(_words(name)) - _FILLER
+        own = set(main_words(name))
         if set(words) <= own or own == {words[-1]} or (len(own) > 1 and own <= set(words)):
             found.append(name)
     return found

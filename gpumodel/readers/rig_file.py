@@ -5,54 +5,20 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.hardware.rig import Bus, Factors, Rig
-from gpumodel.core.settings import Setting, settings_of
+from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.readers.text import FilePath, label, read_json, write_atomic
 
 FORMAT, VERSION = "gpumodel-rig", 1
 _LINE = 110
 _HARDWARE = settings_of(Cluster)
-_FACTORS = tuple(Factors.__dataclass_fields__)
 _SIZES = ("measured_gpus_per_node", "measured_nodes", "bus_gpus_per_node", "bus_nodes")
-_KEYS = ("format", "version", *Rig.__dataclass_fields__)
-
-_COUNT, _AMOUNT = Setting(int, "", most=1e18), Setting(float, "", least=1e-12)
-_READINGS: dict[str, dict[str, Any]] = {
-    "nccl-tests": {
-        "collective": str,
-        "ranks": _COUNT,
-        "bus_gb_s": _AMOUNT,
-        "nodes": (_COUNT, None),
-        "gpu": (str, None),
-        "largest_bytes": _COUNT,
-        "latency_s": (_AMOUNT, None),
-        "fitted_bus_gb_s": _AMOUNT,
-        "reached_plateau": bool,
-        "wrong_values": bool,
-        "warnings": [str],
-    },
-    "topology": {
-        "gpus": _COUNT,
-        "worst_link": (str, None),
-        "numa_nodes": (_COUNT, None),
-        "nics": [str],
-        "settings": dict,
-        "numa_groups": [[int]],
-        "switch_groups": [[int]],
-        "nvlink_groups": [[int]],
-        "slowest_kind": str,
-        "slowest_link": str,
-        "unknowns": [str],
-    },
-    "runs": {"count": _COUNT, "refused": int, "shared": dict, "runs": [dict], "warnings": [str]},
-}
-"""What each kind of reading holds: a type, a number's limits, [a list of these], or (this, or else None)."""
 
 
 def gpu_to_json(gpu: str | GPU) -> Any:
@@ -79,7 +45,10 @@ def single(name: str, value: Any) -> Any:
 def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings of a Cluster, each checked and in standard form. A listed card is its name; another is a GPU."""
     checked: dict[str, Any] = {}
-    for name, value in _known("settings", settings, _HARDWARE).items():
+    refuse_unknown(settings, _HARDWARE)
+    for name, value in settings.items():
+        if value is None:
+            continue
         if name == "gpu":
             checked[name] = gpu_from_json(gpu_to_json(value))
         else:
@@ -109,76 +78,42 @@ def rig_from_dict(data: Any, name: str = "rig") -> Rig:
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f'{label(name)}: not a rig: it lacks "format": "{FORMAT}". Make one with `gpumodel rig`.')
     version = data.get("version")
-    if type(version) is not int or version != VERSION:
-        remedy = "Upgrade gpumodel." if type(version) is int and version > VERSION else f"Set it to {VERSION}."
+    if version != VERSION:
+        remedy = "Upgrade gpumodel." if type(version) in (int, float) and version > VERSION else f"Set it to {VERSION}."
         raise InputError(f"{label(name)}: version {shown(version)} is not the one read here ({VERSION}). {remedy}")
     try:
-        return _rig(_known("the file", data, _KEYS))
+        return _rig(data)
     except InputError as refusal:
         raise InputError(f"{label(name)}: {refusal}") from None
 
 
 def _rig(data: dict[str, Any]) -> Rig:
-    settings = hardware_settings(data.get("settings", {}))
-    return Rig(
+    from gpumodel.readers.rig_schema import RigFile
+    from gpumodel.readers.schema import checked
+
+    file = checked(RigFile, data).model_dump(exclude={"format", "version"})
+    settings = hardware_settings(file["settings"])
+    file.update(
+        {size: file[size] or settings.get(size.partition("_")[2], 1) for size in _SIZES},
         settings=settings,
-        factors=_factors("factors", data, Setting(float, "", least=1e-4, most=1e4)),
-        doubts=_factors("doubts", data, Setting(float, "", least=0, most=1)),
-        measured_gpu=_checked("measured_gpu", data.get("measured_gpu"), (str, None)),
-        **{size: _checked(size, data.get(size, settings.get(size.partition("_")[2], 1)), _COUNT) for size in _SIZES},
-        smaller_buses=tuple(map(_bus, _checked("smaller_buses", data.get("smaller_buses", []), [dict]))),
-        warnings=tuple(_checked("warnings", data.get("warnings", []), [str])),
-        readings=tuple(map(_reading, _checked("readings", data.get("readings", []), [dict]))),
+        factors=Factors(**file["factors"]),
+        doubts=Factors(**file["doubts"]),
+        smaller_buses=tuple(Bus(**bus) for bus in file["smaller_buses"]),
+        warnings=tuple(file["warnings"]),
+        readings=tuple(map(_reading, file["readings"])),
     )
-
-
-def _known(where: str, values: Any, names: Collection[str]) -> dict[str, Any]:
-    """An object's entries without the nulls, refused if one has an unknown name."""
-    for name in _checked(where, values, dict):
-        if name not in names:
-            remedy = suggestion(str(name), names) or f" Use {', '.join(names)}."
-            raise InputError(f"{shown(name)} in {where} is not known.{remedy}")
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _checked(name: str, value: Any, form: Any) -> Any:
-    """`value`, if it has the form that _READINGS explains."""
-    if isinstance(form, tuple):
-        return None if value is None else _checked(name, value, form[0])
-    if isinstance(form, Setting):
-        return form.check(name, single(name, value))
-    if isinstance(form, list):
-        return [_checked(name, item, form[0]) for item in _checked(name, value, list)]
-    if not isinstance(value, form):
-        wanted = {dict: "an object in braces", list: "a list", str: "text", int: "a count", bool: "true or false"}
-        raise InputError(f"{name}: {shown(value)} is not allowed. Use {wanted[form]}.")
-    return value
-
-
-def _factors(key: str, data: dict[str, Any], limits: Setting) -> Factors:
-    given = _known(key, data.get(key, {}), _FACTORS)
-    return Factors(**{name: _checked(f"{key}.{name}", value, limits) for name, value in given.items()})
-
-
-def _bus(entry: dict[str, Any]) -> Bus:
-    _known("smaller_buses", entry, Bus._fields)
-    return Bus(*(_checked(f"smaller_buses.{name}", entry.get(name), _HARDWARE[name]) for name in Bus._fields))
+    return Rig(**file)
 
 
 def _reading(entry: dict[str, Any]) -> dict[str, Any]:
-    kind = _checked("readings.kind", entry.get("kind"), str)
-    if kind not in _READINGS:
-        raise InputError(f"readings.kind: {shown(kind)} is not known. Use {', '.join(_READINGS)}.")
-    forms = _READINGS[kind]
-    _known("readings", entry, ("kind", *forms))
-    reading = {"kind": kind, **{name: _checked(f"readings.{name}", entry.get(name), forms[name]) for name in forms}}
-    if kind == "topology":
-        reading["settings"] = hardware_settings(reading["settings"])
-        for name in ("numa_groups", "switch_groups", "nvlink_groups"):
-            gpus = sorted(gpu for group in reading[name] for gpu in group)
-            if len(gpus) != reading["gpus"] or gpus != list(range(len(gpus))) or not all(reading[name]):
-                raise InputError(f"readings.{name}: {shown(reading[name])} is not allowed. List each GPU once.")
-    return reading
+    from gpumodel.readers.rig_schema import READINGS
+    from gpumodel.readers.schema import checked
+
+    kind = str(entry.get("kind"))
+    if kind not in READINGS:
+        raise InputError(f"readings.kind: {shown(kind)} is not known. Use {', '.join(READINGS)}.")
+    reading = checked(READINGS[kind], entry, "readings").model_dump(exclude_defaults=True)
+    return {**reading, "settings": hardware_settings(reading["settings"])} if kind == "topology" else reading
 
 
 def rig_text(rig: Rig) -> str:

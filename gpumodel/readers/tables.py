@@ -1,4 +1,4 @@
-"""Tables as people save them (CSV, TSV, xlsx, a DataFrame), and CSV that is safe to open in a spreadsheet."""
+"""Tables as people save them (CSV, TSV, xlsx, a DataFrame). Only a DataFrame brings pandas."""
 
 from __future__ import annotations
 
@@ -8,30 +8,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from types import MappingProxyType
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.cells import Unclear, Value, read_cells, text_of
+from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
 from gpumodel.readers.csv_output import csv_chunks
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "mean"}
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table's data rows. `given`, `rows`, `row_numbers` and `errors` each have one entry a row, in order."""
+    """A table's data rows. `rows`, `row_numbers`, `errors` and each column of `given` have one entry a row, in order."""
 
-    given: pd.DataFrame  # every cell as it was given
-    names: dict[str, str]  # header in `given` -> the known column that it names
+    given: dict[str, Sequence[Any]]  # every column as it was given
     rows: list[dict[str, Value]]  # known column -> value, without empty cells; not to be used if the row has an error
     row_numbers: list[int]  # lines of a text file, rows of a sheet; a DataFrame's count from 1
     errors: list[str]  # '' or why the row cannot be used
-    warnings: list[str]
+    warnings: list[str]  # they name every column that is not used
+    doubtful: bool  # whether some column may hold a setting and is not read as one
 
 
 def read_table(
@@ -58,7 +59,12 @@ def read_table(
     by_place = {at: column for at, column in enumerate(padded) if any(map(text_of, column))}
     titles = _titles({at: column[0] for at, column in by_place.items()})
     cells = {at: column[1:] for at, column in by_place.items()}
-    known = {at: found for at, column in by_place.items() if (found := headers.name(column[0]))}
+    header = [text_of(by_place[at][0]) if at in by_place else "" for at in range(max(by_place) + 1)]
+    known = {at: column for at, column in headers.places(header).items() if not _is_a_result(column, cells[at])}
+    if not known:
+        raise no_header(name, headers)
+    doubts = headers.doubts(header, known)
+    unused = [shown(titles[at].strip()) for at in by_place if at not in known and at not in doubts]
 
     errors = _ragged(grid, [len(row) for _, row in body], numbers, max(known), titles)
     _mark_summaries(next(iter(cells.values())), numbers, errors)
@@ -69,20 +75,25 @@ def read_table(
         merged[known[at]] = _merge(merged[known[at]], column, known[at]) if known[at] in merged else column
         _move_unclear(merged[known[at]], titles[at], numbers, errors)
     return Table(
-        given=pd.DataFrame({titles[at]: pd.Series(column, dtype=object) for at, column in cells.items()}),
-        names={titles[at]: known[at] for at in known},
+        given={titles[at]: column for at, column in cells.items()},
         rows=[
             {key: value for key, value in zip(merged, row, strict=True) if value != ""}
             for row in zip(*merged.values(), strict=True)
         ],
         row_numbers=numbers,
         errors=errors,
-        warnings=grid.warnings + headers.warnings([text_of(header) for header in grid.header]),
+        warnings=[*grid.warnings, *doubts.values(), *([f"Columns not used: {', '.join(unused)}."] if unused else [])],
+        doubtful=bool(doubts),
     )
 
 
-def _grid(source: object, name: str, headers: Headers) -> Grid:
-    if isinstance(source, pd.DataFrame):
+def _is_a_result(name: str, cells: Sequence[object]) -> bool:
+    """In a log book, a loss is a number that the run reached, not the setting that chooses a kernel."""
+    return name in ("loss", "objective") and any(readings(text_of(cell)) for cell in cells)
+
+
+def _grid(source: Any, name: str, headers: Headers) -> Grid:
+    if hasattr(source, "columns") and hasattr(source, "reset_index"):
         return _frame_grid(source, name, headers)
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"{name}: cannot read a {type(source).__name__}. Give a file's path or a DataFrame.")

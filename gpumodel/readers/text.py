@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import errno
 import json
 import math
@@ -22,14 +21,7 @@ MAX_JSON_BYTES = 10_000_000
 MAX_JSON_DEPTH = 32
 MAX_DIGITS = 40
 
-_MARKS = (  # UTF-32 first: its little-endian mark starts like that of UTF-16
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")  # not tabs, newlines, or what a terminal log holds
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1b|[\u241b\ufffd])?\[[0-9;]{1,20}m")
 
 
@@ -44,29 +36,18 @@ def check_size(size: int, limit: int, name: str) -> None:
         raise InputError(f"{label(name)}: larger than the limit of {limit / 1e6:g} MB. Give a smaller file.")
 
 
-def _encodings(data: bytes) -> list[str]:
-    """The encodings to try, in order."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) / 4:  # in UTF-16, every other byte of Latin text is zero
-        return ["utf-16-le" if odd > even else "utf-16-be"]
-    return ["utf-8", "cp1252"]
-
-
 def decode(data: bytes, name: str) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, without byte-order marks and with \\n newlines."""
+    import charset_normalizer
+
     check_size(len(data), MAX_FILE_BYTES, name)
-    for encoding in _encodings(data):
-        try:
-            text = data.decode(encoding).replace("\ufeff", "").rstrip("\x00\x1a")
-        except UnicodeDecodeError:
-            continue
-        if "\x00" not in text and len(_CONTROL.findall(text[:4096])) <= min(len(text), 4096) / 50:
-            return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{label(name)}: not a text file, or a damaged one. Save it as UTF-8 text.")
+    # Unrestricted, it takes short Windows-1252 files for other code pages; and it may rank valid UTF-8 second
+    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5)
+    found = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
+    text = str(found).replace("\ufeff", "").rstrip("\x00\x1a")
+    if found is None or "\x00" in text:
+        raise InputError(f"{label(name)}: not a text file, or a damaged one. Save it as UTF-8 text.")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def terminal_lines(text: str) -> list[str]:

@@ -12,12 +12,12 @@ from typing import Any
 
 import openpyxl
 from openpyxl.utils import column_index_from_string
-from tqdm.auto import tqdm
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.cells import Formula, text_of
 from gpumodel.readers.grids import HEADER_WITHIN, Grid, Row, check_shape, find_header, no_header
 from gpumodel.readers.headers import Headers
+from gpumodel.readers.progress import with_progress
 
 MAX_UNPACKED_BYTES = 400_000_000
 MAX_PACKING = 100  # for a workbook that unpacks to over 10 MB; real ones stay below about 30
@@ -47,7 +47,7 @@ def _best_sheet(data: bytes, archive: zipfile.ZipFile, name: str, headers: Heade
     if not any(known.values()):
         raise no_header(name, headers)
     sheet = max(sheets, key=known.__getitem__)
-    rows = list(tqdm(_rows(sheet, name), desc=name, unit=" rows", delay=2, leave=False, disable=None))
+    rows = list(with_progress(_rows(sheet, name), "Rows read"))
     _fill_formulas(rows, data, sheet.title)
     rows = [row for row in rows if any(map(text_of, row[1]))]
     _, at = find_header(rows, headers)
