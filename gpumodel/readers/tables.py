@@ -25,7 +25,7 @@ _SUMMARIES = {"total", "totals", "grand total", "subtotal", "sum", "average", "m
 
 @dataclass(frozen=True)
 class Table:
-    """A table's data rows. `rows`, `row_numbers`, `errors` and each column of `given` have one entry a row, in order."""
+    """A table's data rows. The first four have one entry a row, in order."""
 
     given: dict[str, Sequence[Any]]  # every column as it was given
     rows: list[dict[str, Value]]  # known column -> value, without empty cells; not to be used if the row has an error
