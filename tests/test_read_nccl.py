@@ -1,21 +1,31 @@
 """nccl-tests output, printed here from a known latency and bandwidth, reads back as those."""
 
+import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gpumodel as gm
 from gpumodel.core.errors import InputError
-from gpumodel.readers.nccl import looks_like_nccl, read_nccl
+from gpumodel.readers.machine import machine_readings
 from gpumodel.readers.text import decode
-from gpumodel.readers.topo import looks_like_topo, read_topo
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLE = (FIXTURES / "nccl_all_reduce.txt").read_text()
 TOPO = (FIXTURES / "topo_switched.txt").read_text()
 SIZES = [2**power for power in range(12, 33)]
+
+
+def read(text, kind):
+    return [SimpleNamespace(**reading) for reading in machine_readings(text) if reading["kind"] == kind]
+
+
+def read_nccl(text):
+    return read(text, "nccl-tests")
 
 
 def output(collective="all_reduce", ranks=4, bus=6.0, sizes=SIZES, *, old=False, hosts=1, first_device=0):
@@ -43,11 +53,11 @@ def test_a_whole_run_beside_a_topology(encoding):
     text = decode((TOPO + SAMPLE + TOPO).replace("\n", "\r\n").encode(encoding), "paste")
     (reading,) = read_nccl(text)
     assert (reading.collective, reading.ranks, reading.nodes) == ("all_reduce", 4, 1)
-    assert (reading.gpu, reading.bus_gb_s, reading.warnings) == ("NVIDIA GeForce RTX 4090", 6.0, ())
-    assert (len(reading.rows), reading.largest_bytes) == (11, 2**30)
+    assert (reading.gpu, reading.bus_gb_s, reading.warnings) == ("NVIDIA GeForce RTX 4090", 6.0, [])
+    assert reading.largest_bytes == 2**30
     assert (reading.latency_s, reading.fitted_bus_gb_s) == pytest.approx((20e-6, 6), rel=0.01)
-    assert len(read_topo(text)) == 2
-    assert looks_like_nccl(text) and not looks_like_nccl(TOPO) and not looks_like_topo(SAMPLE)
+    assert len(read(text, "topology")) == 2
+    assert read_nccl(TOPO) == read(SAMPLE, "topology") == []
 
 
 @FUZZ
@@ -69,11 +79,11 @@ def test_an_unnamed_run_reads_back(collective, ranks, bus, old, hosts):
 def test_only_consecutive_runs_on_the_same_ranks_join():
     runs = [output(sizes=[2**29]), output(sizes=[2**30]), output(first_device=4), output("all_gather"), output(ranks=2)]
     readings = read_nccl("".join(runs))
-    assert [(one.collective, one.ranks, len(one.rows)) for one in readings] == [
-        ("all_reduce", 4, 2),
-        ("all_reduce", 4, 21),
-        ("all_gather", 4, 21),
-        ("all_reduce", 2, 21),
+    assert [(one.collective, one.ranks, one.largest_bytes) for one in readings] == [
+        ("all_reduce", 4, 2**30),
+        ("all_reduce", 4, 2**32),
+        ("all_gather", 4, 2**32),
+        ("all_reduce", 2, 2**32),
     ]
 
 
@@ -87,6 +97,44 @@ def test_logs_prefixes_and_colours_change_nothing():
     broken = log + SAMPLE.replace("sum      -1", "sum      -1" + log + log)
     prefixed = "".join(f"[1,0]<stdout>:\x1b[32m{line}\x1b[0m\n{log}" for line in SAMPLE.splitlines())
     assert read_nccl(broken) == read_nccl(prefixed) == read_nccl(SAMPLE)
+
+
+@pytest.mark.parametrize("tag", ["[1,0]<stdout>:", "[prterun-box-77@1,0]<stdout>: ", "[rank0]:", "[0] ", " 0: "])
+def test_a_rank_tag_may_stand_anywhere(tag):
+    lines = (tag + line.replace("sum      -1", f"sum      -1{tag}") for line in SAMPLE.splitlines())
+    assert read_nccl("\n".join(lines)) == read_nccl(SAMPLE)
+
+
+@pytest.mark.parametrize("wrong", [0, 7])
+def test_columns_are_found_by_their_header(wrong):
+    names, half = "time algbw busbw #wrong i_min i_max i_p99 i_cv%", "268435 4.00 6.00 {} 268000 269000 269000 2.31"
+    row = f"{2**30} {2**28} float sum -1 {half.format(0)} {half.format(wrong)}"
+    (reading,) = read_nccl(f"# size count type redop root {names} {names}\n{row}")
+    assert (reading.ranks, reading.bus_gb_s, reading.wrong_values) == (4, 6, bool(wrong))
+
+
+def test_the_json_report_is_read():
+    half = {"time": 268435.456, "alg_bw": 4.0, "bus_bw": 6.0, "nwrong": 0.0}
+    row = {"size": 2**30, "count": 2**28, "type": "float", "redop": "sum", "root": "    -1"}
+    devices = [{"rank": n, "hostname": f"n{n // 2}", "device": n % 2, "device_info": "Tesla T4"} for n in range(4)]
+    report = {"args": ["./all_reduce_perf"], "config": {"devices": devices}}
+    (reading,) = read_nccl(json.dumps({**report, "results": [{**row, "out_of_place": half, "in_place": half}]}))
+    assert (reading.ranks, reading.nodes, reading.gpu, reading.bus_gb_s, reading.warnings) == (4, 2, "Tesla T4", 6, [])
+    with pytest.raises(InputError, match="-J"):
+        read_nccl(json.dumps({"results": [{"out_of_place": 3}]}))
+
+
+def test_unlike_cards_are_kept_and_the_rig_names_neither():
+    rig = gm.rig(output(hosts=2).replace("Tesla T4", "NVIDIA L4", 1))
+    assert rig.readings[0]["machines"] == [["NVIDIA L4", "Tesla T4"], ["Tesla T4", "Tesla T4"]]
+    assert "gpu" not in rig.settings
+    assert any("L4" in warning and "T4" in warning for warning in rig.warnings)
+
+
+def test_split_groups_share_the_network():
+    ranks = "".join(f"# Rank {n} Group {n % 4} Pid 7 on n{n // 4} device {n % 4} [0x1a] Tesla T4\n" for n in range(8))
+    settings = gm.rig(ranks + output(ranks=2, bus=3, hosts=0)).settings
+    assert (settings["nodes"], settings["gpus_per_node"], settings["bus_gb_s"]) == (2, 4, 4 * 3)
 
 
 def test_a_slow_first_row_does_not_move_the_latency():
@@ -123,10 +171,13 @@ def test_one_size_shows_no_latency():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("# Avg bus bandwidth : 4.85", "No nccl-tests result rows"),
+        ("# nThread 1 nGpus 2\n# Avg bus bandwidth : 4.85", "No nccl-tests result rows"),
         (output(sizes=[16]), "too small"),
         (output("sendrecv", hosts=0), "how many GPUs"),
-        ("\n".join(piece * 50_000 for piece in ["1", "1 ", ":1", "[1;", "Rank 1 ", "8 2 float "]), "No nccl-tests"),
+        (
+            "\n".join(piece * 50_000 for piece in ["1", "1 ", ":1", "[1;", "Rank 1 ", "8 2 float ", "nThread "]),
+            "No nccl-tests",
+        ),
     ],
     ids=lambda value: value[:16],
 )
@@ -145,7 +196,7 @@ def test_edited_output_gives_a_reading_or_a_refusal(data, text):
         words[at] = word
     try:
         if text is TOPO:
-            assert all(len(one.matrix) == one.gpus >= 1 for one in read_topo(" ".join(words)))
+            assert all(one.gpus >= 1 for one in read(" ".join(words), "topology"))
         else:
             assert all(one.ranks > 1 and one.bus_gb_s > 0 < one.fitted_bus_gb_s for one in read_nccl(" ".join(words)))
     except InputError as refusal:

@@ -1,16 +1,21 @@
 """`nvidia-smi topo -m` matrices, drawn here from a known machine, read back as that machine."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumodel.core.errors import InputError
-from gpumodel.readers.topo import looks_like_topo, read_topo
+from gpumodel.readers.machine import machine_readings
 
 SAMPLE = (Path(__file__).parent / "fixtures" / "topo_switched.txt").read_text()
 P2P = "\tGPU0\tGPU1\n GPU0\tX\tCNS\n GPU1\tCNS\tX\n"
+
+
+def read_topo(text):
+    return [SimpleNamespace(**reading) for reading in machine_readings(text) if reading["kind"] == "topology"]
 
 
 def matrix(gpus, link, near=lambda gpu: "0-15\tN/A"):
@@ -23,12 +28,10 @@ def matrix(gpus, link, near=lambda gpu: "0-15\tN/A"):
 def test_a_switched_host():
     (topology,) = read_topo(SAMPLE)
     assert (topology.gpus, topology.numa_nodes, topology.worst_link) == (4, 2, "SYS")
-    assert topology.matrix[2] == ("SYS", "SYS", "X", "PIX")
-    assert topology.nics == {"NIC0": ("NODE", "NODE", "SYS", "SYS")}
-    assert topology.switch_groups == topology.numa_groups == ((0, 1), (2, 3))
-    assert topology.host == {"gpus_per_node": 4, "sockets": 2, "gpus_per_uplink": 2}
-    assert (topology.slowest_kind, topology.slowest_link) == ("uplink", "the uplink of a PCIe switch, shared by 2 GPUs")
-    assert all(word in " ".join(topology.unknowns) for word in ["lanes", "P2P", "not sockets", "RDMA"])
+    assert topology.nics == ["NIC0"]
+    assert topology.switch_groups == topology.numa_groups == [[0, 1], [2, 3]]
+    assert topology.settings == {"gpus_per_node": 4, "sockets": 2, "gpus_per_uplink": 2}
+    assert topology.slowest_kind == "uplink"
 
 
 @pytest.mark.parametrize(
@@ -45,7 +48,6 @@ def test_a_switched_host():
     ids=["spaces", "blank lines", "colour", "pasted colour", "old driver", "quoted", "p2p matrix"],
 )
 def test_the_layout_changes_nothing(text):
-    assert looks_like_topo(text)
     assert read_topo(text) == read_topo(SAMPLE)
 
 
@@ -65,7 +67,11 @@ def test_the_layout_changes_nothing(text):
 )
 def test_kinds_of_host(gpus, link, worst, intra_link, slowest):
     (topology,) = read_topo(matrix(gpus, link))
-    assert (topology.worst_link, topology.host.get("intra_link"), topology.slowest_kind) == (worst, intra_link, slowest)
+    assert (topology.worst_link, topology.settings.get("intra_link"), topology.slowest_kind) == (
+        worst,
+        intra_link,
+        slowest,
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,13 +90,12 @@ def test_any_pcie_tree_reads_back(places):
 
     (topology,) = read_topo(matrix(len(places), link, lambda gpu: f"0-7\t{places[gpu][0]}"))
     sockets, sharing = len({socket for socket, _ in places}), max(map(places.count, places))
-    assert topology.host == {"gpus_per_node": len(places), "sockets": sockets, "gpus_per_uplink": sharing}
+    assert topology.settings == {"gpus_per_node": len(places), "sockets": sockets, "gpus_per_uplink": sharing}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (P2P, "No topology matrix"),
         (SAMPLE.partition("\n")[2], "no header"),
         (SAMPLE[: SAMPLE.index("\nGPU3")], "lacks row GPU3"),
         (SAMPLE.replace("GPU1\tPIX", "GPU1\tPXI"), "'PXI' in row GPU1, column 'GPU0'"),

@@ -2,44 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from itertools import groupby
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError
-from gpumodel.readers.nccl_log import Line, Run, clean_lines, is_header, is_row, read_runs
+from gpumodel.readers.nccl_log import Line, Run, is_header, is_row, read_runs
 
 COMMAND = "all_reduce_perf -b 8 -e 1G -f 2 -g <GPUs>"
 _MIB = 2**20
 _SHARDED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "hypercube")
-
-
-class NcclRow(NamedTuple):
-    bytes: int
-    time_s: float
-    bus_gb_s: float
-
-
-@dataclass(frozen=True)
-class NcclReading:
-    """Consecutive runs of one collective on the same ranks. All figures are out of place."""
-
-    collective: str
-    ranks: int
-    nodes: int | None
-    gpu: str | None  # as printed
-    rows: tuple[NcclRow, ...]
-    bus_gb_s: float  # at the largest size; the median, if that size ran several times
-    latency_s: float | None  # of the whole collective, not of one hop; None if no size is small enough to show it
-    fitted_bus_gb_s: float  # time = latency_s + bytes x bus_factor / fitted_bus_gb_s
-    reached_plateau: bool
-    wrong_values: bool
-    warnings: tuple[str, ...]
-
-    @property
-    def largest_bytes(self) -> int:
-        return max(row.bytes for row in self.rows)
 
 
 class _Identified(NamedTuple):
@@ -49,20 +22,27 @@ class _Identified(NamedTuple):
     warnings: list[str]
 
 
+def rounded(value: float, figures: int = 4) -> float:
+    return float(f"{value:.{figures}g}")
+
+
 def bus_factor(collective: str, ranks: int) -> float:
     """busbw over algbw: the bytes that cross a link for each byte of the message."""
     share = (ranks - 1) / ranks
     return 2 * share if collective == "all_reduce" else share if collective in _SHARDED else 1.0
 
 
-def looks_like_nccl(text: str) -> bool:
-    return any(is_header(line) or is_row(line) or "nThread " in line for line in clean_lines(text))
+def looks_like_nccl(lines: Sequence[str]) -> bool:
+    return any(is_header(line) or is_row(line) or "nThread " in line for line in lines)
 
 
-def read_nccl(text: str) -> list[NcclReading]:
-    """Every reading in the text, in order. A table that measures no link is left out, with a warning."""
+def read_nccl(lines: Sequence[str]) -> list[dict[str, Any]]:
+    """A reading for each stretch of runs of one collective on the same ranks.
+
+    A table that measures no link is left out, with a warning.
+    """
     usable, problems = [], []
-    for number, run in enumerate(read_runs(text), 1):
+    for number, run in enumerate(read_runs(lines), 1):
         try:
             usable.append(_identify(run))
         except InputError as problem:
@@ -70,9 +50,9 @@ def read_nccl(text: str) -> list[NcclReading]:
     if not usable:
         no_rows = f"No nccl-tests result rows found. Paste the whole output of a run that finished: {COMMAND}"
         raise InputError(problems[0] if problems else no_rows)
-    groups = groupby(usable, key=lambda one: (one.collective, one.ranks, one.run.devices))
+    groups = groupby(usable, key=lambda one: (one.collective, one.ranks, one.run.everyone))
     first, *rest = (_reading(list(group)) for _, group in groups)
-    return [replace(first, warnings=(*first.warnings, *problems[:5])), *rest]
+    return [{**first, "warnings": [*first["warnings"], *problems[:5]]}, *rest]
 
 
 def _identify(run: Run) -> _Identified:
@@ -116,7 +96,7 @@ def _possible_collectives(run: Run, line: Line) -> list[str]:
     if sharded and reduces:
         return ["reduce_scatter"]
     # all_to_all and sendrecv have no in-place form to check; the old all_to_all left its redop cell blank.
-    exchanges = line.checked_out_of_place_only or (run.has_redop_column and not line.redop)
+    exchanges = line.checked_out_of_place_only or ("redop" in run.header and not line.redop)
     if sharded:
         return ["all_to_all", "all_gather"] if exchanges else ["all_gather", "all_to_all", "hypercube"]
     if not unit_factor:
@@ -139,17 +119,34 @@ def _ranks_from_ratio(run: Run, collective: str) -> int | None:
 
 def _nodes(run: Run, ranks: int) -> int | None:
     if len(run.devices) == ranks:
-        return len({host for host, _ in run.devices.values()})
+        return len({device.host for device in run.devices.values()})
     if run.logged_ranks == ranks and run.logged_nodes:
         return run.logged_nodes
     return 1 if run.gpus_per_process == ranks else None
 
 
-def _reading(group: list[_Identified]) -> NcclReading:
+def _layout(run: Run) -> dict[str, Any]:
+    """The card, or each machine's cards if they are unlike; and how many groups shared the printed group's machines."""
+    hosts = {device.host for device in run.devices.values()}
+    beside = [device for _, device in sorted(run.everyone.items()) if device.host in hosts]
+    cards = {device.card for device in beside} - {""}
+    layout: dict[str, Any] = {"gpu": min(cards) if len(cards) == 1 else None}
+    machines: dict[str, list[str]] = {}
+    for device in beside:
+        machines.setdefault(device.host, []).append(device.card)
+    if cards and (len(cards) > 1 or len(set(map(len, machines.values()))) > 1):
+        layout["machines"] = list(machines.values())
+    if (groups := len({device.group for device in beside})) > 1:
+        layout["groups"] = groups
+    return layout
+
+
+def _reading(group: list[_Identified]) -> dict[str, Any]:
+    """All figures are out of place. time = latency_s + bytes x bus_factor / fitted_bus_gb_s"""
     run, collective, ranks, _ = group[0]
-    rows = tuple(NcclRow(line.bytes, line.time_s, line.busbw) for one in group for line in one.run.lines)
+    rows = [line for one in group for line in one.run.lines]
     by_size = {size: list(same) for size, same in groupby(sorted(rows), key=lambda row: row.bytes) if size}
-    bus = {size: median(row.bus_gb_s for row in same) for size, same in by_size.items()}
+    bus = {size: median(row.busbw for row in same) for size, same in by_size.items()}
     largest = max(bus)
     latency_s, s_per_byte = _fit({size: median(row.time_s for row in same) for size, same in by_size.items()})
     plateau = _reached_plateau(bus)
@@ -166,25 +163,27 @@ def _reading(group: list[_Identified]) -> NcclReading:
             "The run reports wrong values, so its speed means nothing and training may be corrupted too. "
             "Update the driver, or run again with NCCL_P2P_DISABLE=1."
         )
-    repeats = [row.bus_gb_s for row in by_size[largest]]
+    repeats = [row.busbw for row in by_size[largest]]
     if max(repeats) > 1.2 * min(repeats):
         warnings.append(
             f"Repeats of the largest size range from {min(repeats):g} to {max(repeats):g} GB/s, and their median is "
             "used. If their settings differed, give only the run that matches your training."
         )
-    return NcclReading(
-        collective=collective,
-        ranks=ranks,
-        nodes=_nodes(run, ranks),
-        gpu=run.gpu,
-        rows=rows,
-        bus_gb_s=bus[largest],
-        latency_s=latency_s,
-        fitted_bus_gb_s=bus_factor(collective, ranks) / s_per_byte / 1e9 if s_per_byte else bus[largest],
-        reached_plateau=plateau,
-        wrong_values=wrong,
-        warnings=tuple(warnings),
-    )
+    fitted = bus_factor(collective, ranks) / s_per_byte / 1e9 if s_per_byte else bus[largest]
+    return {
+        "kind": "nccl-tests",
+        "collective": collective,
+        "ranks": ranks,
+        "bus_gb_s": rounded(bus[largest], 8),
+        "nodes": _nodes(run, ranks),
+        **_layout(run),
+        "largest_bytes": largest,
+        "latency_s": latency_s and rounded(latency_s),  # of the whole collective, not of one hop
+        "fitted_bus_gb_s": rounded(fitted),
+        "reached_plateau": plateau,
+        "wrong_values": wrong,
+        "warnings": warnings,
+    }
 
 
 def _fit(times: dict[int, float]) -> tuple[float | None, float | None]:

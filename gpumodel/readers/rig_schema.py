@@ -63,6 +63,7 @@ class Cards(Form):
     machines: Machines = Field(default=[])
     p2p: StrictBool | None = None
     power_limit_w: Amount | None = None
+    memory_gib: Amount | None = None
     copy_gb_s: Amount | None = None
 
 

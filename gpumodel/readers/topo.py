@@ -3,74 +3,39 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import combinations, takewhile
+from collections.abc import Callable, Sequence
+from itertools import combinations, dropwhile, takewhile
+from typing import Any
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.text import terminal_lines
+from gpumodel.readers.cards import P2P_STATES
 
 MAX_DEVICES = 256
 _MOST_NVLINKS = 18  # on any one GPU
 _PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS")  # from one switch to across NUMA nodes
-_P2P_STATES = {"OK", "CNS", "GNS", "TNS", "NS", "U", "DR"}  # the cells of `topo -p2p`, which is another matrix
 _GPU = re.compile(r"GPU[0-9]{1,3}")
 _LINK = re.compile(rf"NV[1-9][0-9]?|{'|'.join(_PCIE_PATHS)}")
 _ID_LIST = re.compile(r"[0-9]{1,4}(-[0-9]{1,4})?(,[0-9]{1,4}(-[0-9]{1,4})?)*")
 _REMEDY = "Paste the whole output of `nvidia-smi topo -m`, from a window so wide that no line wraps."
 
-Groups = tuple[tuple[int, ...], ...]
-Matrix = tuple[tuple[str, ...], ...]
+Groups = list[list[int]]  # of GPUs, numbered by their place in the matrix. One that nothing joins is a group of one
+Matrix = list[list[str]]  # GPU to GPU: X, NV<links>, PIX, PXB, PHB, NODE or SYS
 
 
-@dataclass(frozen=True)
-class Topology:
-    """One machine. GPUs are numbered by their place in the matrix."""
-
-    gpus: int
-    matrix: Matrix  # GPU to GPU: X, NV<links>, PIX, PXB, PHB, NODE or SYS
-    worst_link: str | None  # between two GPUs; None with one GPU
-    numa_nodes: int | None  # that the GPUs are near
-    nics: dict[str, tuple[str, ...]]  # name -> its path to each GPU
-    switch_groups: Groups  # GPUs under one PCIe switch or tree of switches; a GPU under none is a group of one
-    numa_groups: Groups  # GPUs that are near the same CPU cores
-    nvlink_groups: Groups  # GPUs that NVLink joins, directly or not; a GPU without it is a group of one
-    host: dict[str, int | str]  # gpus_per_node, sockets; gpus_per_uplink and intra_link where the matrix shows them
-    slowest_kind: str  # none, nvlink, uplink, sockets or host
-    slowest_link: str  # the same in words
-    unknowns: tuple[str, ...]
+def read_topo(lines: Sequence[str]) -> list[dict[str, Any]]:
+    """A reading for each `nvidia-smi topo -m` matrix. Its first row is 'GPU0 X ...'."""
+    rows = [row for line in lines if "GPU" in line and (row := _words(line))]
+    starts = [at for at, row in enumerate(rows) if row[1:2] == ["X"] and row[2:] and row[2] not in P2P_STATES]
+    return [_read_matrix(rows, start) for start in starts]
 
 
-def looks_like_topo(text: str) -> bool:
-    return bool(_starts(_token_lines(text)))
+def _words(line: str) -> list[str]:
+    """From the first GPU's name on: a prompt or a quote mark in front does no harm. SOC is the old name of SYS."""
+    words = dropwhile(lambda word: not _GPU.fullmatch(word), line.replace("|", " ").split())
+    return ["SYS" if word == "SOC" else word for word in words]
 
 
-def read_topo(text: str) -> list[Topology]:
-    """Every `nvidia-smi topo -m` matrix in the text, in order."""
-    lines = _token_lines(text)
-    found = [_read_matrix(lines, start) for start in _starts(lines)]
-    if not found:
-        raise InputError(f"No topology matrix found. {_REMEDY}")
-    return found
-
-
-def _token_lines(text: str) -> list[list[str]]:
-    """Each line that names a GPU, as words from that name on: a prompt or a quote mark in front does no harm."""
-    lines = []
-    for line in terminal_lines(text):
-        words = line[:10_000].replace("|", " ").split() if "GPU" in line else []
-        first = next((at for at, word in enumerate(words) if _GPU.fullmatch(word)), None)
-        if first is not None:
-            lines.append(["SYS" if word == "SOC" else word for word in words[first:]])  # SOC is its old name
-    return lines
-
-
-def _starts(lines: list[list[str]]) -> list[int]:
-    """Where each matrix has its first row, 'GPU0 X ...'."""
-    return [at for at, row in enumerate(lines) if row[1:2] == ["X"] and row[2:] and row[2] not in _P2P_STATES]
-
-
-def _read_matrix(lines: list[list[str]], start: int) -> Topology:
+def _read_matrix(lines: list[list[str]], start: int) -> dict[str, Any]:
     header = lines[start - 1] if start else []
     if header[:1] != lines[start][:1] or "X" in header:
         raise InputError(f"The topology matrix has no header line (GPU0 GPU1 ...). {_REMEDY}")
@@ -81,14 +46,13 @@ def _read_matrix(lines: list[list[str]], start: int) -> Topology:
     rows = lines[start : start + len(names)]
     for at, name in enumerate(names):
         _check_row(rows[at] if at < len(rows) else [], name, at, devices)
-    matrix = tuple(tuple(row[1 : 1 + len(names)]) for row in rows)
+    matrix = [row[1 : 1 + len(names)] for row in rows]
     for a, b in combinations(range(len(names)), 2):
         if matrix[a][b] != matrix[b][a]:
             both = f"{matrix[a][b]} from {names[a]} to {names[b]}, but {matrix[b][a]} back"
             raise InputError(f"The topology matrix has {both}. {_REMEDY}")
-    nics = {name: tuple(row[1 + at] for row in rows) for at, name in enumerate(devices) if at >= len(names)}
     affinities = [row[1 + len(devices) :] for row in rows]
-    return _topology(matrix, nics, affinities, has_numa_column="NUMA Affinity" in " ".join(header))
+    return _topology(matrix, devices[len(names) :], affinities, has_numa_column="NUMA Affinity" in " ".join(header))
 
 
 def _check_row(row: list[str], name: str, place: int, devices: list[str]) -> None:
@@ -99,9 +63,7 @@ def _check_row(row: list[str], name: str, place: int, devices: list[str]) -> Non
             raise InputError(f"The topology matrix has {shown(cell)} in row {name}, column {shown(device)}. {_REMEDY}")
 
 
-def _topology(
-    matrix: Matrix, nics: dict[str, tuple[str, ...]], affinities: list[list[str]], has_numa_column: bool
-) -> Topology:
+def _topology(matrix: Matrix, nics: list[str], affinities: list[list[str]], has_numa_column: bool) -> dict[str, Any]:
     gpus = len(matrix)
     links = {matrix[a][b] for a, b in combinations(range(gpus), 2)}
     worst = max(links, key=_slowness, default=None)
@@ -117,20 +79,20 @@ def _topology(
     if fabric:
         host["intra_link"] = fabric
     kind, words = _slowest(worst, links, switch_groups, nvlink_groups)
-    return Topology(
-        gpus=gpus,
-        matrix=matrix,
-        worst_link=worst,
-        numa_nodes=numa_nodes,
-        nics=nics,
-        switch_groups=switch_groups,
-        numa_groups=_groups(gpus, lambda a, b: affinities[a][:2] == affinities[b][:2] and matrix[a][b] != "SYS"),
-        nvlink_groups=nvlink_groups,
-        host=host,
-        slowest_kind=kind,
-        slowest_link=words,
-        unknowns=_unknowns(host, nvlink_groups, bool(nics)),
-    )
+    return {
+        "kind": "topology",
+        "gpus": gpus,
+        "worst_link": worst,
+        "numa_nodes": numa_nodes,
+        "nics": nics,
+        "settings": host,
+        "numa_groups": _groups(gpus, lambda a, b: affinities[a][:2] == affinities[b][:2] and matrix[a][b] != "SYS"),
+        "switch_groups": switch_groups,
+        "nvlink_groups": nvlink_groups,
+        "slowest_kind": kind,
+        "slowest_link": words,
+        "unknowns": _unknowns(host, nvlink_groups, bool(nics)),
+    }
 
 
 def _slowness(link: str) -> int:
@@ -143,7 +105,7 @@ def _groups(gpus: int, joined: Callable[[int, int], bool]) -> Groups:
     for a, b in combinations(range(gpus), 2):
         if group_of[a] != group_of[b] and joined(a, b):
             group_of = [group_of[a] if group == group_of[b] else group for group in group_of]
-    return tuple(tuple(gpu for gpu in range(gpus) if group_of[gpu] == group) for group in dict.fromkeys(group_of))
+    return [[gpu for gpu in range(gpus) if group_of[gpu] == group] for group in dict.fromkeys(group_of)]
 
 
 def _numa_nodes(affinities: list[list[str]], has_numa_column: bool) -> int | None:
@@ -186,13 +148,12 @@ def _slowest(worst: str | None, links: set[str], switch_groups: Groups, nvlink_g
     return "host", f"the path through the CPU and its memory ({worst})"
 
 
-def _unknowns(host: dict[str, int | str], nvlink_groups: Groups, has_nics: bool) -> tuple[str, ...]:
+def _unknowns(host: dict[str, int | str], nvlink_groups: Groups, has_nics: bool) -> list[str]:
     sizes = set(map(len, nvlink_groups))
     uses_pcie = len(nvlink_groups) > 1
     notes = {
         "The matrix does not show PCIe generation or lanes. Under load, run "
         "`nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.width.current --format=csv`.": True,
-        "It does not show whether P2P works. Run `nvidia-smi topo -p2p r`.": uses_pcie,
         "NUMA nodes are not sockets: one CPU can have up to four. Two sockets are assumed; `lscpu` tells.": (
             host["sockets"] == 2
         ),
@@ -204,9 +165,9 @@ def _unknowns(host: dict[str, int | str], nvlink_groups: Groups, has_nics: bool)
             uses_pcie and min(sizes) > 1 and max(sizes) > 2
         ),
         "Two GPUs on a bridge look like two GPUs of an SXM board. Set intra_link if the guess is wrong.": (
-            nvlink_groups == ((0, 1),)
+            nvlink_groups == [[0, 1]]
         ),
         "It does not show the NICs' speed, or whether RDMA works. Run `ibstat` or `ethtool`.": has_nics,
         "It shows no speeds, and hosts with the same matrix differ severalfold. nccl-tests measures yours.": uses_pcie,
     }
-    return tuple(note for note, applies in notes.items() if applies)
+    return [note for note, applies in notes.items() if applies]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpumodel.analysis.notes import Note, note
 from gpumodel.calibration.rigs.runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
@@ -17,7 +19,6 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import Speed, link_of
 from gpumodel.readers.machine import Reading, rounded
 from gpumodel.readers.rig_file import hardware_settings
-from gpumodel.reports.words import number
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
 USUAL_NODE = 8
@@ -25,19 +26,27 @@ _TRAINING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 _SIZES = ("gpus_per_node", "nodes")
 _HOST = ("host", "intra_link", "p2p", "sockets", "gpus_per_uplink")
 _NETWORK = ("inter_gbps_per_node", "rdma")
-_ONE_KIND = "A rig is one kind of machine: make one for each."
 
 
 def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU] = ()) -> Rig:
     """A rig without factors. What the user has `given` wins, then what all runs state, then what the tools show."""
+    from gpumodel.reports.hardware import hardware_warnings
+
+    notes: list[Note] = []
+    made = _hardware(readings, given, gpus, notes)
+    return dataclasses.replace(made, warnings=hardware_warnings(notes))
+
+
+def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU], notes: list[Note]) -> Rig:
     tests, hosts = ([one for one in readings if one["kind"] == kind] for kind in ("nccl-tests", "topology"))
     tables = [stored_runs(one) for one in readings if one["kind"] == "runs"]
-    notes: list[str] = []
     stated = {**_agreed(tables), **given}
-    card = _card(tests, stated.get("gpu"), gpus, notes)
+    listings = [one for one in readings if one["kind"] == "cards"]
+    card = _card([*listings, *tests], stated.get("gpu"), gpus, notes)
     if "gpu" not in given:
-        tests = _on_card(tests, card, gpus, notes)
-    host = _host(hosts, card, notes)
+        tests, listings = (_on_card(kind, card, gpus, notes) for kind in (tests, listings))
+    matrix = _host(hosts, card, notes)
+    host = {**_listed(listings, card, notes), **matrix}
     buses = _tested_buses(tests, {**host, **given}, notes)
 
     settings = hardware_settings({**host, **stated, "gpu": card})
@@ -50,16 +59,16 @@ def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seq
             settings[name] = max(seen)
     nodes, node = settings.get("nodes", 1), settings.get("gpus_per_node", 1)
     if any("gpus_per_node" not in run for run in sized):
-        notes.append(f"Runs that state no gpus_per_node are taken to use {node}.")
+        notes.append(note("assumed", "unsized_runs", gpus=node))
 
     if "bus_gb_s" in given:
         buses = [Bus(nodes, node, given["bus_gb_s"])]
     else:
         buses = list({bus[:2]: bus for bus in [*_stated_buses(sized, nodes, node), *buses]}.values())
     if not buses:
-        return Rig(hardware_settings(settings), warnings=tuple(notes))
+        return Rig(hardware_settings(settings))
     widest = max(buses, key=lambda bus: (bus.nodes > 1, bus.nodes * bus.gpus_per_node))
-    whole = _for_whole_nodes(widest, buses, settings, bool(host), notes)
+    whole = _for_whole_nodes(widest, buses, settings, bool(matrix), notes)
     return Rig(
         hardware_settings({**settings, "bus_gb_s": whole.bus_gb_s}),
         measured_gpus_per_node=max(bus.gpus_per_node for bus in buses),
@@ -67,7 +76,6 @@ def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seq
         bus_gpus_per_node=widest.gpus_per_node,
         bus_nodes=widest.nodes,
         smaller_buses=tuple(sorted(bus for bus in buses if bus != whole)),
-        warnings=tuple(notes),
     )
 
 
@@ -88,78 +96,114 @@ def _depends_on(run: Cells, name: str) -> bool:
     return name not in _HOST or run.get("gpus_per_node") != 1 or run.get("nodes", 1) > 1
 
 
-def _named(test: Reading, gpus: Sequence[GPU]) -> GPU | None:
-    try:
-        return find_gpu(test["gpu"], [*gpus, *listed_gpus()]) if test["gpu"] else None
-    except InputError:
-        return None
+def _names(reading: Reading) -> list[str]:
+    """The cards that a reading shows, each once, as their driver names them."""
+    machines = reading.get("machines") or [[reading.get("gpu")]]
+    return list(dict.fromkeys(name for cards in machines for name in cards if name))
 
 
-def _card(tests: Sequence[Reading], stated: str | GPU | None, gpus: Sequence[GPU], notes: list[str]) -> GPU | None:
-    """The stated card, else the one on which nccl-tests ran with the most ranks."""
-    printed = [test for test in sorted(tests, key=lambda test: -test["ranks"]) if test["gpu"]]
-    known = [card for test in printed if (card := _named(test, gpus))]
+def _named(reading: Reading, gpus: Sequence[GPU]) -> GPU | None:
+    """A reading's one card. The driver gives cards of two sizes one name, so the size is tried first."""
+    if len(names := _names(reading)) == 1:
+        for name in (f"{names[0]} {reading.get('memory_gib', 0):.0f}GB", names[0]):
+            with contextlib.suppress(InputError):
+                return find_gpu(name, [*gpus, *listed_gpus()])
+    return None
+
+
+def _card(readings: Sequence[Reading], stated: str | GPU | None, gpus: Sequence[GPU], notes: list[Note]) -> GPU | None:
+    """The stated card, else the one that a tool shows the most of."""
+    printed = sorted(filter(_names, readings), key=lambda one: -one.get("ranks", one.get("gpus", 1)))
+    known = [card for one in printed if (card := _named(one, gpus))]
     if stated is not None:
         card = GPU.named(stated)
         if known and card.name not in [other.name for other in known]:
-            notes.append(f"The gpu is given as {card.name}, but nccl-tests ran on the {known[0].name}.")
+            notes.append(note("warning", "other_card", given=card.name, shown=known[0].name))
         return card
-    if printed and not known:
-        notes.append(f"nccl-tests ran on {shown(printed[0]['gpu'])}, which names no one listed card. Give the gpu.")
+    if printed and len(_names(printed[0])) > 1 and not known:
+        notes.append(note("warning", "unlike_cards", cards=", ".join(_names(printed[0]))))
+    elif printed and not known:
+        notes.append(note("warning", "unknown_card", name=shown(_names(printed[0])[0])))
     return known[0] if known else None
 
 
-def _on_card(tests: list[Reading], card: GPU | None, gpus: Sequence[GPU], notes: list[str]) -> list[Reading]:
-    """The tests that did not run on another card."""
-    names = [getattr(_named(test, gpus), "name", None) for test in tests]
-    others = {name for name in names if name and card and name != card.name}
+def _on_card(readings: list[Reading], card: GPU | None, gpus: Sequence[GPU], notes: list[Note]) -> list[Reading]:
+    """The readings that are not of another card. Without its memory, a driver's name may be either of two."""
+    if card is None:
+        return readings
+    kept, others = [], set()
+    for one in readings:
+        named = _named({"memory_gib": card.memory_gib, **one}, gpus) or card
+        name = " + ".join(_names(one)) if len(_names(one)) > 1 else named.name
+        if name == card.name:
+            kept.append(one)
+        else:
+            others.add(name)
     if others:
-        notes.append(f"nccl-tests on the {' and the '.join(sorted(others))} is not used. {_ONE_KIND}")
-    return [test for test, name in zip(tests, names, strict=True) if name not in others]
+        notes.append(note("warning", "other_cards_test", cards=" and the ".join(sorted(others))))
+    return kept
 
 
-def _host(hosts: Sequence[Reading], card: GPU | None, notes: list[str]) -> dict[str, Any]:
+def _listed(listings: Sequence[Reading], card: GPU | None, notes: list[Note]) -> dict[str, Any]:
+    """The settings that nvidia-smi and p2pBandwidthLatencyTest show. The last to show one counts."""
+    seen = {key: value for listing in listings for key, value in listing.items()}
+    settings = {"gpus_per_node": min(max(one["gpus"] for one in listings), 1024)} if listings else {}
+    if "p2p" in seen:
+        settings["p2p"] = seen["p2p"]
+    if card is not None:
+        if 10 <= seen.get("power_limit_w", 0) < (card.tdp_w or 0):
+            settings["power_limit_w"] = seen["power_limit_w"]
+        if not 0.85 < seen.get("memory_gib", card.memory_gib) / card.memory_gib < 1.15:  # ECC and the driver take some
+            notes.append(
+                note("warning", "other_memory", shown=seen["memory_gib"], gpu=card.name, listed=card.memory_gib)
+            )
+    return settings
+
+
+def _host(hosts: Sequence[Reading], card: GPU | None, notes: list[Note]) -> dict[str, Any]:
     """The settings of the largest matrix that suits the card."""
     found = [host["settings"] for host in hosts]
     if card is not None and card.nvlink_gb_s is None:
         found = [host for host in found if host.get("intra_link") not in FABRIC_PEERS]
         if len(found) < len(hosts):
-            notes.append(f"A topology with NVLink is not used, since the {card.name} has none. {_ONE_KIND}")
+            notes.append(note("warning", "no_nvlink", gpu=card.name))
     if any(host != found[0] for host in found):
-        notes.append(f"The topologies differ, and the last of the largest is used. {_ONE_KIND}")
+        notes.append(note("warning", "topologies_differ"))
     return dict(max(reversed(found), key=lambda host: host.get("gpus_per_node", 1), default={}))
 
 
-def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], notes: list[str]) -> list[Bus]:
-    """The best test of each group of GPUs: one that reached its plateau, then an all-reduce, then the last given."""
+def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], notes: list[Note]) -> list[Bus]:
+    """The best test of each group of GPUs: one that reached its plateau, unsplit, an all-reduce, the last given."""
     best: dict[tuple[int, int], Reading] = {}
     sound = [test for test in tests if not test["wrong_values"] and test["largest_bytes"] >= LEAST_BYTES]
     usable = [test for test in sound if test["collective"] in _TRAINING_COLLECTIVES]
-    for test in sorted(usable, key=lambda test: (test["reached_plateau"], test["collective"] == "all_reduce")):
+    for test in sorted(
+        usable, key=lambda test: (test["reached_plateau"], "groups" not in test, test["collective"] == "all_reduce")
+    ):
         nodes = test["nodes"] or _guess_nodes(test["ranks"], known, notes)
+        if nodes > 1 and "groups" in test:  # they share each node's network, and the figure is one group's
+            groups, each = test["groups"], test["bus_gb_s"]
+            test = {**test, "ranks": test["ranks"] * groups, "bus_gb_s": rounded(each * groups, 8)}
+            notes.append(note("assumed", "split_groups", groups=groups, each=each, total=test["bus_gb_s"]))
         size = (nodes, math.ceil(test["ranks"] / nodes))
         earlier, best[size] = best.get(size, test), test
         rates = earlier["bus_gb_s"], test["bus_gb_s"]
         if earlier["collective"] == test["collective"] and max(rates) > 1.2 * min(rates):
-            notes.append(
-                f"Two tests on {test['ranks']} GPUs give {rates[0]:g} and {rates[1]:g} GB/s; the second is used."
-            )
+            notes.append(note("warning", "tests_differ", ranks=test["ranks"], first=rates[0], second=rates[1]))
     if tests and not usable:
-        notes.append(
-            f"No test sets bus_gb_s: that takes {' or '.join(_TRAINING_COLLECTIVES)} on {LEAST_BYTES // 2**20} MiB or "
-            "more, without wrong values."
-        )
+        collectives = " or ".join(_TRAINING_COLLECTIVES)
+        notes.append(note("warning", "no_usable_test", collectives=collectives, mib=LEAST_BYTES // 2**20))
     return [Bus(*size, test["bus_gb_s"]) for size, test in best.items()]
 
 
-def _guess_nodes(ranks: int, known: Mapping[str, Any], notes: list[str]) -> int:
+def _guess_nodes(ranks: int, known: Mapping[str, Any], notes: list[Note]) -> int:
     """When in doubt, few nodes: a figure that is taken to cross the network would hide a slow one."""
     if "gpus_per_node" in known:
         return math.ceil(ranks / known["gpus_per_node"])
     if "nodes" in known and ranks % known["nodes"] == 0:
         return int(known["nodes"])
     nodes = math.ceil(ranks / USUAL_NODE)
-    notes.append(f"The test on {ranks} GPUs does not show its nodes: {nodes} is assumed. If not, give gpus_per_node.")
+    notes.append(note("assumed", "guessed_nodes", ranks=ranks, nodes=nodes))
     return nodes
 
 
@@ -171,7 +215,7 @@ def _stated_buses(runs: Sequence[Cells], nodes: int, node: int) -> list[Bus]:
 
 
 def _for_whole_nodes(
-    widest: Bus, buses: Sequence[Bus], settings: Mapping[str, Any], has_matrix: bool, notes: list[str]
+    widest: Bus, buses: Sequence[Bus], settings: Mapping[str, Any], has_matrix: bool, notes: list[Note]
 ) -> Bus:
     """A test on a few of a node's GPUs misses the links that all of them share, so those links limit its figure."""
     node = settings.get("gpus_per_node", 1)
@@ -183,10 +227,7 @@ def _for_whole_nodes(
         limit = min(limit, max(fuller).bus_gb_s)
     elif has_matrix and "gpu" in settings:
         limit = min(limit, rounded(modelled_speed(settings, node).middle / GB, 3))
-    notes.append(
-        f"The bus was measured with {widest.gpus_per_node} of a node's {node} GPUs. With more, {number(limit)} GB/s "
-        "is assumed and the range is wider: run nccl-tests on all of them."
-    )
+    notes.append(note("assumed", "part_of_a_node", measured=widest.gpus_per_node, gpus=node, limit=limit))
     return widest._replace(bus_gb_s=limit)
 
 

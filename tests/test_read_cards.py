@@ -1,0 +1,71 @@
+"""nvidia-smi and p2pBandwidthLatencyTest, printed here for a known machine, read back as that machine."""
+
+import pytest
+
+import gpumodel as gm
+from tests.rig_inputs import nccl, topo
+
+
+def smi(*names, watts=300, mib=24564):
+    lines = ["| GPU  Name   Persistence-M | Bus-Id  Disp.A | Volatile Uncorr. ECC |"]
+    for number, name in enumerate(names):
+        lines.append(f"|   {number}  {name}   Off |   00000000:0{number}:00.0 Off |   N/A |")
+        lines.append(f"| 30%   41C    P8     12W /  {watts}W |    4MiB /  {mib}MiB |   0%   Default |")
+    return "\n".join([*lines, "|    0   N/A  N/A   2210   G   /usr/lib/xorg/Xorg    4MiB |", ""])
+
+
+def p2p_test(works):
+    lines = [f"Device: {n}, NVIDIA GeForce RTX 4090, pciBusID: {n}, pciDeviceID: 0, pciDomainID:0" for n in (0, 1)]
+    lines += ["P2P Connectivity Matrix", " D\\D 0 1", f" 0 1 {works:d}", f" 1 {works:d} 1"]
+    for state, rate in (("Disabled", 11), ("Enabled", 26 if works else 11)):
+        lines += [f"Unidirectional P2P={state} Bandwidth Matrix (GB/s)", " D\\D 0 1"]
+        lines += [f" 0 900.00 {rate}.50", f" 1 {rate}.00 900.00"]
+    return "\n".join(lines)
+
+
+RTX_4090 = "NVIDIA GeForce RTX 4090"
+
+
+@pytest.mark.parametrize(
+    ("text", "settings"),
+    [
+        (smi(RTX_4090, RTX_4090), {"gpu": "RTX 4090", "gpus_per_node": 2, "power_limit_w": 300}),
+        (smi(RTX_4090, watts=450), {"gpu": "RTX 4090", "gpus_per_node": 1}),
+        (smi("NVIDIA GeForce RTX 4060 Ti", mib=8188), {"gpu": "RTX 4060 Ti 8GB", "gpus_per_node": 1}),
+        (smi(RTX_4090, "NVIDIA GeForce RTX 3090"), {"gpus_per_node": 2}),
+        (
+            smi("NVIDIA GeForce ...") + f"GPU 0: {RTX_4090} (UUID: GPU-1)",
+            {"gpu": "RTX 4090", "gpus_per_node": 1, "power_limit_w": 300},
+        ),
+        (p2p_test(False), {"gpu": "RTX 4090", "gpus_per_node": 2, "p2p": False}),
+        (topo(2, lambda a, b: "OK").replace("0-15", ""), {"gpus_per_node": 2, "p2p": True}),
+        (topo(3, lambda a, b: "OK" if a + b == 1 else "TNS").replace("0-15", ""), {"gpus_per_node": 3, "p2p": False}),
+    ],
+    ids=range(8),
+)
+def test_the_settings_that_each_tool_shows(text, settings, tmp_path):
+    rig = gm.rig(text)
+    assert rig.settings == settings
+    rig.save(tmp_path / "rig.json")
+    assert gm.rig(tmp_path / "rig.json") == rig
+
+
+@pytest.mark.parametrize(("works", "rate"), [(False, 11), (True, 26)])
+def test_a_copy_rate_is_kept_but_is_no_bus_bandwidth(works, rate):
+    rig = gm.rig(p2p_test(works))
+    assert (rig.readings[0]["copy_gb_s"], rig.settings["p2p"], "bus_gb_s" in rig.settings) == (rate, works, False)
+
+
+def test_a_matrix_of_nvlink_says_nothing_of_p2p():
+    lacking = "\n$ nvidia-smi topo -p2p n\n" + topo(2, lambda a, b: "NS").replace("0-15", "")
+    assert "p2p" not in gm.rig(topo(2, lambda a, b: "PHB") + lacking).settings
+
+
+def test_the_size_of_memory_settles_which_card_a_test_ran_on():
+    name = "NVIDIA GeForce RTX 4060 Ti"
+    settings = gm.rig(nccl(3, 2, gpu=name), smi(name, name, mib=8188)).settings
+    assert (settings["gpu"], settings["bus_gb_s"]) == ("RTX 4060 Ti 8GB", 3)
+
+
+def test_a_card_with_other_memory_than_the_listed_one_is_reported():
+    assert any("48" in warning and "memory_gib" in warning for warning in gm.rig(smi(RTX_4090, mib=49140)).warnings)
