@@ -7,15 +7,18 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
+from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.calibration.measurements import measured_rows
 from gpumodel.cli import main
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.paths import DATA
 from gpumodel.guides.check import Value, outcome_of, value_of
 from gpumodel.guides.conditions import Open
+from gpumodel.guides.judge import Solved
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.subject import Subject, checked
 from gpumodel.readers.claims import claim_of
+from gpumodel.reports.working import solved_words
 
 FSDP = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
 
@@ -120,7 +123,7 @@ def test_the_rule(comparison, value, outcome):
 def test_a_span_is_solved(holds, condition):
     span = Open("batch", [1, 100], is_span=True)
     tried = span.tried(holds)
-    assert span.condition(tried, [n for n in tried if holds(n)]) == condition
+    assert solved_words(Solved(span, tried, [n for n in tried if holds(n)])) == condition
 
 
 def test_a_narrow_window_between_the_first_points_is_found():
@@ -152,7 +155,8 @@ def test_checks_that_need_different_values_of_one_setting_cannot_both_hold(tmp_p
 @pytest.mark.parametrize("claimed", [{"about": 78}, {"about": 70}, {"between": [68, 80]}, {"at_least": 68}])
 def test_a_speed_that_bandwidth_rules_out_does_not_hold(claimed):
     # 1,008 GB/s over the 15 GB that each token reads is 67 tokens/s
-    assert gm.check_claim("decode_tokens_per_s", model="llama-3-8b", gpu="4090", **claimed).verdict == "does not hold"
+    job = {"model": "llama-3-8b", "gpu": "4090", "weight_format": "fp16"}
+    assert gm.check_claim("decode_tokens_per_s", **job, **claimed).verdict == "does not hold"
 
 
 def test_a_range_is_the_estimates_own():
@@ -164,9 +168,7 @@ def test_a_range_is_the_estimates_own():
 
 def test_shared_errors_cancel_in_a_ratio():
     def width(**versus):
-        check = gm.check_claim("tokens_per_s", about=1, model="gpt2", gpu="4090", micro_batch=8, versus=versus).checks[
-            0
-        ]
+        (check,) = gm.check_claim("tokens_per_s", about=1, model="gpt2", gpu="4090", micro_batch=8, versus=versus).checks
         return check.high / check.low
 
     assert width(micro_batch=8) == 1
@@ -198,7 +200,7 @@ def test_ratio_ranges_cover_most_published_pairs():
         same = all(pair[0][name] == pair[1][name] for name in ("source", "model", "precision", "seq_len"))
         if same and pair[0]["gpu"] != pair[1]["gpu"]:
             subjects = [
-                Subject(checked({constants: cell for constants, cell in row.items() if constants in SETTINGS and cell}))
+                Subject(checked({name: cell for name, cell in row.items() if name in SETTINGS and cell}))
                 for row in pair
             ]
             first, second = (float(row["measured_samples_per_s_per_gpu"]) for row in pair)
@@ -268,7 +270,9 @@ def test_the_command_prints_json_a_scorecard_and_a_working(capsys):
     listed = json.loads(run(capsys, "--json")[1])
     assert [one["id"] for one in listed] == list(range(1, 37))
     assert {"id", "claim", "verdict", "claimed", "computed", "assumptions", "condition"} <= listed[0].keys()
-    assert run(capsys)[1].count("DOES NOT HOLD") == sum(one["verdict"] == "does not hold" for one in listed)
+    lines = run(capsys)[1].splitlines()
+    assert (len(lines) <= 45, max(map(len, lines)) <= 120) == (True, True)
+    assert run(capsys, "--details")[1].count("DOES NOT HOLD") == sum(one["verdict"] == "does not hold" for one in listed)
     assert "NCCL_P2P_DISABLE=1" in run(capsys, 17)[1]
     assert "kv_cache_gib" in run(capsys, "--metrics")[1]
 
@@ -303,6 +307,44 @@ def test_the_speed_of_a_job_that_does_not_fit_holds_only_with_more_memory():
     job = {"model": "llama-3.1-70b", "weight_format": "Q4_K_M", "gpu": "4090", "at_least": 5}  # 40 GiB of weights
     assert "does not fit" in gm.check_claim("decode_tokens_per_s", **job).condition
     assert gm.check_claim("decode_tokens_per_s", memory_gib=48, **job).verdict == "holds"
+
+
+@pytest.mark.parametrize("job", [{"model": "llama-2-7b", "finetune": "lora"}, {"model": "qwen3-32b", "finetune": "qlora"}])
+def test_a_default_that_was_never_stated_refutes_nothing(job):
+    found = gm.check_claim("fits", **job, gpu="4090", equals=True)
+    assert found.verdict == "holds only if"
+    needed = dict(condition.split(" is ") for condition in found.condition.split(", and "))
+    assert gm.estimate(**job, gpu="4090", **needed).fits
+    stated = {"checkpointing": "none", "kernels": "eager", "loss": "eager", "offload": "none"}
+    assert gm.check_claim("fits", **job, **stated, gpu="4090", equals=True).verdict == "does not hold"
+
+
+def test_nor_does_it_refute_a_speed():
+    job = {"model": "gpt2", "gpu": "4090", "seq_len": 128}
+    claimed = {"at_least": gm.estimate(**job, micro_batch=8).tokens_per_s_per_gpu}
+    assert "micro_batch" in gm.check_claim("tokens_per_s", **job, **claimed).condition
+    assert gm.check_claim("tokens_per_s", **job, **claimed, micro_batch=1, kernels="eager").verdict == "does not hold"
+    assert "weight_format" in gm.check_claim("fits_for_inference", model="qwen3-32b", gpu="4090", equals=True).condition
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "stale"), [(27, {"gpu": "RTX 3090"}, "H100"), (32, {"model": "bert-large-uncased"}, "ResNet")]
+)
+def test_a_result_is_labelled_with_the_card_or_model_that_was_put_in(number, change, stale):
+    (found,) = gm.claims(number, **change)
+    assert stale not in f"{found.computed} {found.condition}"
+    assert all(next(iter(change.values())) in check.label for check in found.checks)
+
+
+def test_another_card_does_not_keep_the_price_of_the_named_ones():
+    assert "card_price_usd" not in gm.claims(27, gpu="RTX 3090")[0].checks[1].scenario
+
+
+def test_a_ratio_of_speeds_has_the_range_that_decides_a_sure_lead():
+    job = {"model": "tinyllama-1.1b", "precision": "bf16", "gpus_per_node": 2, "micro_batch": 2}
+    ratio = value_of("tokens_per_s", *(Subject(checked({**job, "gpu": gpu})) for gpu in ("4090", "3090")))
+    margin = lead_margin(*(gm.estimate(**job, gpu=gpu)._step for gpu in ("4090", "3090")))
+    assert ratio.middle / ratio.low == pytest.approx(margin)
 
 
 def test_a_bridge_does_not_pass_to_another_card():

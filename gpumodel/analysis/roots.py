@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -30,3 +31,15 @@ def root(margin: Callable[[Array], Array], first: float, last: float, points: in
     margins = np.broadcast_to(margin(values), values.shape)
     found = last_crossing(values, margins if margins[-1] >= 0 else -margins)
     return found if 0 < found < math.inf else None
+
+
+def refined(points: Sequence[float], outcome: Callable[[float], object], rounded: Callable[[float], float]) -> list[float]:
+    """For what cannot be timed as an array: `points`, with each gap halved while `outcome` differs across it."""
+
+    def between(low: float, high: float) -> list[float]:
+        middle = rounded(math.sqrt(low * high))
+        if not low < middle < high or outcome(low) == outcome(high):
+            return []
+        return [*between(low, middle), middle, *between(middle, high)]
+
+    return sorted([*points, *(value for pair in itertools.pairwise(points) for value in between(*pair))])

@@ -13,6 +13,7 @@ from gpumodel.guides.claims import claims
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.guides.subject import typed_changes
+from gpumodel.reports.claims import FEW, scorecard_text
 
 
 def register(commands: options.Commands) -> None:
@@ -28,6 +29,7 @@ def register(commands: options.Commands) -> None:
         help="change an assumption or a figure of the card; versus.NAME changes the second scenario of a ratio",
     )
     judge.add_argument("--metrics", action="store_true", help="list the metrics that a claim can state")
+    options.add_details(judge, "each claim in full, with its claimed and computed figures")
     options.add_files(judge)
     options.add_json(judge)
     judge.set_defaults(run=_claims)
@@ -48,8 +50,10 @@ def _claims(args: argparse.Namespace) -> int:
     card = claims(*args.ids, file=args.file, versus=versus, rig=args.rig, gpus=args.gpu_table, **settings)
     if args.ids or len(card) == 1:
         text = "\n\n".join(one.explain() for one in card)
+    elif args.details or len(card) <= FEW:
+        text = f"{scorecard_text(card, details=True)}\n\nBrackets hold the 80% range. A claim's number gives its working."
     else:
-        text = f"{card}\nBrackets hold the 80% range. Give a claim's number to see its assumptions and working."
+        text = f"{scorecard_text(card)}\nMore: --details for the figures, or a claim's number for its working."
     return options.print_answer(args, [one.to_dict() for one in card], text)
 
 

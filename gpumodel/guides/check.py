@@ -7,16 +7,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpumodel.analysis.uncertainty import Scales, likeness, range_around, ratio_moves
 from gpumodel.core.errors import InputError
 from gpumodel.guides.metrics import Trials, metric_named
 from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.readers.claims import Check
-from gpumodel.reports.words import number
 
 ABOUT = 1.1  # "about" allows this factor between the figure and the estimate, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
-RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
-EVEN = 1.01  # two results within this factor are a tie
 
 Outcome = Literal["met", "too low", "too high", "unsure"]
 
@@ -26,45 +24,26 @@ class Value(NamedTuple):
     low: float
     high: float
 
-    def __str__(self) -> str:
-        middle, low, high = map(number, self)
-        return middle if low == high else f"{middle} ({low} to {high})"
 
-
-def _shifts(trials: Trials) -> list[float]:
-    return [math.log(trial / trials[0]) for trial in trials[1:] if trial > 0 and trials[0] > 0]
-
-
-def _value(middle: float, shifts: list[float], most: float = math.inf) -> Value:
-    """The errors are independent, so their squares add."""
-    down, up = (math.hypot(*(shift for shift in shifts if sign * shift > 1e-9)) for sign in (-1, 1))
-    return Value(float(middle), float(middle * math.exp(-down)), float(min(most, middle * math.exp(up))))
+def _moves(trials: Trials) -> Scales:
+    return Scales(*(math.log(trial / trials[0]) if trial > 0 and trials[0] > 0 else 0.0 for trial in trials[1:]))
 
 
 def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Value:
-    """A metric, or its ratio between two scenarios.
-
-    In a ratio both scenarios err the same way at once, so what they share cancels. What is left of an estimate's error
-    is RATIO_SPREAD. On one card it grows to that as the two results come to differ by a factor of 2, and it is
-    doubt about the size of the gap, not its sign: the range passes 1 only if one of the trials does.
-    """
+    """A metric, or its ratio between two scenarios, in which the errors that they share cancel."""
     metric = metric_named(name)
     trials = metric.trials(subject)
     if versus is None:
-        return _value(trials[0], _shifts(trials), metric.most)
+        low, high = range_around(trials[0], _moves(trials))
+        return Value(float(trials[0]), low, min(high, metric.most))
     others = metric.trials(versus)
     if not np.all(others > 0):
         raise MissingError(f"something to divide by: {name} is 0 in the second scenario.")
-    ratios = trials / others
-    same_card = subject.gpu.name == versus.gpu.name and ratios[0] > 0
-    estimated = np.ptp(trials[:3]) > 0
-    own = estimated * math.log(RATIO_SPREAD) * (min(1, abs(math.log2(ratios[0]))) if same_card else 1)
-    value = _value(ratios[0], [*_shifts(ratios), own, -own])
-    if same_card and value.middle < 1 and np.all(ratios < EVEN):
-        return value._replace(high=min(value.high, 1.0))
-    if same_card and value.middle > 1 and np.all(ratios > 1 / EVEN):
-        return value._replace(low=max(value.low, 1.0))
-    return value
+    ratio = float(trials[0] / others[0])
+    if np.ptp(trials) == 0:  # a figure of the spec table, or a count
+        return Value(ratio, ratio, ratio)
+    alike = likeness(subject.step, versus.step) if subject.trains else (subject.gpu.name == versus.gpu.name, True)
+    return Value(ratio, *range_around(ratio, ratio_moves(ratio, _moves(trials), _moves(others), *alike)))
 
 
 def accepted(check: Check) -> tuple[float, float]:
@@ -100,12 +79,3 @@ def refuse_mismatch(check: Check) -> None:
         raise InputError(f"equals: {check.metric} is a number. Use about, at_least, at_most or between.")
 
 
-def claimed_text(check: Check) -> str:
-    if check.comparison == "equals":
-        return "yes" if check.figures[0] else "no"
-    figures = " and ".join(f"{figure:,.10g}" for figure in check.figures)
-    return f"{check.comparison.replace('_', ' ')} {figures}{'x' if check.versus else ''}"
-
-
-def computed_text(check: Check, value: Value) -> str:
-    return ("yes" if value.middle else "no") if check.comparison == "equals" else str(value)

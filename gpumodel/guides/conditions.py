@@ -1,4 +1,4 @@
-"""A setting that a claim leaves open: the values to try, and the condition under which the claim holds."""
+"""A setting that a claim leaves open, and the values to try."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from gpumodel.analysis import roots
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.settings import refuse_unknown
@@ -27,10 +28,10 @@ class Open:
     name: str
     values: Sequence[Any]
     is_span: bool = False
-    all_inputs: Mapping[str, Settings] | None = None
+    cases: Mapping[str, Settings] | None = None
 
     def settings(self, value: Any) -> Settings:
-        return {self.name: value} if self.all_inputs is None else self.all_inputs[value]
+        return {self.name: value} if self.cases is None else self.cases[value]
 
     def tried(self, outcomes: Callable[[Any], object]) -> list[Any]:
         """The values to report on, in order. A span is halved wherever the outcomes change, to two figures."""
@@ -39,47 +40,20 @@ class Open:
         first, last = self.values
         inner = (self._rounded(first * (last / first) ** (i / FIRST_POINTS)) for i in range(1, FIRST_POINTS))
         points = sorted({first, last, *(value for value in inner if first < value < last)})
-
-        def between(low: float, high: float) -> list[float]:
-            middle = self._rounded(math.sqrt(low * high))
-            if not low < middle < high or outcomes(low) == outcomes(high):
-                return []
-            return [*between(low, middle), middle, *between(middle, high)]
-
-        return sorted([*points, *(value for pair in itertools.pairwise(points) for value in between(*pair))])
+        return roots.refined(points, outcomes, self._rounded)
 
     def _rounded(self, value: float) -> float:
         return round(rounded(value, 2)) if CLAIM_SETTINGS[self.name].kind is int else rounded(value, 2)
 
-    def condition(self, tried: Sequence[Any], good: Collection[Any]) -> str:
-        """Such as 'bus_gb_s is at least 12'."""
-        if not self.is_span:
-            return f"{self.name} is {' or '.join(value_text(value) for value in tried if value in good)}"
-        spans = []
-        for is_good, run in itertools.groupby(tried, key=lambda value: value in good):
-            values = list(run)
-            first, last = value_text(values[0]), value_text(values[-1])
-            if is_good and first == last and values[0] in (tried[0], tried[-1]):
-                spans.append(first)
-            elif is_good and (values[0] == tried[0] or values[-1] == tried[-1]):
-                spans.append(f"at most {last}" if values[0] == tried[0] else f"at least {first}")
-            elif is_good:
-                spans.append(f"about {first}" if first == last else f"between {first} and {last}")
-        return f"{self.name} is {' or '.join(spans)}"
 
-    def __str__(self) -> str:
-        values = [value_text(value) for value in self.values]
-        return f"{self.name} from {' to '.join(values)}" if self.is_span else f"{self.name}: {', '.join(values)}"
-
-
-def value_text(value: Any) -> str:
-    if value is None:
-        return "not stated"
-    if isinstance(value, list):
-        return ", ".join(f"{op.name} of {op.flops:,.0f} FLOPs and {op.bytes:,.0f} bytes" for op in value)
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.12g}" if isinstance(value, int | float) else str(getattr(value, "name", value))
+def case_for(check: Check, changes: Settings) -> Settings | None:
+    """Named cases are cards or models, so another one leaves a single case: its own, or else what all agree on."""
+    cases = [checked(case) for case in check.over.values()] if isinstance(check.over, Mapping) else []
+    names = [name for name in ("gpu", "model") if changes.get(name) is not None and any(name in one for one in cases)]
+    if not names:
+        return None
+    shared = {name: value for name, value in cases[0].items() if name in names or all(one.get(name) == value for one in cases)}
+    return next((one for one in cases if all(one.get(name) == changes[name] for name in names)), shared)
 
 
 def hosts(subject: Subject) -> Open:
@@ -94,7 +68,7 @@ def open_setting(check: Check, subject: Subject) -> Open:
     name = str(check.solve)
     if isinstance(check.over, Mapping):
         return Open(
-            name, list(check.over), all_inputs={inputs: checked(settings) for inputs, settings in check.over.items()}
+            name, list(check.over), cases={case: checked(settings) for case, settings in check.over.items()}
         )
     refuse_unknown([name], CLAIM_SETTINGS)
     declared = CLAIM_SETTINGS[name]

@@ -7,40 +7,23 @@ import functools
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.infer import INFERENCE_SETTINGS, infer
+from gpumodel.analysis.infer import infer
+from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.calibration.measurements import Row, measured_rows, scenario_of
 from gpumodel.core.errors import InputError, shown
 from gpumodel.reports.words import number
 
 TABLES = ("training", "inference", "collectives", "kernels")
-_UNITS = {  # a row's figure is the first of these that it has: its unit, and what it counts
-    "tokens_per_s_per_gpu": ("tokens/s", "training, for each GPU"),
-    "samples_per_s_per_gpu": ("samples/s", "training, for each GPU"),
-    "decode_tokens_per_s": ("tokens/s", "decoding"),
-    "prefill_tokens_per_s": ("tokens/s", "prefill"),
-    "bus_gb_s": ("GB/s", "bus bandwidth"),
-    "tflops": ("TFLOP/s", "one kernel"),
-    "gb_s": ("GB/s", "one kernel"),
-}
-_WORDS = ("model", "kind", "dtype", "precision", "weight_format", "intra_link")
-_NAMED = ("micro_batch", "checkpointing", "offload", "p2p")
+RESULTS = (  # a row's figure is the first of these that it has
+    *("tokens_per_s_per_gpu", "samples_per_s_per_gpu", "decode_tokens_per_s", "prefill_tokens_per_s"),
+    *("bus_gb_s", "tflops", "gb_s"),
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Evidence:
-    """A published figure, or the ratio of two. `predicted` is what gpumodel gives for those runs' own settings."""
+class Published(NamedTuple):
+    """One row's figure, or the ratio of two rows'. `predicted` is what gpumodel gives for their own settings."""
 
-    rows: str
-    value: float
-    unit: str
-    quantity: str  # what was measured, which need not be the metric of the check
-    predicted: float | None
-    text: str
-    urls: list[str]
-
-
-class Figure(NamedTuple):
-    row: Row
+    rows: tuple[Row, ...]
     result: str
     value: float
     predicted: float | None
@@ -60,36 +43,18 @@ def _predicted(table: str, row: Row, result: str) -> float | None:
     return getattr(infer(**settings), result) if table == "inference" else None
 
 
-def _figure(name: str) -> Figure:
-    table, row = _by_id().get(name.strip(), ("", {}))
-    for result in _UNITS:
-        if cell := row.get(f"measured_{result}"):
-            return Figure(row, result, float(cell), _predicted(table, row, result))
-    raise InputError(f"measured: {shown(name)} is not a row with a figure. Use an id from data/measurements.")
-
-
-def _traits(row: Row) -> list[str]:
-    count = int(row.get("gpus_per_node") or 1) * int(row.get("nodes") or 1)
-    named = (f"{name}={row[name]}" for name in _NAMED if row.get(name, "") not in ("", "none"))
-    return [f"{count} x {row['gpu']}", *(row[name] for name in _WORDS if row.get(name)), *named]
-
-
 @functools.lru_cache(maxsize=256)
-def evidence(rows: str) -> Evidence:
-    """One row's figure, or for "id/id" the ratio of two."""
-    figures = [_figure(name) for name in rows.split("/", 1)]
-    first, last = figures[0], figures[-1]
-    value, predicted, (unit, what) = first.value, first.predicted, _UNITS[first.result]
-    unit, traits = f" {unit}", _traits(first.row)
-    if len(figures) == 2:
-        if first.result != last.result:
-            raise InputError(f"measured: {shown(rows)} divides {first.result} by {last.result}. Use rows of one kind.")
-        value, unit = value / last.value, "x"
-        predicted = predicted / last.predicted if predicted and last.predicted else None
-        others = [trait for trait in _traits(last.row) if trait not in traits]
-        traits.append(f"against {', '.join(others) or 'another run'}")
-    text = f"{number(value)}{unit} ({what}): {', '.join(traits)}."
-    if predicted is not None:
-        text += f" For those settings gpumodel gives {number(predicted)}{unit}."
-    urls = list(dict.fromkeys(one.row["url"] for one in figures))
-    return Evidence(rows, value, unit, what, predicted, text, urls)
+def published(ids: str) -> Published:
+    """From "id", or "id/id"."""
+    if "/" not in ids:
+        table, row = _by_id().get(ids.strip(), ("", {}))
+        for result in RESULTS:
+            if cell := row.get(f"measured_{result}"):
+                return Published((row,), result, float(cell), _predicted(table, row, result))
+    if ids.count("/") != 1:
+        raise InputError(f"measured: {shown(ids)} is not a row with a figure. Use an id from data/measurements.")
+    over, under = map(published, ids.split("/"))
+    if over.result != under.result:
+        raise InputError(f"measured: {shown(ids)} divides {over.result} by {under.result}. Use rows of one kind.")
+    predicted = over.predicted / under.predicted if over.predicted and under.predicted else None
+    return Published(over.rows + under.rows, over.result, over.value / under.value, predicted)

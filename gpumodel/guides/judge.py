@@ -4,32 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Rig
-from gpumodel.guides.check import (
-    Outcome,
-    Value,
-    accepted,
-    claimed_text,
-    computed_text,
-    outcome_of,
-    refuse_mismatch,
-    value_of,
-)
-from gpumodel.guides.conditions import Open, hosts, open_setting, value_text
-from gpumodel.guides.evidence import Evidence, evidence
+from gpumodel.guides.check import Outcome, Value, outcome_of, refuse_mismatch, value_of
+from gpumodel.guides.conditions import Open, case_for, hosts, open_setting
 from gpumodel.guides.metrics import metric_named
 from gpumodel.guides.subject import MissingError, Settings, Subject, checked, overlaid
 from gpumodel.readers.claims import Check
-from gpumodel.reports.words import number
 
 VERDICTS = HOLDS, ONLY_IF, UNJUDGED, FAILS = ("holds", "holds only if", "cannot be judged", "does not hold")
 """From best to worst: a claim gets the worst of its checks'."""
+
+ROUNDS = 3  # of changes to defaults, each on top of the best one before it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,44 +35,44 @@ class Changes:
 class Point(NamedTuple):
     """A check at one value of its open setting."""
 
-    outcome: Outcome
-    value: Value | None
+    check: Check
     subjects: tuple[Subject, ...]
-    missing: str = ""
+    outcome: Outcome = "unsure"
+    value: Value | None = None
+    missing: str = ""  # why there is no value
+
+    @property
+    def cannot_run(self) -> bool:
+        """Whether it is about the speed of a job that does not fit."""
+        return metric_named(self.check.metric).about == "speed" and any(one.misfit for one in self.subjects)
 
 
-@dataclasses.dataclass(frozen=True)
-class Working:
-    """How one check came out. `value` is for the scenario as stated, or the first of several listed values."""
+class Solved(NamedTuple):
+    """The values of an open setting at which checks are met, among those tried."""
 
-    label: str
-    metric: str
+    open: Open
+    tried: Sequence[Any]
+    good: Sequence[Any]
+
+
+class Ruling(NamedTuple):
     verdict: str
-    condition: str | None
-    missing: str | None
-    claimed: str
-    computed: str
-    value: float | None
-    low: float | None
-    high: float | None
-    accepted: tuple[float, float | None]  # the least and the most that the claim allows
-    scenario: dict[str, str]
-    versus: dict[str, str] | None
-    solved_over: str | None
-    tried: list[dict[str, Any]]
-    measured: list[Evidence]
-    notes: list[str]
+    solved: tuple[Solved, ...] = ()
+    defaults: tuple[Settings, ...] = ()  # other values for settings that the claim never stated
+    needs_memory: bool = False
+    unsure: tuple[Point, ...] = ()
 
 
 class Trial:
     """A check under the user's changes, at any value of the setting that it leaves open."""
 
-    def __init__(self, check: Check, changes: Changes) -> None:
+    def __init__(self, check: Check, changes: Changes, defaults: Settings | None = None) -> None:
         refuse_mismatch(check)
         self.check, self.changes = check, changes
-        self._stated = overlaid({}, checked(check.scenario))
+        case = case_for(check, changes.settings)
+        self._stated = overlaid(defaults or {}, {**checked(check.scenario), **(case or {})})
         self._versus = {**checked(check.versus), **changes.versus} if check.versus else None
-        self.open = self._open()
+        self.open = self._open() if case is None else None
         self.at = functools.cache(self._at)
 
     def _subjects(self, solved: Settings) -> tuple[Subject, ...]:
@@ -98,133 +88,82 @@ class Trial:
         measured = name == "bus_gb_s" and subject.cluster.bus_gb_s is not None and name not in self._stated
         return None if measured or self.changes.settings.get(name) is not None else open_setting(self.check, subject)
 
-    def cannot_run(self, setting: Any) -> bool:
-        """Whether the check is about the speed of a job that does not fit."""
-        about_speed = self.check.metric.startswith(("tokens_", "samples_", "step_time", "prefill", "decode"))
-        return about_speed and any(subject.misfit for subject in self.at(setting).subjects)
-
     def _at(self, setting: Any) -> Point:
-        subjects = self._subjects({} if setting is None or self.open is None else self.open.settings(setting))
+        point = Point(self.check, self._subjects({} if setting is None or not self.open else self.open.settings(setting)))
         try:
-            value = value_of(self.check.metric, *subjects)
+            value = value_of(self.check.metric, *point.subjects)
         except MissingError as missing:
-            return Point("unsure", None, subjects, str(missing))
+            return point._replace(missing=str(missing))
         except InputError as refusal:
             if setting is None or self.open is None or not self.open.is_span or setting == self.open.values[0]:
                 raise
-            return Point("unsure", None, subjects, f"a possible scenario. {refusal}")  # such as a tp that cannot be
-        outcome = outcome_of(self.check, value)
-        narrower = f"a narrower range: {self.check.metric} is {value}. Measure a run, and give it with --rig."
-        return Point(outcome, value, subjects, narrower if outcome == "unsure" else "")
+            return point._replace(missing=f"a possible scenario. {refusal}")  # such as a tp that cannot be
+        return point._replace(outcome=outcome_of(self.check, value), value=value)
 
 
-class Ruling(NamedTuple):
-    verdict: str
-    condition: str | None = None
-    missing: str | None = None
-
-
-def _ruling(trials: Sequence[Trial], tried: Sequence[Any]) -> Ruling:
-    """On checks that leave the same setting open: they must all be met at one value of it."""
-    points = {value: [trial.at(value) for trial in trials] for value in tried}
-    good = [value for value in tried if all(point.outcome == "met" for point in points[value])]
-    if good:
-        setting = trials[0].open
-        conditions = [setting.condition(tried, good)] if setting is not None and len(good) < len(tried) else []
-        if all(any(trial.cannot_run(value) for trial in trials) for value in good):
-            conditions.append("the cards get more memory: the job does not fit")
-        return Ruling(ONLY_IF, ", and ".join(conditions)) if conditions else Ruling(HOLDS)
-    for at_one_value in points.values():
-        if all(point.outcome in ("met", "unsure") for point in at_one_value):
-            return Ruling(UNJUDGED, missing=next(point.missing for point in at_one_value if point.missing))
-    return Ruling(FAILS)
-
-
-def _tried(trials: Sequence[Trial]) -> list[Any]:
+def tried(trials: Sequence[Trial]) -> list[Any]:
     setting = trials[0].open
     return [None] if setting is None else setting.tried(lambda value: [trial.at(value).outcome for trial in trials])
 
 
-def judge(checks: Sequence[Check], changes: Changes) -> tuple[Ruling, list[Working]]:
+def _as_stated(trials: Sequence[Trial]) -> Ruling:
+    points = {value: [trial.at(value) for trial in trials] for value in tried(trials)}
+    good = [value for value in points if all(point.outcome == "met" for point in points[value])]
+    if good:
+        setting = trials[0].open
+        solved = (Solved(setting, list(points), good),) if setting is not None and len(good) < len(points) else ()
+        needs_memory = all(any(point.cannot_run for point in points[value]) for value in good)
+        return Ruling(ONLY_IF if solved or needs_memory else HOLDS, solved, needs_memory=needs_memory)
+    for at_one_value in points.values():
+        if all(point.outcome in ("met", "unsure") for point in at_one_value):
+            return Ruling(UNJUDGED, unsure=(next(point for point in at_one_value if point.outcome == "unsure"),))
+    return Ruling(FAILS)
+
+
+def _other_defaults(trials: Sequence[Trial]) -> Iterator[Settings]:
+    """What the what-if search finds for the first check that stands in the way, among settings that none states."""
+    first = tried(trials)[0]
+    points = [trial.at(first) for trial in trials]
+    keep = {name for point in points for subject in point.subjects for name in subject.settings}
+    missed = (point for point in points if point.outcome in ("too low", "too high") or point.cannot_run)
+    point = next(missed, points[0])
+    if not metric_named(point.check.metric).about or point.value is None:
+        return
+    subject, so_far = point.subjects[0], dict[str, Any]()
+    for _ in range(ROUNDS):
+        found = dataclasses.replace(subject, settings={**subject.settings, **so_far}).improvements(subject.trains, keep)
+        yield from ({**so_far, **settings} for settings in found)
+        if not found:
+            return
+        so_far = {**so_far, **found[0]}
+
+
+def ruling_on(trials: Sequence[Trial]) -> Ruling:
+    """On checks that leave the same setting open: they must all be met at one value of it.
+
+    A default that the claim never stated does not refute it.
+    """
+    ruling = _as_stated(trials)
+    for defaults in _other_defaults(trials) if ruling.verdict == FAILS or ruling.needs_memory else ():
+        try:
+            other = _as_stated([Trial(trial.check, trial.changes, defaults) for trial in trials])
+        except InputError:  # the other scenario, or another value of the open setting, cannot run so
+            continue
+        if other.verdict in (HOLDS, ONLY_IF) and not other.needs_memory:
+            return other._replace(verdict=ONLY_IF, defaults=(defaults,))
+    return ruling
+
+
+def judge(checks: Sequence[Check], changes: Changes) -> tuple[Ruling, list[Trial]]:
     trials = [Trial(check, changes) for check in checks]
     groups: dict[str, list[Trial]] = {}
     for trial in trials:
-        groups.setdefault(str(trial.open), []).append(trial)
-    rulings = [_ruling(group, _tried(group)) for group in groups.values()]
-    verdict = max((ruling.verdict for ruling in rulings), key=VERDICTS.index)
-    condition = ", and ".join(dict.fromkeys(ruling.condition for ruling in rulings if ruling.condition))
-    missing = " Also ".join(ruling.missing for ruling in rulings if ruling.missing)
-    ruling = Ruling(verdict, condition if verdict == ONLY_IF else None, missing if verdict == UNJUDGED else None)
-    return ruling, [_working(trial) for trial in trials]
-
-
-def _text(check: Check, point: Point) -> str:
-    return "unknown" if point.value is None else computed_text(check, point.value)
-
-
-def _notes(check: Check, points: Sequence[Point]) -> list[str]:
-    about_memory = check.metric.startswith(("fits", "device", "kv_", "score"))  # whether it fits is then the answer
-    notes = [note for point in points for one in point.subjects for note in one.warnings(about_memory)]
-    least, most = accepted(check)
-    if any(point.outcome == "met" and point.value and not least <= point.value.middle <= most for point in points):
-        notes.append("A close call: the estimate misses the claimed figure, but its range reaches it.")
-    elif check.comparison.startswith("at_") and any(
-        point.outcome == "met" and point.value and not least <= point.value.low <= point.value.high <= most
-        for point in points
-    ):
-        notes.append("A close call: the estimate meets the bound, but part of its range does not.")
-    return list(dict.fromkeys(notes))
-
-
-def _words(settings: Settings) -> dict[str, str]:
-    return {name: value_text(value) for name, value in settings.items()}
-
-
-def _differences(first: Settings, second: Settings) -> Settings:
-    return {name: second.get(name) for name in {**second, **first} if second.get(name) != first.get(name)}
-
-
-def _solved_over(trial: Trial) -> str | None:
-    setting = trial.open
-    if setting is None:
-        return None
-    if not setting.is_span:
-        return str(setting)
-    first, last = (trial.at(end).value for end in setting.values)
-    return f"{setting}, which gives {number(first.middle)} to {number(last.middle)}" if first and last else str(setting)
-
-
-def _working(trial: Trial) -> Working:
-    check, setting, tried = trial.check, trial.open, _tried([trial])
-    listed = setting is not None and not setting.is_span
-    if listed:
-        shown = [trial.at(value) for value in tried]
-        computed = ", ".join(f"{_text(check, trial.at(value))} for {value_text(value)}" for value in tried)
-    else:
-        shown = [trial.at(None)]
-        computed = _text(check, shown[0])
-    subject, *versus = shown[0].subjects
-    least, most = accepted(check)
-    return Working(
-        check.label or check.metric,
-        check.metric,
-        *_ruling([trial], tried),
-        claimed=claimed_text(check),
-        computed=computed,
-        **_figures(shown[0]),
-        accepted=(least, None if most == math.inf else most),
-        scenario=_words(subject.settings),
-        versus=_words(_differences(subject.settings, versus[0].settings)) if versus else None,
-        solved_over=_solved_over(trial),
-        tried=[] if setting is None else [_row(at, trial.at(at)) for at in tried],
-        measured=[evidence(rows) for rows in check.measured],
-        notes=_notes(check, shown),
-    )
-
-
-def _figures(point: Point) -> dict[str, Any]:
-    return dict(zip(("value", "low", "high"), point.value or (None, None, None), strict=True))
-
-
-def _row(at: Any, point: Point) -> dict[str, Any]:
-    return {"at": at if isinstance(at, int | float) else value_text(at), **_figures(point), "outcome": point.outcome}
+        groups.setdefault(repr(trial.open), []).append(trial)
+    rulings = [ruling_on(group) for group in groups.values()]
+    return Ruling(
+        verdict=max((ruling.verdict for ruling in rulings), key=VERDICTS.index),
+        solved=tuple(solved for ruling in rulings for solved in ruling.solved),
+        defaults=tuple(defaults for ruling in rulings for defaults in ruling.defaults),
+        needs_memory=any(ruling.needs_memory for ruling in rulings),
+        unsure=tuple(point for ruling in rulings for point in ruling.unsure),
+    ), trials

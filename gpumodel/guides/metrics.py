@@ -17,7 +17,6 @@ from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.planning import power
 from gpumodel.planning.prices import listed_price
 
-MEMORY_SPREAD = 1.15  # assumed for peak memory: about twice its median error
 MOST_TP = 64
 
 Trials = Array
@@ -30,24 +29,25 @@ class Metric(NamedTuple):
     on_links: bool = False  # it depends on the host's bus bandwidth
     flag: bool = False  # it is yes or no
     most: float = math.inf
+    about: str = ""  # "speed" or "memory", which other settings for the same job can improve
 
 
 def _ranged(middle: float, low: float, high: float) -> Trials:
     return np.array([middle, low, high, middle, middle], dtype=float)
 
 
-def _exact(help: str, figure: Callable[[Subject], float], flag: bool = False) -> Metric:
-    return Metric(help, lambda subject: np.full(5, float(figure(subject))), flag=flag)
+def _exact(help: str, figure: Callable[[Subject], float], flag: bool = False, about: str = "") -> Metric:
+    return Metric(help, lambda subject: np.full(5, float(figure(subject))), flag=flag, about=about)
 
 
-def _timed(help: str, figure: Callable[[Subject, Array, Array], Array], most: float = math.inf) -> Metric:
+def _timed(help: str, figure: Callable[[Subject, Array, Array], Array], most: float = math.inf, about: str = "speed") -> Metric:
     """`figure` takes the factors by which GPU time and link time are scaled."""
 
     def trials(subject: Subject) -> Trials:
         gpu, link = np.array(uncertainty.scales(subject.step).trials()).T
         return figure(subject, gpu, link) * np.ones(5)
 
-    return Metric(help, trials, on_links=True, most=most)
+    return Metric(help, trials, on_links=True, most=most, about=about)
 
 
 def _step_s(subject: Subject, gpu: Array, link: Array) -> Array:
@@ -63,7 +63,7 @@ def _samples(subject: Subject, gpu: Array, link: Array) -> Array:
 
 
 def _tokens(subject: Subject, gpu: Array, link: Array) -> Array:
-    return _samples(subject, gpu, link) * subject.scenario.seq_len
+    return _samples(subject, gpu, link) * subject.step.inputs.recipe.tokens / subject.step.inputs.recipe.micro_batch
 
 
 def _all_tokens(subject: Subject, gpu: Array, link: Array) -> Array:
@@ -96,8 +96,9 @@ def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:
 
 
 def _most_nodes(subject: Subject) -> float:
-    run = subject.scenario.training
-    per_node = subject.cluster.gpus_per_node / run.tp / run.pp * run.micro_batch * subject.scenario.seq_len
+    scenario = subject.scenario
+    replicas = subject.cluster.gpus_per_node / scenario.dims.model_parallel
+    per_node = replicas * scenario.training.micro_batch * scenario.seq_len
     return subject.needs("global_batch_tokens") // per_node
 
 
@@ -106,13 +107,12 @@ def _memory_share(subject: Subject) -> float:
 
 
 def _device_gib(subject: Subject) -> Trials:
-    gib = subject.step.memory.device_bytes / GIB
-    return _ranged(gib, gib / MEMORY_SPREAD, gib * MEMORY_SPREAD)
+    return _ranged(subject.step.memory.device_bytes, *uncertainty.memory_range(subject.step)) / GIB
 
 
 def _scores(subject: Subject) -> float:
-    job = subject.step.inputs.recipe
-    return (1 - job.flash) * job.seq_len**2
+    recipe = subject.step.inputs.recipe
+    return (1 - recipe.flash) * recipe.seq_len**2
 
 
 def _served(help: str, name: str) -> Metric:
@@ -121,7 +121,7 @@ def _served(help: str, name: str) -> Metric:
             raise InputError(f"{name}: that phase has no tokens. Give prompt_tokens and new_tokens above 0.")
         return _ranged(*(getattr(subject.served, name + end) for end in ("", "_low", "_high")))
 
-    return Metric(help, trials, on_links=True)
+    return Metric(help, trials, on_links=True, about="speed")
 
 
 def _rated_tflops(subject: Subject) -> float:
@@ -172,7 +172,7 @@ METRICS: dict[str, Metric] = {
         "The cards' price for each token a second", lambda s, *t: _price_usd(s) / _all_tokens(s, *t)
     ),
     "step_time_s": _timed("One optimizer step", _step_s),
-    "comm_s": _timed("Link time in a step, hidden or not", lambda s, _, link: link * _comm_s(s.step)),
+    "comm_s": _timed("Link time in a step, hidden or not", lambda s, _, link: link * _comm_s(s.step), about=""),
     "scaling_efficiency": _timed(
         "Throughput over that with free communication",
         lambda s, gpu, link: _step_s(s, gpu, 0.0) / _step_s(s, gpu, link),
@@ -181,23 +181,19 @@ METRICS: dict[str, Metric] = {
     "crossover_tokens_per_gpu": Metric(
         "Tokens in a micro-batch at which the work takes as long as communication", _crossover_tokens, on_links=True
     ),
-    "compute_bound_tp": _timed("The tp at which all-reduces take as long as the work", _compute_bound_tp),
+    "compute_bound_tp": _timed("The tp at which all-reduces take as long as the work", _compute_bound_tp, about=""),
     "comm_gb_per_gpu": _exact("GB that one GPU sends in a step", _sent_gb),
     "comm_bytes_per_param": _exact("Bytes sent for each parameter in a step, on a large ring", _bytes_per_param),
     "most_nodes": _exact("Nodes that global_batch_tokens gives a whole micro-batch for each GPU", _most_nodes),
     "memory_share": _exact("The share of GPU time that memory bandwidth limits", _memory_share),
-    "device_gib": Metric("Peak memory of the fullest GPU in training", _device_gib),
-    "fits": _exact(
-        "Whether the training job fits",
-        lambda s: s.step.fits,
-        flag=True,
-    ),
+    "device_gib": Metric("Peak memory of the fullest GPU in training", _device_gib, about="memory"),
+    "fits": _exact("Whether the training job fits", lambda s: s.step.fits, flag=True, about="memory"),
     "score_entries": _exact("Attention scores that one head stores for one sample", _scores),
     "score_mib": _exact("The same in MiB", lambda s: _scores(s) * s.step.inputs.recipe.value_bytes / 2**20),
     "prefill_tokens_per_s": _served("Prompt tokens a second in inference", "prefill_tokens_per_s"),
     "decode_tokens_per_s": _served("Generated tokens a second, over the batch", "decode_tokens_per_s"),
     "kv_cache_gib": _exact("The KV cache on the fullest GPU", lambda s: s.served.kv_cache_gib),
-    "fits_for_inference": _exact("Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True),
+    "fits_for_inference": _exact("Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True, about="memory"),
     "ridge_batch": _exact("The decode batch at which rated arithmetic takes as long as reading weights", _ridge_batch),
     "rated_tflops": _exact("The dense rate in number_format, with FP32 accumulation; 0 if absent", _rated_tflops),
     "memory_gib": _exact("The memory that one process can use", lambda s: s.gpu.memory_gib / s.gpu.devices),

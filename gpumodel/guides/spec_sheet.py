@@ -11,7 +11,6 @@ from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import pcie_bytes_per_s
 from gpumodel.core.hardware.gpu import GPU
-from gpumodel.reports.words import number
 
 ROUNDING = 0.025  # data sheets and their readers round: PCIe's 63 GB/s is quoted as 64
 ARITHMETIC, BANDWIDTH = "TFLOP/s", "GB/s"
@@ -26,6 +25,7 @@ class Meaning(NamedTuple):
     name: str
     value: float
     unit: str = ARITHMETIC
+    sparse: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,7 +58,7 @@ def _tensor_rates(gpu: GPU) -> Iterator[Meaning]:
         if rate:
             yield Meaning(f"dense {name}", rate)
             if gpu.architecture in _SPARSE:
-                yield Meaning(f"sparse {name}", 2 * rate)
+                yield Meaning(f"sparse {name}", 2 * rate, sparse=True)
 
 
 def _plain_rates(gpu: GPU) -> Iterator[Meaning]:
@@ -73,7 +73,7 @@ def _plain_rates(gpu: GPU) -> Iterator[Meaning]:
         yield Meaning("INT8 without tensor cores", gpu.int8_tops)
 
 
-def _links(gpu: GPU) -> dict[str, float]:
+def links_gb_s(gpu: GPU) -> dict[str, float]:
     """One way, in GB/s."""
     links = {f"PCIe {gpu.pcie_gen}.0 x{gpu.pcie_lanes}": pcie_bytes_per_s(gpu.pcie_gen, gpu.pcie_lanes) / GB}
     fabric = "Infinity Fabric" if gpu.vendor.upper() == "AMD" else "NVLink"
@@ -83,7 +83,7 @@ def _links(gpu: GPU) -> dict[str, float]:
 def quotable(gpu: GPU) -> list[Meaning]:
     """Every figure that a data sheet may print for this card."""
     figures = [*_plain_rates(gpu), *_tensor_rates(gpu), Meaning("memory bandwidth", gpu.memory_gb_s, BANDWIDTH)]
-    for name, rate in _links(gpu).items():
+    for name, rate in links_gb_s(gpu).items():
         figures.append(Meaning(f"{name}, one way", rate, BANDWIDTH))
         figures.append(Meaning(f"{name}, both directions summed", 2 * rate, BANDWIDTH))
     return figures
@@ -99,30 +99,13 @@ def _parse(figure: float | str) -> tuple[float, str | None]:
     return float(match[1]) * scale, ARITHMETIC if match[2] else BANDWIDTH if match[3] else None
 
 
-def _what_training_gets(gpu: GPU, units: set[str]) -> Iterator[str]:
-    if ARITHMETIC in units:
-        how = "dense 16-bit with FP32 accumulation" if gpu.fp16_tflops or gpu.bf16_tflops else "its FP32 rate"
-        fp8 = f"\nFP8 training runs the layers' matmuls at {number(gpu.fp8_tflops)}." if gpu.fp8_tflops else ""
-        yield f"Training is rated at {number(gpu.tflops('fp16'))} TFLOP/s: {how}.{fp8}"
-    if BANDWIDTH in units:
-        links = " and ".join(f"{number(rate)} GB/s over {name}" for name, rate in _links(gpu).items())
-        yield f"A GPU sends at most {links}, and reads its own memory at up to {gpu.memory_gb_s:,.0f} GB/s."
-
-
 def explain_spec(gpu: GPU | str, figure: float | str) -> SpecReading:
     """Say what a quoted figure is, as in `explain_spec("4090", 330)` or `explain_spec("H100 SXM", "900 GB/s")`."""
+    from gpumodel.reports.spec_sheet import spec_lines
+
     card, (value, unit) = GPU.named(gpu), _parse(figure)
     candidates = [meaning for meaning in quotable(card) if unit in (None, meaning.unit)]
     found = [meaning for meaning in candidates if abs(value / meaning.value - 1) <= ROUNDING]
-    quoted = f"{value:,g}{f' {unit}' if unit else ''} on the {card.name}"
-    if found:
-        lines = [f"{quoted} {'is' if len(found) == 1 else 'is one of'}:"]
-    else:
-        lines = [f"{quoted} is none of its rated figures. The nearest are:"]
-    listed = found or sorted(candidates, key=lambda meaning: max(value / meaning.value, meaning.value / value))[:3]
-    lines += [f"  {meaning.name} ({round(meaning.value, 1):,g} {meaning.unit})" for meaning in listed]
-    if any(meaning.name.startswith("sparse") for meaning in listed):
-        lines.append("Sparse rates need two of every four weights to be zero, which ordinary training does not have.")
-    lines += _what_training_gets(card, {meaning.unit for meaning in listed})
-    names = tuple(meaning.name for meaning in found)
-    return SpecReading(card.name, value, names, card.tflops("fp16"), "\n".join(lines))
+    nearest = sorted(candidates, key=lambda meaning: max(value / meaning.value, meaning.value / value))[:3]
+    text = "\n".join(spec_lines(card, value, unit, found or nearest, matches=bool(found)))
+    return SpecReading(card.name, value, tuple(meaning.name for meaning in found), card.tflops("fp16"), text)

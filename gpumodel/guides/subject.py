@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpumodel.analysis import caveats
-from gpumodel.analysis.infer import INFERENCE_SETTINGS, Served, infer
+from gpumodel.analysis.infer import Served, infer
+from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.serving import INFERENCE_SETTINGS
+from gpumodel.analysis.what_if import helpful_changes
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster
@@ -157,24 +160,35 @@ class Subject:
         on_pcie = cluster.gpus_per_node > 1 and cluster.nodes == 1 and cluster.link.startswith("pcie")
         return on_pcie and not described
 
-    def _ignored(self, others: Collection[str], own: Collection[str], kind: str) -> list[str]:
-        names = self._among(set(others) - set(own))
-        return [f"Warning: {name} is a setting of {kind}, so it has no effect here." for name in names]
+    @property
+    def trains(self) -> bool:
+        """Whether a metric has asked for its training step."""
+        return "step" in vars(self)
+
+    @property
+    def serves(self) -> bool:
+        return "served" in vars(self)
 
     @property
     def misfit(self) -> bool:
-        """Whether a run was computed that the card cannot hold."""
-        if "step" in vars(self):
-            return not self.step.fits
-        return "served" in vars(self) and not self.served.fits
+        return (self.trains and not self.step.fits) or (self.serves and not self.served.fits)
 
-    def warnings(self, about_memory: bool) -> list[str]:
-        """About the runs that were computed: those that do not fit, or leave the measured ground."""
-        found = []
-        if "step" in vars(self):
-            found = [text for applies, text in caveats.caveats(self.scenario, self.step.inputs) if applies]
-            found += self._ignored(INFERENCE_SETTINGS, SETTINGS, "inference")
-        elif "served" in vars(self):
-            found = [*self.served.notes, *self._ignored(SETTINGS, INFERENCE_SETTINGS, "training")]
-        misfit = [f"Warning: this job does not fit the {self.gpu.name}'s memory."]
-        return [*misfit, *found] if self.misfit and not about_memory else found
+    def improvements(self, training: bool, keep: Collection[str]) -> list[Settings]:
+        """Other settings for the same job on the same hardware, that make it fit or run faster."""
+        if training:
+            changes = helpful_changes(self.scenario, self.step, keep)
+            return [change.settings for change in changes if change.kind not in ("method", "hardware")]
+        stated = {"weight_format", "weight_bits"}.intersection([*keep, *self.settings])
+        return [] if stated else [{"weight_format": name} for name in ("Q8_0", "Q4_K_M")]
+
+    def notes(self) -> Iterator[Note]:
+        if self.misfit:
+            yield note("warning", "misfit", gpu=self.gpu.name)
+        if self.trains:
+            yield from caveats.applying(self.scenario, self.step.inputs)
+        for ran, own, others, kind in (
+            (self.trains, SETTINGS, INFERENCE_SETTINGS, "inference"),
+            (self.serves, INFERENCE_SETTINGS, SETTINGS, "training"),
+        ):
+            ignored = self._among(others.keys() - own.keys()) if ran else ()
+            yield from (note("warning", "other_kind", name=name, kind=kind) for name in ignored)

@@ -1,0 +1,171 @@
+"""Claims with their verdicts, as text and as HTML."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, VERDICTS, Changes, Ruling, Trial
+from gpumodel.guides.metrics import METRICS
+from gpumodel.readers.claims import Claim
+from gpumodel.reports.palette import GREEN, GREY, ORANGE, VERMILION
+from gpumodel.reports.render import render
+from gpumodel.reports.words import Report, listed, number, wrapped
+from gpumodel.reports.working import Working, ruling_words, value_text, working
+
+COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILION}
+FEW = 3  # claims: so many fit a screen with their figures
+_TITLE_WIDTH = 70
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Judgement:
+    """A claim with its verdict. `condition` goes with "holds only if", and `missing` with "cannot be judged"."""
+
+    id: int
+    claim: str
+    verdict: str
+    condition: str | None
+    missing: str | None
+    claimed: str
+    computed: str
+    assumptions: list[str]
+    source: str
+    remark: str
+    checks: list[Working]
+    title: str
+    changed: list[str]  # by the user; these end the assumptions too
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def explain(self) -> str:
+        """The working: each check's scenario, its figures and the published ones."""
+        lines = [*_heading(self), *(_line(text, f"{name.capitalize()}: ") for name, text in _about(self))]
+        for check in self.checks:
+            lines += ["", _line(f"{check.label}: {ruling_text(check)}")]
+            lines += [_line(text, f"  {name:<10}") for name, text in _working_rows(check)]
+        return Report("\n".join(lines))
+
+    def __repr__(self) -> str:
+        return str(self.explain())
+
+    def _repr_html_(self) -> str:
+        return _html([self], opened=True)
+
+
+class Scorecard(list[Judgement]):
+    """Judgements, in order."""
+
+    def tally(self) -> str:
+        return "; ".join(f"{verdict}: {count}" for verdict, count in _counts(self).items())
+
+    def __repr__(self) -> str:
+        return scorecard_text(self, details=len(self) <= FEW)
+
+    def _repr_html_(self) -> str:
+        return _html(self, opened=False)
+
+
+def _changed(changes: Changes) -> Iterator[str]:
+    for prefix, settings in (("", changes.settings), ("versus.", changes.versus)):
+        yield from (f"Changed: {prefix}{name} is {value_text(value)}." for name, value in settings.items())
+    if changes.gpus:
+        yield f"Changed: your own figures for {listed(gpu.name for gpu in changes.gpus)}."
+    if changes.rig is not None:
+        yield "Changed: your rig stands in wherever the claim has its card and describes no host."
+
+
+def judgement(claim: Claim, changes: Changes, ruling: Ruling, trials: Sequence[Trial]) -> Judgement:
+    checks, changed = [working(trial) for trial in trials], list(_changed(changes))
+
+    def joined(field: str) -> str:
+        return "; ".join(f"{check.label}: " * (len(checks) > 1) + getattr(check, field) for check in checks)
+
+    text = claim.text or "; ".join(f"{check.label} is {check.claimed}" for check in checks) or "A claim"
+    return Judgement(
+        claim.id,
+        text,
+        *ruling_words(ruling),
+        claimed=joined("claimed"),
+        computed=joined("computed"),
+        assumptions=[*claim.assumptions, *changed],
+        source=claim.source,
+        remark=claim.remark,
+        checks=checks,
+        title=claim.title or textwrap.shorten(text, _TITLE_WIDTH, placeholder="..."),
+        changed=changed,
+    )
+
+
+def ruling_text(judged: Judgement | Working) -> str:
+    if judged.missing:
+        return f"{judged.verdict}. Missing: {judged.missing}"
+    return f"{judged.verdict} {judged.condition}" if judged.condition else judged.verdict
+
+
+def _counts(card: Sequence[Judgement]) -> dict[str, int]:
+    return {verdict: sum(one.verdict == verdict for one in card) for verdict in VERDICTS}
+
+
+def _about(judged: Judgement) -> list[tuple[str, str]]:
+    about = [("source", judged.source), ("background", judged.remark)]
+    about += [("assumed", one) for one in judged.assumptions if one not in judged.changed]
+    return [(name, text) for name, text in about if text]
+
+
+def _working_rows(check: Working) -> Iterator[tuple[str, str]]:
+    yield "metric", f"{check.metric}. {METRICS[check.metric].help}"
+    for name, settings in (("scenario", check.scenario), ("versus", check.versus)):
+        if settings is not None:
+            yield name, ", ".join(f"{setting}={value}" for setting, value in settings.items()) or "the same"
+    if check.solved_over:
+        yield "tried", check.solved_over
+    yield "claimed", check.claimed
+    yield "computed", check.computed
+    yield from (("measured", f"{found.text} [{found.rows}]") for found in check.measured)
+    yield from (("note", note) for note in check.notes)
+
+
+def _line(text: str, start: str = "", indent: str = "    ") -> str:
+    return wrapped(indent + start + text, " " * len(indent + start))
+
+
+def _heading(judged: Judgement) -> list[str]:
+    verdict = judged.verdict.upper() + ruling_text(judged).removeprefix(judged.verdict)
+    return [_line(judged.claim, f"{judged.id:>2}. ", ""), *map(_line, [*judged.changed, verdict])]
+
+
+def _summary(judged: Judgement) -> Iterator[str]:
+    yield from _heading(judged)
+    for check in judged.checks:
+        text = f"{check.label}: claimed {check.claimed}; computed {check.computed}"
+        for quantity, alike in itertools.groupby(check.measured, key=lambda found: found.quantity):
+            text += f"; measured ({quantity}) " + ", ".join(f"{number(found.value)}{found.unit}" for found in alike)
+        yield _line(text, "- ")
+
+
+def scorecard_text(card: Scorecard, details: bool = False) -> str:
+    """A line for each claim, under its verdict; or with `details`, each claim whole with its figures."""
+    if details:
+        return "\n\n".join([card.tally(), *("\n".join(_summary(one)) for one in card)])
+    lines = [_line(text, indent="") for one in card[:1] for text in one.changed]
+    for verdict, count in _counts(card).items():
+        lines += [f"{verdict.capitalize()} ({count} of {len(card)})"] * (count > 0)
+        for one in (one for one in card if one.verdict == verdict):
+            lines.append(_line(one.title + (f": if {one.condition}" if one.condition else ""), f"{one.id:>4}  ", ""))
+    return "\n".join(lines)
+
+
+def publisher(url: str) -> str:
+    """A repository's name, or else the site's."""
+    return re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url)
+
+
+def _html(card: Sequence[Judgement], opened: bool) -> str:
+    words = {"about": _about, "working_rows": _working_rows, "ruling_text": ruling_text, "publisher": publisher}
+    return render("claims.html", card=card, opened=opened, counts=_counts(card), colors=COLORS, **words)
