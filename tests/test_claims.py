@@ -168,7 +168,9 @@ def test_a_range_is_the_estimates_own():
 
 def test_shared_errors_cancel_in_a_ratio():
     def width(**versus):
-        (check,) = gm.check_claim("tokens_per_s", about=1, model="gpt2", gpu="4090", micro_batch=8, versus=versus).checks
+        (check,) = gm.check_claim(
+            "tokens_per_s", about=1, model="gpt2", gpu="4090", micro_batch=8, versus=versus
+        ).checks
         return check.high / check.low
 
     assert width(micro_batch=8) == 1
@@ -272,7 +274,9 @@ def test_the_command_prints_json_a_scorecard_and_a_working(capsys):
     assert {"id", "claim", "verdict", "claimed", "computed", "assumptions", "condition"} <= listed[0].keys()
     lines = run(capsys)[1].splitlines()
     assert (len(lines) <= 45, max(map(len, lines)) <= 120) == (True, True)
-    assert run(capsys, "--details")[1].count("DOES NOT HOLD") == sum(one["verdict"] == "does not hold" for one in listed)
+    assert run(capsys, "--details")[1].count("DOES NOT HOLD") == sum(
+        one["verdict"] == "does not hold" for one in listed
+    )
     assert "NCCL_P2P_DISABLE=1" in run(capsys, 17)[1]
     assert "kv_cache_gib" in run(capsys, "--metrics")[1]
 
@@ -309,7 +313,9 @@ def test_the_speed_of_a_job_that_does_not_fit_holds_only_with_more_memory():
     assert gm.check_claim("decode_tokens_per_s", memory_gib=48, **job).verdict == "holds"
 
 
-@pytest.mark.parametrize("job", [{"model": "llama-2-7b", "finetune": "lora"}, {"model": "qwen3-32b", "finetune": "qlora"}])
+@pytest.mark.parametrize(
+    "job", [{"model": "llama-2-7b", "finetune": "lora"}, {"model": "qwen3-32b", "finetune": "qlora"}]
+)
 def test_a_default_that_was_never_stated_refutes_nothing(job):
     found = gm.check_claim("fits", **job, gpu="4090", equals=True)
     assert found.verdict == "holds only if"

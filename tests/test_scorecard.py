@@ -14,9 +14,7 @@ def test_each_claim_opens_to_its_working():
 
 def test_a_users_text_stays_text():
     cases = {"<u>": {"gpu": "4090"}, "b": {"gpu": gm.GPU.named("4090", memory_gib=48)}}
-    found = gm.check_claim(
-        "memory_gib", about=24, text="<u>", source="<u>", assumptions="<u>", solve="<u>", over=cases
-    )
+    found = gm.check_claim("memory_gib", about=24, text="<u>", source="<u>", assumptions="<u>", solve="<u>", over=cases)
     assert found.condition == "<u> is <u>"
     assert "<u>" not in found._repr_html_()
 

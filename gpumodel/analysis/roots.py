@@ -33,7 +33,9 @@ def root(margin: Callable[[Array], Array], first: float, last: float, points: in
     return found if 0 < found < math.inf else None
 
 
-def refined(points: Sequence[float], outcome: Callable[[float], object], rounded: Callable[[float], float]) -> list[float]:
+def refined(
+    points: Sequence[float], outcome: Callable[[float], object], rounded: Callable[[float], float]
+) -> list[float]:
     """For what cannot be timed as an array: `points`, with each gap halved while `outcome` differs across it."""
 
     def between(low: float, high: float) -> list[float]:

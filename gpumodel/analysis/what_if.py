@@ -9,7 +9,7 @@ from typing import Any
 from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate
+from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, memory_ends
 from gpumodel.core.arrays import GIB
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
@@ -194,8 +194,8 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     """
     savings = [saving for saving in _activation_savings(scenario) if saving.keys().isdisjoint(keep)]
 
-    def first_fit(starts: Iterable[Settings]) -> list[Settings]:
-        return _first_fit(scenario, (start for start in starts if start.keys().isdisjoint(keep)), savings)
+    def first_fit(starts: Iterable[Settings], surely: bool = False) -> list[Settings]:
+        return _first_fit(scenario, (start for start in starts if start.keys().isdisjoint(keep)), savings, surely)
 
     on_cards, offloaded = _sharded(scenario), _offloaded(scenario)
     trials = [trial for places in on_cards for trial in first_fit(places)]
@@ -203,6 +203,8 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     on_host_alone = all("offload" in trial for trial in trials)
     more_gpus = first_fit(_more_gpus(scenario)) if on_host_alone else []
     places = [*(place for places in on_cards for place in places), *offloaded]
+    if trials and not any(_fits(scenario, trial, surely=True) for trial in trials):
+        trials += first_fit(places, surely=True)
     for base in _bases(scenario):
         trials += first_fit({**base, **place} for place in places)
     lengths = (scenario.seq_len // part for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part)
@@ -271,7 +273,8 @@ def _more_gpus(scenario: Scenario) -> list[Settings]:
     return _new(scenario, [{**size, "strategy": "fsdp"} for size in sizes])
 
 
-def _fits(scenario: Scenario, settings: Settings) -> bool:
+def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
+    """`surely`: at the high end of the memory's range too."""
     try:
         after = scenario.replace(**settings)
         inputs = after.step_inputs()
@@ -279,24 +282,26 @@ def _fits(scenario: Scenario, settings: Settings) -> bool:
         return False
     if _lacks(after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
-    return bool(memory_of(inputs.at_longest, fitted()).device_bytes <= inputs.device.capacity_bytes)
+    memory = memory_of(inputs.at_longest, fitted())
+    needed_bytes = memory_ends(memory, fitted())[1][0] if surely else memory.needed_bytes
+    return bool(needed_bytes <= inputs.device.capacity_bytes)
 
 
 def _merged(parts: Iterable[Settings]) -> Settings:
     return {name: value for part in parts for name, value in part.items()}
 
 
-def _first_fit(scenario: Scenario, starts: Iterable[Settings], savings: list[Settings]) -> list[Settings]:
+def _first_fit(scenario: Scenario, starts: Iterable[Settings], savings: list[Settings], surely: bool) -> list[Settings]:
     """The first start that can be made to fit, with only the savings that it needs. Empty if there is none."""
     for start in starts:
         own = [_beside(scenario, start, saving) for saving in savings]
-        if not _fits(scenario, _merged([start, *own])):
+        if not _fits(scenario, _merged([start, *own]), surely):
             continue
-        if _fits(scenario, start):
+        if _fits(scenario, start, surely):
             return [start]
         for saving in own[::-1]:  # the costliest goes first
             others = [other for other in own if other is not saving]
-            if _fits(scenario, _merged([start, *others])):
+            if _fits(scenario, _merged([start, *others]), surely):
                 own = others
         return [_merged([start, *own])]
     return []

@@ -51,7 +51,9 @@ def _claims(args: argparse.Namespace) -> int:
     if args.ids or len(card) == 1:
         text = "\n\n".join(one.explain() for one in card)
     elif args.details or len(card) <= FEW:
-        text = f"{scorecard_text(card, details=True)}\n\nBrackets hold the 80% range. A claim's number gives its working."
+        text = (
+            f"{scorecard_text(card, details=True)}\n\nBrackets hold the 80% range. A claim's number gives its working."
+        )
     else:
         text = f"{scorecard_text(card)}\nMore: --details for the figures, or a claim's number for its working."
     return options.print_answer(args, [one.to_dict() for one in card], text)

@@ -15,6 +15,7 @@ from gpumodel.readers.claims import Check
 
 ABOUT = 1.1  # "about" allows this factor between the figure and the estimate, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches
+EVEN = 1.01  # two results within this factor are a tie
 
 Outcome = Literal["met", "too low", "too high", "unsure"]
 
@@ -42,8 +43,14 @@ def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Valu
     ratio = float(trials[0] / others[0])
     if np.ptp(trials) == 0:  # a figure of the spec table, or a count
         return Value(ratio, ratio, ratio)
-    alike = likeness(subject.step, versus.step) if subject.trains else (subject.gpu.name == versus.gpu.name, True)
-    return Value(ratio, *range_around(ratio, ratio_moves(ratio, _moves(trials), _moves(others), *alike)))
+    alike, same_links = (
+        likeness(subject.step, versus.step) if subject.trains else (subject.gpu.name == versus.gpu.name, True)
+    )
+    low, high = range_around(ratio, ratio_moves(ratio, _moves(trials), _moves(others), alike, same_links))
+    if alike and same_links:  # errors that cannot each reverse the order can at most make a tie together
+        low = max(low, min(1, ratio)) if np.all(EVEN * trials > others) else low
+        high = min(high, max(1, ratio)) if np.all(trials < EVEN * others) else high
+    return Value(ratio, low, high)
 
 
 def accepted(check: Check) -> tuple[float, float]:
@@ -77,5 +84,3 @@ def refuse_mismatch(check: Check) -> None:
         raise InputError(f"{check.metric}: {check.figures[0]:g} is more than it can be. Write 90% as 0.9.")
     if not is_flag and check.comparison == "equals":
         raise InputError(f"equals: {check.metric} is a number. Use about, at_least, at_most or between.")
-
-

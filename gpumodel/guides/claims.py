@@ -28,7 +28,9 @@ def _judged(claim: Claim, changes: Changes) -> Judgement:
     except InputError as refusal:
         if changes == Changes():
             raise
-        judgement(claim, changes, *judge(claim.checks, Changes(gpus=changes.gpus)))  # the claim's own mistake is refused
+        judgement(
+            claim, changes, *judge(claim.checks, Changes(gpus=changes.gpus))
+        )  # the claim's own mistake is refused
         point = Point(claim.checks[0], (), missing=f"a scenario that is possible after the change. {refusal}")
         return judgement(claim, changes, Ruling(UNJUDGED, unsure=(point,)), [])
 

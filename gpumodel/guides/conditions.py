@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpumodel.analysis import roots
@@ -52,7 +50,9 @@ def case_for(check: Check, changes: Settings) -> Settings | None:
     names = [name for name in ("gpu", "model") if changes.get(name) is not None and any(name in one for one in cases)]
     if not names:
         return None
-    shared = {name: value for name, value in cases[0].items() if name in names or all(one.get(name) == value for one in cases)}
+    shared = {
+        name: value for name, value in cases[0].items() if name in names or all(one.get(name) == value for one in cases)
+    }
     return next((one for one in cases if all(one.get(name) == changes[name] for name in names)), shared)
 
 
@@ -67,9 +67,7 @@ def open_setting(check: Check, subject: Subject) -> Open:
     """What `solve` and `over` describe."""
     name = str(check.solve)
     if isinstance(check.over, Mapping):
-        return Open(
-            name, list(check.over), cases={case: checked(settings) for case, settings in check.over.items()}
-        )
+        return Open(name, list(check.over), cases={case: checked(settings) for case, settings in check.over.items()})
     refuse_unknown([name], CLAIM_SETTINGS)
     declared = CLAIM_SETTINGS[name]
     if name == "bus_gb_s" and check.over is None:

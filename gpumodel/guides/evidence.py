@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from gpumodel.analysis.infer import infer
 from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.calibration.measurements import Row, measured_rows, scenario_of
 from gpumodel.core.errors import InputError, shown
-from gpumodel.reports.words import number
 
 TABLES = ("training", "inference", "collectives", "kernels")
 RESULTS = (  # a row's figure is the first of these that it has

@@ -89,7 +89,9 @@ class Trial:
         return None if measured or self.changes.settings.get(name) is not None else open_setting(self.check, subject)
 
     def _at(self, setting: Any) -> Point:
-        point = Point(self.check, self._subjects({} if setting is None or not self.open else self.open.settings(setting)))
+        point = Point(
+            self.check, self._subjects({} if setting is None or not self.open else self.open.settings(setting))
+        )
         try:
             value = value_of(self.check.metric, *point.subjects)
         except MissingError as missing:

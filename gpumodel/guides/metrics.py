@@ -40,7 +40,9 @@ def _exact(help: str, figure: Callable[[Subject], float], flag: bool = False, ab
     return Metric(help, lambda subject: np.full(5, float(figure(subject))), flag=flag, about=about)
 
 
-def _timed(help: str, figure: Callable[[Subject, Array, Array], Array], most: float = math.inf, about: str = "speed") -> Metric:
+def _timed(
+    help: str, figure: Callable[[Subject, Array, Array], Array], most: float = math.inf, about: str = "speed"
+) -> Metric:
     """`figure` takes the factors by which GPU time and link time are scaled."""
 
     def trials(subject: Subject) -> Trials:
@@ -163,7 +165,7 @@ METRICS: dict[str, Metric] = {
     "samples_per_s_per_gpu": _timed("Training samples a second, for each GPU", _samples),
     "unhindered_tokens_per_s_per_gpu": _timed(
         "Tokens a second for each GPU if communication were free", lambda s, gpu, _: _tokens(s, gpu, 0.0)
-    )._replace(on_links=False),
+    )._replace(on_links=False, about=""),
     "tokens_per_joule": _timed(
         "Training tokens a second for each watt of the cards' rating or cap",
         lambda s, *t: _all_tokens(s, *t) / power.card_w(s.cluster) / _cards(s.cluster),
@@ -193,7 +195,9 @@ METRICS: dict[str, Metric] = {
     "prefill_tokens_per_s": _served("Prompt tokens a second in inference", "prefill_tokens_per_s"),
     "decode_tokens_per_s": _served("Generated tokens a second, over the batch", "decode_tokens_per_s"),
     "kv_cache_gib": _exact("The KV cache on the fullest GPU", lambda s: s.served.kv_cache_gib),
-    "fits_for_inference": _exact("Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True, about="memory"),
+    "fits_for_inference": _exact(
+        "Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True, about="memory"
+    ),
     "ridge_batch": _exact("The decode batch at which rated arithmetic takes as long as reading weights", _ridge_batch),
     "rated_tflops": _exact("The dense rate in number_format, with FP32 accumulation; 0 if absent", _rated_tflops),
     "memory_gib": _exact("The memory that one process can use", lambda s: s.gpu.memory_gib / s.gpu.devices),

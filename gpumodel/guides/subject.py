@@ -12,9 +12,9 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.infer import Served, infer
 from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.analysis.what_if import helpful_changes
-from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster
 from gpumodel.core.hardware.device import FORMAT_BITS

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+from gpumodel.analysis.uncertainty import RATIO_SPREAD
 from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.guides.check import RATIO_SPREAD
 
 if TYPE_CHECKING:
     from gpumodel.planning.compare import Entry

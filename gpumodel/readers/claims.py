@@ -18,7 +18,7 @@ COMPARISONS = ("about", "at_least", "at_most", "between", "equals")
 
 _SHARED = ("scenario", "versus", "solve", "over")  # stated on a claim, they apply to each of its checks
 _CHECK_FIELDS = ("label", "metric", *COMPARISONS, "measured")
-_CLAIM_FIELDS = ("id", "text", "source", "assumptions", "remark", "check")
+_CLAIM_FIELDS = ("id", "title", "text", "source", "assumptions", "remark", "check")
 
 Table = Mapping[str, Any]
 
@@ -45,6 +45,7 @@ class Claim:
     source: str
     assumptions: tuple[str, ...]
     remark: str
+    title: str  # a few words, for the scorecard
     checks: tuple[Check, ...]
 
 
@@ -96,6 +97,7 @@ def claim_of(table: Table, position: int = 1) -> Claim:
         source=_text(table, "source"),
         assumptions=_texts(table, "assumptions"),
         remark=_text(table, "remark"),
+        title=_text(table, "title"),
         checks=tuple(_check_of(check, table) for check in checks),
     )
 

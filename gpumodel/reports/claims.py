@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from gpumodel.guides.metrics import METRICS
 from gpumodel.readers.claims import Claim
 from gpumodel.reports.palette import GREEN, GREY, ORANGE, VERMILION
 from gpumodel.reports.render import render
-from gpumodel.reports.words import Report, listed, number, wrapped
+from gpumodel.reports.words import Report, listed, number, publisher, wrapped
 from gpumodel.reports.working import Working, ruling_words, value_text, working
 
 COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILION}
@@ -159,11 +158,6 @@ def scorecard_text(card: Scorecard, details: bool = False) -> str:
         for one in (one for one in card if one.verdict == verdict):
             lines.append(_line(one.title + (f": if {one.condition}" if one.condition else ""), f"{one.id:>4}  ", ""))
     return "\n".join(lines)
-
-
-def publisher(url: str) -> str:
-    """A repository's name, or else the site's."""
-    return re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url)
 
 
 def _html(card: Sequence[Judgement], opened: bool) -> str:

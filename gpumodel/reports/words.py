@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -63,6 +64,11 @@ def wrapped(text: str, indent: str = "") -> str:
     """Each line cut to a terminal's width. The lines that continue one start with `indent`."""
     wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, text.split("\n")))
+
+
+def publisher(url: str) -> str:
+    """A repository's name, or else the site's."""
+    return re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url)
 
 
 def lined_up(rows: Rows) -> str:

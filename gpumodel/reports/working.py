@@ -83,11 +83,17 @@ def solved_words(solved: Solved) -> str:
         return f"{setting.name} is {' or '.join(map(value_text, good))}"
     spans = []
     for run in (list(run) for is_good, run in itertools.groupby(values, good.__contains__) if is_good):
-        first, last, from_start, to_end = *map(value_text, (run[0], run[-1])), run[0] == values[0], run[-1] == values[-1]
+        first, last, from_start, to_end = (
+            *map(value_text, (run[0], run[-1])),
+            run[0] == values[0],
+            run[-1] == values[-1],
+        )
         if first == last:
             spans.append(first if from_start or to_end else f"about {first}")
         else:
-            spans.append(f"at most {last}" if from_start else f"at least {first}" if to_end else f"between {first} and {last}")
+            spans.append(
+                f"at most {last}" if from_start else f"at least {first}" if to_end else f"between {first} and {last}"
+            )
     return f"{setting.name} is {' or '.join(spans)}"
 
 
@@ -124,7 +130,9 @@ def _computed(point: Point) -> str:
 def _traits(row: Row) -> list[str]:
     count = int(row.get("gpus_per_node") or 1) * int(row.get("nodes") or 1)
     words = (row.get(name) for name in ("model", "kind", "dtype", "precision", "weight_format", "intra_link"))
-    named = (name for name in ("micro_batch", "checkpointing", "offload", "p2p") if row.get(name, "") not in ("", "none"))
+    named = (
+        name for name in ("micro_batch", "checkpointing", "offload", "p2p") if row.get(name, "") not in ("", "none")
+    )
     return [f"{count} x {row['gpu']}", *filter(None, words), *(f"{name}={row[name]}" for name in named)]
 
 
@@ -140,9 +148,9 @@ def _evidence(ids: str) -> Evidence:
 
 
 def _notes(check: Check, points: Sequence[Point]) -> Iterator[str]:
-    runs = metric_named(check.metric).about == "speed"  # otherwise it need not fit, or that is the question
+    asked = metric_named(check.metric).about == "memory"  # whether it fits is then the answer
     for subject in (subject for point in points for subject in point.subjects):
-        yield from sentences((one for one in subject.notes() if one.topic != "misfit" or runs), own=_NOTES)
+        yield from sentences((one for one in subject.notes() if one.topic != "misfit" or not asked), own=_NOTES)
         yield from subject.served.notes if subject.serves else ()
     least, most = accepted(check)
     met = [point.value for point in points if point.outcome == "met" and point.value]

@@ -15,8 +15,3 @@ def with_code(text: str) -> str:
 def data_url(kind: str, content: bytes) -> str:
     """An address that holds its file, so that the browser needs no request."""
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def publisher(url: str) -> str:
-    """A repository's name, or else the site's."""
-    return re.sub(r"https?://(?:github.com/([^/]+/[^/]+)|([^/]+)).*", r"\1\2", url)

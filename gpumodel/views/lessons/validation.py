@@ -9,9 +9,9 @@ import pandas as pd
 
 from gpumodel.calibration.validate import Validation, error, in_groups
 from gpumodel.core.errors import InputError
+from gpumodel.reports.words import publisher
 from gpumodel.views.display import Live, choice, live
 from gpumodel.views.lessons.common import Trace, bars, curve, dots, log_axis, stacked
-from gpumodel.views.markup import publisher
 from gpumodel.views.theme import COLORS, GREEN, GREY, INK, Figure, faint, figure
 
 _ALL = "all"
