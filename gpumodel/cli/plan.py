@@ -7,10 +7,13 @@ import sys
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import options
-from gpumodel.planning.compare import JOB, compare
+from gpumodel.planning.compare import WORK, compare
 from gpumodel.planning.cost import PRICES
 from gpumodel.planning.plan import BATCH, plan
 from gpumodel.planning.search import ON_REQUEST
+from gpumodel.reports.compare import comparison_text
+from gpumodel.reports.naming import flag
+from gpumodel.reports.plan import plans_text
 
 
 def register(commands: options.Commands) -> None:
@@ -18,6 +21,7 @@ def register(commands: options.Commands) -> None:
         "plan", help="find the fastest settings that fit", description="Settings that you give stay fixed."
     )
     planner.set_defaults(run=_plan)
+    planner.add_argument("--launch", action="store_true", help="also print the code that runs the recommended plan")
     rigs = commands.add_parser(
         "compare",
         help="rigs side by side: days, energy, owning against renting",
@@ -25,13 +29,14 @@ def register(commands: options.Commands) -> None:
     )
     about = "such as 4x4090, 2x8x4090 (two nodes), 8x3090,card_price_usd=700, a rig.json, or a table of rigs"
     rigs.add_argument("rigs", nargs="*", metavar="RIG", help=about)
-    options.add_flags(rigs, JOB)
+    options.add_flags(rigs, WORK)
     options.add_flags(rigs.add_argument_group("prices and power"), PRICES)
     rigs.set_defaults(run=_compare)
     for parser in (planner, rigs):
         options.add_flags(parser, BATCH)
         about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}"
         parser.add_argument("--search", action="append", default=[], metavar="NAMES", help=about)
+        options.add_details(parser)
         options.add_json(parser)
         options.add_scenario(parser)
 
@@ -40,19 +45,21 @@ def _plan(args: argparse.Namespace) -> int:
     plans = plan(rig=args.rig, search=args.search, **options.given(args, SETTINGS | BATCH))
     if args.json:
         files = {name: getattr(args, name) for name in ("rig", "gpu_table") if getattr(args, name)}
-        options.print_json([{**files, **one.to_dict()} for one in plans])
+        options.print_json([files | row for row in plans._dicts()])
         print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
     else:
-        print(plans, *(f"# {title}\n{text}" for title, text in plans._launches().items()), sep="\n\n")
+        print(plans_text(plans, flag, args.details))
+        if args.launch and plans.recommended:
+            print(f"\n{plans.recommended.launch_settings()}")
     return 0
 
 
 def _compare(args: argparse.Namespace) -> int:
-    settings = options.given(args, SETTINGS | BATCH | PRICES | JOB)
+    settings = options.given(args, SETTINGS | BATCH | PRICES | WORK)
     comparison = compare(rigs=args.rigs or None, rig=args.rig, search=args.search, gpus=args.gpu_table, **settings)
     if args.json:
         options.print_json(list(comparison))
         print(comparison.summary, *comparison.notes, sep="\n", file=sys.stderr)
     else:
-        print(comparison)
+        print(comparison_text(comparison, flag, args.details))
     return 0

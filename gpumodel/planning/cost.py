@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.settings import check_settings, parse_count, setting, settings_class, settings_of
 from gpumodel.planning import power
 from gpumodel.planning.prices import listed_price
@@ -44,7 +44,7 @@ class Prices:
     rent_usd_per_gpu_hour: Any = setting(None, float, "One rented card. Default: data/prices.csv", least=1e-4, most=1e4)
     host_price_usd: Any = setting(None, float, "A node without cards. Default: 500 a card, at least 1000", least=0)
     electricity_usd_per_kwh: float = setting(0.15, float, "Electricity. Default: 0.15", least=0, most=10)
-    utilisation: float = setting(0.5, float, "The share of its life that a rig works. Default: 0.5", least=1e-3, most=1)
+    utilisation: float = setting(0.5, float, "The share of its life that a rig works", least=1e-3, most=1)
     lifetime_years: float = setting(3.0, float, "How long an owned rig lasts. Default: 3", least=0.01, most=100)
     host_w: Any = setting(None, float, "A node's draw without cards. Default: 200 a socket", least=0, most=1e5)
     psu_efficiency: float = setting(power.PSU_EFFICIENCY, float, "The supply's. Default: 0.92", least=0.1, most=1)
@@ -69,12 +69,23 @@ class Prices:
 PRICES = settings_of(Prices)
 
 
+def prices_for(gpu: GPU, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The prices among `settings` that apply to this card. A price may be given by card, as in {"4090": 1600}."""
+    given = {name: settings[name] for name in PRICES if name in settings}
+    for name, value in given.items():
+        if isinstance(value, Mapping):
+            by_card = {card if card == gpu.name else GPU.named(str(card)).name: one for card, one in value.items()}
+            given[name] = by_card.get(gpu.name)
+    return {name: value for name, value in given.items() if value is not None}
+
+
 @dataclasses.dataclass(frozen=True)
 class Costs:
     """A rig's rates. Each is None if it needs a price that is missing."""
 
     cluster: Cluster
     prices: Prices  # filled
+    utilisation: float  # that of `prices`, unless the user's jobs set it
 
     @property
     def cards(self) -> int:
@@ -103,7 +114,7 @@ class Costs:
         """The purchase spread over all the hours that the rig will work, plus electricity."""
         if self.purchase_usd is None:
             return None
-        working_hours = self.prices.lifetime_years * HOURS_PER_YEAR * self.prices.utilisation
+        working_hours = self.prices.lifetime_years * HOURS_PER_YEAR * self.utilisation
         return self.purchase_usd / working_hours + self.electricity_usd_per_hour
 
     @property
@@ -116,25 +127,10 @@ class Costs:
         """Calendar days until the rent saved has paid for the rig. Also None if electricity costs more than rent."""
         if self.purchase_usd is None or self.rent_usd_per_hour is None:
             return None
-        saved_per_day = (self.rent_usd_per_hour - self.electricity_usd_per_hour) * 24 * self.prices.utilisation
+        saved_per_day = (self.rent_usd_per_hour - self.electricity_usd_per_hour) * 24 * self.utilisation
         return self.purchase_usd / saved_per_day if saved_per_day > 0 else None
 
-    def even_utilisation(self, usd_per_hour: float) -> float:
-        """The utilisation at which an owned hour costs that much. Above 1, buying never pays."""
-        saved_usd = (usd_per_hour - self.electricity_usd_per_hour) * self.prices.lifetime_years * HOURS_PER_YEAR
-        return self.purchase_usd / saved_usd if saved_usd > 0 and self.purchase_usd is not None else math.inf
-
-    def warnings(self) -> Iterator[str]:
-        name = self.cluster.gpu.name
-        if self.cards_usd is None:
-            yield f"No price is listed for the {name}: give card_price_usd to cost owning it."
-        if self.prices.host_price_usd is None:
-            yield f"The default host has at most {USUAL_RAM_GIB} GiB of RAM: give host_price_usd to cost owning it."
-        if self.rent_usd_per_hour is None:
-            yield f"No rent is listed for the {name}: give rent_usd_per_gpu_hour to cost renting it."
-        elif self.rent_usd_per_hour <= self.electricity_usd_per_hour:
-            yield "Its electricity costs at least its rent, so it would never pay for itself."
-        elif self.break_even_days is not None and self.break_even_days > 365 * self.prices.lifetime_years:
-            yield "It would wear out before it paid for itself."
-        yield from power.circuit_warnings(self.cluster, self.prices.host_w, self.prices.psu_efficiency)
-        yield from power.board_warnings(self.cluster)
+    @property
+    def overloaded(self) -> list[power.Circuit]:
+        """The usual circuits that cannot carry one node for hours."""
+        return [circuit for circuit in power.CIRCUITS if self.wall_w / self.cluster.nodes > circuit.continuous_w]

@@ -1,4 +1,4 @@
-"""The planner: what fits, fastest first."""
+"""The planner: what fits, fastest first, and the plan to try."""
 
 from __future__ import annotations
 
@@ -8,174 +8,108 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
-from gpumodel.core.arrays import GIB
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.hardware.gpu import FIGURES, listed_gpus
 from gpumodel.core.settings import Setting, settings_of, stated
-from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
-from gpumodel.planning import plan_advice
-from gpumodel.planning.launch_settings import launch_settings
-from gpumodel.planning.remedies import why_none
-from gpumodel.planning.search import LACKS, NEAR, ON_REQUEST, SEARCHED, Candidate, Search
-from gpumodel.reports.words import Report, duration, lined_up, number
+from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
+from gpumodel.planning.search import ON_REQUEST, SEARCHED, Search
+from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd
 
+USUAL_BATCH_SAMPLES = 256
 BATCH = {
     "global_batch_tokens": Setting(int, "Tokens in one optimizer step, over all GPUs", most=1e13),
-    "global_batch_samples": Setting(int, "The same in samples, such as images", most=1e7),
+    "global_batch_samples": Setting(int, f"The same in samples. Default: {USUAL_BATCH_SAMPLES}", most=1e7),
 }
-SHOWN_PLANS = 10
-
-
-class Plan(Estimate):
-    """One way to run the job: an estimate, with the settings that give it."""
-
-    def __init__(self, scenario: Scenario, candidate: Candidate, fixed: Mapping[str, Any]) -> None:
-        super().__init__(scenario.replace(**candidate.settings))
-        self.choices = {name: candidate.settings[name] for name in (*SEARCHED, *candidate.settings)}
-        self.settings = {**fixed, **self.choices}
-        self.unit = scenario.unit
-        self.needed_gib = candidate.needed_gib  # device_gib less the cache that PyTorch gives back
-        self.global_batch_samples = candidate.samples
-        self.global_batch_tokens = candidate.samples * scenario.seq_len
-
-    @functools.cached_property
-    def host_memory_gib(self) -> float:
-        """The RAM that offloading takes in each node."""
-        return float(offloaded_bytes(self._step.inputs) / GIB)
-
-    def to_dict(self) -> dict[str, Any]:
-        """The settings and the results by name."""
-        own = {name: getattr(self, name) for name in (*BATCH, "needed_gib", "host_memory_gib")}
-        return {**self.settings, **own, **super().to_dict()}
-
-    def launch_settings(self) -> str:
-        """The PyTorch code, Trainer arguments or DeepSpeed JSON that runs this plan."""
-        return Report(launch_settings(self._scenario, self.settings.get("framework", "")))
 
 
 class Plans(Sequence[Plan]):
     """The plans that fit, fastest first. It is empty if none does, and `why` then says what would help."""
 
-    def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool = True) -> None:
-        self._search, self._fixed = search, fixed
-        self._all = sorted(search.candidates(), key=lambda one: (-one.samples_per_s, self._effort(one.settings)))
-        if not search.free & {"micro_batch", "grad_accum"}:
-            self._all = [one for one in self._all if 1 <= one.samples / search.samples <= NEAR]
-            if not self._all:
-                raise _unreachable(search)
-        self._fitting = [candidate for candidate in self._all if candidate.fits]
-        self._on_target = search.on_target(self._fitting, exact)
-        kinds: dict[tuple[Any, ...], Candidate] = {}  # each kind of plan once, at its best batch split and offload
-        for candidate in self._on_target:
-            kind = (v for name, v in candidate.settings.items() if name not in ("micro_batch", "grad_accum", "offload"))
-            kinds.setdefault(tuple(kind), candidate)
-        self._plans = [Plan(search.scenario, candidate, fixed) for candidate in kinds.values()]
-        self._plans.sort(key=lambda plan: (-plan.tokens_per_s_per_gpu, self._effort(plan.choices)))
-
-    def _effort(self, settings: Mapping[str, Any]) -> tuple[int, ...]:
-        return plan_advice.effort(settings, self._search.scenario.training.framework)
+    def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool, batch_assumed: bool) -> None:
+        self._scenario, self._search, self._batch_assumed = search.scenario, search, batch_assumed
+        self._ranking = Ranking(search, fixed, exact)
+        if not self and "checkpointing" in search.free:  # few tools have this, so it is the last resort
+            last = search.fixing(checkpointing="offloaded")
+            if "checkpointing" not in last.scenario.unavailable() and len((found := Ranking(last, fixed, exact)).listed):
+                self._ranking = found
 
     def __len__(self) -> int:
-        return len(self._plans)
+        return len(self._ranking.listed)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._plans[index]
+        rows = self._ranking.listed[index]
+        return [*map(self._ranking.plan, rows)] if isinstance(index, slice) else self._ranking.plan(rows)
+
+    @property
+    def recommended(self) -> Plan | None:
+        """The plan to try first: plain DDP or FSDP that surely fits, unless another is surely faster."""
+        return self._ranking.recommended
 
     @functools.cached_property
-    def recommended(self) -> Plan | None:
-        """The plan to try first: the fastest, unless a simpler or roomier one is within 5%. None if nothing fits."""
-        if not self:
-            return None
-        easiest = plan_advice.easiest(self[0], self._on_target)
-        if easiest is None:
-            return self[0]
-        listed = (plan for plan in self if plan.choices == easiest.settings)
-        return next(listed, None) or Plan(self._search.scenario, easiest, self._fixed)
-
-    def _launches(self) -> dict[str, str]:
-        """Launch settings by their heading."""
-        if self.recommended is None:
-            return {}
-        other = {"recommended": self.recommended} if self.recommended is not self[0] else {}
-        plans = {**other, "fastest": self[0]}
-        return {f"How to run the {word} plan": plan.launch_settings() for word, plan in plans.items()}
+    def _without_offload(self) -> Plans:
+        if "offload" not in self._search.free:
+            return self
+        ranking = self._ranking
+        return Plans(self._search.fixing(offload="none"), ranking.fixed, ranking.exact, self._batch_assumed)
 
     @functools.cached_property
     def why(self) -> str:
-        """What to run and why the first plan wins; or what comes closest to fitting, and what would make it fit."""
-        if self.recommended is None:
-            return why_none(self._search, self._all)
-        fastest = " ".join(plan_advice.why_best(self, self._search.on_target(self._all)))
-        if self.recommended is self[0]:
-            return fastest
-        return f"{plan_advice.why_recommended(self.recommended, self[0])}\n{fastest}"
+        """What to run, and what else comes close; or what is closest to fitting, and what would make it fit."""
+        from gpumodel.reports.plan import why
+
+        return "\n".join(why(self))
 
     @functools.cached_property
     def notes(self) -> list[str]:
-        """What to watch in the best plan, what it assumed, and what was searched."""
-        searched = [name for name in (*SEARCHED, *ON_REQUEST) if name in self._search.free]
-        within = f", within what framework={self._search.framework} can run" * (self._search.framework in LACKS)
-        scope = f"Searched: {', '.join(searched) or 'nothing'}{within}. All other settings stayed fixed."
-        if not self:
-            return [scope]
-        batch = plan_advice.batch_notes(self._search, self[0], self._fitting)
-        return [*batch, *plan_advice.cautions(self[0], self._on_target), *self[0].notes, scope]
+        """What to watch in the recommended plan, what it assumed, and what was searched."""
+        from gpumodel.reports.plan import notes
+
+        return notes(self, details=True)
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        return [plan.to_dict() for plan in with_progress(self, "Listing plans")]
 
     def table(self) -> pd.DataFrame:
         """One row a plan, with its settings and results."""
         import pandas as pd
 
-        return pd.DataFrame([plan.to_dict() for plan in self])
-
-    def _rows(self) -> list[list[str]]:
-        unit = self[0].unit
-        rows = [[*self[0].choices, f"{unit}/s a GPU (range)", "step", "GiB needed", "limit"]]
-        for plan in self[:SHOWN_PLANS]:
-            middle, low, high = (number(getattr(plan, f"{unit}_per_s_per_gpu{end}")) for end in ("", "_low", "_high"))
-            figures = [f"{middle} ({low} to {high})", duration(plan.step_time_s), number(plan.needed_gib)]
-            rows.append([*map(str, plan.choices.values()), *figures, plan.bottleneck])
-        return rows
+        return pd.DataFrame(self._dicts())
 
     def __repr__(self) -> str:
-        if not self:
-            return "\n\n".join([self.why, *self.notes])
-        more = f"\n{len(self) - SHOWN_PLANS} slower plans also fit." if len(self) > SHOWN_PLANS else ""
-        return "\n\n".join([self.why, lined_up(self._rows()) + more, "\n".join(self.notes)])
+        from gpumodel.reports.plan import plans_text
+
+        return plans_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.views.buying import plans_html
+        from gpumodel.reports.plan import plans_html
 
         return plans_html(self)
 
 
-def _unreachable(search: Search) -> InputError:
-    run = search.scenario.training
-    return InputError(
-        f"grad_accum: {run.grad_accum} with micro_batch={run.micro_batch} cannot make a global batch of "
-        f"{number(search.samples)} samples on these GPUs. Leave one of the two out, or change the global batch."
-    )
-
-
-def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float:
-    if (tokens is None) == (samples is None):
-        raise InputError("global_batch_tokens: give either it, such as 524288, or global_batch_samples.")
-    if tokens is None:
+def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float | None:
+    """The global batch, if it was given or follows from the settings."""
+    if tokens is not None and samples is not None:
+        raise InputError("global_batch_tokens: give either it or global_batch_samples, not both.")
+    if samples is not None:
         return float(one_value("global_batch_samples", samples, BATCH))
+    if tokens is None:
+        run, implied = scenario.training, {"micro_batch", "grad_accum"} <= scenario.stated.keys()
+        return float(run.micro_batch * run.grad_accum * scenario.dims.replicas) if implied else None
     if scenario.model.family == "resnet":  # its seq_len is the image's side
         raise InputError("global_batch_tokens: a resnet model has no tokens. Give global_batch_samples, in images.")
-    count = one_value("global_batch_tokens", tokens, BATCH) / scenario.seq_len
+    size = tokens_per_sample(scenario)
+    count = one_value("global_batch_tokens", tokens, BATCH) / size
     if not 1 <= count <= BATCH["global_batch_samples"].most:
         raise InputError(
             f"global_batch_tokens: {shown(tokens)} is not allowed. "
-            f"Use from one to ten million samples of seq_len={scenario.seq_len} tokens."
+            f"Use from one to ten million samples of {size:,g} tokens."
         )
     return float(count)
 
@@ -187,7 +121,7 @@ def one_value(name: str, value: Any, settings: Mapping[str, Setting]) -> Any:
     return checked
 
 
-def _free(given: set[str], search: str | Iterable[str]) -> frozenset[str]:
+def _free(given: Iterable[str], search: str | Iterable[str]) -> frozenset[str]:
     words = search if isinstance(search, Iterable) and not isinstance(search, str) else [search or ""]
     asked = [name for word in words for name in str(word).replace(",", " ").split()]
     for name in asked:
@@ -195,7 +129,7 @@ def _free(given: set[str], search: str | Iterable[str]) -> frozenset[str]:
             raise InputError(f"search: {shown(name)} cannot be searched. Use {', '.join(ON_REQUEST)}.")
         if name in given:
             raise InputError(f"search: {name} is also given a value. Leave out one of the two.")
-    return frozenset({*SEARCHED, *asked} - given)
+    return frozenset({*SEARCHED, *asked}).difference(given)
 
 
 def _flat(scenario: Scenario, model: ModelLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,8 +163,8 @@ def plan(
 ) -> Plans:
     """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing and offload for one global batch.
 
-    A setting that is given, by keyword or in `training`, stays fixed.
-    `search` adds precision, finetune, optimizer or kernels.
+    A setting that is given, by keyword or in `training`, stays fixed. Without a global batch, 256 samples are assumed.
+    `search` adds precision, finetune, optimizer, kernels, local_steps or compression.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     """
     scenario = Scenario.of(model, cluster, training, rig, **settings)
@@ -239,7 +173,6 @@ def plan(
             one_value(name, value, SETTINGS)
     fixed = _flat(scenario, model, settings)
     samples = _samples(scenario, global_batch_tokens, global_batch_samples)
-    given = {name for name, value in settings.items() if value is not None} | {*(stated(training) if training else ())}
-    framework = scenario.training.framework if "framework" in given else ""
-    fixed |= {"framework": framework} if framework else {}
-    return Plans(Search(scenario, _free(given, search), samples, framework), fixed, exact_batch)
+    assumed = samples is None
+    found = Search(scenario, _free(scenario.stated, search), samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus))
+    return Plans(found, fixed, exact_batch and not assumed, assumed)

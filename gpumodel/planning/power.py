@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.reports.words import number
 
 # Assumptions: round figures for ordinary parts, not measurements
 HOST_W_PER_SOCKET = 200.0  # a CPU that feeds GPUs, with its board, memory, disks and fans
@@ -29,9 +27,6 @@ class Circuit(NamedTuple):
     @property
     def continuous_w(self) -> float:
         return CONTINUOUS_SHARE * self.rated_w
-
-    def __str__(self) -> str:
-        return f"{self.amps:g} A at {self.volts:g} V"
 
 
 CIRCUITS = (Circuit(15, 120), Circuit(16, 230))
@@ -73,35 +68,13 @@ def lanes_needed(cluster: Cluster) -> int:
     return int(cards_per_node(cluster) * cluster.pcie[1])
 
 
-def circuit_warnings(
-    cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY
-) -> Iterator[str]:
-    draw_w = wall_w(cluster, host_w, psu_efficiency)
-    problems = []
-    for circuit in CIRCUITS:
-        if draw_w > circuit.continuous_w:
-            limit_w = math.floor(power_limit_for(circuit, cluster, host_w, psu_efficiency))
-            cap = f" or power_limit_w={limit_w}" if limit_w >= cluster.gpu.tdp_w / 2 else ""  # few cards go lower
-            circuits = math.ceil(draw_w / circuit.continuous_w)
-            problems.append(f"{circuit} carries {circuit.continuous_w:,.0f} W for hours: use {circuits} circuits{cap}.")
-    if problems:
-        yield f"Power: a node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
+def lacks_lanes(cluster: Cluster) -> bool:
+    """Whether the cards need more lanes than a desktop CPU has, and no switches share them out."""
+    direct = not cluster.gpu.is_module and cluster.stated("gpus_per_uplink", 1) == 1
+    return direct and lanes_needed(cluster) > min(CPU_LANES.values())
 
 
-def board_warnings(cluster: Cluster) -> Iterator[str]:
-    gpu, cards, lanes = cluster.gpu, cards_per_node(cluster), lanes_needed(cluster)
-    if gpu.is_module:
-        yield f"Board: the {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot."
-        return
-    short = [f"{cpu} (about {has})" for cpu, has in CPU_LANES.items() if lanes > has]
-    if short and cluster.stated("gpus_per_uplink", 1) == 1:
-        enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "more sockets")
-        yield (
-            f"Lanes: {cards} cards at x{cluster.pcie[1]:.0f} need {lanes}, more than {short[-1]} has for them. "
-            f"Use {enough}, PCIe switches or narrower links."
-        )
-    if gpu.slots is not None and cards * math.ceil(gpu.slots) > CASE_SLOTS and cluster.host != "risers":
-        yield (
-            f"Slots: {cards} cards take {cards * math.ceil(gpu.slots)} or more, and a tower has {CASE_SLOTS}. "
-            "Use risers in an open frame, slimmer cards or a GPU server."
-        )
+def slots_needed(cluster: Cluster) -> int:
+    """Of a case, by reference cards. Modules and cards on risers take none."""
+    slots = cluster.gpu.slots
+    return 0 if slots is None or cluster.host == "risers" else cards_per_node(cluster) * math.ceil(slots)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,27 +19,15 @@ from gpumodel.planning.cost import PRICES
 
 MOST_RIGS = 50
 COLUMNS = {"name": str, "rig": str, **{name: declared.kind for name, declared in (SETTINGS | PRICES).items()}}
-# The X of 7900 XTX does not mean times
-_COUNTS = re.compile(r"(?:(?:(\d{1,9}) ?[x×*] ?)?(\d{1,9}) ?[x×*] ?(?!tx?\b))?(.+)", re.IGNORECASE)
-_COUNT_LAST = re.compile(r"(.+?) ?(?:(?<![a-z])x|[×*]) ?(\d{1,2})", re.IGNORECASE)  # not the X of RTX
 _EXAMPLE = "such as '4x4090' or '8x3090,card_price_usd=700'"
 
 
 def parse_rig(text: str) -> dict[str, Any]:
-    """'[NODESx][GPUSx]CARD', 'CARDxGPUS' or a rig.json, then any ',setting=value'."""
+    """Cards as `gpu` takes them, such as '4x4090', or a rig.json, then any ',setting=value'."""
     head, *changes = (part.strip() for part in text.split(","))
-    if turned := _COUNT_LAST.fullmatch(head):
-        head = f"{turned[2]}x{turned[1]}"
-    counts = _COUNTS.fullmatch(head)
-    if counts is None:
+    if not head:
         raise InputError(f"rig: {shown(text)} names no card. Use a name {_EXAMPLE}.")
-    if turned and counts[1]:
-        raise InputError(f"rig: {shown(text)} has counts on both sides. For two nodes of four, write '2x4x4090'.")
-    if head.lower().endswith(".json"):
-        settings = {"rig": head}
-    else:
-        parts = zip(("nodes", "gpus_per_node", "gpu"), counts.groups(), strict=True)
-        settings = {name: value for name, value in parts if value}
+    settings = {"rig" if head.lower().endswith(".json") else "gpu": head}
     for change in changes:
         name, equals, value = change.partition("=")
         if not equals:
@@ -93,7 +80,7 @@ def read_rigs(rigs: Any) -> list[dict[str, Any]]:
         sources = rigs if several else [] if rigs is None else [rigs]
         found = [row for one in sources for row in (_table_rows(one) if _is_table(one) else [_settings(one)])]
     if not 1 <= len(found) <= MOST_RIGS:
-        raise InputError(f"rigs: {len(found):,} were given. Name from 1 to {MOST_RIGS}, {_EXAMPLE}.")
+        raise InputError(f"rigs: {len(found):,} were given. Name from 1 to {MOST_RIGS}, {_EXAMPLE}, or a budget.")
     for settings in found:
         refuse_unknown(map(str, settings), COLUMNS)
     return [{name: value for name, value in settings.items() if value is not None} for settings in found]

@@ -1,4 +1,8 @@
-"""The ways to run one global batch on a cluster, timed as arrays."""
+"""The ways to run one global batch on a cluster, timed as arrays.
+
+A candidate is a point (tp, pp and a split of the batch) under a mix (one value of every other searched setting).
+To search one more setting, name it in SEARCHED or ON_REQUEST. `Search.values` says what it tries.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +10,47 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import GIB, Array
+from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.uncertainty import may_not_fit
+from gpumodel.core.arrays import GIB, Array, stack
 from gpumodel.core.errors import InputError
-from gpumodel.core.settings import settings_of
 from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.libraries import on_deepspeed
 from gpumodel.core.workload.shape import shape_of
-from gpumodel.core.workload.training import Training
+from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.readers.progress import with_progress
 
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
-ON_REQUEST = ("precision", "finetune", "optimizer", "kernels")  # these change what is learnt, or need other code
-NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
-LACKS: dict[str, dict[str, tuple[str, ...]]] = {  # what a stated framework cannot run
-    "pytorch": {"strategy": ("zero1", "zero2"), "offload": ("optimizer",)},
-    "hf-trainer": {"strategy": ("hsdp",), "checkpointing": ("selective",)},
+# These change what is learnt, or need other code
+ON_REQUEST = ("precision", "finetune", "optimizer", "kernels", "local_steps", "compression")
+POINT = ("tp", "pp", "micro_batch", "grad_accum")
+TRIED = {  # where that is not every choice
+    "checkpointing": ("none", "selective", "full"),
+    "optimizer": ("adamw", "adamw8bit"),
+    "local_steps": (1, 8, 32, 128),
 }
-UNSPLIT = ("hf-trainer",)  # frameworks that have no tp or pp to search
+NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
 ROUND_SIZES = np.outer([1, 3], 2 ** np.arange(16)).ravel()
+AT_ONCE = 20_000  # candidates in one call: more are slower, as their arrays outgrow the CPU's cache
 
-
-class Candidate(NamedTuple):
-    settings: dict[str, Any]  # the searched ones
-    samples: int  # in a step
-    samples_per_s: float
-    needed_gib: float
-    fits: bool
+Mix = dict[str, Any]
+CANDIDATE = np.dtype(
+    [
+        ("mix", "i4"),  # an index
+        *((name, "i4") for name in POINT),
+        ("samples", "i8"),  # in a step
+        ("samples_per_s_per_gpu", "f8"),
+        ("needed_gib", "f4"),
+        ("fits", "?"),
+        ("surely_fits", "?"),
+        ("effort", "i1"),
+    ]
+)
 
 
 def divisors(count: int) -> list[int]:
@@ -43,23 +58,12 @@ def divisors(count: int) -> list[int]:
     return sorted({*small, *(count // factor for factor in small)})
 
 
-def can_run(framework: str, settings: Mapping[str, Any]) -> bool:
-    splits = settings["tp"] * settings["pp"] > 1
-    lacks = any(settings[name] in values for name, values in LACKS.get(framework, {}).items())
-    return not lacks and not (splits and framework in UNSPLIT)
-
-
-def offered(strategy: str, offload: str, tp: Array, pp: Array) -> Array:
-    """Whether PyTorch or DeepSpeed has this mix ready made."""
-    if offload == "params":  # both libraries send the optimizer with the weights
-        return False
-    if offload == "both":
-        return strategy in ("single", "fsdp", "hsdp")
-    if offload == "optimizer" and strategy in ("ddp", "hsdp"):
-        return False
-    if strategy == "zero2":  # DeepSpeed pipelines stage 1 only
-        return pp == 1
-    return (tp * pp == 1) | (strategy != "fsdp" or offload == "none")
+def effort(scenario: Scenario) -> Array:
+    """What a plan takes beyond plain DDP or FSDP. Each burden outweighs all that follow it."""
+    run = scenario.training
+    learns_less = run.local_steps > 1 or run.compression != "none"
+    second_library = run.framework != "deepspeed" and on_deepspeed(run)
+    return 16 * learns_less + 4 * (run.tp > 1) + 4 * (run.pp > 1) + 2 * (run.offload != "none") + second_library
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,24 +71,28 @@ class Search:
     scenario: Scenario  # holds the settings that are fixed
     free: frozenset[str]
     samples: float  # the global batch that was asked for
-    framework: str = ""  # if it was stated: the search keeps to what it can run
 
     def fixing(self, **settings: Any) -> Search:
-        return dataclasses.replace(
-            self, scenario=self.scenario.replace(**settings), free=self.free.difference(settings)
-        )
+        return Search(self.scenario.replace(**settings), self.free.difference(settings), self.samples)
+
+    def values(self, name: str) -> Sequence[Any]:
+        scenario, gpu = self.scenario, self.scenario.cluster.gpu
+        if name not in self.free or (name == "local_steps" and scenario.cluster.nodes == 1):
+            return [getattr(scenario.training, name)]
+        if name == "precision":
+            return ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops) if gpu.bf16_tflops else ["fp16-mixed"]
+        return TRIED.get(name, SETTINGS[name].choices)
 
     def layouts(self) -> list[tuple[int, int]]:
         """Pairs of tp and pp. A searched tp stays inside a node, and gives each GPU whole heads."""
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
-        splits = shape.kind == "transformer" and self.framework not in UNSPLIT
-        kv_heads = round(shape.kv_heads) if splits else 1
+        kv_heads, layers = (round(shape.kv_heads), shape.layers) if shape.kind == "transformer" else (1, 1)
         tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in self.free else [run.tp]
-        pps = [pp for pp in divisors(gpus) if pp <= (shape.layers if splits else 1)] if "pp" in self.free else [run.pp]
+        pps = [pp for pp in divisors(gpus) if pp <= layers] if "pp" in self.free else [run.pp]
         pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp) == 0]
         if "strategy" not in self.free:  # sharding among one replica is not the strategy that was asked for
-            pairs = [pair for pair in pairs if (math.prod(pair) == gpus) == (run.strategy == "single")] or pairs
+            pairs = [pair for pair in pairs if (math.prod(pair) < gpus) == STRATEGIES[run.strategy].replicates] or pairs
         tp, pp = pairs[0] if pairs else (run.tp, run.pp)
         scenario.replace(tp=tp, pp=pp).step_inputs()  # refuses fixed settings that contradict each other
         if shape.heads % tp:
@@ -95,9 +103,8 @@ class Search:
         """Pairs of micro_batch and grad_accum that reach the global batch, rounding up where they must."""
         run, each = self.scenario.training, math.ceil(self.samples / replicas)
         if "grad_accum" not in self.free:
-            return [
-                (math.ceil(each / run.grad_accum) if "micro_batch" in self.free else run.micro_batch, run.grad_accum)
-            ]
+            size = math.ceil(each / run.grad_accum) if "micro_batch" in self.free else run.micro_batch
+            return [(size, run.grad_accum)]
         if "micro_batch" not in self.free:
             return [(run.micro_batch, math.ceil(each / run.micro_batch))]
         sizes = divisors(each)
@@ -105,66 +112,78 @@ class Search:
             sizes = sorted({*sizes, *(int(size) for size in ROUND_SIZES if -each % size <= (NEAR - 1) * each)})
         return [(size, math.ceil(each / size)) for size in sizes]
 
-    def _values(self, name: str) -> list[Any]:
-        scenario = self.scenario
-        if name not in self.free:
-            return [getattr(scenario.training, name)]
-        if name == "precision":
-            gpu = scenario.cluster.gpu
-            return (
-                ["fp16-mixed"] if gpu.bf16_tflops is None else ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops)
-            )
-        if name == "finetune" and shape_of(scenario.model).kind != "transformer":
-            return ["full"]
-        if name == "optimizer":
-            return ["adamw", "adamw8bit"]
-        lacks = LACKS.get(self.framework, {}).get(name, ())
-        return [value for value in settings_of(Training)[name].choices if value not in lacks]
+    def mixes(self, names: Sequence[str]) -> list[Mix]:
+        return [dict(zip(names, values, strict=True)) for values in itertools.product(*map(self.values, names))]
 
-    def _distinct(self, strategy: str, tp: Array, pp: Array) -> Array:
-        """Where a strategy is not another one by a different name."""
-        cluster = self.scenario.cluster
+    def _distinct(self, scenario: Scenario) -> Array:
+        """Where the strategy is not another one by a different name."""
+        strategy, cluster, dims = STRATEGIES[scenario.training.strategy], scenario.cluster, scenario.dims
         if "strategy" not in self.free:
-            return tp > 0
-        if strategy == "hsdp":  # some replicas share a node, and some do not
-            return (tp < cluster.gpus_per_node) & (pp < cluster.nodes) & (cluster.nodes % pp == 0)
-        return (tp * pp == cluster.gpus) == (strategy == "single")
+            return dims.replicas > 0
+        if strategy.hybrid:  # some replicas share a node, and some do not
+            return (dims.tp < cluster.gpus_per_node) & (dims.pp < cluster.nodes) & (cluster.nodes % dims.pp == 0)
+        return (dims.replicas > 1) == strategy.replicates
 
-    def _groups(self) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
-        """Each mix of choices, with the arrays of degrees and batches that go with it."""
+    def blocks(self, ready_made: bool) -> Iterator[tuple[list[Mix], Array]]:
+        """Mixes that share a strategy and an offload, with the points that those two allow: each is one call."""
         gpus = self.scenario.cluster.gpus
-        points = [(tp, pp, *batch) for tp, pp in self.layouts() for batch in self.batches(gpus // (tp * pp))]
-        numbers = dict(zip(("tp", "pp", "micro_batch", "grad_accum"), np.array(points).T, strict=True))
-        tp, pp = numbers["tp"], numbers["pp"]
-        mixes = list(itertools.product(self._values("offload"), self._values("strategy")))
-        possible = [self._distinct(strategy, tp, pp) for _, strategy in mixes]
-        usual = [kept & offered(mix[1], mix[0], tp, pp) for mix, kept in zip(mixes, possible, strict=True)]
-        others = ["checkpointing", *(name for name in ON_REQUEST if name in self.free)]
-        for (offload, strategy), kept in zip(mixes, usual if np.any(usual) else possible, strict=True):
-            for values in itertools.product(*map(self._values, others)) if kept.any() else ():
-                choices = {"strategy": strategy, "offload": offload, **dict(zip(others, values, strict=True))}
-                yield choices, {name: column[kept] for name, column in numbers.items()}
+        points = np.array([(tp, pp, *batch) for tp, pp in self.layouts() for batch in self.batches(gpus // (tp * pp))])
+        others = [name for name in (*SEARCHED, *ON_REQUEST) if name in self.free and name not in POINT]
+        inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
+        for outer in self.mixes(["offload", "strategy"]):
+            scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])
+            kept = points[self._distinct(scenario) & (scenario.ready_made() if ready_made else True)]
+            count = max(1, AT_ONCE // max(1, len(kept)))
+            for start in range(0, len(inner), count) if len(kept) else ():
+                yield [outer | mix for mix in inner[start : start + count]], kept
 
-    def candidates(self) -> list[Candidate]:
-        """All of them, fitting or not, fastest first. The last few searches are kept, for a change of price."""
-        return list(_remembered(self)) if self.scenario.rig is None else self._timed()  # a rig cannot be hashed
+    def candidates(self) -> tuple[list[Mix], Array]:
+        """The mixes, and every CANDIDATE, fitting or not: fastest first, and of equals the simplest.
 
-    def _timed(self) -> list[Candidate]:
-        found, gpus = [], self.scenario.cluster.gpus
-        for choices, numbers in self._groups():
-            step = Step(self.scenario.replace(**choices, **numbers).step_inputs())
-            samples, held = np.round(step.samples_per_gpu * gpus), step.memory.needed_bytes
-            columns = np.broadcast_arrays(samples.astype(int), samples / step.schedule.step_s, held / GIB, step.fits)
-            points = zip(*(column.tolist() for column in numbers.values()), strict=True)
-            for point, *results in zip(points, *(column.tolist() for column in columns), strict=True):
-                found.append(Candidate({**choices, **dict(zip(numbers, point, strict=True))}, *results))
-        return sorted(found, key=lambda candidate: -candidate.samples_per_s)
-
-    def on_target(self, candidates: list[Candidate], exact: bool = True) -> list[Candidate]:
-        """Those that meet the batch exactly; else those near it; else those that exceed it least."""
-        least = min((candidate.samples for candidate in candidates), default=0)
-        most = least if exact and least == self.samples else max(least, NEAR * self.samples)
-        return [candidate for candidate in candidates if candidate.samples <= most]
+        The last few searches are kept, so that a change of price is instant. A rig cannot be hashed.
+        """
+        return _timed(self) if self.scenario.rig else _remembered(self, frozenset(self.scenario.stated))
 
 
-_remembered = functools.lru_cache(maxsize=8)(Search._timed)
+def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
+    """Points are the rows and mixes the columns, until those that cannot run are dropped."""
+    numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
+    scenarios = [fixed.replace(**mix, **numbers) for mix in mixes]
+    inputs = [scenario.unchecked_inputs() for scenario in scenarios]
+    found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
+    for index, scenario in enumerate(scenarios):
+        impossible = sum(where for where, _ in scenario.impossible(inputs[index]))
+        runs[:, [index]] = (impossible == 0) & (scenario.ready_made() if ready_made else True)
+        found["effort"][:, [index]] = effort(scenario)
+    step = Step(stack(inputs))
+    columns = {
+        **numbers,
+        "mix": np.arange(len(mixes)),
+        "samples": np.round(step.samples_per_gpu * fixed.cluster.gpus),
+        "samples_per_s_per_gpu": step.samples_per_gpu / step.schedule.step_s,
+        "needed_gib": step.memory.needed_bytes / GIB,
+        "fits": step.fits,
+        "surely_fits": step.fits & ~may_not_fit(step),
+    }
+    for name, column in columns.items():
+        found[name] = column
+    return found[runs]
+
+
+def _timed(search: Search) -> tuple[list[Mix], Array]:
+    """Mixes that no library has ready made are timed only if the fixed settings leave no other."""
+    blocks = list(search.blocks(ready_made=True))
+    ready_made, all_mixes, parts = bool(blocks), list[Mix](), []
+    blocks = blocks or list(search.blocks(ready_made=False))
+    for mixes, points in with_progress(blocks, "Searching"):
+        parts.append(_timed_block(search.scenario, mixes, points, ready_made))
+        parts[-1]["mix"] += len(all_mixes)
+        all_mixes += mixes
+    found = np.concatenate(parts)
+    return all_mixes, found[np.lexsort((found["effort"], -found["samples_per_s_per_gpu"]))]
+
+
+@functools.lru_cache(maxsize=16)
+def _remembered(search: Search, stated: frozenset[str]) -> tuple[list[Mix], Array]:
+    """Equal scenarios may differ in what was stated, and a stated framework narrows the search."""
+    return _timed(search)

@@ -1,4 +1,4 @@
-"""The planner, the comparison of rigs and serving speed, as tables and figures."""
+"""The planner, the comparison of rigs and serving speed, as figures."""
 
 from __future__ import annotations
 
@@ -9,58 +9,14 @@ from typing import Any
 from gpumodel.analysis.infer import Served
 from gpumodel.core.arrays import Array
 from gpumodel.planning.compare import Comparison
-from gpumodel.planning.compare_words import heading, table_rows, warnings
-from gpumodel.planning.plan import SHOWN_PLANS, Plans
-from gpumodel.reports.words import Rows
-from gpumodel.views.markup import with_code
-from gpumodel.views.theme import BLUE, GREEN, GRID, SERIES, Figure, blank, faint, figure
+from gpumodel.planning.plan import Plans
+from gpumodel.reports.compare import comparison_html
+from gpumodel.reports.plan import DETAILED_PLANS, label, plans_html
+from gpumodel.views.theme import BLUE, GREEN, SERIES, Figure, blank, faint, figure
 
-_SCROLLS = "overflow-x: auto; contain: inline-size"  # a wide part scrolls, and does not widen the text around it
+__all__ = ["comparison_html", "cost_against_time", "money_spent", "plan_speeds", "plans_html", "serving_speeds"]
+
 _WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
-
-
-def _table(rows: Rows) -> str:
-    def line(cells: Iterable[str], tag: str) -> str:
-        wrap = "normal" if tag == "th" else "nowrap"
-        cell_style = f'style="text-align: left; padding: 1px 5px; white-space: {wrap}; border-bottom: 1px solid {GRID}"'
-        return "<tr>" + "".join(f"<{tag} {cell_style}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    lines = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
-    style = "border-collapse: collapse; font-size: 12px; margin: 6px 0"
-    return f'<div style="{_SCROLLS}"><table style="{style}">{lines}</table></div>'
-
-
-def _folded(title: str, body: str) -> str:
-    return f'<details><summary style="display: list-item; cursor: pointer">{title}</summary>{body}</details>'
-
-
-def _bullets(lines: Iterable[str]) -> str:
-    return "<ul>" + "".join(f"<li>{with_code(line)}</li>" for line in lines) + "</ul>"
-
-
-def _lines(text: str) -> str:
-    return f"<div>{'<br>'.join(map(escape, text.splitlines()))}</div>"
-
-
-def plans_html(plans: Plans) -> str:
-    if not plans:
-        return _lines(plans.why)
-    launches = "".join(
-        _folded(title, f'<pre style="line-height: 1.3; {_SCROLLS}">{escape(text)}</pre>')
-        for title, text in plans._launches().items()
-    )
-    return _lines(plans.why) + _table(plans._rows()) + _bullets(plans.notes) + launches
-
-
-def comparison_html(comparison: Comparison) -> str:
-    rigs = ""
-    for entry in comparison._entries:
-        cautions = list(warnings(entry))
-        rigs += _folded(escape(f"{heading(entry)}. Warnings: {len(cautions)}"), _bullets(cautions))
-    return (
-        f"{_lines(comparison.summary)}{_table(table_rows(comparison))}{rigs}"
-        f"{_folded('Close calls, prices and assumptions', _bullets(comparison.notes))}"
-    )
 
 
 def _error_bars(rows: Iterable[dict[str, Any]], name: str, color: str) -> dict[str, Any]:
@@ -72,7 +28,8 @@ def _error_bars(rows: Iterable[dict[str, Any]], name: str, color: str) -> dict[s
 
 def plan_speeds(plans: Plans) -> Figure:
     """The fastest plans with their ranges, which show whether the order means much."""
-    rows = [plan.to_dict() for plan in plans[:SHOWN_PLANS]]
+    shown = plans[:DETAILED_PLANS]
+    rows = [plan.to_dict() for plan in shown]
     if not rows:
         return blank("Nothing fits", height=120)
     unit = plans[0].unit
@@ -81,10 +38,7 @@ def plan_speeds(plans: Plans) -> Figure:
         "type": "bar",
         "orientation": "h",
         "x": [row[name] for row in rows],
-        "y": [
-            f"{at}. {row['strategy']}, tp {row['tp']}, pp {row['pp']}, {row['checkpointing']}"
-            for at, row in enumerate(rows, 1)
-        ],
+        "y": [f"{at}. {label(plan)}, checkpoint {plan.choices['checkpointing']}" for at, plan in enumerate(shown, 1)],
         "error_x": _error_bars(rows, name, GREEN) | {"thickness": 2},
         "marker": {"color": faint(GREEN, 0.35)},
         "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s a GPU<extra></extra>",
@@ -119,7 +73,7 @@ def money_spent(comparison: Comparison) -> Figure:
     for index, entry in enumerate(comparison._entries):
         costs, color = entry.costs, SERIES[index % len(SERIES)]
         days = 365 * costs.prices.lifetime_years
-        hours = 24 * days * costs.prices.utilisation
+        hours = 24 * days * costs.utilisation
         ways = [
             ("owned", "solid", costs.purchase_usd, costs.electricity_usd_per_hour),
             ("rented", "dash", 0.0, costs.rent_usd_per_hour),

@@ -1,0 +1,185 @@
+"""Plans in words: what to run, what else comes close, and what to watch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.uncertainty import LEAST_LEAD
+from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.planning.plan import Plans
+from gpumodel.planning.ranking import Plan, tokens_per_sample
+from gpumodel.planning.search import ON_REQUEST, SEARCHED, effort
+from gpumodel.reports.estimate import capacity_gib, change_cost, limit, rates, throughput
+from gpumodel.reports.naming import Naming, flag, keyword, settings_words
+from gpumodel.reports.notes import sentences
+from gpumodel.reports.render import render
+from gpumodel.reports.words import duration, lined_up, listed, number, wrapped
+
+SHOWN_PLANS, DETAILED_PLANS = 5, 10
+_UNSAID = {"strategy": "single", "tp": 1, "pp": 1, "checkpointing": "none", "offload": "none"}
+_UNSAID |= {"local_steps": 1, "compression": "none"}
+SENTENCES = {
+    "assumed_batch": "Assumed: a global batch of {samples} samples. Give yours as {@global_batch_tokens} or "
+    "{@global_batch_samples}.",
+    "rounded_batch": "Each replica takes whole micro-batches, so the global batch is {got} {unit}, not {wanted}.",
+    "not_ready_made": "no library runs this mix of the settings that you gave as it stands.",
+    "offloaded_checkpoints": "it fits only with checkpoints kept in the host's RAM, as Unsloth and axolotl can.",
+    "selective": "Selective checkpointing differs between code bases: this plan keeps {kept:percent} of the "
+    "activations, and repeats {repeated:percent} of the forward pass.",
+    "searched": "Searched: {names:names}. Everything else stayed fixed.",
+}
+
+
+def typed(choices: Mapping[str, Any], naming: Naming = keyword) -> str:
+    """A plan's settings as a user would type them."""
+    return settings_words({name: value for name, value in choices.items() if value != _UNSAID.get(name)}, naming)
+
+
+def label(plan: Plan) -> str:
+    """The kind of plan as a practitioner would name it: FSDP + CPU offload."""
+    run = plan._scenario.training
+    parts = [STRATEGIES[run.strategy].label] * bool(plan._scenario.dims.replicas > 1)
+    parts += [f"{degree}-way {name}" for name, degree in (("TP", run.tp), ("pipeline", run.pp)) if degree > 1]
+    parts += ["CPU offload"] * (run.offload != "none")
+    parts += [f"{run.local_steps} local steps"] * (run.local_steps > 1) + ["PowerSGD"] * (run.compression != "none")
+    return " + ".join(parts) or "one GPU"
+
+
+def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
+    """What another plan changes."""
+    changes = {name: value for name, value in plan.choices.items() if value != best.choices.get(name)}
+    return settings_words({name: value for name, value in changes.items() if value != "single"}, naming)
+
+
+def _speed(plan: Plan, best: Plan) -> str:
+    ratio = plan.samples_per_s_per_gpu / best.samples_per_s_per_gpu
+    if ratio < 1:
+        return f"{ratio:.0%} as fast"
+    return f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+
+
+def nothing_fits(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
+    """A remedy names only what the user must change: the planner finds the rest."""
+    ranking = plans._ranking
+    needs = f"needs {number(ranking.closest.needed_gib)} GiB of each card's {number(capacity_gib(ranking.closest))}"
+    yield f"Nothing fits: the closest plan ({label(ranking.closest)}) {needs}."
+    ways: dict[str, str] = {}
+    for change in ranking.remedies:
+        own = {name: value for name, value in change.settings.items() if name not in plans._search.free}
+        ways.setdefault(settings_words(own or change.settings, naming), change_cost(change))
+    yield "It would fit with:" if ways else "It needs larger cards, or a smaller model."
+    yield from (f"  {words}" + f"  ({cost})" * bool(cost) for words, cost in ways.items())
+
+
+def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
+    best = plans.recommended
+    if best is None:
+        yield from nothing_fits(plans, naming)
+        return
+    memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
+    yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
+    yield f"  {typed(best.choices, naming)}"
+    if not best.surely_fits:
+        yield "It may not fit, and no plan has more room to spare: try it before you buy."
+    fastest, plain = plans[0], plans._ranking.plain
+    if fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
+        catch = "takes more setting up, and its lead is within the uncertainty"
+        catch = "may not fit" if best.surely_fits and not fastest.surely_fits else catch
+        yield f"The fastest ({label(fastest)}) is {_speed(fastest, best)}, but {catch}."
+    if effort(best._scenario) and plain and plain is not fastest:
+        risk = ", and may not fit" * (not plain.surely_fits)
+        yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
+
+
+def plan_notes(plans: Plans) -> Iterator[Note]:
+    """Of the recommended plan. A comparison repeats these."""
+    best, wanted = plans.recommended, plans._search.samples
+    if plans._batch_assumed:
+        yield note("assumed", "assumed_batch", samples=wanted)
+    if best is None:
+        return
+    if not best._scenario.ready_made() and not best._scenario.unavailable():
+        yield note("warning", "not_ready_made")
+    if best.choices["checkpointing"] == "offloaded" and "checkpointing" in plans._search.free:
+        yield note("warning", "offloaded_checkpoints")
+    if best.global_batch_samples != wanted:
+        unit, size = ("tokens", tokens_per_sample(best._scenario)) if best.unit == "tokens" else ("samples", 1)
+        unit, size = ("samples", 1) if plans._batch_assumed else (unit, size)
+        sizes = {"got": f"{best.global_batch_samples * size:,.0f}", "wanted": f"{wanted * size:,.0f}"}
+        yield note("assumed" if plans._ranking.exact else "detail", "rounded_batch", unit=unit, **sizes)
+    if best.choices["checkpointing"] == "selective" and best._step.inputs.recipe.flash:
+        constants = best._step.constants
+        yield note("detail", "selective", kept=constants.selective_saved, repeated=constants.selective_recompute)
+    yield from best.typed_notes
+
+
+def _alternatives(plans: Plans, best: Plan, naming: Naming, details: bool) -> Iterator[str]:
+    if other := plans._ranking.at_better_batch:
+        batch = naming("global_batch_samples", other.global_batch_samples)
+        yield f"{batch} divides better among these GPUs: {label(other)} would be {_speed(other, best)}."
+    if details and (other := plans._ranking.too_large):
+        yield (
+            f"Memory holds it back: {_instead(other, best, naming)} would be {_speed(other, best)}, "
+            f"but needs {number(other.needed_gib)} GiB a GPU."
+        )
+
+
+def notes(plans: Plans, naming: Naming = keyword, details: bool = False) -> list[str]:
+    shown = [*plan_notes(plans), *(one for plan in plans[:SHOWN_PLANS] for one in plan.typed_notes if _is_cost(one))]
+    if searched := tuple(name for name in (*SEARCHED, *ON_REQUEST) if name in plans._search.free):
+        shown.append(note("detail", "searched", names=searched))
+    shown = [one for one in shown if details or one.kind not in ("detail", "range")]
+    best = plans.recommended
+    return [*sentences(shown, naming, SENTENCES), *(_alternatives(plans, best, naming, details) if best else ())]
+
+
+def _is_cost(one: Note) -> bool:
+    """A listed plan's warning, such as its cost in loss, is shown even if that plan is not the recommended one."""
+    return one.kind == "warning" and one.topic != "may_not_fit"
+
+
+def table_rows(plans: Plans, count: int) -> list[list[str]]:
+    """The fastest, and the recommended plan, which is starred. Searched settings that do not vary are left out."""
+    best = plans.recommended
+    shown = list(dict.fromkeys([*plans[:count], *filter(None, [best])]))
+    shown.sort(key=lambda plan: -plan.samples_per_s_per_gpu)
+    asked = [name for name in ON_REQUEST[:4] if len({plan.choices.get(name) for plan in shown}) > 1]
+    rows = [["", "plan", "batch", "checkpoint", *asked, f"{plans[0].unit}/s a GPU", "step", "GiB"]]
+    for plan in shown:
+        run, (middle, low, high) = plan._scenario.training, map(number, rates(plan))
+        settings = [f"{run.micro_batch} x {run.grad_accum}", run.checkpointing, *(plan.choices[n] for n in asked)]
+        speed = middle if len(asked) > 1 else f"{middle} ({low} to {high})"
+        memory = number(plan.needed_gib) + ", may not fit" * (not plan.surely_fits)
+        rows.append(["*" * (plan is best), label(plan), *settings, speed, duration(plan.step_time_s), memory])
+    return rows
+
+
+def _caption(plans: Plans, count: int) -> str:
+    which = f"The {count} fastest of {len(plans):,} plans" if len(plans) > count else "All plans"
+    return f"{which} (* recommended; batch is micro-batch x accumulation):"
+
+
+def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) -> str:
+    count, best = DETAILED_PLANS if details else SHOWN_PLANS, plans.recommended
+    blocks, said = [wrapped("\n".join(why(plans, naming)), "  ")], notes(plans, naming, details)
+    if best:
+        blocks.append(f"{_caption(plans, count)}\n{lined_up(table_rows(plans, count))}")
+        said = [": ".join(limit(best))] * details + said
+        more = ["--launch for the code that runs it", *["--details"] * (not details), "--json for every plan"]
+        said += [f"More: {listed(more, 'or')}."] * (naming is flag)
+    return "\n\n".join(filter(None, [*blocks, wrapped("\n".join(said), "  ")]))
+
+
+def plans_html(plans: Plans) -> str:
+    best, short = plans.recommended, notes(plans)
+    return render(
+        "buying.html",
+        lines=list(why(plans)),
+        caption=_caption(plans, SHOWN_PLANS) if best else "",
+        rows=table_rows(plans, SHOWN_PLANS) if best else [],
+        notes=short,
+        folds={"Details": {"notes": [text for text in plans.notes if text not in short]}}
+        | ({"How to run the recommended plan": {"code": best.launch_settings()}} if best else {}),
+    )
