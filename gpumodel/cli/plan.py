@@ -30,19 +30,20 @@ def register(commands: options.Commands) -> None:
     about = "such as 4x4090, 2x8x4090 (two nodes), 8x3090,card_price_usd=700, a rig.json, or a table of rigs"
     rigs.add_argument("rigs", nargs="*", metavar="RIG", help=about)
     options.add_flags(rigs, WORK)
-    options.add_flags(rigs.add_argument_group("prices and power"), PRICES)
+    options.add_flags(rigs.add_argument_group("prices and power"), PRICES, rare=True)
     rigs.set_defaults(run=_compare)
     for parser in (planner, rigs):
         options.add_flags(parser, BATCH)
         about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}"
         parser.add_argument("--search", action="append", default=[], metavar="NAMES", help=about)
+        options.add_job(parser)
         options.add_details(parser)
         options.add_json(parser)
         options.add_scenario(parser)
 
 
 def _plan(args: argparse.Namespace) -> int:
-    plans = plan(rig=args.rig, search=args.search, **options.given(args, SETTINGS | BATCH))
+    plans = plan(rig=args.rig, job=options.job(args), search=args.search, **options.given(args, SETTINGS | BATCH))
     if args.json:
         files = {name: getattr(args, name) for name in ("rig", "gpu_table") if getattr(args, name)}
         options.print_json([files | row for row in plans._dicts()])
@@ -55,7 +56,7 @@ def _plan(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    settings = options.given(args, SETTINGS | BATCH | PRICES | WORK)
+    settings = options.given(args, SETTINGS | BATCH | PRICES | WORK) | {"job": options.job(args)}
     comparison = compare(rigs=args.rigs or None, rig=args.rig, search=args.search, gpus=args.gpu_table, **settings)
     if args.json:
         options.print_json(list(comparison))

@@ -21,6 +21,7 @@ from gpumodel.planning.plan import BATCH, one_value, plan
 from gpumodel.planning.ranking import tokens_per_sample
 from gpumodel.planning.rig_names import read_rigs
 from gpumodel.planning.shortlist import best_of, rigs_within
+from gpumodel.readers.jobs import JobLike, as_job
 from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
@@ -164,6 +165,7 @@ def compare(
     search: str | Sequence[str] = (),
     rig: RigLike = None,
     gpus: Any = None,
+    job: JobLike = None,
     **settings: Any,
 ) -> Comparison:
     """Days, energy and cost to train on `tokens` (or `samples`) on each rig, and whether to buy or to rent.
@@ -173,13 +175,14 @@ def compare(
     unless `jobs_per_year` or `utilisation` says that there is more. `settings` (a scenario's, the global batch and
     prices) apply to every rig that does not give its own; a price may be by card, as in {"4090": 1600}. `rig` is what
     you measured: it applies to the rigs with its card, or else is one more. `gpus` is a table of your own cards.
+    `job` is a training config, as for `plan`.
     """
     refuse_unknown(settings, SETTINGS | PRICES | BATCH)
     if (tokens is None) == (samples is None):
         raise InputError("tokens: give either it, such as 10B, or samples, as the size of the job.")
     given = {"tokens": tokens, "samples": samples, "jobs_per_year": jobs_per_year, "budget_usd": budget_usd}
     work = {name: one_value(name, as_typed(name, value), WORK) for name, value in given.items() if value is not None}
-    shared = {"model": model, "training": training, "search": search, **settings}
+    shared = {"model": model, "training": training, "search": search, "job": as_job(job), **settings}
     shared = {name: value for name, value in shared.items() if value is not None}
     cards, measured = own_gpus(gpus), as_rig(rig)
     rigs = shared.get("gpu") if rigs is None and rig is None else rigs

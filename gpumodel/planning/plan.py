@@ -17,6 +17,7 @@ from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, Search
+from gpumodel.readers.jobs import JobLike
 from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ class Plans(Sequence[Plan]):
         self._ranking = Ranking(search, fixed, exact)
         if not self and "checkpointing" in search.free:  # few tools have this, so it is the last resort
             last = search.fixing(checkpointing="offloaded")
-            if "checkpointing" not in last.scenario.unavailable() and len((found := Ranking(last, fixed, exact)).listed):
+            if "checkpointing" not in last.scenario.unavailable() and len(
+                (found := Ranking(last, fixed, exact)).listed
+            ):
                 self._ranking = found
 
     def __len__(self) -> int:
@@ -159,20 +162,22 @@ def plan(
     search: str | Iterable[str] = (),
     exact_batch: bool = True,
     rig: RigLike = None,
+    job: JobLike = None,
     **settings: Any,
 ) -> Plans:
     """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing and offload for one global batch.
 
     A setting that is given, by keyword or in `training`, stays fixed. Without a global batch, 256 samples are assumed.
     `search` adds precision, finetune, optimizer, kernels, local_steps or compression.
+    `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     """
-    scenario = Scenario.of(model, cluster, training, rig, **settings)
+    scenario = Scenario.of(model, cluster, training, rig, job=job, **settings)
     for name, value in settings.items():
         if value is not None:
             one_value(name, value, SETTINGS)
     fixed = _flat(scenario, model, settings)
     samples = _samples(scenario, global_batch_tokens, global_batch_samples)
-    assumed = samples is None
-    found = Search(scenario, _free(scenario.stated, search), samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus))
+    assumed, free = samples is None, _free(scenario.stated.keys() - scenario.from_job, search)
+    found = Search(scenario, free, samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus))
     return Plans(found, fixed, exact_batch and not assumed, assumed)

@@ -129,7 +129,10 @@ class Ranking:
     @property
     def at_better_batch(self) -> Plan | None:
         """A simpler or surely faster plan, whose batch is up to twice as large and divides better among the GPUs."""
-        best, other = self.recommended, self._simplest(self._fitting[self._fitting["samples"] <= 2 * self.search.samples])
+        best, other = (
+            self.recommended,
+            self._simplest(self._fitting[self._fitting["samples"] <= 2 * self.search.samples]),
+        )
         if best is None or other is None or other.global_batch_samples == best.global_batch_samples:
             return None
         simpler = effort(other._scenario) < effort(best._scenario)

@@ -81,7 +81,8 @@ class Search:
             return [getattr(scenario.training, name)]
         if name == "precision":
             return ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops) if gpu.bf16_tflops else ["fp16-mixed"]
-        return TRIED.get(name, SETTINGS[name].choices)
+        own = [scenario.stated[name]] if name in scenario.stated else []  # from a job's file
+        return list(dict.fromkeys([*TRIED.get(name, SETTINGS[name].choices), *own]))
 
     def layouts(self) -> list[tuple[int, int]]:
         """Pairs of tp and pp. A searched tp stays inside a node, and gives each GPU whole heads."""
@@ -140,9 +141,10 @@ class Search:
     def candidates(self) -> tuple[list[Mix], Array]:
         """The mixes, and every CANDIDATE, fitting or not: fastest first, and of equals the simplest.
 
-        The last few searches are kept, so that a change of price is instant. A rig cannot be hashed.
+        The last few searches are kept, so that a change of price is instant. Rigs and jobs cannot be hashed.
         """
-        return _timed(self) if self.scenario.rig else _remembered(self, frozenset(self.scenario.stated))
+        scenario = self.scenario
+        return _timed(self) if scenario.rig or scenario.job else _remembered(self, frozenset(scenario.stated))
 
 
 def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:

@@ -64,7 +64,9 @@ def decision_words(decision: Decision, entries: Sequence[Entry], naming: Naming)
     where = f"{rented.name} ({_days(rented.results['days'])}{_if_ram(rented)})"
     rent = money(rented.results["rent_usd"])
     if owned is None or (answer == "rent" and not owned.has_other_work):
-        purchase = owned and f"Buying {owned.name} ({money(owned.results['purchase_usd'])}) {_pays_from(owned, rented)}."
+        purchase = (
+            owned and f"Buying {owned.name} ({money(owned.results['purchase_usd'])}) {_pays_from(owned, rented)}."
+        )
         return f"{start}: this job costs about {rent} on {where}. {purchase or _no_purchase(entries, naming)}"
     own = f"{money(owned.results['buy_usd'])} on your own {owned.name}"
     own += f" {_work(owned)}" if owned.has_other_work else ", purchase included"

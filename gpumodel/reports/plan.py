@@ -12,6 +12,7 @@ from gpumodel.planning.plan import Plans
 from gpumodel.planning.ranking import Plan, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, effort
 from gpumodel.reports.estimate import capacity_gib, change_cost, limit, rates, throughput
+from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.render import render
@@ -80,7 +81,7 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
         return
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
     yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
-    yield f"  {typed(best.choices, naming)}"
+    yield f"  {typed(best.choices, job_naming(plans._scenario.job, naming))}"
     if not best.surely_fits:
         yield "It may not fit, and no plan has more room to spare: try it before you buy."
     fastest, plain = plans[0], plans._ranking.plain
@@ -131,8 +132,8 @@ def notes(plans: Plans, naming: Naming = keyword, details: bool = False) -> list
     if searched := tuple(name for name in (*SEARCHED, *ON_REQUEST) if name in plans._search.free):
         shown.append(note("detail", "searched", names=searched))
     shown = [one for one in shown if details or one.kind not in ("detail", "range")]
-    best = plans.recommended
-    return [*sentences(shown, naming, SENTENCES), *(_alternatives(plans, best, naming, details) if best else ())]
+    others = _alternatives(plans, plans.recommended, naming, details) if plans.recommended else ()
+    return [*sentences(shown, naming, SENTENCES), *others, *job_notes(plans._scenario, naming, plans._search.free)]
 
 
 def _is_cost(one: Note) -> bool:

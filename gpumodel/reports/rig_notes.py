@@ -11,6 +11,7 @@ from gpumodel.planning.buying import Entry, close_to
 from gpumodel.planning.cost import HOST_USD_PER_CARD, LISTED, PRICES, USUAL_RAM_GIB, Costs
 from gpumodel.planning.prices import Price, listed_price
 from gpumodel.reports import plan
+from gpumodel.reports.job import job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number
@@ -45,7 +46,10 @@ def building(costs: Costs) -> Iterator[tuple[str, str]]:
     if problems:
         yield "more than one household circuit", f"A node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
     if gpu.is_module:
-        yield "a server board", f"The {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot."
+        yield (
+            "a server board",
+            f"The {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot.",
+        )
     if power.lacks_lanes(cluster):
         lanes = power.lanes_needed(cluster)
         enough = next((cpu for cpu, has in power.CPU_LANES.items() if lanes <= has), "two sockets")
@@ -135,6 +139,10 @@ def _defaults(entries: Sequence[Entry], names: Iterable[str]) -> dict[str, list[
     return _grouped((name, f"{value:g}") for name, value in values if value is not None)
 
 
+def _about_job(entry: Entry, naming: Naming) -> list[str]:
+    return job_notes(entry.plans._scenario, naming, entry.plans._search.free)
+
+
 def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:
     """What could change the decision."""
     misfits = [entry for entry in entries if entry.plan is None][:1]  # the table shows the others
@@ -153,10 +161,12 @@ def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:
         said.append(f"The listed {when} are rough{mixed}: check today's.")
     forms = {"lifetime_years": "a life of {} years", "electricity_usd_per_kwh": "${} a kWh"}
     assumed = [forms[name].format(values[0]) for name, values in _defaults(entries, forms).items()]
-    assumed += [f"hosts at ${HOST_USD_PER_CARD:g} a card"] * bool(_defaults(entries, ["host_price_usd"])) + _assumed_batch(entries)
+    assumed += [f"hosts at ${HOST_USD_PER_CARD:g} a card"] * bool(
+        _defaults(entries, ["host_price_usd"])
+    ) + _assumed_batch(entries)
     if not any(entry.has_other_work for entry in entries):
         assumed.insert(0, f"just this one job ({naming('jobs_per_year', None)} for more)")
-    return said + ([f"Assumed: {listed(assumed)}."] if assumed else [])
+    return said + ([f"Assumed: {listed(assumed)}."] if assumed else []) + _about_job(entries[0], naming)
 
 
 def assumptions(entries: Sequence[Entry], naming: Naming = keyword) -> Iterator[str]:
@@ -176,4 +186,5 @@ def assumptions(entries: Sequence[Entry], naming: Naming = keyword) -> Iterator[
     assumed = [naming(name, " or ".join(values)) for name, values in _defaults(entries, names).items()]
     if assumed := assumed + _assumed_batch(entries):
         yield f"Assumed, with no source: {', '.join(assumed)}."
+    yield from _about_job(entries[0], naming)
     yield "Times are of unbroken running. Energy is at full load, and so an upper bound. Resale is not counted."
