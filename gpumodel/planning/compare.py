@@ -137,10 +137,11 @@ def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
     counts = f"{cluster.nodes} x " * (cluster.nodes > 1) + f"{cluster.gpus_per_node} x "
     name = " ".join(str(settings.get("name") or counts + cluster.gpu.name).split())
     entry = Entry(name, plans, prices, samples, work.get("budget_usd"), work.get("jobs_per_year"))
-    # A budget cannot be said to buy a host with that much RAM, but it may buy the rig for a plan that needs none
-    if not entry.host_is_priced and "budget_usd" in work and plans._without_offload:
-        return dataclasses.replace(entry, plans=plans._without_offload)
-    return entry
+    if entry.host_is_priced or "budget_usd" not in work or "offload" not in plans._search.free:
+        return entry
+    # No price is known for a host with that much RAM, but the budget may buy the rig for a plan that needs less
+    others = (dataclasses.replace(entry, plans=plans._fixing(offload=offload)) for offload in ("none", "both"))
+    return least([other for other in others if other.host_is_priced], "days") or entry
 
 
 def _merged(shared: Mapping[str, Any], own: Mapping[str, Any], cards: Sequence[GPU], rig: Rig | None) -> dict[str, Any]:

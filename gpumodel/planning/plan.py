@@ -52,15 +52,11 @@ class Plans(Sequence[Plan]):
 
     @property
     def recommended(self) -> Plan | None:
-        """The plan to try first: plain DDP or FSDP that surely fits, unless another is surely faster."""
+        """The plan to try first: plain DDP or FSDP, unless one that surely fits is surely faster."""
         return self._ranking.recommended
 
-    @functools.cached_property
-    def _without_offload(self) -> Plans:
-        if "offload" not in self._search.free:
-            return self
-        ranking = self._ranking
-        return Plans(self._search.fixing(offload="none"), ranking.fixed, ranking.exact, self._batch_assumed)
+    def _fixing(self, **settings: Any) -> Plans:
+        return Plans(self._search.fixing(**settings), self._ranking.fixed, self._ranking.exact, self._batch_assumed)
 
     @functools.cached_property
     def why(self) -> str:

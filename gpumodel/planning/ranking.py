@@ -10,7 +10,7 @@ import numpy as np
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.uncertainty import may_not_fit, surely_faster
+from gpumodel.analysis.uncertainty import RATIO_SPREAD, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import Change, fit_remedies
 from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.errors import InputError
@@ -99,21 +99,41 @@ class Ranking:
         keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
         return rows[np.sort(np.unique(keys, return_index=True)[1])]
 
-    def _simplest(self, rows: Array) -> Plan | None:
-        """Among those that surely fit, if any do, the simplest that no other surely outruns."""
-        if rows["surely_fits"].any():
-            rows = rows[rows["surely_fits"]]
-        best = [self.plan(rows[index]) for index in np.unique(rows["effort"], return_index=True)[1]]
-        return next((one for one in best if not any(surely_faster(other._step, one._step) for other in best)), None)
+    def _safest(self, rows: Array) -> Array:
+        """Those that surely fit; else those that need about the least memory."""
+        if rows["surely_fits"].any() or not len(rows):
+            return rows[rows["surely_fits"]]
+        return rows[rows["needed_gib"] <= NEAR * rows["needed_gib"].min()]
+
+    def _choice(self, rows: Array) -> Plan | None:
+        """Plain DDP or FSDP, unless a safe plan is surely faster. Then, the simplest of those that is about as fast."""
+        safe, plain = self._safest(rows), rows[rows["effort"] == 0]
+        rivals = [self.plan(safe[index]) for index in np.unique(safe["effort"], return_index=True)[1]]
+        # After the safest plain plan come the faster ones, from the least memory up: each is a greater risk
+        by_memory = plain[np.argsort(plain["needed_gib"], kind="stable")]
+        speeds = by_memory["samples_per_s_per_gpu"]
+        riskier = by_memory[(speeds == np.maximum.accumulate(speeds)) & ~by_memory["surely_fits"]]
+        for row in (*self._safest(plain)[:1], *riskier):
+            ahead = [rival for rival in rivals if surely_faster(rival._step, self.plan(row)._step)]
+            if not ahead:
+                return self.plan(row)
+        rivals = ahead if len(plain) else rivals
+        top = max((rival.samples_per_s_per_gpu for rival in rivals), default=0)
+        return next((rival for rival in rivals if rival.samples_per_s_per_gpu * RATIO_SPREAD >= top), None)
 
     @functools.cached_property
     def recommended(self) -> Plan | None:
-        return self._simplest(self._on_target)
+        return self._choice(self._on_target)
 
     @property
     def plain(self) -> Plan | None:
         """What would be recommended if only plain DDP or FSDP would do."""
-        return self._simplest(self._on_target[self._on_target["effort"] == 0])
+        return self._choice(self._on_target[self._on_target["effort"] == 0])
+
+    @property
+    def fastest_safe(self) -> Plan | None:
+        """The fastest plan that surely fits."""
+        return next(map(self.plan, self._on_target[self._on_target["surely_fits"]]), None)
 
     @property
     def too_large(self) -> Plan | None:
@@ -131,7 +151,7 @@ class Ranking:
         """A simpler or surely faster plan, whose batch is up to twice as large and divides better among the GPUs."""
         best, other = (
             self.recommended,
-            self._simplest(self._fitting[self._fitting["samples"] <= 2 * self.search.samples]),
+            self._choice(self._fitting[self._fitting["samples"] <= 2 * self.search.samples]),
         )
         if best is None or other is None or other.global_batch_samples == best.global_batch_samples:
             return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.uncertainty import LEAST_LEAD
+from gpumodel.analysis.uncertainty import LEAST_LEAD, surely_faster
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.planning.plan import Plans
 from gpumodel.planning.ranking import Plan, tokens_per_sample
@@ -16,7 +16,7 @@ from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.render import render
-from gpumodel.reports.words import duration, lined_up, listed, number, wrapped
+from gpumodel.reports.words import duration, lined_up, number, wrapped
 
 SHOWN_PLANS, DETAILED_PLANS = 5, 10
 _UNSAID = {"strategy": "single", "tp": 1, "pp": 1, "checkpointing": "none", "offload": "none"}
@@ -54,8 +54,14 @@ def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
     return settings_words({name: value for name, value in changes.items() if value != "single"}, naming)
 
 
+def _rival(plan: Plan, best: Plan, naming: Naming) -> str:
+    return label(plan) if label(plan) != label(best) else _instead(plan, best, naming)
+
+
 def _speed(plan: Plan, best: Plan) -> str:
     ratio = plan.samples_per_s_per_gpu / best.samples_per_s_per_gpu
+    if 1 / LEAST_LEAD < ratio < LEAST_LEAD:
+        return "about as fast"
     if ratio < 1:
         return f"{ratio:.0%} as fast"
     return f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
@@ -82,14 +88,17 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
     yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
     yield f"  {typed(best.choices, job_naming(plans._scenario.job, naming))}"
-    if not best.surely_fits:
-        yield "It may not fit, and no plan has more room to spare: try it before you buy."
-    fastest, plain = plans[0], plans._ranking.plain
-    if fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
-        catch = "takes more setting up, and its lead is within the uncertainty"
-        catch = "may not fit" if best.surely_fits and not fastest.surely_fits else catch
-        yield f"The fastest ({label(fastest)}) is {_speed(fastest, best)}, but {catch}."
-    if effort(best._scenario) and plain and plain is not fastest:
+    fastest, safe, plain = plans[0], plans._ranking.fastest_safe, plans._ranking.plain
+    if not best.surely_fits and safe:
+        yield f"It may not fit. If not, {_rival(safe, best, naming)} surely does, and is {_speed(safe, best)}."
+    elif not best.surely_fits:
+        yield "It may not fit, and no plan surely does: try it before you buy."
+    elif safe and safe.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
+        lead = "" if surely_faster(safe._step, best._step) else ", and its lead is within the uncertainty"
+        yield f"{label(safe)} is {_speed(safe, best)}, but takes more setting up{lead}."
+    if not fastest.surely_fits and fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
+        yield f"The fastest plan ({_rival(fastest, best, naming)}) is {_speed(fastest, best)}, but may not fit."
+    if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
         yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
 
@@ -168,8 +177,7 @@ def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) ->
     if best:
         blocks.append(f"{_caption(plans, count)}\n{lined_up(table_rows(plans, count))}")
         said = [": ".join(limit(best))] * details + said
-        more = ["--launch for the code that runs it", *["--details"] * (not details), "--json for every plan"]
-        said += [f"More: {listed(more, 'or')}."] * (naming is flag)
+        said += ["More: --launch prints the code that runs it, --details the reasons, --json every plan."] * (naming is flag)
     return "\n\n".join(filter(None, [*blocks, wrapped("\n".join(said), "  ")]))
 
 

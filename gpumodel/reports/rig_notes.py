@@ -44,7 +44,7 @@ def building(costs: Costs) -> Iterator[tuple[str, str]]:
             f"use {math.ceil(draw_w / circuit.continuous_w)} circuits{cap}."
         )
     if problems:
-        yield "more than one household circuit", f"A node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
+        yield "more power than a 120 V circuit carries", f"A node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
     if gpu.is_module:
         yield (
             "a server board",
@@ -84,7 +84,8 @@ def _about_plan(entry: Entry, naming: Naming, kinds: Sequence[str]) -> Iterator[
     if entry.plan is None:
         first, heading, *ways = plan.nothing_fits(entry.plans, naming)
         yield f"{first} {heading} {'; '.join(' '.join(way.split()) for way in ways)}".strip() + "." * bool(ways)
-    notes = [one for one in plan.plan_notes(entry.plans) if one.kind in kinds and one.topic != "assumed_batch"]
+    skipped = ("assumed_batch", *["may_not_fit"] * ("detail" not in kinds))  # the short answer says these its own way
+    notes = [one for one in plan.plan_notes(entry.plans) if one.kind in kinds and one.topic not in skipped]
     yield from sentences(notes, naming, plan.SENTENCES)
 
 
@@ -156,7 +157,7 @@ def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:
         said.append(f"Before you buy: {'some of these need' if len(entries) > 1 else 'it needs'} {listed(needs)}.")
     titles = dict(zip(LISTED, ("card prices", "rents"), strict=True))
     if dates := _grouped((titles[name], price.date) for name, _, price in _listed_prices(entries)):
-        when = listed(f"{title} ({', '.join(found)})" for title, found in dates.items())
+        when = listed(f"{title} ({', '.join(sorted(found))})" for title, found in dates.items())
         mixed = ", and the rents are of different providers" * bool(_providers(entries))
         said.append(f"The listed {when} are rough{mixed}: check today's.")
     forms = {"lifetime_years": "a life of {} years", "electricity_usd_per_kwh": "${} a kWh"}
