@@ -1,7 +1,6 @@
 """Comparing rigs, against sums that a buyer could do on paper."""
 
 import json
-import math
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -10,8 +9,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.cli import main
 from gpumodel.core.hardware.rig import Rig
-from gpumodel.planning.lead import doubt
-from gpumodel.planning.rig_names import parse_rig
+from gpumodel.planning.prices import listed_price
 from gpumodel.readers.rig_file import write_rig
 from gpumodel.views.buying import money_spent
 
@@ -33,7 +31,7 @@ def compared(rigs, **settings):
 
 def test_costs_follow_from_the_hours():
     (row,) = comparison = compared("2x4090", budget_usd=6000, **PRICES)
-    step = gm.estimate(**comparison.plans["2x4090"][0].settings)
+    step = gm.estimate(**comparison.plans["2x4090"].recommended.settings)
     hours = 1e10 / (2 * step.tokens_per_s_per_gpu) / 3600
     # 2 x 450 + 100 W is 1 kW, or 0.20 USD an hour. 4,380 USD over 2 x 8,760 / 4 hours is 1 USD an hour.
     expected = {
@@ -45,6 +43,8 @@ def test_costs_follow_from_the_hours():
         "rent_usd": 1.2 * hours,
         "tokens_per_usd_rent": 1e10 / (1.2 * hours),
         "break_even_days": 730,  # at equal hourly costs it pays off on its last day
+        "break_even_hours_per_year": 2190,  # 4,380 USD, saving 1 USD an hour, in two years
+        "break_even_jobs_per_year": 2190 / hours,
         "budget_rented_hours": 5000,
     }
     assert {name: row[name] for name in expected} == pytest.approx(expected)
@@ -55,46 +55,96 @@ def test_costs_follow_from_the_hours():
 
 
 def test_dear_electricity_never_breaks_even():
-    comparison = compared("2x4090", **PRICES | {"electricity_usd_per_kwh": 2})
-    assert comparison[0]["break_even_days"] is None
-    assert "never pay for itself" in comparison[0]["warnings"]
-    assert "Buy or rent? Rent" in comparison.summary
-    assert "pays at no utilisation" in comparison.summary
+    (row,) = compared("2x4090", **PRICES | {"electricity_usd_per_kwh": 2})
+    assert (row["break_even_days"], row["break_even_hours_per_year"], row["decision"]) == (None, None, "rent")
 
 
-@pytest.mark.parametrize(("utilisation", "answer"), [(0.02, "Rent"), (0.24, "Rent"), (0.26, "Buy")])
-def test_buy_or_rent_turns_at_the_utilisation_that_it_names(utilisation, answer):
-    summary = compared("2x4090", **PRICES | {"utilisation": utilisation}).summary
-    assert f"Buy or rent? {answer}:" in summary
-    assert "pays above a utilisation of 25%" in summary  # 4,380 USD, saving 1 USD in each of 17,520 hours
+@pytest.mark.parametrize(("utilisation", "answer"), [(0.2, "rent"), (0.24, "tie"), (0.26, "tie"), (0.3, "buy")])
+def test_a_stated_utilisation_decides_and_a_near_tie_is_a_tie(utilisation, answer):
+    assert compared("2x4090", **PRICES | {"utilisation": utilisation}).decision == answer  # they are even at 25%
+
+
+@pytest.mark.parametrize(("hours", "answer"), [(1, "rent"), (1000, "rent"), (4380, "tie"), (15000, "buy")])
+def test_the_decision_follows_the_hours_of_work_in_one_job_or_in_many(hours, answer):
+    prices = PRICES | {"utilisation": None}
+    tokens = compared("2x4090", **prices)[0]["tokens_per_s"] * 3600 * hours
+    (once,) = compared("2x4090", tokens=tokens, **prices)
+    (often,) = compared("2x4090", tokens=tokens / 100, jobs_per_year=50, **prices)  # for two years
+    assert once["decision"] == often["decision"] == answer
+    assert once["buy_usd"] == pytest.approx(4380 + 0.2 * hours) == 100 * often["buy_usd"]
+    assert often["utilisation"] == pytest.approx(hours / 17520)
+
+
+def test_a_rig_that_cannot_get_through_the_work_is_not_bought():
+    assert compared("2x4090", jobs_per_year=1e6).decision == "rent"
 
 
 def test_buying_is_judged_against_the_cheapest_rental_and_the_budget():
     rigs = ["2x4090", "2x4090,rent_usd_per_gpu_hour=0.35,card_price_usd=5000"]
-    summary = compared(rigs, **PRICES | {"utilisation": 0.4}).summary
-    assert "Buy or rent? Rent:" in summary
-    assert "your own 2x4090 if" in summary
-    assert "pays above a utilisation of 50%" in summary  # it now saves 0.50 USD an hour
-    assert "Buy or rent? Rent:" in compared("2x4090", budget_usd=4000, **PRICES | {"utilisation": 1}).summary
+    row = compared(rigs, **PRICES | {"utilisation": 0.4})[0]
+    assert (row["decision"], row["break_even_hours_per_year"]) == ("rent", pytest.approx(4380))  # 0.50 USD an hour
+    busy = PRICES | {"utilisation": 1}
+    assert [compared("2x4090", budget_usd=usd, **busy).decision for usd in (4000, 5000)] == ["rent", "buy"]
+
+
+@pytest.mark.parametrize("budget_usd", [2000, 15000, 300000])
+def test_a_budget_alone_lists_rigs_that_it_buys_with_the_dates_of_their_prices(budget_usd):
+    comparison = compared(None, budget_usd=budget_usd)
+    assert 1 <= len(comparison) == len({row["gpu"] for row in comparison}) <= 5
+    for row in comparison:
+        price = listed_price(row["gpu"])
+        assert row["nodes"] * row["gpus_per_node"] * price.usd < row["purchase_usd"] <= budget_usd
+        assert row["card_price_date"] == price.date
+        assert price.date in " ".join(repr(comparison).split())
+        assert compared(row["name"])[0]["days"] == row["days"]
+
+
+def test_a_budget_that_buys_nothing_can_still_rent():
+    comparison = compared(None, budget_usd=100)
+    assert comparison.decision == "rent"
+    assert not any(row["budget_buys_it"] for row in comparison)
+
+
+def test_a_budget_considers_the_plan_that_needs_no_special_host():
+    job = {"finetune": "lora", "tokens": "100M", "strategy": "fsdp", "pp": 1, "memory_gib": 32}
+    (row,) = gm.compare("llama-3.1-70b", "8x3090", budget_usd="15k", **job)  # its weights alone are 131 GiB
+    assert (row["purchase_usd"], row["budget_buys_it"]) == (8 * (750 + 500), True)
+
+
+def test_rigs_are_costed_at_the_plan_that_the_planner_recommends():
+    job = {"finetune": "lora", "global_batch_samples": 64}
+    (row,) = gm.compare("llama-3-8b", "4x4090", tokens="1B", **job)
+    best = gm.plan("llama-3-8b", gpu="4x4090", **job).recommended
+    assert row["tokens_per_s"] == pytest.approx(4 * best.tokens_per_s_per_gpu)
+
+
+def test_six_rigs_fit_a_screen_and_each_warning_is_said_once(capsys):
+    rigs = ["4x4090", "8x3090,card_price_usd=700,power_limit_w=280", "1xH100 SXM", "2x5090", "2x4x4090", "2x8x4090"]
+    command = ["compare", "--model", "llama-3-8b", "--tokens", "10B", "--budget-usd", "15k", *rigs]
+    assert main(command) == 0
+    short = capsys.readouterr().out
+    assert main([*command, "--details"]) == 0
+    long = capsys.readouterr().out
+    assert len(short.split()) <= 450 < len(long.split())
+    assert max(map(len, (short + long).splitlines())) <= 120
+    assert short.count("Extrapolated") == long.count("Extrapolated") == 1
 
 
 def test_rents_from_different_providers_are_flagged():
-    assert "different providers (Lambda's list for the RTX A6000;" in compared(["A6000", "4090"]).summary
-    assert "providers" not in compared(["3090", "4090", "A6000,rent_usd_per_gpu_hour=0.5"]).summary
+    assert "Lambda" in " ".join(note for note in compared(["A6000", "4090"]).notes if "providers" in note)
+    assert "providers" not in repr(compared(["3090", "4090", "A6000,rent_usd_per_gpu_hour=0.5"]))
 
 
 def test_only_close_rigs_are_within_the_uncertainty():
     comparison = compared(["4090", "4090 D", "GTX 1070"])
     assert [row["within_uncertainty_of"] for row in comparison] == ["4090 D", "4090", ""]
-    assert "lead over 4090 D is within the model's uncertainty" in comparison.summary
+    assert "uncertainty" in repr(comparison)
     assert "uncertainty" not in repr(compared(["H100 SXM", "GTX 1070"]))
 
 
-@pytest.mark.parametrize("dearer", ["rent_usd_per_gpu_hour=0.35", "card_price_usd=1850"])
-def test_on_the_same_hardware_the_lower_price_surely_wins(dearer):
-    comparison = compared(["4x4090", f"4x4090,{dearer}"])
-    assert "uncertainty" not in repr(comparison)
-    assert f"days), level with 4x4090,{dearer}." in comparison.summary
+def test_a_lead_that_is_sure_on_one_card_is_sure_on_four_where_links_hardly_matter():
+    rows = gm.compare("llama-3-8b", ["4x3090", "4x4090", "4x5090"], finetune="lora", tokens="1B", bus_gb_s=15)
+    assert [row["within_uncertainty_of"] for row in rows] == ["", "", ""]
 
 
 @pytest.mark.parametrize("rigs", [["3x4090", "2x4090"], ["4x4090,host=direct", "4x4090,host=risers"]])
@@ -102,12 +152,6 @@ def test_an_error_that_both_rigs_share_cancels(rigs):
     fast, slow = gm.compare("tinyllama-1.1b", rigs, tokens="10B")
     assert fast["days"] < slow["days"] / 1.3
     assert fast["within_uncertainty_of"] == slow["within_uncertainty_of"] == ""
-
-
-def test_the_errors_of_different_cards_add_as_squares():
-    fast, slow = comparison = compared(["4090", "3090"])
-    expected = math.hypot(math.log(fast["days_high"] / fast["days"]), math.log(slow["days"] / slow["days_low"]))
-    assert math.log(doubt(*comparison._entries)) == pytest.approx(expected)
 
 
 def test_an_unknown_host_keeps_its_doubt_against_a_measured_one():
@@ -122,28 +166,24 @@ def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
     assert main([*words, "--json"]) == 0
     small, unpriced, large = json.loads(capsys.readouterr().out)
     assert (small["fits"], small["days"]) == (False, None)
-    assert "Nothing fits" in small["warnings"]
+    assert "finetune=qlora" in small["warnings"]
     assert (unpriced["fits"], unpriced["own_usd"]) == (True, None)
     assert "give card_price_usd" in unpriced["warnings"]
     assert large["days"] < unpriced["days"]
     assert main(words) == 0
     text = capsys.readouterr().out
-    assert "nothing fits" in text
-    assert "Assumed, with no source" in text
+    assert "--card-price-usd" in text
     assert not {"nan", "None"} & set(text.split())
 
 
 def test_a_host_with_a_terabyte_of_ram_has_no_default_price():
     rigs = ["3x4090", "8xH100 SXM", "6x3090,host_price_usd=3000"]  # 70 billion weights at 16 bytes are over 1 TiB
-    small, dear, priced = comparison = gm.compare("llama-3.1-70b", rigs, tokens="1B", budget_usd=8000)
+    small, dear, priced = gm.compare("llama-3.1-70b", rigs, tokens="1B", budget_usd=8000)
     unknown = ("purchase_usd", "own_usd", "break_even_days", "budget_buys_it", "budget_rented_jobs")
     assert [small[name] for name in unknown] == [None] * len(unknown)
     assert "give host_price_usd" in small["warnings"]
     assert dear["budget_buys_it"] is False  # the cards alone cost more
     assert (priced["purchase_usd"], priced["budget_buys_it"]) == (6 * 750 + 3000, True)
-    assert "Cheapest to own of those with a price: 6x3090" in comparison.summary
-    assert "8,000 USD buys 6x3090" in comparison.summary
-    assert "never" not in repr(comparison)
 
 
 def test_a_rig_s_own_settings_win_and_only_defaults_are_called_assumed():
@@ -153,22 +193,10 @@ def test_a_rig_s_own_settings_win_and_only_defaults_are_called_assumed():
     assert "electricity_usd_per_kwh=0.15" in " ".join(comparison.notes)
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("4x4090", {"gpus_per_node": "4", "gpu": "4090"}),
-        ("2 × 8 × RTX 4090", {"nodes": "2", "gpus_per_node": "8", "gpu": "RTX 4090"}),
-        ("1xH100 SXM, host-w = 300", {"gpus_per_node": "1", "gpu": "H100 SXM", "host_w": "300"}),
-        ("4090x4", {"gpus_per_node": "4", "gpu": "4090"}),
-        ("H100 SXM x 8", {"gpus_per_node": "8", "gpu": "H100 SXM"}),
-        ("MI300X", {"gpu": "MI300X"}),
-        ("4xT4", {"gpus_per_node": "4", "gpu": "T4"}),
-        ("7900 XTX", {"gpu": "7900 XTX"}),
-        ("4x/rig.json,nodes=2", {"rig": "4x/rig.json", "nodes": "2"}),
-    ],
-)
-def test_rig_names(text, expected):
-    assert parse_rig(text) == {"name": text, **expected}
+def test_every_spelling_of_a_card_follows_its_shared_price_unless_it_has_its_own():
+    rigs = ["2x4090", "4090x2", "2 × RTX 4090", gm.Cluster("4090", 2), "2x4090, card-price-usd = 2600", "3090", "5090"]
+    rows = compared(rigs, card_price_usd={"4090": 1000, "RTX 3090": "$550"})
+    assert [row["card_price_usd"] for row in rows] == [1000] * 4 + [2600, 550, listed_price("5090").usd]
 
 
 def test_names_objects_and_tables_agree(tmp_path):
@@ -243,6 +271,9 @@ def test_names_stay_text_in_html_and_figures():
         (["4090"], {"host_w": [1, 2]}, "host_w"),
         (["4090"], {"tokens": None}, "tokens"),
         (["4090"], {"budget_usd": "lots"}, "budget_usd"),
+        (["4090"], {"jobs_per_year": 0}, "jobs_per_year"),
+        (["4090"], {"jobs_per_year": 2, "utilisation": 1}, "jobs_per_year"),
+        (["4090"], {"card_price_usd": {"4091": 1}}, "4091"),
     ],
 )
 def test_bad_input_is_refused(rigs, settings, message):

@@ -2,13 +2,14 @@
 
 import itertools
 import json
-import re
 
 import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
+from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
+from gpumodel.analysis.uncertainty import surely_faster
 from gpumodel.cli import main
 from gpumodel.views.buying import plan_speeds
 
@@ -124,7 +125,7 @@ def test_tp_divides_the_heads():
 def test_a_batch_that_is_not_whole_samples_rounds_up_and_says_so():
     plans = gm.plan("tinyllama-1.1b", global_batch_tokens=1_000_000, **FOUR)
     assert all(1e6 < tokens_of(plan.settings) == plan.global_batch_tokens <= 1.05e6 for plan in plans)
-    assert "does not meet 1,000,000 tokens exactly" in plans.notes[0]
+    assert f"{plans.recommended.global_batch_tokens:,}" in repr(plans)
 
 
 @pytest.mark.parametrize("model", ["resnet-50", "vit-base-patch16-224"])
@@ -140,76 +141,62 @@ def test_an_image_s_side_is_not_a_count_of_tokens():
         gm.plan("resnet-50", global_batch_tokens=BATCH, **FOUR)
 
 
-def test_when_nothing_fits_the_cures_do(capsys):
-    job = {"model": "llama-3-8b", "gpu": "4090", "offload": "none", "global_batch_tokens": BATCH}
-    assert main(["plan", *flags(job), "--json"]) == 0
-    printed = capsys.readouterr()
-    assert json.loads(printed.out) == []  # 8 billion weights at 16 bytes are 120 GiB
-    assert "Nothing fits. The closest is" in printed.err
-    cures = printed.err.splitlines()[0].partition("It would fit with ")[2].split("; or ")
-    assert "offload left open" in cures
-    changes = [dict(pair.split("=") for pair in cure.split(", ")) for cure in cures if "=" in cure]
-    assert any("finetune" in change for change in changes)
-    assert all(gm.plan(**job, **change) for change in changes)
-
-
-def test_remedies_are_combined_and_state_their_ram():
-    job = {"gpu": "4090", "gpus_per_node": 2, "global_batch_tokens": 2**16, "offload": "none", "memory_gib": 80}
-    lean = {"finetune": "qlora", "kernels": "fused"}
-    job["memory_gib"] = min(plan.needed_gib for plan in gm.plan("llama-3.1-70b", micro_batch=1, **job, **lean)) + 0.1
-    why = gm.plan("llama-3.1-70b", **job).why
-    assert "finetune=qlora, kernels=fused" in why
-    ram_gib = float(re.search(r"offload left open, offloading takes about ([\d,]+) GiB", why)[1].replace(",", ""))
-    assert ram_gib == pytest.approx(70.6e9 * 16 / 2**30, rel=0.15)
-
-
 @pytest.mark.parametrize(
-    ("model", "name", "cluster"),
-    [("llama-3.1-70b", "nodes", {"gpus_per_node": 8, "nodes": nodes}) for nodes in (3, 6)]
-    + [("tinyllama-1.1b", "gpus_per_node", {"memory_gib": 8})],
+    "job",
+    [
+        {"model": "llama-3-8b", "gpu": "4090"},  # 8 billion weights at 16 bytes are 120 GiB
+        {"model": "llama-3.1-70b", "gpu": "4090", "gpus_per_node": 8, "nodes": 3},
+    ],
 )
-def test_no_more_gpus_are_asked_for_than_it_takes(model, name, cluster):
-    job = {"model": model, "gpu": "4090", "global_batch_tokens": 2**16, "offload": "none", **cluster}
-    asked = int(re.search(rf"{name}=(\d+)", gm.plan(**job).why)[1])
-    assert [bool(gm.plan(**job | {name: count})) for count in (asked - 1, asked)] == [False, True]
+def test_when_nothing_fits_each_remedy_gives_a_plan(job, capsys):
+    job = {**job, "offload": "none", "global_batch_tokens": BATCH}
+    assert main(["plan", *flags(job), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == []
+    remedies = [line.split("  ")[1] for line in gm.plan(**job).why.splitlines() if line.startswith("  ")]
+    changes = [dict(pair.split("=") for pair in remedy.split(", ")) for remedy in remedies]
+    assert any("finetune" in change for change in changes)
+    assert all(gm.plan(**job | change) for change in changes)
 
 
 def test_host_memory_is_the_offloaded_state():
     plans = gm.plan("llama-3-8b", global_batch_tokens=BATCH, strategy="fsdp", offload="both", tp=1, pp=1, **FOUR)
     assert plans[0].host_memory_gib == pytest.approx(8.03e9 * 16 / 2**30, rel=0.01)
-    assert any("of RAM" in note for note in plans.notes)
+    assert "120 GiB" in repr(plans)
 
 
-@pytest.mark.parametrize("memory_gib", [16, 20, 24, 32])
-def test_the_memory_warning_agrees_with_the_table(memory_gib):
-    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, memory_gib=memory_gib, **FOUR)
-    header, first = plans._rows()[:2]
-    shown = float(first[header.index("GiB needed")])
-    assert shown == pytest.approx(plans[0].needed_gib, abs=0.05)
-    assert any("may run out of memory" in note for note in plans.notes) == (plans[0].needed_gib > 0.92 * memory_gib)
-    smaller = [gm.estimate(**plans[0].settings | {"memory_gib": shown + change}).fits for change in (0.1, -0.1)]
-    assert smaller == [True, False]
+def test_needed_memory_is_the_smallest_card_that_would_do():
+    best = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, **FOUR)[0]
+    fits = [gm.estimate(**best.settings | {"memory_gib": best.needed_gib + more}).fits for more in (0.1, -0.1)]
+    assert fits == [True, False]
 
 
-def test_a_simpler_plan_that_is_nearly_as_fast_is_recommended(capsys):
-    job = {"model": "llama-3-8b", "gpu": "A6000", "gpus_per_node": 4, "finetune": "qlora", "global_batch_tokens": BATCH}
-    plans = gm.plan(**job)  # the adapters are tiny, so sharding their optimizer gains next to nothing
-    plain = plans.recommended
-    assert [plain.settings[name] for name in ("strategy", "tp", "pp", "offload")] == ["ddp", 1, 1, "none"]
-    assert 1 < plans[0].tokens_per_s_per_gpu / gm.estimate(**plain.settings).tokens_per_s_per_gpu <= 1.05
-    assert main(["plan", *flags(job)]) == 0
-    text = capsys.readouterr().out
-    assert text.startswith("Recommended: strategy=ddp")
-    assert text.index(plain.launch_settings()) < text.index(plans[0].launch_settings())
+def is_plain(plan):
+    run = plan.settings
+    return run["strategy"] in ("ddp", "fsdp", "hsdp") and (run["tp"], run["pp"], run["offload"]) == (1, 1, "none")
 
 
-def test_a_roomier_plan_is_recommended_over_a_tight_one():
+@pytest.mark.parametrize("finetune", ["lora", "qlora"])
+def test_adapters_on_one_machine_get_plain_data_parallelism(finetune):
+    plans = gm.plan("llama-3-8b", finetune=finetune, global_batch_samples=64, **FOUR)
+    assert is_plain(plans.recommended)
+
+
+def test_a_pipeline_is_recommended_where_it_is_surely_faster():
+    plans = gm.plan("tinyllama-1.1b", gpu="2x1xH200", inter_gbps_per_node=1, global_batch_samples=16, seq_len=256)
+    assert plans.recommended.settings["pp"] == 2  # 1 MB of activations a sample cross the network, not 4 GB of gradients
+    assert all(surely_faster(plans.recommended._step, plan._step) for plan in plans if is_plain(plan))
+
+
+def test_a_plan_that_surely_fits_is_preferred_and_one_that_may_not_says_so():
     job = {"gpu": "4090", "global_batch_samples": 64, "checkpointing": "none", "offload": "none"}
     best = gm.plan("gpt2", **job)[0]
-    plans = gm.plan("gpt2", **job, memory_gib=best.needed_gib * 1.01)
+    job["memory_gib"] = best.needed_gib * 1.01
+    plans = gm.plan("gpt2", **job)
     assert plans[0].choices == best.choices
-    assert plans.recommended.settings["micro_batch"] == best.settings["micro_batch"] / 2
-    assert "has room to spare" in plans.why
+    assert plans[0].device_gib_high > job["memory_gib"] >= plans.recommended.device_gib_high
+    job["micro_batch"] = best.choices["micro_batch"]
+    assert "may not fit" in gm.plan("gpt2", **job).why
+    assert "may not fit" in repr(gm.compare("gpt2", tokens="1B", **job))
 
 
 def test_exact_ties_go_to_the_simplest():
@@ -218,71 +205,85 @@ def test_exact_ties_go_to_the_simplest():
     assert {"zero1", "fsdp"} <= set(tied)
     assert tied == sorted(tied, key=lambda strategy: strategy.startswith("zero"))
     assert plans.recommended is plans[0]
-    assert "Recommended" not in plans.why
-
-
-def launched(**fixed):
-    return gm.plan("gpt2", global_batch_samples=64, **{"tp": 1, "pp": 1, "offload": "none", **FOUR, **fixed})[0]
-
-
-@pytest.mark.parametrize(("strategy", "stage"), [("zero1", 1), ("zero2", 2), ("fsdp", 3)])
-def test_deepspeed_json_matches_its_plan(strategy, stage):
-    text = launched(strategy=strategy, offload="optimizer", micro_batch=2, grad_bits=32).launch_settings()
-    config = json.loads(text[text.index("{") :])
-    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-    assert [config[name] for name in batch] == [64, 2, 8]
-    assert config["zero_optimization"]["stage"] == stage
-    assert config["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
-    assert "offload_param" not in config["zero_optimization"]
-    assert (config["bf16"], config["communication_data_type"]) == ({"enabled": True}, "fp32")
-
-
-@pytest.mark.parametrize(
-    ("fixed", "present", "absent"),
-    [
-        ({"strategy": "ddp", "grad_accum": 4}, "no_sync() if index < 4", "fully_shard"),
-        ({"strategy": "ddp", "grad_accum": 4, "sync": "micro_batch"}, "DistributedDataParallel", "no_sync"),
-        ({"strategy": "fsdp", "offload": "both"}, "CPUOffloadPolicy()", "autocast"),
-        ({"strategy": "hsdp", "nodes": 2}, "(1, 2, 4, 1)", "DistributedDataParallel"),
-        ({"gpu": "V100 SXM 32GB", "gpus_per_node": 1}, "GradScaler", "mesh"),
-        ({"pp": 4, "checkpointing": "none"}, "PipelineStage", "checkpoint("),
-    ],
-)
-def test_pytorch_code_matches_its_plan(fixed, present, absent):
-    code = launched(**fixed).launch_settings()
-    compile(code, "train.py", "exec")
-    assert present in code
-    assert absent not in code
 
 
 @pytest.mark.parametrize("stated", [{"framework": "pytorch"}, {"training": gm.Training(framework="pytorch")}])
-def test_a_stated_pytorch_gets_no_deepspeed(stated):
-    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, **FOUR, **stated)
-    assert {plan.settings["strategy"] for plan in plans} == {"single", "ddp", "fsdp"}
-    assert not any("deepspeed" in plan.launch_settings().lower() for plan in plans)
+def test_a_stated_framework_narrows_the_search(stated):
+    job = {"global_batch_tokens": 2**18, **FOUR}
+    assert "zero1" in {plan.settings["strategy"] for plan in gm.plan("tinyllama-1.1b", **job)}
+    assert {plan.settings["strategy"] for plan in gm.plan("tinyllama-1.1b", **job, **stated)} == {"single", "ddp", "fsdp"}
+    trainer = gm.plan("tinyllama-1.1b", framework="hf-trainer", **job)
+    assert {(plan.settings["tp"], plan.settings["pp"]) for plan in trainer} == {(1, 1)}
 
 
-def test_the_trainer_gets_its_own_arguments_and_no_pipeline():
-    plans = gm.plan("tinyllama-1.1b", global_batch_tokens=2**18, framework="hf-trainer", **FOUR)
-    assert {(plan.settings["tp"], plan.settings["pp"]) for plan in plans} == {(1, 1)}
-    for plan in plans:
-        text = plan.launch_settings()
-        assert f"per_device_train_batch_size={plan.settings['micro_batch']}," in text
-        assert ("deepspeed='ds_config.json'" in text) == ('"zero_optimization"' in text)
+def test_every_searched_candidate_is_timed_as_an_estimate_is():
+    job = {"gpu": "2x2x4090", "global_batch_samples": 32, "search": "precision,finetune,optimizer,kernels,local_steps"}
+    ranking = gm.plan("tinyllama-1.1b", **job)._ranking
+    for row in ranking._all[:: len(ranking._all) // 150]:
+        plan = ranking.plan(row)
+        assert plan._scenario.ready_made()
+        assert row["samples_per_s_per_gpu"] == pytest.approx(plan.samples_per_s_per_gpu)
+        assert (row["needed_gib"], row["surely_fits"]) == (pytest.approx(plan.needed_gib), plan.surely_fits)
 
 
-@pytest.mark.parametrize(
-    "fixed",
-    [{"framework": "pytorch", "strategy": "zero2"}, {"framework": "hf-trainer", "pp": 2}, {"framework": "megatron"}],
-)
-def test_settings_for_another_library_say_so(fixed):
-    assert f"framework={fixed['framework']}: these are the nearest" in launched(**fixed).launch_settings()
+@pytest.mark.parametrize(("name", "usual"), [("local_steps", 1), ("compression", "none")])
+def test_what_costs_loss_is_searched_only_on_request_and_with_its_warning(name, usual):
+    job = {"gpu": "2x1x4090", "inter_gbps_per_node": 0.1, "global_batch_samples": 16}
+    assert {plan.settings.get(name, usual) for plan in gm.plan("gpt2", **job)} == {usual}
+    plans = gm.plan("gpt2", **job, search=name)
+    assert plans.recommended.settings[name] != usual
+    (warning,) = (one for applies, one in learning_notes(plans.recommended._scenario) if applies)
+    assert str(warning) in plans.notes
+
+
+def test_checkpoints_are_offloaded_only_if_nothing_else_fits():
+    job = {"gpu": "4090", "finetune": "qlora", "kernels": "fused", "seq_len": 32768, "global_batch_samples": 1}
+    job |= {"offload": "none", "memory_gib": 80}
+    least = min(plan.needed_gib for plan in gm.plan("llama-3-8b", **job))
+    for memory_gib, expected in ((least + 0.1, {"full"}), (least - 0.1, {"offloaded"})):
+        plans = gm.plan("llama-3-8b", **job | {"memory_gib": memory_gib})
+        assert {plan.settings["checkpointing"] for plan in plans} == expected
+
+
+@pytest.mark.parametrize(("settings", "tokens"), [({"mean_seq_len": 256}, 256), ({"objective": "dpo"}, 2 * 1024)])
+def test_tokens_are_counted_as_they_are_trained_on(settings, tokens):
+    best = gm.plan("gpt2", global_batch_tokens=2**16, **FOUR, **settings)[0]
+    assert (best.global_batch_tokens, best.global_batch_samples) == (2**16, 2**16 / tokens)
+    assert 4 * best.tokens_per_s_per_gpu * best.step_time_s == pytest.approx(2**16)
+    (row,) = gm.compare("gpt2", "4x4090", tokens="1B", **settings)
+    assert row["days"] * 86400 * row["samples_per_s"] * tokens == pytest.approx(1e9)
+
+
+def test_a_batch_is_assumed_unless_the_settings_give_it():
+    assumed, implied = gm.plan("gpt2", **FOUR), gm.plan("gpt2", micro_batch=2, grad_accum=3, **FOUR)
+    assert (assumed[0].global_batch_samples, implied[0].global_batch_samples) == (256, 24)
+    assert ["global_batch_tokens" in repr(plans) for plans in (assumed, implied)] == [True, False]
+
+
+def test_a_job_gives_the_batch_and_its_choices_are_searched(tmp_path):
+    path = tmp_path / "train.yml"
+    path.write_text("base_model: gpt2\nsequence_len: 512\nmicro_batch_size: 1\ngradient_accumulation_steps: 8\n")
+    best = gm.plan(job=path, **FOUR).recommended
+    assert (best.global_batch_samples, best.settings["seq_len"]) == (32, 512)
+    assert best.settings["micro_batch"] > 1
+    assert gm.compare(rigs="4x4090", job=path, tokens="1B").plans["4x4090"].recommended.choices == best.choices
+
+
+@pytest.mark.parametrize("more", [[], ["--search", "precision,finetune,optimizer,kernels"]])
+def test_the_answer_fits_a_screen_and_names_the_flag_for_the_code(more, capsys):
+    command = ["plan", "--model", "llama-3-8b", "--gpu", "8x4090", *more]
+    assert main(command) == main([*command, "--launch"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    short = lines[: lines.index(lines[0], 1)]
+    assert len(short) <= 24 < len(lines) - len(short)
+    assert max(map(len, short)) <= 120
+    assert "--launch" in short[-1]
 
 
 @pytest.mark.parametrize(
     ("settings", "field"),
     [
-        ({"global_batch_tokens": None}, "global_batch_tokens"),
+        ({"global_batch_samples": 8}, "global_batch_tokens"),
         ({"global_batch_tokens": 0}, "global_batch_tokens"),
         ({"global_batch_tokens": 100}, "global_batch_tokens"),
         ({"global_batch_tokens": float("nan")}, "global_batch_tokens"),

@@ -4,6 +4,7 @@ import pytest
 
 from gpumodel import GPU, Cluster, InputError
 from gpumodel.planning import power
+from gpumodel.planning.cost import Costs, Prices
 from gpumodel.planning.prices import listed_price, listed_prices
 
 
@@ -20,21 +21,19 @@ def test_the_suggested_limit_fills_the_circuit():
     assert power.wall_w(Cluster("3090", 4, power_limit_w=limit_w)) == pytest.approx(1440)  # 80% of 15 x 120
 
 
-@pytest.mark.parametrize(("cards", "named"), [(2, []), (4, ["120 V"]), (8, ["120 V", "230 V"])])
-def test_each_overloaded_circuit_is_named(cards, named):
-    text = " ".join(power.circuit_warnings(Cluster("4090", cards)))
-    assert [volts for volts in ("120 V", "230 V") if volts in text] == named
+@pytest.mark.parametrize(("cards", "volts"), [(2, []), (4, [120]), (8, [120, 230])])
+def test_overloaded_circuits_are_those_of_one_node(cards, volts):
+    cluster = Cluster("4090", cards, nodes=3)
+    assert [circuit.volts for circuit in Costs(cluster, Prices().filled(cluster, 0), 1).overloaded] == volts
 
 
 def test_lanes_and_slots():
     assert power.lanes_needed(Cluster("4090", 8)) == 128
     assert power.lanes_needed(Cluster("4060 Ti", 4)) == 32  # an x8 card
-    assert list(power.board_warnings(Cluster("4090", 2, host="desktop"))) == []
-    lanes, slots = power.board_warnings(Cluster("4090", 8))
-    assert "need 128" in lanes
-    assert "take 24" in slots
-    assert not any("Lanes" in text for text in power.board_warnings(Cluster("4090", 8, host="switched")))
-    assert "no PCIe slot" in next(power.board_warnings(Cluster("H100 SXM")))
+    hosts = [Cluster("4090", 2, host="desktop"), Cluster("4090", 8), Cluster("4090", 8, host="switched")]
+    assert [power.lacks_lanes(cluster) for cluster in hosts] == [False, True, False]
+    cases = [Cluster("4090", 8), Cluster("4090", 8, host="risers"), Cluster("H100 SXM")]
+    assert [power.slots_needed(cluster) for cluster in cases] == [24, 0, 0]
 
 
 def test_a_card_without_a_rated_power_is_refused_by_field():
