@@ -183,7 +183,9 @@ def test_adapters_on_one_machine_get_plain_data_parallelism(finetune):
 
 def test_a_pipeline_is_recommended_where_it_is_surely_faster():
     plans = gm.plan("tinyllama-1.1b", gpu="2x1xH200", inter_gbps_per_node=1, global_batch_samples=16, seq_len=256)
-    assert plans.recommended.settings["pp"] == 2  # 1 MB of activations a sample cross the network, not 4 GB of gradients
+    assert (
+        plans.recommended.settings["pp"] == 2
+    )  # 1 MB of activations a sample cross the network, not 4 GB of gradients
     assert all(surely_faster(plans.recommended._step, plan._step) for plan in plans if is_plain(plan))
 
 
@@ -211,7 +213,11 @@ def test_exact_ties_go_to_the_simplest():
 def test_a_stated_framework_narrows_the_search(stated):
     job = {"global_batch_tokens": 2**18, **FOUR}
     assert "zero1" in {plan.settings["strategy"] for plan in gm.plan("tinyllama-1.1b", **job)}
-    assert {plan.settings["strategy"] for plan in gm.plan("tinyllama-1.1b", **job, **stated)} == {"single", "ddp", "fsdp"}
+    assert {plan.settings["strategy"] for plan in gm.plan("tinyllama-1.1b", **job, **stated)} == {
+        "single",
+        "ddp",
+        "fsdp",
+    }
     trainer = gm.plan("tinyllama-1.1b", framework="hf-trainer", **job)
     assert {(plan.settings["tp"], plan.settings["pp"]) for plan in trainer} == {(1, 1)}
 

@@ -177,7 +177,9 @@ def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) ->
     if best:
         blocks.append(f"{_caption(plans, count)}\n{lined_up(table_rows(plans, count))}")
         said = [": ".join(limit(best))] * details + said
-        said += ["More: --launch prints the code that runs it, --details the reasons, --json every plan."] * (naming is flag)
+        said += ["More: --launch prints the code that runs it, --details the reasons, --json every plan."] * (
+            naming is flag
+        )
     return "\n\n".join(filter(None, [*blocks, wrapped("\n".join(said), "  ")]))
 
 

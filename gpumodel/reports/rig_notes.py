@@ -44,7 +44,10 @@ def building(costs: Costs) -> Iterator[tuple[str, str]]:
             f"use {math.ceil(draw_w / circuit.continuous_w)} circuits{cap}."
         )
     if problems:
-        yield "more power than a 120 V circuit carries", f"A node draws {number(draw_w)} W at the wall. {' '.join(problems)}"
+        yield (
+            "more power than a 120 V circuit carries",
+            f"A node draws {number(draw_w)} W at the wall. {' '.join(problems)}",
+        )
     if gpu.is_module:
         yield (
             "a server board",
