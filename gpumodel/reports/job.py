@@ -71,6 +71,13 @@ def job_notes(scenario: Scenario, naming: Naming = keyword, hidden: Iterable[str
     assumed = [name for name in names if name not in read]
     lines = [f"Read from {_files(job)}: {_pairs(values, read) or 'no settings'}."]
     lines += [f"Assumed, as the files do not say: {_pairs(values, assumed)}."] * bool(assumed)
+    return lines + job_warnings(scenario, naming)
+
+
+def job_warnings(scenario: Scenario, naming: Naming = keyword) -> list[str]:
+    job, lines = scenario.job, []
+    if job is None:
+        return []
     if job.capped and scenario.training.mean_seq_len is None:
         lines.append(
             f"Assumed: every sample is as long as the cap. Without packing most are shorter, and steps faster: give "

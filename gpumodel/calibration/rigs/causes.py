@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.roots import root
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import rate_range
+from gpumodel.analysis.what_if import Settings, step_with, tried
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import HOSTS, Fabric
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import BEST_STAGED
 from gpumodel.core.timing.step import Step
-from gpumodel.reports.words import duration, number
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
-_POINTS = 200
-
-NCCL_TEST = "`all_reduce_perf -b 8 -e 1G -f 2 -g {}` from nccl-tests{}; read busbw in the last row"
-LANES = "`nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.width.current --format=csv` during a run"
-TRANSPORT = "`NCCL_DEBUG=INFO` on the job: NET/Socket in its log is TCP, NET/IB is RDMA"
-COLLECTIVES = "`NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL` on the job, which logs each collective with its size and type"
-P2P = "`nvidia-smi topo -p2p r`; with `NCCL_DEBUG=INFO` the log says via P2P or via SHM"
-POWER = "`nvidia-smi -q -d POWER,PERFORMANCE` during a run shows the limit, and why the clocks are down"
-TRACE = "`nsys profile -t cuda,nccl python train.py`, or a torch.profiler trace: "
+SHORTEST = 8  # tokens in a sample
+_OFTEN_MISTAKEN = {  # settings that are often other than their user thinks
+    "sync": ("micro_batch", "step"),
+    "grad_bits": (32, 16),
+    "overlap": (False,),
+    "precision": ("fp32", "tf32"),
+    "attention": ("eager", "flash"),
+    "checkpointing": ("full", "none"),
+    "kernels": ("eager", "compiled"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,24 @@ class Cause:
 
     name: str  # the setting or factor that would differ
     value: Any  # what it would have to be
-    words: str
-    confirm: str  # the command or check that settles it
+    note: Note = dataclasses.field(repr=False)
+
+    @property
+    def words(self) -> str:
+        from gpumodel.reports.causes import cause_words
+
+        return cause_words(self.note)[0]
+
+    @property
+    def confirm(self) -> str:
+        """The command or check that settles it."""
+        from gpumodel.reports.causes import cause_words
+
+        return cause_words(self.note)[1]
+
+
+def _cause(name: str, value: Any, topic: str = "", **values: Any) -> Cause:
+    return Cause(name, value, note("detail", topic or name, value=value, **values))
 
 
 class _Gap(NamedTuple):
@@ -50,82 +66,87 @@ class _Gap(NamedTuple):
     def slow(self) -> bool:
         return bool(self.measured_s > self.step.schedule.step_s)
 
-    def miss(self, step_s: float) -> float:
-        return abs(math.log(step_s / self.measured_s))
+    def miss(self, step: Step) -> float:
+        return abs(math.log(step.schedule.step_s / self.measured_s))
 
-    def explained_by(self, step_s: float) -> bool:
-        return self.miss(step_s) < min(math.log(NEAR), self.miss(self.step.schedule.step_s) / 2)
-
-    def time_with(self, **settings: Any) -> Array:
-        """The step with other settings. bus_gb_s=None also drops the rig's measured bus."""
-        scenario = self.scenario
-        if scenario.rig is not None and settings.get("bus_gb_s", 0) is None:
-            scenario = Scenario(
-                scenario.model, scenario.cluster, scenario.training, dataclasses.replace(scenario.rig, settings={})
-            )
-        return Step(scenario.replace(**settings).step_inputs()).schedule.step_s
-
-    def time_scaled(self, **scales: Array) -> Array:
-        """The step with some of the rig's factors scaled."""
-        inputs = self.step.inputs
-        factors = {name: getattr(inputs.factors, name) * scale for name, scale in scales.items()}
-        return Step(dataclasses.replace(inputs, factors=dataclasses.replace(inputs.factors, **factors))).schedule.step_s
-
-    def solve(self, times: Callable[[Array], Array], fastest: float, slowest: float) -> float | None:
+    def solve(self, steps: Callable[[Array], Step], first: float, last: float) -> float | None:
         """The value between the two at which the step takes the measured time, if there is one."""
-        values = np.geomspace(fastest, slowest, _POINTS)
-        found = np.broadcast_to(times(values), values.shape)
-        if not found[0] < self.measured_s < found[-1]:
-            return None
-        return float(f"{np.exp(np.interp(math.log(self.measured_s), np.log(found), np.log(values))):.3g}")
+        found = root(lambda values: steps(values).schedule.step_s - self.measured_s, first, last)
+        return found and float(f"{found:.3g}")
+
+    def solve_setting(self, name: str, first: float, last: float, **others: Any) -> float | None:
+        return self.solve(lambda values: step_with(self.scenario, {name: values, **others}), first, last)
+
+    def solve_factors(self, names: Iterable[str], first: float, last: float) -> float | None:
+        """One scale for some of the rig's factors."""
+        inputs = self.step.inputs
+
+        def steps(scales: Array) -> Step:
+            factors = {name: getattr(inputs.factors, name) * scales for name in names}
+            return Step(dataclasses.replace(inputs, factors=dataclasses.replace(inputs.factors, **factors)))
+
+        return self.solve(steps, first, last)
 
 
-def causes_of(scenario: Scenario, step: Step, measured_s: float, as_rate: bool | None = None) -> list[Cause]:
-    """Links first. The GPU's and the loader's speed can explain almost any gap, so they come last.
+def causes_of(scenario: Scenario, step: Step, measured_s: float, typed: str = "time rate") -> list[Cause]:
+    """The usual ones first. The GPU's and the loader's speed can explain almost any gap, so they come last.
 
-    `as_rate` says whether a rate or a time was measured, if that is known.
+    `typed` says what the user may have worked out by hand, and so miscounted: a time, a rate, or neither.
     """
     gap = _Gap(scenario, step, measured_s)
     links = [*_bus(gap), *_nearest(gap, _link_trials(gap))] if scenario.cluster.gpus > 1 else []
-    return [*links, *_miscounts(gap, as_rate), *_nearest(gap, _job_trials(gap)), *_host_and_gpu(gap)]
+    mistaken = (
+        (_cause(name, value, f"{name}={value}"), {}) for name, values in _OFTEN_MISTAKEN.items() for value in values
+    )
+    found = [*_short_samples(gap), *links, *_miscounts(gap, typed), *_nearest(gap, mistaken), *_host_and_gpu(gap)]
+    if typed and measured_s < step.gpu_s / NEAR:
+        found.append(_cause("unsynchronized_timer", True))
+    return found
 
 
-def _miscounts(gap: _Gap, as_rate: bool | None) -> Iterator[Cause]:
+def _short_samples(gap: _Gap) -> Iterator[Cause]:
+    """Without packing, seq_len is only a cap."""
+    scenario, job = gap.scenario, gap.scenario.job
+    known = scenario.training.mean_seq_len is not None or (job is not None and job.facts.get("packed"))
+    if gap.slow or known or scenario.unit != "tokens" or scenario.seq_len <= SHORTEST:
+        return
+
+    def on_gpu(lengths: Array) -> Array:
+        """Short samples may leave the CPU to set the pace, and this CPU may be quicker than the usual one."""
+        return step_with(scenario, {"mean_seq_len": lengths}).gpu_s - gap.measured_s
+
+    length = gap.solve_setting("mean_seq_len", SHORTEST, scenario.seq_len) or root(on_gpu, SHORTEST, scenario.seq_len)
+    if length:
+        yield _cause("mean_seq_len", float(round(length)), cap=scenario.seq_len)
+
+
+def _miscounts(gap: _Gap, typed: str) -> Iterator[Cause]:
     """The figure, not the run, is off. The factor is exact, so the run need only come to lie in the range."""
-    gpus, accum = gap.scenario.cluster.gpus, gap.scenario.training.grad_accum
-    of_rates = [Cause("whole_job_rate", gpus, f"The rate is that of all {gpus} GPUs", "divide it by the GPUs")]
-    of_times = [
-        Cause("micro_batch_time", accum, f"The time is one micro-batch's, not all {accum}", "time an optimizer step"),
-        Cause("milliseconds", 1e-3, "The time is in milliseconds, not seconds", "check the unit in your log"),
-    ]
     expected_s, (low, high) = gap.step.schedule.step_s, rate_range(gap.step)
-    for slip in {True: of_rates, False: of_times, None: of_rates + of_times}[as_rate]:
-        step_s = gap.measured_s * slip.value
-        nearer = abs(math.log(step_s / expected_s)) < gap.miss(expected_s)
-        near = 3 if slip.name == "milliseconds" else NEAR  # nothing else is a thousand times off
-        if slip.value != 1 and nearer and min(low, 1 / near) <= expected_s / step_s <= max(high, near):
-            yield dataclasses.replace(slip, words=f"{slip.words}, so a step took {duration(step_s)}")
+    for measure, name, factor, near in (
+        ("rate", "whole_job_rate", gap.scenario.cluster.gpus, NEAR),
+        ("time", "micro_batch_time", gap.scenario.training.grad_accum, NEAR),
+        ("time", "milliseconds", 1e-3, 3),  # nothing else is a thousand times off
+    ):
+        ratio = expected_s / (gap.measured_s * factor)
+        nearer = factor != 1 and abs(math.log(ratio)) < gap.miss(gap.step)
+        if measure in typed and nearer and min(low, 1 / near) <= ratio <= max(high, near):
+            yield _cause(name, factor, step_s=gap.measured_s * factor)
 
 
 def _bus(gap: _Gap) -> Iterator[Cause]:
     cluster, fabric = gap.scenario.cluster, gap.step.inputs.fabric
     now = gap.step.communication.link.bytes_per_s / GB
     wire = max(fabric.pcie_bytes_per_s, fabric.nvlink_bytes_per_s) / GB
-    bus = gap.solve(lambda values: gap.time_with(bus_gb_s=values), max(wire, now), min(now, 1) / 50)
-    if bus is not None:
-        test = NCCL_TEST.format(cluster.gpus_per_node, ", under mpirun on all nodes" if cluster.nodes > 1 else "")
-        yield Cause("bus_gb_s", bus, f"A bus of {number(bus)} GB/s, not the expected {number(now)}", test)
+    if bus := gap.solve_setting("bus_gb_s", min(now, 1) / 50, max(wire, now)):
+        yield _cause("bus_gb_s", bus, "bus_across_nodes" * (cluster.nodes > 1), expected=now, gpus=cluster.gpus_per_node)
     if cluster.nodes > 1 and gap.slow:
         stated = cluster.network_gbps
-        tcp = {"rdma": False, "bus_gb_s": None}
-        gbps = gap.solve(lambda values: gap.time_with(inter_gbps_per_node=values, **tcp), stated, min(stated, 0.1))
-        if gbps is not None:
-            words = f"TCP{' instead of RDMA' if fabric.rdma else ''}, on an interface of {number(gbps)} Gbit/s"
-            confirm = f"{TRANSPORT}. It also names the interface; `ethtool INTERFACE` gives its speed"
-            yield Cause("inter_gbps_per_node", gbps, words, confirm)
+        if gbps := gap.solve_setting("inter_gbps_per_node", min(stated, 0.1), stated, rdma=False, bus_gb_s=None):
+            yield _cause("inter_gbps_per_node", gbps)
 
 
-Trial = tuple[Cause, dict[str, Any]]  # and the settings that change beside the cause's own
+Trial = tuple[Cause, Settings]  # and the settings that change beside the cause's own
 
 
 def shows_p2p(fabric: Fabric) -> bool:
@@ -137,89 +158,49 @@ def _link_trials(gap: _Gap) -> Iterator[Trial]:
     cluster, fabric = gap.scenario.cluster, gap.step.inputs.fabric
     unmeasured = {"bus_gb_s": None}
     if cluster.nodes > 1 and fabric.rdma:
-        yield Cause("rdma", False, "TCP instead of RDMA", TRANSPORT), unmeasured
+        yield _cause("rdma", False), unmeasured
     if cluster.gpus_per_node == 1:
         return
     generation, lanes = map(int, cluster.pcie)
     if fabric.nvlink_gpus:
-        unused = "`nvidia-smi nvlink --status`, and `env | grep NCCL_P2P`"
-        yield Cause("intra_link", f"pcie{generation}x{lanes}", "PCIe instead of NVLink", unused), unmeasured
+        yield _cause("intra_link", f"pcie{generation}x{lanes}", "no_nvlink"), unmeasured
         return
     # A measured bus includes the lanes and P2P as they were then. A card may since have lost either
     measured, p2p = fabric.bus_bytes_per_s / GB, fabric.p2p or shows_p2p(fabric)
     for fewer in (width for width in (8, 4, 2, 1) if width < lanes):
-        cause = Cause("intra_link", f"pcie{generation}x{fewer}", f"x{fewer} lanes, not x{lanes}", LANES)
+        cause = _cause("intra_link", f"pcie{generation}x{fewer}", "lanes", fewer=fewer, lanes=lanes)
         yield cause, {"bus_gb_s": measured * fewer / lanes} if measured else {}
     if p2p or not measured:
-        yield Cause("p2p", not p2p, "P2P is off" if p2p else "P2P works", P2P), unmeasured if measured else {}
-    if measured:  # the switches and risers are in it, and do not change
-        return
-    for host in ("risers", "switched", "direct"):
-        words, confirm = HOSTS[host].description, LANES if host == "risers" else "`nvidia-smi topo -m`"
-        yield Cause("host", host, words[0].upper() + words[1:], confirm), {}
+        yield _cause("p2p", not p2p, f"p2p={not p2p}"), unmeasured if measured else {}
+    if not measured:  # else the switches and risers are in it, and do not change
+        for host in ("risers", "switched", "direct"):
+            yield _cause("host", host, description=HOSTS[host].description), {}
 
 
-def _job_trials(gap: _Gap) -> Iterator[Trial]:
-    """Settings that are often other than their user thinks."""
-    sync = f"{COLLECTIVES}. DDP needs `no_sync()` round all micro-batches but the last"
-    dtypes = "`torch.is_autocast_enabled()` inside the forward pass, and `torch.backends.cuda.matmul.allow_tf32`"
-    attention = "`model.config._attn_implementation`, or the attention kernels' names in a trace"
-    checkpointing = "`model.is_gradient_checkpointing`"
-    for cause in (
-        Cause("sync", "micro_batch", "A sync on every micro-batch", sync),
-        Cause("sync", "step", "One sync a step", sync),
-        Cause("grad_bits", 32, "32-bit gradients on the wire", COLLECTIVES),
-        Cause("grad_bits", 16, "16-bit gradients on the wire", COLLECTIVES),
-        Cause("overlap", False, "No overlap of communication with compute", TRACE + "see whether NCCL runs alone"),
-        Cause("precision", "fp32", "Matmuls in fp32, without tensor cores", dtypes),
-        Cause("precision", "tf32", "Matmuls in tf32", dtypes),
-        Cause("attention", "eager", "Eager attention", attention),
-        Cause("attention", "flash", "Fused attention", attention),
-        Cause("checkpointing", "full", "Checkpointing is on", checkpointing),
-        Cause("checkpointing", "none", "Checkpointing is off", checkpointing),
-        Cause("kernels", "eager", "Unfused kernels", "`TORCH_LOGS=graph_breaks` on the job"),
-        Cause("kernels", "compiled", "Fused or compiled kernels", TRACE + "look for triton kernels"),
-    ):
-        yield cause, {}
-
-
-def _nearest(gap: _Gap, trials: Iterator[Trial]) -> list[Cause]:
+def _nearest(gap: _Gap, trials: Iterable[Trial]) -> list[Cause]:
     """The trials that explain the gap, the nearest first, and only the nearest value of each setting."""
-    timed = []
-    for cause, others in trials:
-        try:
-            timed.append((float(gap.time_with(**{cause.name: cause.value}, **others)), cause))
-        except InputError:  # not possible on this card
-            continue
+    timed = [
+        (change.step, cause)
+        for cause, others in trials
+        for change in tried(gap.scenario, gap.step, [{cause.name: cause.value, **others}])
+    ]
     found: dict[str, Cause] = {}
-    for step_s, cause in sorted(timed, key=lambda trial: gap.miss(trial[0])):
-        if gap.explained_by(step_s):
-            found.setdefault(cause.name, dataclasses.replace(cause, words=f"{cause.words} ({duration(step_s)} a step)"))
+    for step, cause in sorted(timed, key=lambda trial: gap.miss(trial[0])):
+        if gap.miss(step) < min(math.log(NEAR), gap.miss(gap.step) / 2):
+            values = (*cause.note.values, ("would_take_s", float(step.schedule.step_s)))
+            found.setdefault(cause.name, Cause(cause.name, cause.value, cause.note._replace(values=values)))
     return list(found.values())
 
 
 def _host_and_gpu(gap: _Gap) -> Iterator[Cause]:
     run, cluster = gap.scenario.training, gap.scenario.cluster
-    overhead = gap.solve(lambda scales: gap.time_scaled(host_overhead=scales), 0.2, 6)
-    if overhead is not None:
-        words = f"A CPU that takes {number(overhead)} times as long to launch kernels"
-        yield Cause("host_overhead", overhead, words, "`top` shows python at 100% while `nvidia-smi dmon -s u` is low")
-    speed = gap.solve(lambda scales: gap.time_scaled(kernel_speed=scales, memory_speed=scales), 1.5, 0.25)
-    if speed is not None:
-        words = f"Kernels at {speed:.0%} of the usual speed" + (", from the code or a shared card" if gap.slow else "")
-        yield Cause("kernel_speed", speed, words, "time the same micro-batch on one GPU; `nvidia-smi` lists other jobs")
-    if not gap.slow:
-        if gap.measured_s < gap.step.gpu_s / NEAR:
-            words = "The clock stopped before the GPU finished"
-            yield Cause("unsynchronized_timer", True, words, "call `torch.cuda.synchronize()` before reading the clock")
-        return
-    if cluster.gpu.tdp_w is not None:
+    if overhead := gap.solve_factors(["host_overhead"], 0.2, 6):
+        yield _cause("host_overhead", overhead)
+    if speed := gap.solve_factors(["kernel_speed", "memory_speed"], 0.25, 1.5):
+        yield _cause("kernel_speed", speed, "slow_kernels" if gap.slow else "fast_kernels")
+    if gap.slow and cluster.gpu.tdp_w is not None:
         most = cluster.stated("power_limit_w", cluster.gpu.tdp_w)
-        watts = gap.solve(lambda values: gap.time_with(power_limit_w=values), most, max(10, most / 4))
-        if watts is not None:
-            yield Cause("power_limit_w", watts, f"A card held to {number(watts)} W, by a limit or by heat", POWER)
-    rate = float(f"{run.micro_batch * run.grad_accum / gap.measured_s:.3g}")
-    words = f"A starved loader, which gives {number(rate)} samples/s to each replica"
-    yield Cause(
-        "loader_samples_per_s", rate, words, "time `for batch in loader: pass` alone, or train on one fixed batch"
-    )
+        if watts := gap.solve_setting("power_limit_w", max(10, most / 4), most):
+            yield _cause("power_limit_w", watts)
+    if gap.slow:
+        yield _cause("loader_samples_per_s", float(f"{run.micro_batch * run.grad_accum / gap.measured_s:.3g}"))

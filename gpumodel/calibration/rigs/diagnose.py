@@ -3,50 +3,86 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.rig_runs import MEASURES, Run, runs_on, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
-from gpumodel.analysis.uncertainty import rate_range
+from gpumodel.analysis.uncertainty import LEAST_LEAD, rate_range
+from gpumodel.analysis.what_if import step_with
 from gpumodel.calibration.rigs.causes import NEAR, Cause, causes_of, shows_p2p
-from gpumodel.calibration.rigs.runs import MEASURES, step_time_of
+from gpumodel.calibration.rigs.runs import measurement
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.settings import refuse_unknown
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.training import Training
-from gpumodel.reports.estimate import limit_words, title
-from gpumodel.reports.words import duration, gain, number
+from gpumodel.readers.jobs import JobLike
+from gpumodel.readers.machine import Reading
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
-SLOW_LINKS = 0.5  # a rig with a link factor below this has made a fault look normal
+_TIMES = ("measured_step_time_s", "step_time_s", "step_time_s_low", "step_time_s_high")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
     """A measured run beside the model's 80% range."""
 
-    scenario: str
-    normal: bool  # inside the range
     status: str  # normal, slow or fast
-    speed_ratio: float  # measured throughput over expected
     measured_step_time_s: float
     step_time_s: float  # expected
     step_time_s_low: float
     step_time_s_high: float
-    verdict: str
     causes: tuple[Cause, ...]
-    notes: tuple[str, ...]
+    expected: Estimate = dataclasses.field(compare=False)
+    remarks: tuple[Note, ...]  # that qualify the status
+    typed_notes: tuple[Note, ...]
+
+    @property
+    def normal(self) -> bool:
+        return self.status == "normal"
+
+    @property
+    def speed_ratio(self) -> float:
+        """Measured throughput over expected."""
+        return self.step_time_s / self.measured_step_time_s
+
+    @property
+    def scenario(self) -> str:
+        from gpumodel.reports.estimate import title
+
+        return title(self.expected._scenario)
+
+    @property
+    def verdict(self) -> str:
+        from gpumodel.reports.diagnosis import verdict
+
+        return verdict(self)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        from gpumodel.reports.diagnosis import all_notes
+
+        return tuple(all_notes(self))
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "causes": [dataclasses.asdict(cause) for cause in self.causes], "notes": list(self.notes)}
+        names = ("scenario", "normal", "status", "speed_ratio", *_TIMES, "verdict")
+        causes = [{name: getattr(one, name) for name in ("name", "value", "words", "confirm")} for one in self.causes]
+        return {**{name: getattr(self, name) for name in names}, "causes": causes, "notes": list(self.notes)}
 
     def __repr__(self) -> str:
-        lines = [self.scenario, self.verdict]
-        if self.causes:
-            lines += ["", "Each of these alone would explain the gap:"]
-            lines += [f"  - {cause.words}.\n      To confirm: {cause.confirm}." for cause in self.causes]
-        return "\n".join([*lines, "", *self.notes])
+        from gpumodel.reports.diagnosis import diagnosis_text
+
+        return diagnosis_text(self)
+
+    def _repr_html_(self) -> str:
+        from gpumodel.reports.diagnosis import diagnosis_html
+
+        return diagnosis_html(self)
 
 
 def status_of(step: Step, measured_s: float) -> str:
@@ -55,79 +91,88 @@ def status_of(step: Step, measured_s: float) -> str:
     return "slow" if ratio < low else "fast" if ratio > high else "normal"
 
 
+class Check(NamedTuple):
+    """One of a rig's runs, against the rig before and after its factors were fitted."""
+
+    run: Run
+    before: Step
+    status: str
+    fitted_s: float
+
+    def to_dict(self) -> dict[str, Any]:
+        times = {"step_time_s": float(self.before.schedule.step_s), "fitted_step_time_s": self.fitted_s}
+        return {"row": self.run.row, "measured_step_time_s": self.run.step_time_s, **times, "status": self.status}
+
+
+def checks(rig: Rig, reading: Reading) -> list[Check]:
+    found = []
+    for run in runs_on(rig, [reading]):
+        plain = _unfitted(run.scenario)
+        before, after = Step(plain.step_inputs()), Step(run.scenario.step_inputs())
+        found.append(Check(run._replace(scenario=plain), before, status_of(before, run.step_time_s), float(after.schedule.step_s)))
+    return found
+
+
+def _unfitted(scenario: Scenario) -> Scenario:
+    """A run would always look normal to factors that were fitted to it."""
+    rig = scenario.rig and dataclasses.replace(scenario.rig, factors=Factors(), doubts=Factors())
+    return dataclasses.replace(scenario, rig=rig)
+
+
+def _judged(scenario: Scenario, measured_s: float) -> tuple[Estimate, list[Note]]:
+    """What the run is held against. A rig's factors must not make a fault look normal."""
+    expected, rig = Estimate(scenario), scenario.rig
+    if rig is None or rig.factors == Factors() or status_of(expected._step, measured_s) != "normal":
+        return expected, []
+    plain = Estimate(_unfitted(scenario))
+    own = (Step(run.scenario.step_inputs()).schedule.step_s for run in runs_on(rig, rig.readings))
+    if any(math.isclose(step_s, expected.step_time_s, rel_tol=1e-3) for step_s in own):
+        return plain, [note("detail", "own_run")]
+    slow = status_of(plain._step, measured_s) == "slow"
+    return expected, [note("detail", "slow_rig", share=plain.step_time_s / expected.step_time_s)] * slow
+
+
 def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
-    expected = Estimate(scenario)
-    if expected._is_grid:
+    if scenario.arrays():
         raise InputError("A setting is an array, and a diagnosis is of one run. Give single values.")
-    step, measured_s = expected._step, step_time_of(scenario, measured)
-    step_s, (low, high), status = expected.step_time_s, rate_range(step), status_of(step, measured_s)
-    ratio = step_s / measured_s
-    as_rate = measured.get("measured_step_time_s") is None
-    causes = causes_of(scenario, step, measured_s, as_rate) if status != "normal" or ratio < WELL_BELOW else []
-    opening = {
-        "slow": "Slower than expected",
-        "fast": "Faster than expected",
-        "normal": "Inside the range, but well below its middle" if causes else "Normal",
-    }[status]
-    speed = f"{ratio:.0%} of" if 0.01 <= ratio < 2 else f"{number(ratio)} times"
-    verdict = (
-        f"{opening}: a step took {duration(measured_s)}, against an expected {duration(step_s)} (80% range "
-        f"{duration(step_s / high)} to {duration(step_s / low)}). That is {speed} the expected speed."
-    )
+    given = {name: value for name, value in measured.items() if value is not None}
+    measured_s = step_time_of(scenario, given or measurement(scenario))
+    expected, remarks = _judged(scenario, measured_s)
+    step, step_s = expected._step, expected.step_time_s
+    (low, high), status, ratio = rate_range(step), status_of(step, measured_s), step_s / measured_s
+    typed = "time" if "measured_step_time_s" in given else "rate" if given else ""
+    causes = causes_of(expected._scenario, step, measured_s, typed) if status != "normal" or ratio < WELL_BELOW else []
     if status != "normal" and low / NEAR < ratio < high * NEAR:
-        verdict += " It is not far outside, and one healthy run in five lies outside such a range."
+        remarks.append(note("detail", "near_the_range"))
     elif status != "normal" and not causes:
-        verdict += " No single cause explains the gap: check the model and the batch settings."
-    slow_links = min(step.inputs.factors.link_speed, step.inputs.factors.network_speed, step.inputs.factors.bus_speed)
-    if slow_links < SLOW_LINKS and scenario.cluster.gpus > 1:
-        verdict += (
-            f" But that is by your rig's own runs, whose links reach {slow_links:.0%} of what the model expects: "
-            "diagnose without the rig to see why."
-        )
-    notes = [_as_described(expected), *expected.notes, *_p2p_advice(scenario, step)]
+        remarks.append(note("detail", "no_cause"))
+    notes = [one for one in expected.typed_notes if one.kind != "range"]
+    notes += [*([] if given else _unlike_the_log(scenario)), *_p2p_advice(expected._scenario, step)]
     ends = float(step_s / high), float(step_s / low)
-    return Diagnosis(
-        title(scenario), status == "normal", status, ratio, measured_s, step_s, *ends, verdict, (*causes,), (*notes,)
-    )
+    return Diagnosis(status, measured_s, step_s, *ends, tuple(causes), expected, tuple(remarks), tuple(notes))
 
 
-def _as_described(expected: Estimate) -> str:
-    if expected.fits:
-        return f"As described, the job is {expected.verdict[0].lower()}{expected.verdict[1:]}"
-    limit = limit_words(expected)
-    return (
-        f"As described, the job is {limit[0].lower()}{limit[1:]} But by the model it needs "
-        f"{number(expected.device_gib)} GiB and does not fit. If it ran, a setting differs, or the driver spills into "
-        "the host's memory, as it does on Windows, which is very slow."
-    )
+def _unlike_the_log(scenario: Scenario) -> Iterator[Note]:
+    """A log's time is of the job that its files describe."""
+    job, now = scenario.job, vars(scenario.cluster) | vars(scenario.training)
+    for name in ("gpus_per_node", "micro_batch", "grad_accum", "seq_len"):
+        if job and name not in job.assumed and job.settings.get(name, now[name]) != now[name]:
+            yield note("warning", "unlike_the_log", settings=((name, job.settings[name]),), used=now[name])
 
 
-def _p2p_advice(scenario: Scenario, step: Step) -> list[str]:
+def _p2p_advice(scenario: Scenario, step: Step) -> Iterator[Note]:
     """For several GeForce cards that have neither NVLink nor P2P. docs/rig.md has the sources."""
-    cluster, gpu = scenario.cluster, scenario.cluster.gpu
-    if cluster.gpus_per_node == 1 or gpu.segment != "consumer" or gpu.vendor != "NVIDIA" or gpu.p2p:
-        return []
-    if step.inputs.fabric.nvlink_gpus or (gpu.bf16_tflops is None):
-        return []
-    patched = Scenario(scenario.model, cluster, scenario.training).replace(p2p=True, bus_gb_s=None).step_inputs()
-    patched.factors = dataclasses.replace(step.inputs.factors, link_speed=1.0)  # that was fitted to the old path
-    worth = step.schedule.step_s / Step(patched).schedule.step_s
-    effect = f"Here the model expects {gain(worth)} from it." if worth >= 1.03 else "Here it would gain little."
-    if shows_p2p(step.inputs.fabric):
-        effect = "The measured bus is faster than host memory allows, so this machine seems to have it already."
-    needs = "a large BAR and the IOMMU off or in passthrough, and NCCL_P2P_LEVEL=SYS for three or more cards"
-    patch = (
-        f"P2P on the {gpu.name} takes a patched driver, {needs}; without that variable NCCL still uses host memory."
-        if step.inputs.fabric.p2p
-        else f"The {gpu.name} has no P2P on the stock driver, so its traffic goes through host memory. The unofficial "
-        f"tinygrad driver patch turns P2P on; it needs {needs}. {effect}"
-    )
-    return [
-        patch,
-        "Early RTX 40 drivers (520, 525.85) claim P2P, then hang or corrupt data: use 550.40.07 or newer. "
-        "NCCL_P2P_DISABLE=1 avoids the hang, but protects NCCL alone, not copies between GPUs. On those drivers "
-        "accelerate also sets NCCL_IB_DISABLE=1, which puts a job on several nodes on TCP.",
-    ]
+    cluster, gpu, fabric = scenario.cluster, scenario.cluster.gpu, step.inputs.fabric
+    geforce = gpu.segment == "consumer" and gpu.vendor == "NVIDIA" and gpu.bf16_tflops is not None
+    if cluster.gpus_per_node == 1 or not geforce or gpu.p2p or fabric.nvlink_gpus:
+        return
+    gain = step.schedule.step_s / step_with(scenario, {"p2p": True, "bus_gb_s": None}).schedule.step_s
+    yield note("detail", "p2p_patch", gpu=gpu.name)
+    if shows_p2p(fabric):
+        yield note("detail", "p2p_shown")
+    elif not fabric.p2p:
+        yield note("detail", "p2p_gain" if gain >= LEAST_LEAD else "p2p_no_gain", gain=float(gain) - 1)
+    yield note("detail", "p2p_drivers")
 
 
 def diagnose(
@@ -136,13 +181,14 @@ def diagnose(
     training: Training | None = None,
     *,
     rig: RigLike = None,
+    job: JobLike = None,
     **settings: Any,
 ) -> Diagnosis:
     """Say whether a measured run is normal, and which single causes would explain a gap.
 
     Takes the arguments of `estimate`, and one of `measured_step_time_s`, `measured_tokens_per_s_per_gpu` and
-    `measured_samples_per_s_per_gpu`.
+    `measured_samples_per_s_per_gpu`, or else a log among the files of `job`.
     """
     refuse_unknown(settings, SETTINGS | MEASURES)
     measured = {name: settings.pop(name) for name in MEASURES if name in settings}
-    return diagnosis(Scenario.of(model, cluster, training, rig, **settings), measured)
+    return diagnosis(Scenario.of(model, cluster, training, rig, job=job, **settings), measured)

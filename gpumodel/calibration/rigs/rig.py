@@ -1,46 +1,39 @@
-"""A rig from any mix of nccl-tests output, topology matrices, timed runs and earlier rigs."""
+"""A rig from any mix of nccl-tests output, topology matrices, timed runs, jobs' files and earlier rigs."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-import os
-import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import own_gpus
+from gpumodel.analysis.rig_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.calibration.rigs.calibrate import fit_factors
 from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
-from gpumodel.calibration.rigs.runs import MEASURES, Run, read_runs, runs_on
-from gpumodel.calibration.rigs.summary import UNCERTAIN, Section, as_text, summary
+from gpumodel.calibration.rigs.runs import read_run, read_runs
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster, fabric
-from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
-from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import Cluster, fabric, with_counts
+from gpumodel.core.hardware.gpu import FIGURES, GPU
+from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.core.timing.constants import fitted
-from gpumodel.core.timing.step import Step
+from gpumodel.readers.jobs import Job, JobLike, as_job, is_job, jobs_in
+from gpumodel.readers.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.machine import Reading, machine_readings, rounded
 from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, single, write_rig
-from gpumodel.readers.text import FilePath, decode, label, parse_json, read_bytes
+from gpumodel.readers.sources import Named, named
+from gpumodel.readers.text import FilePath, decode, parse_json
 
-KINDS = "nccl-tests output, `nvidia-smi topo -m` output, a table of timed runs or a rig.json"
-POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted, keeps the default ranges
-NO_FIT = 1.0  # and above this, the default factors too
-_CHECK = "Check the runs' settings and units, or ask `gpumodel diagnose` about one."
+__all__ = ["KINDS", "UNCERTAIN", "MeasuredRig", "Named", "rig"]
+
+KINDS = "nccl-tests output, `nvidia-smi topo -m` output, a training config and its log, a table of runs or a rig.json"
+UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
+_SIZES = ("gpus_per_node", "nodes")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-class Named(NamedTuple):
-    """A file's content, and what messages call it."""
-
-    name: str
-    content: Any  # bytes, or a DataFrame
 
 
 class MeasuredRig(Rig):
@@ -50,83 +43,84 @@ class MeasuredRig(Rig):
         """Write it atomically. An earlier rig is replaced; any other file is refused."""
         write_rig(self, path)
 
-    @functools.cached_property
-    def _sections(self) -> list[Section]:
-        return summary(self)
+    def without(self, index: int) -> MeasuredRig:
+        """The rig that its readings give without readings[index]."""
+        if not 0 <= index < len(self.readings):
+            raise InputError(f"The rig has {len(self.readings)} readings. `gpumodel rig rig.json` numbers them.")
+        rest = [reading for place, reading in enumerate(self.readings) if place != index]
+        runs = [run for reading in rest if reading["kind"] == "runs" for run in stored_runs(reading)]
+        needed = [name for name in ("gpu", *_SIZES) if any(name not in run for run in runs)]
+        given = {name: value for name, value in self.settings.items() if name in needed} | _own_settings(self, ())
+        return _finished(_fitted(hardware_of(rest, given), rest))
 
     def __repr__(self) -> str:
-        from gpumodel.views.topology import topology_text
+        from gpumodel.reports.rig import rig_summary
 
-        return as_text(self._sections, topology_text)
+        return rig_summary(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.views.topology import summary_html
+        from gpumodel.reports.rig import rig_html
 
-        return summary_html(self._sections)
+        return rig_html(self)
 
 
-def rig(*sources: Any, gpus: Any = None, **settings: Any) -> MeasuredRig:
+def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -> MeasuredRig:
     """Make a rig from what you measured, for the `rig` argument of the other functions.
 
-    A source is a path, pasted text, bytes, a DataFrame of runs, or an earlier rig to add to. `settings` fill what the
-    files omit, such as `gpu` or `model`. `gpus` is a table of your own cards.
+    A source is a path, pasted text, bytes, a DataFrame of runs, or an earlier rig to add to. A training config and its
+    log are one run, among the sources or as `job`. `settings` fill what the files omit, such as `gpu` or `model`.
+    `gpus` is a table of your own cards.
     """
     refuse_unknown(settings, SETTINGS)
     own = own_gpus(gpus)
-    settings = {name: single(name, value) for name, value in settings.items() if value is not None}
-    if not sources and not settings:
+    settings = with_counts({name: single(name, value) for name, value in settings.items() if value is not None}, own)
+    if not sources and not settings and job is None:
         raise InputError(f"rig: nothing to read. Give {KINDS}.")
-    found = [item for source in sources for item in _read(source)]
+    found = list(_read([*sources, *filter(None, [as_job(job)])]))
     earlier = [item for item in found if isinstance(item, Rig)]
     if len(found) == len(earlier) == 1 and not settings:  # as it stands, with any edits
-        return _finished(earlier[0])
+        return _finished(up_to_date(earlier[0]))
 
-    readings = _once([one for old in earlier for one in old.readings] + [one for one in found if isinstance(one, dict)])
+    readings = _once([one for old in earlier for one in old.readings] + [one for one in found if type(one) is dict])
     given = {name: value for old in earlier for name, value in _own_settings(old, own).items()}
-    if any(isinstance(one, dict) and one["kind"] == "nccl-tests" for one in found):
+    if any(type(one) is dict and one["kind"] == "nccl-tests" for one in found):
         given.pop("bus_gb_s", None)  # a measurement replaces a typed figure
     if "gpu" in settings:
-        settings["gpu"] = _card(settings, own)
+        settings["gpu"] = GPU.named(settings["gpu"], **{name: settings[name] for name in FIGURES if name in settings})
     given |= hardware_settings({name: settings[name] for name in settings_of(Cluster) if name in settings})
 
     hardware = hardware_of(readings, given, own)
-    sizes = {name: old.settings[name] for old in earlier for name in ("gpus_per_node", "nodes") if name in old.settings}
-    fill: dict[str, Any] = sizes | settings
-    fill.pop("bus_gb_s", None)  # the rig knows on how many GPUs that holds
-    tables = [read_runs(one.content, one.name, fill, hardware, own) for one in found if isinstance(one, Named)]
-    readings = _once([*readings, *tables])
-    hardware = hardware_of(readings, given, own)
-    unused = [name for name in settings if name not in given and not (name in FIGURES and "gpu" in settings)]
+    sizes = {name: old.settings[name] for old in earlier for name in _SIZES if name in old.settings}
+    fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
+    tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
+    jobs = [*(one for one in found if isinstance(one, Job)), *jobs_in(one.file for one in found if isinstance(one, _OfJob))]
+    readings = _once([*readings, *tables, *(read_run(one, fill, hardware, own) for one in jobs if one.is_timed)])
+    notes = [note("detail", "untimed_job", file=one.files[0].name) for one in jobs if not one.is_timed]
+    unused = tuple(name for name in settings if name not in given and not (name in FIGURES and "gpu" in settings))
     if unused and all(reading["kind"] != "runs" for reading in readings):
-        note = f"Not used without a table of runs: {', '.join(unused)}."
-        hardware = dataclasses.replace(hardware, warnings=(*hardware.warnings, note))
-    return _finished(_fitted(hardware, readings, earlier))
+        notes.append(note("detail", "needs_runs", names=unused))
+    return _finished(_fitted(hardware_of(readings, given, own), readings, earlier, notes))
 
 
-def _read(source: Any) -> Iterator[Rig | Reading | Named]:
-    """What a source holds. A table stays unread until the other sources have told of the hardware."""
-    if isinstance(source, Rig):
+class _OfJob(NamedTuple):
+    file: Named
+
+
+def _read(source: Any) -> Iterator[Rig | Reading | Named | _OfJob]:
+    """What a source holds. Runs stay unread until the other sources have told of the hardware."""
+    if isinstance(source, Rig | Job):
         yield source
     elif isinstance(source, list | tuple) and not isinstance(source, Named):
         for one in source:
             yield from _read(one)
     elif hasattr(source, "columns"):
         yield Named("The table", source)
+    elif (file := named(source, "rig", MAX_LOG_BYTES)).content.startswith(_WORKBOOKS):
+        yield file
+    elif is_job(file):
+        yield _OfJob(file)
     else:
-        name, content = _content(source)
-        yield from [Named(name, content)] if content.startswith(_WORKBOOKS) else _read_text(name, content)
-
-
-def _content(source: Any) -> Named:
-    if isinstance(source, Named):
-        return Named(label(source.name), source.content)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return Named("The file", bytes(source))
-    if isinstance(source, str) and (len(source.splitlines()) != 1 or source.lstrip().startswith("{")):
-        return Named("The text", source.encode("utf-8", errors="replace"))
-    if isinstance(source, str | os.PathLike):
-        return Named(label(source), read_bytes(source))
-    raise InputError(f"rig: cannot read {shown(source)}. Give a path, text, bytes or a DataFrame.")
+        yield from _read_text(file.name, file.content)
 
 
 def _read_text(name: str, content: bytes) -> Sequence[Rig | Reading | Named]:
@@ -160,12 +154,6 @@ def _once(readings: Sequence[Reading]) -> list[Reading]:
     return list({repr(reading): reading for reading in readings}.values())
 
 
-def _card(settings: Mapping[str, Any], own: Sequence[GPU]) -> GPU:
-    name = settings["gpu"]
-    card = find_gpu(name, [*own, *listed_gpus()]) if own and isinstance(name, str) else name
-    return GPU.named(card, **{figure: settings[figure] for figure in FIGURES if figure in settings})
-
-
 def _own_settings(old: Rig, own: Sequence[GPU]) -> dict[str, Any]:
     """An earlier rig's settings that do not follow from its readings: the user gave or edited them."""
     derived = hardware_of(old.readings, {}, own).settings
@@ -178,53 +166,30 @@ def _own_settings(old: Rig, own: Sequence[GPU]) -> dict[str, Any]:
     )
 
 
-def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig]) -> Rig:
+def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig] = (), said: Sequence[Note] = ()) -> Rig:
     """The hardware, with the factors that its runs give."""
-    notes = [*(note for reading in readings for note in reading.get("warnings", ())), *hardware.warnings]
-    made = dataclasses.replace(hardware, readings=tuple(readings))
+    from gpumodel.reports.rig import worded
+
+    made, notes = dataclasses.replace(hardware, readings=tuple(readings)), list(said)
     if "gpu" in made.settings:
         fabric(Cluster(**made.settings))  # refuses a link that the card lacks
         made = dataclasses.replace(made, measured_gpu=GPU.named(made.settings["gpu"]).name)
-    if runs := _distinct(runs_on(hardware, readings)):
+    if runs := runs_on(hardware, readings):
         clusters = [run.scenario.cluster for run in runs]
         cards = Counter(cluster.gpu.name for cluster in clusters)
-        if len(cards) > 1:
-            notes.append(f"The runs use {len(cards)} kinds of GPU, and share one set of factors. Make a rig for each.")
-        factors, doubts = fit_factors([run.scenario.step_inputs() for run in runs], [run.step_time_s for run in runs])
+        notes += [note("detail", "several_cards", kinds=len(cards))] * (len(cards) > 1)
         made = dataclasses.replace(
             made,
-            factors=factors,
-            doubts=doubts,
             measured_gpu=cards.most_common(1)[0][0],
             measured_gpus_per_node=max(made.measured_gpus_per_node, *(one.gpus_per_node for one in clusters)),
             measured_nodes=max(made.measured_nodes, *(one.nodes for one in clusters)),
         )
-        error = _median_error(made, runs)
-        if error > NO_FIT:
-            made = dataclasses.replace(made, factors=Factors(), doubts=Factors())
-            notes.append(f"No plausible machine matches the runs, so they are not used. {_CHECK}")
-        elif error > POOR_FIT:
-            made = dataclasses.replace(made, doubts=Factors())
-            notes.append(f"The factors leave {error:.0%} of error on the runs, so the ranges stay wide. {_CHECK}")
-        elif odd := made.factors.odd():
-            made = dataclasses.replace(made, doubts=Factors())
-            notes.append(f"{odd} is far from 1, so the ranges stay wide. {_CHECK}")
+        made, of_fit = fitted_to(made, runs)
+        notes += of_fit
     elif typed := [old for old in earlier if not old.readings]:
         made = dataclasses.replace(made, factors=typed[-1].factors, doubts=typed[-1].doubts)
-    return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(notes)))
-
-
-def _distinct(runs: Sequence[Run]) -> list[Run]:
-    """A table that has grown and is given again repeats its earlier runs. They count once."""
-    return list({repr((one.model, one.cluster, one.training, s)): Run(row, one, s) for row, one, s in runs}.values())
-
-
-def _median_error(made: Rig, runs: Sequence[Run]) -> float:
-    ratios = [
-        Step(dataclasses.replace(run.scenario, rig=made).step_inputs()).schedule.step_s / run.step_time_s
-        for run in runs
-    ]
-    return float(statistics.median(max(ratio, 1 / ratio) for ratio in ratios)) - 1
+    warnings = [*(text for one in readings for text in one.get("warnings", ())), *hardware.warnings, *worded(notes)]
+    return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(warnings)))
 
 
 def _with_node_link(made: Rig) -> Rig:

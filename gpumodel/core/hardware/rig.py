@@ -55,6 +55,7 @@ class Rig:
     readings: tuple[dict[str, Any], ...] = ()
     smaller_buses: tuple[Bus, ...] = ()  # for clusters that fit in a smaller group that was also measured
     warnings: tuple[str, ...] = ()
+    fitted_with: str = ""  # stands for the version of the model that the factors are relative to
 
     def __eq__(self, other: object) -> bool:
         """A rig that was just made equals the one read back from its file."""

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError
 from gpumodel.readers.jobs.documents import MAX_CONFIG_BYTES, parse_document
-from gpumodel.readers.jobs.facts import File
+from gpumodel.readers.jobs.facts import TRAINER, File
 from gpumodel.readers.jobs.job import Job
 from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, read_log
 from gpumodel.readers.jobs.tools import has_mark, read_config
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import check_size, decode
 
-__all__ = ["Job", "JobLike", "Named", "as_job", "is_job", "read_job"]
+__all__ = ["Job", "JobLike", "Named", "as_job", "is_job", "jobs_in", "read_job"]
 
 JobLike = Job | Named | str | bytes | os.PathLike[str] | list[Any] | tuple[Any, ...] | None
 
@@ -61,6 +61,26 @@ def as_job(job: JobLike) -> Job | None:
 def is_job(source: Named) -> bool:
     """Whether it is a training config or log. A damaged config is refused."""
     return bool(files_in(source))
+
+
+def jobs_in(sources: Iterable[Named]) -> list[Job]:
+    """Several runs' files, one run after another. A run ends where a file contradicts it, or is a second config."""
+    jobs: list[Job] = []
+    group: list[Named] = []
+    for source in sources:
+        try:
+            joined = read_job(*group, source)
+        except InputError:
+            if not (jobs and jobs[-1].is_timed):
+                raise
+            joined = None
+        if jobs and jobs[-1].is_timed and (joined is None or sum(file.rank == TRAINER for file in joined.files) > 1):
+            jobs.append(read_job(source))
+            group = []
+        elif joined is not None:
+            jobs[-1:] = [joined]
+        group.append(source)
+    return jobs
 
 
 def files_in(source: Named) -> list[File]:

@@ -16,6 +16,7 @@ from gpumodel.core.workload.training import Training
 Facts = dict[str, Any]
 
 USUAL_NODE = 8
+LAUNCHER, TRAINER, LOG = 1, 2, 4  # ranks, as in data/tools.toml. A log shows what ran, so it is above any config
 _SETTINGS = {"model": Setting(str, ""), **settings_of(Cluster), **settings_of(Training)}
 _FACTS = {  # what tools say, and no single setting does
     "compute": Setting(str, "What matmuls run in; pure is bf16 throughout", ("off", "bf16", "fp16", "fp8", "pure")),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.jobs.facts import Facts, File, checked, is_stated, settings_from
+from gpumodel.readers.jobs.facts import TRAINER, Facts, File, checked, is_stated, settings_from
 from gpumodel.readers.jobs.tools import spelling
 
 UNLIKE = 1.5  # step times further apart than this are not of one run
@@ -31,13 +31,14 @@ class Job(dict[str, Any]):
         self.overruled: list[Overruled] = []
         self._origin: dict[str, File] = {}
         stated = self._stated()
-        by_say = sorted(self.files, key=lambda file: file.rank == 2)  # the trainer's defaults come last, and win
+        by_say = sorted(self.files, key=lambda file: file.rank == TRAINER)  # the trainer's defaults come last, and win
         self.facts = {name: value for file in by_say for name, value in file.defaults.items()} | stated
         if self.missing:  # that file would have said
             self.facts = {
                 name: value for name, value in self.facts.items() if name in stated or name not in _OF_SHARDING
             }
         self.timed_by, self.measured = self._measured()
+        self.is_timed = not self.measured.keys().isdisjoint(("step_time_s", "samples_per_s", "tokens_per_s_per_gpu"))
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)
         self.assumed = {name for name in self.settings if not is_stated(name, stated)}
@@ -110,7 +111,7 @@ class Job(dict[str, Any]):
         """A setting in the keys of the config that decides it, as in 'micro_batch_size: 4'. None if none can."""
         configs = [file for file in self.files if file.tool]
         origin = self._origin.get("strategy" if name in _OF_SHARDING else name)
-        configs.sort(key=lambda file: (file is not origin, file.rank != 2))
+        configs.sort(key=lambda file: (file is not origin, file.rank != TRAINER))
         # Another file's keys would not undo what this one says of sharding
         for file in [origin] if name in _OF_SHARDING and origin in configs else configs:
             if file and (text := spelling(file.tool, name, value)):

@@ -14,10 +14,9 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from gpumodel.core.errors import InputError
-from gpumodel.readers.jobs.facts import File, checked, parse_facts
+from gpumodel.readers.jobs.facts import LOG, File, checked, parse_facts
 
 MAX_LOG_BYTES = 128_000_000
-RANK = 4  # above any config: a log shows what ran
 _KEPT = 50_000  # of a kind of line, the last
 _WINDOWS = 9  # that a run is cut into, so that an evaluation or a save slows only a few
 _LEAST_TICKS = 30  # of its clock, that a window lasts
@@ -63,7 +62,7 @@ Point = tuple[float, float]  # a step's number, and a figure of that step
 def read_log(data: bytes, name: str) -> File | None:
     """None if it is no log that is known."""
     text = data.translate(None, _NOT_TEXT).decode("ascii")
-    log = File(name, "", RANK)
+    log = File(name, "", LOG)
     try:
         for line, meaning in _STATEMENTS.items():
             if found := _last(line, text, 1):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gpumodel.core.errors import InputError
 from gpumodel.core.paths import DATA
 from gpumodel.readers.jobs.documents import flattened
-from gpumodel.readers.jobs.facts import File, checked, parse_facts
+from gpumodel.readers.jobs.facts import LAUNCHER, File, checked, parse_facts
 
 _OFF = ("false", "no", "none", "null", "0", "0.0", "auto")  # DeepSpeed's auto leaves a value to the Trainer
 _OPEN_ENDED = ("optimizer", "attention", "lora_targets")  # tools know more of these than the model does
@@ -54,7 +54,7 @@ def has_mark(text: str) -> bool:
 def read_config(document: dict[str, Any], name: str, tool: str = "") -> Iterator[File]:
     """The config, and a DeepSpeed config that is written inside it. Nothing, if it is no tool's."""
     # On a command line, the launcher's flags stand beside the trainer's
-    by_rank = sorted(tools(), key=lambda one: tools()[one].rank == 1)
+    by_rank = sorted(tools(), key=lambda one: tools()[one].rank == LAUNCHER)
     tool = tool or next((one for one in by_rank if document.keys() & tools()[one].marks), "")
     if not tool:
         return

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import html
+import base64
 from collections.abc import Sequence
+from typing import Any
 
-from gpumodel.calibration.rigs.summary import Section
 from gpumodel.readers.machine import Reading
-from gpumodel.views import elements, theme
-from gpumodel.views.markup import data_url, with_code
+from gpumodel.reports import palette
+from gpumodel.reports.render import render
 
+_INK = "#777777"  # legible on a light page and on a dark one
 MARK = "slowest shared link"
 _STEP, _CPU_Y, _SWITCH_Y, _GPU_Y, _HALF = 76.0, 56.0, 116.0, 176.0, 13.0  # pixels
 Branches = list[list[int]]  # of one CPU: the GPUs below each switch, or a GPU alone
@@ -50,13 +51,8 @@ def topology_text(host: Reading) -> list[str]:
     return lines + [marked(f"NVLink: {named(gpus)}", host["slowest_kind"] == "nvlink") for gpus in _nvlink_groups(host)]
 
 
-def _link(points: list[tuple[float, float]], slowest: bool, color: str = theme.GREY) -> str:
-    return elements.stroke(points, theme.VERMILION if slowest else color, {"width": 5 if slowest else 1.5})
-
-
-def _part(x: float, y: float, name: str, color: str, half_width: float = 32) -> str:
-    shape = elements.box([x - half_width, x + half_width], [y - _HALF, y + _HALF], fill=color, rx=4)
-    return shape + elements.text(x, y + 4, name, fill="#fff")
+def _link(points: list[tuple[float, float]], slowest: bool, color: str = palette.GREY) -> tuple[Any, str, float]:
+    return (points, palette.VERMILION, 5) if slowest else (points, color, 1.5)
 
 
 def topology_svg(host: Reading) -> str:
@@ -67,42 +63,28 @@ def topology_svg(host: Reading) -> str:
     def middle(gpus: Sequence[int]) -> float:
         return sum(x_of[gpu] for gpu in gpus) / len(gpus)
 
-    links, parts = [], [_part(x_of[gpu], _GPU_Y, f"GPU {gpu}", theme.BLUE) for gpu in order]
+    links, labels, parts = [], [], [(x_of[gpu], _GPU_Y, f"GPU {gpu}", palette.BLUE, 32) for gpu in order]
     tops = [middle([gpu for branch in branches for gpu in branch]) for branches in cpus]
     for number, (top, branches) in enumerate(zip(tops, cpus, strict=True)):
-        parts.append(_part(top, _CPU_Y, f"NUMA {number}" if len(cpus) > 1 else "CPU", theme.INK, 29))
+        parts.append((top, _CPU_Y, f"NUMA {number}" if len(cpus) > 1 else "CPU", _INK, 29))
         for branch in branches:
             x, switched = middle(branch), len(branch) > 1
             links.append(_link([(top, _CPU_Y), (x, _SWITCH_Y if switched else _GPU_Y)], _is_slowest(host, branch)))
             if switched:
-                parts.append(_part(x, _SWITCH_Y, "PCIe switch", theme.INK, 42))
+                parts.append((x, _SWITCH_Y, "PCIe switch", _INK, 42))
                 links += [_link([(x, _SWITCH_Y), (x_of[gpu], _GPU_Y - _HALF)], False) for gpu in branch]
     links.append(_link([(tops[0], _CPU_Y), (tops[-1], _CPU_Y)], host["slowest_kind"] == "sockets" and len(cpus) > 1))
     for number, gpus in enumerate(_nvlink_groups(host)):
         y, xs = _GPU_Y + 26 + 8 * (number % 2), [x_of[gpu] for gpu in gpus]
         corners = [[(min(xs), _GPU_Y), (min(xs), y), (x, y), (x, _GPU_Y)] for x in xs]
-        links += [_link(points, host["slowest_kind"] == "nvlink", theme.GREEN) for points in corners]
-        parts.append(elements.text(middle(gpus), y + 16, "NVLink", fill=theme.INK))
+        links += [_link(points, host["slowest_kind"] == "nvlink", palette.GREEN) for points in corners]
+        labels.append((middle(gpus), y + 16, "NVLink", "middle"))
     if host["slowest_kind"] != "none":
-        parts += [_link([(6, 16), (36, 16)], True), elements.text(44, 20, MARK, "start", fill=theme.INK)]
+        links.append(_link([(6, 16), (36, 16)], True))
+        labels.append((44, 20, MARK, "start"))
     width, height = max(200.0, _STEP * len(order)), _GPU_Y + (56 if _nvlink_groups(host) else 20)
-    frame = {"width": width, "height": height, "font_family": "system-ui, sans-serif", "font_size": 12}
-    return elements.tag("svg", "".join(links + parts), xmlns="http://www.w3.org/2000/svg", **frame)
+    return render("topology.svg", width=width, height=height, links=links, parts=parts, labels=labels, ink=_INK)
 
 
-def summary_html(sections: Sequence[Section]) -> str:
-    """A rig's summary, with each topology drawn."""
-    blocks = []
-    for title, lines, host in sections:
-        picture = ""
-        if host is not None:
-            url = data_url("image/svg+xml", topology_svg(host).encode())
-            alt = html.escape(f"{title}. Slowest shared link: {host['slowest_link']}")
-            picture = f'<div><img alt="{alt}" style="max-width: 100%" src="{url}"></div>'
-        items = "".join(f"<li>{with_code(line)}</li>" for line in lines)
-        color = theme.ORANGE if title == "Warnings" else "transparent"
-        blocks.append(
-            f'<div style="border-left: 4px solid {color}; padding-left: 8px; margin: 6px 0">'
-            f'<b>{html.escape(title)}</b>{picture}<ul style="margin: 2px 0; padding-left: 20px">{items}</ul></div>'
-        )
-    return f'<div class="gpumodel-rig" style="line-height: 1.45; overflow-wrap: anywhere">{"".join(blocks)}</div>'
+def topology_url(host: Reading) -> str:
+    return "data:image/svg+xml;base64," + base64.b64encode(topology_svg(host).encode()).decode()

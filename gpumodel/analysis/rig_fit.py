@@ -51,13 +51,17 @@ def _log_density(deviations: Array) -> Array:
     return -(TAILS + 1) / 2 * np.log1p(deviations**2 / TAILS).sum(axis=-1)
 
 
+def t_quantile(share: Array) -> Array:
+    """With 4 degrees of freedom, the inverse of the distribution function is the root of a cubic."""
+    root = np.sqrt(4 * share * (1 - share))
+    return np.sign(share - 0.5) * 2 * np.sqrt(np.cos(np.arccos(root) / 3) / root - 1)
+
+
 @functools.cache
 def _draws(count: int, size: int) -> Array:
     """Rows of t deviations. An even lattice, so that the same runs always give the same rig."""
-    from scipy.special import stdtrit
-
     steps = np.sqrt([2, 3, 5, 7, 11, 13, 17, 19][:size])
-    half = stdtrit(TAILS, np.arange(1, count // 2 + 1)[:, None] * steps % 1)
+    half = t_quantile(np.arange(1, count // 2 + 1)[:, None] * steps % 1)
     return np.vstack([half, -half])
 
 
