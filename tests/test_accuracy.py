@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
+from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.fit import fit_layers
 from gpumodel.calibration.fit.kernels import kernel_ratios
@@ -16,7 +17,6 @@ from gpumodel.calibration.fit.ranges import fit_ranges
 from gpumodel.calibration.fit.solver import source_weights
 from gpumodel.calibration.measurements import family_of, measured_rows, scenario_of
 from gpumodel.calibration.published import stored_folds
-from gpumodel.calibration.rigs.calibrate import fit_factors
 from gpumodel.calibration.validate import error
 from gpumodel.cli import main
 from gpumodel.core.hardware.rig import Factors, Rig

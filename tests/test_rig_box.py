@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 import gpumodel as gm
+from gpumodel.reports.topology import topology_svg, topology_text
 from gpumodel.views.rig_box import rig_box
-from gpumodel.views.topology import topology_svg, topology_text
 from tests.rig_inputs import NCCL, TOPO, topo
 
 

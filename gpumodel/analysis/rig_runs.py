@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.settings import Setting, refuse_unknown
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.machine import Reading
+from gpumodel.readers.model_file import model_from_dict
 from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text, single
 
 MEASURES = {
@@ -73,20 +73,12 @@ def stored_runs(reading: Reading) -> list[Cells]:
         refuse_unknown(run, {"row", *SETTINGS, *MEASURES})
         for name, value in run.items():
             if name in ("gpu", "model") and isinstance(value, dict):
-                run[name] = gpu_from_json(value) if name == "gpu" else _model_from_json(value)
+                run[name] = gpu_from_json(value) if name == "gpu" else model_from_dict(value)
             else:
                 run[name] = (SETTINGS.get(name) or MEASURES.get(name) or Setting(int, "")).check(
                     name, single(name, value)
                 )
     return runs
-
-
-def _model_from_json(fields: dict[str, Any]) -> Model:
-    operators = fields.get("operators", [])
-    if not isinstance(operators, list) or not all(isinstance(op, dict) for op in operators):
-        raise InputError(f"operators: {shown(operators)} is not allowed. Use a list of objects in braces.")
-    shape = {name: single(name, value) for name, value in fields.items() if name != "operators"}
-    return Model(**shape, operators=tuple(Operator(**{key: single(key, op[key]) for key in op}) for op in operators))
 
 
 def runs_on(rig: Rig, readings: Iterable[Reading]) -> list[Run]:
@@ -131,7 +123,7 @@ def fingerprint() -> str:
 
 
 def up_to_date(rig: Rig) -> Rig:
-    """Factors that were fitted against another version of the model are fitted again, to the runs that the rig keeps."""
+    """Factors that were fitted against another version of the model are fitted again, to the rig's own runs."""
     if all(reading["kind"] != "runs" for reading in rig.readings) or rig.fitted_with == fingerprint():
         return rig
     # A fit gives three decimals, so factors that all have fewer are the user's own

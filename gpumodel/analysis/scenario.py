@@ -51,11 +51,13 @@ RESULTS = (
 
 
 def as_rig(rig: RigLike) -> Rig | None:
-    if rig is None or isinstance(rig, Rig):
-        return rig
+    """Every rig comes through here, so one that another version saved is brought up to date."""
+    if rig is None:
+        return None
+    from gpumodel.analysis.rig_runs import up_to_date
     from gpumodel.readers.rig_file import read_rig
 
-    return read_rig(rig)
+    return up_to_date(rig if isinstance(rig, Rig) else read_rig(rig))
 
 
 def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.calibration.measurements import column, equal_weights, family_of, quantile
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
-from gpumodel.calibration.rigs.calibrate import fit_factors
 from gpumodel.core.arrays import Array
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs

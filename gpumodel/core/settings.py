@@ -26,7 +26,7 @@ _UNITS = {  # by the end of a setting's name. Case matters: Gb/s is an eighth of
     "_gbps_per_node": ("Gbit/s", "Gb/s", "Gbps"),
     "_gib": ("GiB",),
     "_tflops": ("TFLOPS", "TFLOP/s"),
-    "_time_s": ("s",),
+    "_time_s": ("s", "s/it", "s/step"),
     "_w": ("W",),
 }
 YES, NO = "yes|y|true|on", "no|n|false|off"
@@ -50,6 +50,9 @@ def _units_of(name: str) -> tuple[str, ...]:
 
 def without_unit(name: str, text: str) -> str:
     """'5 GB/s' as '5', if that is the unit of the setting `name`. Any other text stays as it is."""
+    if name.endswith("_time_s") and (found := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|it/s)", text)):
+        figure = float(found[1])  # as logs and progress bars print a step
+        return repr(figure / 1e3 if found[2] == "ms" else figure and 1 / figure)
     for unit in _units_of(name):
         if text.endswith(unit):
             return text.removesuffix(unit).rstrip()

@@ -36,7 +36,10 @@ CAUSES = {
     "p2p=True": ("P2P works", _P2P),
     "host": ("Another kind of host: {description}", "`nvidia-smi topo -m`, and " + _LANES),
     # A miscounted figure
-    "whole_job_rate": ("The rate is that of all {value} GPUs, so a step took {step_s:duration}", "divide it by the GPUs"),
+    "whole_job_rate": (
+        "The rate is that of all {value} GPUs, so a step took {step_s:duration}",
+        "divide it by the GPUs",
+    ),
     "micro_batch_time": (
         "The time is one micro-batch's, not all {value}, so a step took {step_s:duration}",
         "time an optimizer step",

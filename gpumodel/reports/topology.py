@@ -10,7 +10,7 @@ from gpumodel.readers.machine import Reading
 from gpumodel.reports import palette
 from gpumodel.reports.render import render
 
-_INK = "#777777"  # legible on a light page and on a dark one
+_INK = "#767676"  # legible on a light page and on a dark one
 MARK = "slowest shared link"
 _STEP, _CPU_Y, _SWITCH_Y, _GPU_Y, _HALF = 76.0, 56.0, 116.0, 176.0, 13.0  # pixels
 Branches = list[list[int]]  # of one CPU: the GPUs below each switch, or a GPU alone

@@ -139,7 +139,9 @@ def _bus(gap: _Gap) -> Iterator[Cause]:
     now = gap.step.communication.link.bytes_per_s / GB
     wire = max(fabric.pcie_bytes_per_s, fabric.nvlink_bytes_per_s) / GB
     if bus := gap.solve_setting("bus_gb_s", min(now, 1) / 50, max(wire, now)):
-        yield _cause("bus_gb_s", bus, "bus_across_nodes" * (cluster.nodes > 1), expected=now, gpus=cluster.gpus_per_node)
+        yield _cause(
+            "bus_gb_s", bus, "bus_across_nodes" * (cluster.nodes > 1), expected=now, gpus=cluster.gpus_per_node
+        )
     if cluster.nodes > 1 and gap.slow:
         stated = cluster.network_gbps
         if gbps := gap.solve_setting("inter_gbps_per_node", min(stated, 0.1), stated, rdma=False, bus_gb_s=None):

@@ -109,7 +109,11 @@ def checks(rig: Rig, reading: Reading) -> list[Check]:
     for run in runs_on(rig, [reading]):
         plain = _unfitted(run.scenario)
         before, after = Step(plain.step_inputs()), Step(run.scenario.step_inputs())
-        found.append(Check(run._replace(scenario=plain), before, status_of(before, run.step_time_s), float(after.schedule.step_s)))
+        found.append(
+            Check(
+                run._replace(scenario=plain), before, status_of(before, run.step_time_s), float(after.schedule.step_s)
+            )
+        )
     return found
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpumodel.analysis.notes import Note, note
-from gpumodel.calibration.rigs.runs import Cells, stored_runs
+from gpumodel.analysis.rig_runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster, fabric

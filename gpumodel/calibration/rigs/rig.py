@@ -93,7 +93,10 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     sizes = {name: old.settings[name] for old in earlier for name in _SIZES if name in old.settings}
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
-    jobs = [*(one for one in found if isinstance(one, Job)), *jobs_in(one.file for one in found if isinstance(one, _OfJob))]
+    jobs = [
+        *(one for one in found if isinstance(one, Job)),
+        *jobs_in(one.file for one in found if isinstance(one, _OfJob)),
+    ]
     readings = _once([*readings, *tables, *(read_run(one, fill, hardware, own) for one in jobs if one.is_timed)])
     notes = [note("detail", "untimed_job", file=one.files[0].name) for one in jobs if not one.is_timed]
     unused = tuple(name for name in settings if name not in given and not (name in FIGURES and "gpu" in settings))

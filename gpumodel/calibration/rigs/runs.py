@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import statistics
 from collections.abc import Mapping, Sequence
@@ -19,9 +18,10 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.model import Model, presets
+from gpumodel.core.workload.model import presets
 from gpumodel.readers.jobs import Job
 from gpumodel.readers.machine import Reading, rounded
+from gpumodel.readers.model_file import model_to_dict
 from gpumodel.readers.progress import with_progress
 from gpumodel.readers.rig_file import gpu_to_json
 
@@ -127,7 +127,7 @@ def _possible_runs(rows: dict[int, Cells], hardware: Rig, gpus: Sequence[GPU], p
         if run.step_time_s < least_s:
             problems[run.row] = (
                 f"Row {run.row}: a step of {run.step_time_s:.3g} s is faster than the card's rated arithmetic allows. "
-                "Give a rate for one GPU, the time of a whole optimizer step, or mean_seq_len if samples are not packed."
+                "Give a rate for one GPU, the time of a whole optimizer step, or unpacked samples' mean_seq_len."
             )
     return [run for run in runs if run.row not in problems]
 
@@ -153,9 +153,6 @@ def _stored(repeats: list[tuple[int, Cells, float]], hardware: Rig, gpus: Sequen
         stored["intra_link"] = scenario.given.intra_link
     model = stored.get("model", "")
     if not isinstance(model, str) or "/" in model or os.path.exists(model):  # noqa: PTH110  (it takes any text)
-        fields = dataclasses.asdict(scenario.model) | {"operators": [vars(op) for op in scenario.model.operators]}
-        stored["model"] = {name: value for name, value in fields.items() if value not in ([], getattr(Model, name))}
+        stored["model"] = model_to_dict(scenario.model)
     seconds = statistics.median(seconds for _, _, seconds in repeats)
     return {"row": row, **stored, "measured_step_time_s": rounded(seconds, 6)}
-
-

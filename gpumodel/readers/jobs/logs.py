@@ -191,9 +191,8 @@ def _trainer(text: str, log: File) -> bool:
     records = [_figures(found) for found in _last(r"\{[^{}]{20,2000}\}", text)]
     totals = {name: value for record in records for name, value in record.items()}
     for name in ("train_runtime", "train_samples_per_second", "train_steps_per_second", "num_input_tokens_seen"):
-        totals |= {
-            name: _number(found[1]) for found in _last(rf"{name}(?: +=|[\"']:) +[\"']?([\d.:]{{1,30}})", text, 1)
-        }
+        for found in _last(rf"{name}(?: +=|[\"']:) *[\"']?([\d.:]{{1,30}})", text, 1):
+            totals[name] = _number(found[1])
     clocks = [
         (record.get("step") or record.get("current_steps", 0), seconds)
         for record in records
@@ -235,7 +234,7 @@ def _training_bars(text: str) -> list[re.Match[str]]:
 
 
 def _bar_pace(bar: re.Match[str]) -> float:
-    """The bar's own rate is of the last few steps. Its clock is steadier, unless it holds a warm-up or a resumed run."""
+    """A bar's rate is of the last few steps. Its clock is steadier, unless it holds a warm-up or a resumed run."""
     rate, mean_s = float(bar[4]), _number(bar[3]) / int(bar[1])
     recent_s = rate if bar[5] == "s/it" or not rate else 1 / rate
     return mean_s if _number(bar[3]) > _LEAST_TICKS and 0.8 * recent_s < mean_s < 1.05 * recent_s else recent_s

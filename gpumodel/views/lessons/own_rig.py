@@ -8,10 +8,8 @@ import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.calibration.rigs.diagnose import Diagnosis
-from gpumodel.calibration.rigs.summary import Section
 from gpumodel.views.lessons.common import Trace, bars, measured_marks
 from gpumodel.views.theme import BLUE, INK, Figure, faint, figure
-from gpumodel.views.topology import summary_html
 
 
 def as_nccl_tests(rows: pd.DataFrame) -> str:
@@ -58,5 +56,4 @@ def ranges(steps: Mapping[str, Estimate], measured: float, title: str) -> Figure
 
 def diagnosis_html(found: Diagnosis) -> str:
     """The verdict and its causes."""
-    causes = [f"{cause.words}. To confirm: {cause.confirm}." for cause in found.causes]
-    return summary_html([Section(found.verdict, causes)])
+    return found._repr_html_()
