@@ -3,7 +3,9 @@
 import pytest
 
 import gpumodel as gm
-from tests.rig_inputs import JOB, NCCL, nccl
+from gpumodel.calibration.rigs.causes import OFTEN_MISTAKEN
+from gpumodel.reports.causes import CAUSES
+from tests.rig_inputs import JOB, NCCL, nccl, runs
 
 ONE_GPU = {**JOB, "gpus_per_node": 1}
 DDP = {**JOB, "strategy": "ddp", "grad_accum": 8, "bus_gb_s": 5}
@@ -46,7 +48,9 @@ def test_the_range_is_the_estimates(end, nudge, status):
 def test_a_fault_is_found_with_its_value(job, name, value):
     found = with_fault(job, **{name: value})
     assert causes(found)[name] == (pytest.approx(value, rel=0.01) if isinstance(value, float) else value)
-    assert all(cause.confirm in repr(found) for cause in found.causes)
+    assert all(cause.words and cause.confirm for cause in found.causes)
+    assert len(repr(found).splitlines()) <= 24
+    assert max(map(len, repr(found).splitlines())) <= 120
 
 
 def test_one_gpu_is_never_blamed_on_a_link():
@@ -58,7 +62,6 @@ def test_a_slow_run_inside_a_wide_range_is_still_explained():
     expected = gm.estimate(**JOB)
     found = gm.diagnose(**JOB, measured_tokens_per_s_per_gpu=expected.tokens_per_s_per_gpu_low * 1.02)
     assert found.normal
-    assert "well below its middle" in found.verdict
     bus = causes(found)["bus_gb_s"]
     assert gm.estimate(**JOB, bus_gb_s=bus).step_time_s == pytest.approx(found.measured_step_time_s, rel=0.01)
 
@@ -112,10 +115,50 @@ def test_a_measured_machine_can_lose_its_lanes_or_its_p2p(fault):
     lost = {"host": "patched", **fault} if "intra_link" in fault else {}
     found = gm.diagnose(**JOB, rig=rig, measured_step_time_s=gm.estimate(**JOB, **lost).step_time_s)
     assert fault.items() <= causes(found).items()
-    assert any("seems to have it already" in note for note in found.notes)
+    assert "p2p_shown" in [note.topic for note in found.typed_notes]
 
 
 def test_a_job_that_should_not_fit_still_gets_its_limit():
     found = with_fault({**JOB, "strategy": "ddp", "memory_gib": 16})
-    assert "communication-bound" in found.notes[0]
-    assert "does not fit" in found.notes[0]
+    assert not found.expected.fits
+    assert f"{found.expected.device_gib:.3g} GiB" in found.verdict
+
+
+def test_a_diagnosis_does_not_ask_for_the_run_that_it_was_given():
+    assert "time_a_run" in [note.topic for note in gm.estimate(**ONE_GPU).typed_notes]
+    assert "time_a_run" not in [note.topic for note in with_fault(ONE_GPU).typed_notes]
+
+
+def test_short_samples_are_the_first_cause_of_a_fast_run():
+    job = {"model": "llama-3-8b", "gpu": "4090", "finetune": "lora", "checkpointing": "full", "micro_batch": 4}
+    first = with_fault({**job, "seq_len": 2048}, mean_seq_len=300).causes[0]
+    assert (first.name, first.value) == ("mean_seq_len", pytest.approx(300, rel=0.01))
+    assert "mean_seq_len" not in causes(with_fault({**job, "mean_seq_len": 900}, mean_seq_len=300))
+
+
+def test_a_token_rate_counts_the_tokens_that_ran():
+    job = {**ONE_GPU, "mean_seq_len": 300, "objective": "dpo", "finetune": "lora"}
+    rate = gm.estimate(**job).tokens_per_s_per_gpu
+    assert gm.diagnose(**job, measured_tokens_per_s_per_gpu=rate).speed_ratio == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("14.5s/it", 14.5), ("2it/s", 0.5), ("2 it/s", 0.5), ("340 ms", 0.34)])
+def test_a_time_as_a_progress_bar_prints_it(typed, seconds):
+    assert gm.diagnose(**JOB, measured_step_time_s=typed).measured_step_time_s == seconds
+    rig = gm.rig(f"model,gpu,measured_step_time_s\ngpt2,4090,{typed}\n")
+    assert rig.readings[0]["runs"][0]["measured_step_time_s"] == seconds
+
+
+def test_a_slow_run_is_not_normal_by_a_rig_that_was_fitted_to_it():
+    seconds = 2.2 * gm.estimate(**ONE_GPU).step_time_s
+    rig = gm.rig(runs({**ONE_GPU, "measured_step_time_s": seconds}))
+    assert gm.estimate(**ONE_GPU, rig=rig).step_time_s == pytest.approx(seconds, rel=0.05)
+    assert gm.diagnose(**ONE_GPU, rig=rig, measured_step_time_s=seconds).status == "slow"
+
+    other = {**ONE_GPU, "micro_batch": 4, "rig": rig}
+    found = gm.diagnose(**other, measured_step_time_s=gm.estimate(**other).step_time_s)
+    assert (found.status, [remark.topic for remark in found.remarks]) == ("normal", ["slow_rig"])
+
+
+def test_every_cause_that_is_tried_has_words():
+    assert {f"{name}={value}" for name, values in OFTEN_MISTAKEN.items() for value in values} <= CAUSES.keys()

@@ -6,8 +6,10 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 
 import gpumodel as gm
+from gpumodel.analysis.rig_fit import TAILS, t_quantile
 from gpumodel.calibration.rigs.runs import MOST_RUNS
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.paths import DATA
@@ -253,10 +255,19 @@ def test_compare_applies_a_rig_to_its_own_card():
     assert [row["name"] for row in gm.compare("gpt2", ["3090"], tokens="1B", rig=rig)] == ["3090", "your rig"]
 
 
-def test_a_run_that_is_normal_only_for_a_slow_rig_says_so():
-    rig = Rig(factors=Factors(link_speed=0.1))
-    job = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 4, "rig": rig}
-    assert "10% of what" in gm.diagnose(**job, measured_step_time_s=gm.estimate(**job).step_time_s).verdict
+def test_a_reading_can_be_removed():
+    table = runs({"measured_step_time_s": 1.3}).drop(columns="gpu")
+    whole = gm.rig(NCCL, TOPO, table)
+    assert whole.without(2) == gm.rig(NCCL, TOPO)
+    assert whole.without(0).factors == gm.rig(TOPO, table, gpu="4090").factors
+    assert "bus_gb_s" not in whole.without(0).settings
+    with pytest.raises(gm.InputError, match="3 readings"):
+        whole.without(3)
+
+
+def test_the_fits_quantiles_are_students():
+    shares = np.linspace(0.001, 0.999, 40)
+    assert t_quantile(shares) == pytest.approx(scipy.stats.t.ppf(shares, TAILS))
 
 
 def test_a_short_and_a_long_run_tell_attention_from_other_kernels():

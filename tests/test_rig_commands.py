@@ -77,3 +77,15 @@ def test_diagnose(run):
     assert (found["normal"], found["status"], found["causes"][0]["name"]) == (False, "slow", "bus_gb_s")
     assert "all_reduce_perf -b 8 -e 1G -f 2 -g 4" in run(line)
     assert "measured_step_time_s" in run(f"diagnose {JOB} {HOST}", status=2)
+
+
+def test_replacing_a_rig_names_the_readings_that_go(run):
+    run("rig --out rig.json", NCCL, TOPO)
+    assert "all_reduce" not in run("rig rig.json --out rig.json").partition("Saved")[2]
+    said = run("rig --out rig.json", TOPO).partition("Saved")[2]
+    assert ("all_reduce" in said, "Topology" in said) == (True, False)
+
+
+def test_a_reading_is_removed_by_its_number(run):
+    assert "2. Topology" in run("rig --out rig.json", NCCL, TOPO)
+    assert [one["kind"] for one in json.loads(run("rig rig.json --remove 2 --json"))["readings"]] == ["nccl-tests"]

@@ -74,7 +74,11 @@ def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
 
 
 def all_notes(found: Diagnosis) -> list[str]:
-    return [f"As described, the job is {estimate.limit_words(found.expected)}", *_notes(found, keyword, details=True)]
+    limit, parts = estimate.limit(found.expected)
+    described = (
+        f"As described, the job {'' if found.expected.fits else 'does not fit, and '}is {limit.lower()}: {parts}"
+    )
+    return [described, *_notes(found, keyword, details=True)]
 
 
 def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:

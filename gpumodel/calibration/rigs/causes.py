@@ -20,7 +20,7 @@ from gpumodel.core.timing.step import Step
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
 SHORTEST = 8  # tokens in a sample
-_OFTEN_MISTAKEN = {  # settings that are often other than their user thinks
+OFTEN_MISTAKEN = {  # settings that are often other than their user thinks
     "sync": ("micro_batch", "step"),
     "grad_bits": (32, 16),
     "overlap": (False,),
@@ -96,7 +96,7 @@ def causes_of(scenario: Scenario, step: Step, measured_s: float, typed: str = "t
     gap = _Gap(scenario, step, measured_s)
     links = [*_bus(gap), *_nearest(gap, _link_trials(gap))] if scenario.cluster.gpus > 1 else []
     mistaken = (
-        (_cause(name, value, f"{name}={value}"), {}) for name, values in _OFTEN_MISTAKEN.items() for value in values
+        (_cause(name, value, f"{name}={value}"), {}) for name, values in OFTEN_MISTAKEN.items() for value in values
     )
     found = [*_short_samples(gap), *links, *_miscounts(gap, typed), *_nearest(gap, mistaken), *_host_and_gpu(gap)]
     if typed and measured_s < step.gpu_s / NEAR:

@@ -1,0 +1,124 @@
+"""A job's files as the input of the commands."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import gpumodel as gm
+from gpumodel.cli import main
+from tests.job_files import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, header, trainer_log
+
+TYPED = {"model": "llama-3-8b", "finetune": "qlora", "lora_rank": 32, "seq_len": 2048, "grad_accum": 8}
+TYPED |= {"optimizer": "adamw8bit", "checkpointing": "full", "framework": "hf-trainer"}
+
+
+@pytest.mark.parametrize("changes", [{}, {"micro_batch": 4, "finetune": "lora"}, {"model": "qwen3-8b"}])
+def test_a_job_is_its_settings_and_keywords_win(changes):
+    assert gm.estimate(job=AXOLOTL, gpu="2x4090", **changes).to_dict() == (
+        gm.estimate(gpu="2x4090", **TYPED | changes).to_dict()
+    )
+
+
+def test_objects_win_too():
+    found = gm.estimate(None, gm.Cluster("4090"), gm.Training(grad_accum=1), job=[AXOLOTL, ACCELERATE])
+    assert found.to_dict() == gm.estimate(gpu="4090", **TYPED | {"grad_accum": 1}).to_dict()
+
+
+def test_bf16_auto_follows_the_card():
+    assert gm.estimate(job=AXOLOTL, gpu="T4")._scenario.precision == "fp16-mixed"
+
+
+def test_a_global_batch_is_shared_among_the_gpus():
+    job = '{"train_batch_size": 64, "train_micro_batch_size_per_gpu": 4}'
+    assert [gm.estimate("gpt2", job=job, gpu=f"{n}x4090")._scenario.training.grad_accum for n in (2, 8)] == [8, 2]
+
+
+def test_the_gpus_turn_a_steps_tokens_into_a_length():
+    files = [LLAMA_FACTORY, trainer_log(2, tokens_per_step=2 * 4 * 300)]
+    assert gm.estimate(job=files, gpu="4x4090")._scenario.training.mean_seq_len == 300
+
+
+def test_a_setting_is_spelled_by_the_file_that_decides_it():
+    job = gm.read_job(AXOLOTL, DEEPSPEED)
+    assert job.spelled("micro_batch", 4) == "micro_batch_size: 4"
+    assert json.loads("{" + job.spelled("strategy", "fsdp") + "}") == {"zero_optimization": {"stage": 3}}
+    assert job.spelled("bus_gb_s", 4) is None
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "qlora.yml").write_text(AXOLOTL + "peft_use_dora: true\n")
+    (tmp_path / "train.log").write_text(trainer_log(14.5), encoding="utf-8")
+
+    def run(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()[status == 2]
+
+    return run
+
+
+def test_the_job_command(run):
+    job = json.loads(run("job train.log qlora.yml --json"))
+    assert list(job) == ["settings", "measured", "ignored"]
+    assert job == gm.read_job("qlora.yml", "train.log")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "estimate --gpu 2x4090",
+        "crossover --gpu 2x4090",
+        "plan --gpu 2x4090",
+        "compare 2x4090 2x3090 --tokens 1B",
+        "diagnose --gpu 2x4090",
+        "rig --gpu 2x4090",
+    ],
+)
+def test_each_command_takes_a_job_and_names_what_is_not_modelled(run, line):
+    assert "peft_use_dora" in run(f"{line} --job qlora.yml --job train.log")
+
+
+def test_advice_is_in_the_tools_keys(run):
+    assert "torch_compile: true" in run("estimate --job qlora.yml --gpu 2x4090")
+
+
+def test_a_diagnosis_takes_its_time_from_the_log(run):
+    line = "diagnose --job qlora.yml --job train.log --gpu 2x4090 --json"
+    found = json.loads(run(line))
+    assert found["measured_step_time_s"] == pytest.approx(14.5, rel=0.01)
+    assert found["step_time_s"] == gm.estimate(gpu="2x4090", **TYPED).step_time_s
+    assert json.loads(run(f"{line} --measured-step-time-s 3s/it"))["measured_step_time_s"] == 3
+    assert "log" in run("diagnose --job qlora.yml --gpu 2x4090", status=2)
+
+
+def test_a_log_of_another_size_of_cluster_is_pointed_out():
+    found = gm.diagnose(job=[AXOLOTL, header(1, 8, 4) + trainer_log(14)], gpu="2x4090")
+    assert "unlike_the_log" in [note.topic for note in found.typed_notes]
+
+
+def test_a_config_and_its_log_are_a_run():
+    log = trainer_log(1.3 * gm.estimate(gpu="2x4090", **TYPED).step_time_s)
+    rig = gm.rig(log, AXOLOTL, gpu="2x4090")
+    assert rig == gm.rig(job=[AXOLOTL, log], gpu="2x4090")
+    seconds = gm.read_job(log)["measured"]["step_time_s"]
+    assert gm.estimate(job=AXOLOTL, rig=rig).step_time_s == pytest.approx(seconds, rel=0.04)
+    assert gm.rig(AXOLOTL, gpu="4090").readings == ()
+
+
+def test_several_runs_come_one_after_another():
+    files = [AXOLOTL, header(1, 8, 1) + trainer_log(14), LLAMA_FACTORY, header(2, 1, 2) + trainer_log(2)]
+    shared = [reading["shared"] for reading in gm.rig(*files, gpu="4090").readings]
+    assert [(run["model"], run["gpus_per_node"]) for run in shared] == [("llama-3-8b", 1), ("qwen3-8b", 2)]
+
+
+def test_jobs_and_rigs_need_neither_pandas_nor_scipy(run):
+    code = """import sys
+sys.modules.update(pandas=None, scipy=None)
+import gpumodel as gm
+rig = gm.rig("qlora.yml", "train.log", "model,measured_step_time_s\\ngpt2,0.3\\n", gpu="2x4090")
+rig._repr_html_(), gm.diagnose(job=["qlora.yml", "train.log"], rig=rig)._repr_html_()"""
+    root = gm.__path__[0].removesuffix("gpumodel")
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path.insert(0, {root!r})\n{code}"], check=True)
