@@ -67,6 +67,7 @@ def rig_to_dict(rig: Rig) -> dict[str, Any]:
         "factors": dataclasses.asdict(rig.factors),
         "doubts": dataclasses.asdict(rig.doubts),
         **{name: getattr(rig, name) for name in ("measured_gpu", *_SIZES)},
+        **({"fitted_with": rig.fitted_with} if rig.fitted_with else {}),
         "smaller_buses": [bus._asdict() for bus in rig.smaller_buses],
         "warnings": list(rig.warnings),
         "readings": list(rig.readings),

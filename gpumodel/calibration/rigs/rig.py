@@ -30,7 +30,7 @@ from gpumodel.readers.text import FilePath, decode, parse_json
 
 __all__ = ["KINDS", "UNCERTAIN", "MeasuredRig", "Named", "rig"]
 
-KINDS = "nccl-tests output, `nvidia-smi topo -m` output, a training config and its log, a table of runs or a rig.json"
+KINDS = "nccl-tests output, `nvidia-smi` output, a training config and its log, a table of runs or a rig.json"
 UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
 _SIZES = ("gpus_per_node", "nodes")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -128,13 +128,13 @@ def _read(source: Any) -> Iterator[Rig | Reading | Named | _OfJob]:
 
 def _read_text(name: str, content: bytes) -> Sequence[Rig | Reading | Named]:
     text = decode(content, name)
-    if text.lstrip().startswith("{"):
-        return [rig_from_dict(parse_json(text, name), name)]
     try:
         readings = machine_readings(text)
     except InputError as refusal:
         raise InputError(f"{name}: {refusal}") from None
-    if _has_header(text):
+    if not readings and text.lstrip().startswith("{"):
+        return [rig_from_dict(parse_json(text, name), name)]
+    if _has_header(text[:1_000_000]):
         if readings:
             raise InputError(f"{name}: holds a table of runs among other output. Give the table on its own.")
         return [Named(name, content)]

@@ -53,7 +53,7 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
 
     for (row, _, first), *others in repeats.values():
         for other, _, seconds in others:
-            if table.warnings and not 1 / UNLIKE < seconds / first < UNLIKE:
+            if table.doubtful and not 1 / UNLIKE < seconds / first < UNLIKE:
                 differ = f"rows {row} and {other} read as the same job, but their times differ."
                 raise InputError(" ".join([f"{name}: {differ}", *table.warnings]))
 
