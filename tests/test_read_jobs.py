@@ -90,7 +90,9 @@ STARTS = {"axolotl": BARE, "llamafactory": LLAMA_FACTORY, "accelerate": ACCELERA
 STARTS |= {"deepspeed": DEEPSPEED, "run_clm": "block_size: 512\n"}
 
 
-@pytest.mark.parametrize(("tool", "name", "value"), [*ADVICE, *((tool, "grad_accum", 3) for tool in STARTS if tool != "accelerate")])
+@pytest.mark.parametrize(
+    ("tool", "name", "value"), [*ADVICE, *((tool, "grad_accum", 3) for tool in STARTS if tool != "accelerate")]
+)
 def test_advice_in_a_tools_keys_reads_back_as_its_setting(tool, name, value):
     start = yaml.safe_load(STARTS[tool]) | ({"dtype": "float32"} if value == "bf16-mixed" else {})
     job = gm.read_job(json.dumps(start | yaml.safe_load(f"{{{spelling(tool, name, value)}}}")))

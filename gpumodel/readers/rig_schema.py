@@ -126,6 +126,7 @@ class RigFile(Form):
     measured_nodes: Size | None = None
     bus_gpus_per_node: Size | None = None
     bus_nodes: Size | None = None
+    fitted_with: str = ""
     smaller_buses: list[Bus] = Field(default=[])
     warnings: list[str] = Field(default=[])
     readings: list[dict[str, Any]] = Field(default=[])

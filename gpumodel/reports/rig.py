@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpumodel.analysis.notes import Note
@@ -16,6 +16,7 @@ from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.text import label
 from gpumodel.reports import palette
+from gpumodel.reports.hardware import cards_lines, test_line
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.render import render
@@ -69,7 +70,7 @@ def _sections(rig: Rig) -> list[Section]:
     sections = [Section("Your rig", _hardware_lines(rig))]
     for place, reading in enumerate(rig.readings, 1):
         title, host = f"{place}. {reading_title(reading)}", reading if reading["kind"] == "topology" else None
-        sections.append(Section(title, _LINES[reading["kind"]](rig, reading), host))
+        sections.append(Section(title, _LINES.get(reading["kind"], lambda *_: ["Read."])(rig, reading), host))
     sections.append(Section("Factors (1 is the default machine)", _factor_lines(rig)))
     sections.append(Section("Warnings", list(rig.warnings), color=palette.ORANGE))
     return [section for section in sections if section.lines]
@@ -112,17 +113,12 @@ def _hardware_lines(rig: Rig) -> list[str]:
         lines.append(f"Measured on up to {size}{card}. Beyond that, or on another card, the range widens again.")
     if not tested and rig.settings.get("gpus_per_node", 2) > 1:
         lines.append("Add the output of `gpumodel probe` or nccl-tests to measure the bus.")
+    lines += cards_lines(
+        dataclasses.replace(rig, readings=tuple(one for one in rig.readings if one["kind"] != "cards"))
+    )
     if not timed:
         lines.append("Add a timed run to narrow the GPU's part of the range.")
     return lines
-
-
-def _test_lines(_: Rig, test: Reading) -> list[str]:
-    line = f"{test['bus_gb_s']:g} GB/s at {number(test['largest_bytes'] / 2**20)} MiB"
-    line += f", across {test['nodes']} nodes" if (test["nodes"] or 1) > 1 else ""
-    if test["latency_s"]:
-        line += f"; fitted, {duration(test['latency_s'])} of latency and {number(test['fitted_bus_gb_s'])} GB/s"
-    return [line + (" (wrong values: not used)." if test["wrong_values"] else ".")]
 
 
 def _host_lines(_: Rig, host: Reading) -> list[str]:
@@ -149,7 +145,12 @@ def _runs_lines(rig: Rig, table: Reading) -> list[str]:
     return lines + [f"Row {check.run.row}: {_run_line(check)}" for check in worst]
 
 
-_LINES = {"nccl-tests": _test_lines, "topology": _host_lines, "runs": _runs_lines}
+_LINES: dict[str, Callable[[Rig, Reading], list[str]]] = {
+    "nccl-tests": lambda _, test: [test_line(test)],
+    "topology": _host_lines,
+    "cards": lambda rig, cards: cards_lines(dataclasses.replace(rig, readings=(cards,))),
+    "runs": _runs_lines,
+}
 
 
 def _miss(step_s: float, check: Check) -> float:
