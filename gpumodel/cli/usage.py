@@ -63,7 +63,7 @@ class Parser(argparse.ArgumentParser):
         page.add_text(self.description)
         rare = []
         for group in self._action_groups:
-            actions = [action for action in group._group_actions if action.dest != "help"]
+            actions = group._group_actions
             named = [] if everything else [action for action in actions if isinstance(action, RareFlag)]
             page.start_section(group.title)
             page.add_arguments([action for action in actions if action not in named])
