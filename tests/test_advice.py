@@ -8,7 +8,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis import roots
 from gpumodel.analysis.notes import note
-from gpumodel.analysis.uncertainty import lead_margin, surely_faster
+from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.reports.estimate import estimate_text
@@ -33,6 +33,7 @@ JOBS = [
         "framework": "deepspeed",
     },
     {"model": "llama-3.1-70b", "gpu": "4x3090", "finetune": "lora"},
+    {"model": "llama-3.1-70b", "gpu": "2x3090", "tp": 2},
     {"model": "resnet-50", "gpu": "2x3090", "micro_batch": 1024},
 ]
 
@@ -128,7 +129,9 @@ def test_a_job_at_the_cards_limit_may_not_fit():
     tight, roomy = (gm.estimate("gpt2", gpu="4090", micro_batch=8, memory_gib=needed_gib * x) for x in (1.01, 3))
     assert tight.fits
     assert tight.verdict.startswith("May not fit")
-    assert "not fit" not in roomy.verdict
+    assert tight.sure_fit.scenario.training != tight._scenario.training
+    assert not may_not_fit(tight.sure_fit.step)
+    assert not roomy.verdict.startswith("May not fit")
 
 
 @pytest.mark.parametrize(

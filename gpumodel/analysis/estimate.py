@@ -11,7 +11,7 @@ from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.analysis.what_if import Change, helpful_changes
+from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit
 from gpumodel.core.arrays import Array
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
@@ -76,6 +76,12 @@ class Estimate:
         """What would speed the job up, the fastest first, or what would make it fit."""
         self._one_point()
         return helpful_changes(self._scenario, self._step)
+
+    @functools.cached_property
+    def sure_fit(self) -> Change | None:
+        """If the job may not fit, the least change that leaves room."""
+        self._one_point()
+        return sure_fit(self._scenario, self._step)
 
     @functools.cached_property
     def typed_notes(self) -> list[Note]:

@@ -137,7 +137,7 @@ def answer_html(
     return render(
         "answer.html",
         title=estimate.title(answer._scenario),
-        decision=estimate.decision(answer),
+        decision=estimate.decision(answer, naming),
         color=TIME_PARTS[estimate.limiting_part(answer)][1] if answer.fits else VERMILION,
         beyond=VERMILION,
         tiles=list(_tiles(answer, found, naming)),

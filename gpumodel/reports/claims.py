@@ -151,7 +151,7 @@ def _summary(judged: Judgement) -> Iterator[str]:
 def scorecard_text(card: Scorecard, details: bool = False) -> str:
     """A line for each claim, under its verdict; or with `details`, each claim whole with its figures."""
     if details:
-        return "\n\n".join([card.tally(), *("\n".join(_summary(one)) for one in card)])
+        return "\n\n".join([*[card.tally()] * (len(card) > 1), *("\n".join(_summary(one)) for one in card)])
     lines = [_line(text, indent="") for one in card[:1] for text in one.changed]
     for verdict, count in _counts(card).items():
         lines += [f"{verdict.capitalize()} ({count} of {len(card)})"] * (count > 0)

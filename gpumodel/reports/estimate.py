@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.trials import BETTER_HOST, FAST_LOADER, NVLINK_BRIDGE
 from gpumodel.analysis.uncertainty import LEAST_LEAD, may_not_fit
-from gpumodel.analysis.what_if import BETTER_HOST, FAST_LOADER, NVLINK_BRIDGE, Change
+from gpumodel.analysis.what_if import Change
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.reports.job import job_naming, job_notes
@@ -99,14 +100,16 @@ def limit_words(answer: Estimate) -> str:
     return ": ".join(limit(answer))
 
 
-def decision(answer: Estimate) -> tuple[str, str]:
+def decision(answer: Estimate, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
     needs = f"{number(answer.device_gib)} GiB of each card's {number(capacity_gib(answer))}"
     if not answer.fits:
         return "Does not fit", f"it needs {needs}."
-    if may_not_fit(answer._step):
-        return "May not fit", f"it needs {needs}, and perhaps {number(answer.device_gib_high)}. {limit_words(answer)}"
-    return limit(answer)
+    if not may_not_fit(answer._step):
+        return limit(answer)
+    safer = answer.sure_fit
+    room = f" There is room with {change_words(safer, naming)} (speed {gain(safer.gain)})." if safer else ""
+    return "May not fit", f"it needs {needs}, and perhaps {number(answer.device_gib_high)}.{room} {limit_words(answer)}"
 
 
 def change_words(change: Change, naming: Naming = keyword) -> str:
@@ -123,7 +126,8 @@ def change_rate(change: Change) -> str:
 def change_cost(change: Change) -> str:
     """What it takes besides the setting, if anything."""
     ram_gib = offloaded_bytes(change.step.inputs) / GIB if "offload" in change.settings else 0
-    ram, tight = f"{number(ram_gib)} GiB of host RAM" if ram_gib else "", "may not fit" * bool(may_not_fit(change.step))
+    ram = f"{number(ram_gib)} GiB of host RAM" if ram_gib else ""
+    tight = "may not fit" if change.changes_memory and may_not_fit(change.step) else ""
     return ", ".join(filter(None, [_COSTS[change.kind], ram, tight]))
 
 
@@ -152,7 +156,7 @@ def verdict(answer: Estimate, naming: Naming = keyword) -> str:
     """The decision and the advice as one paragraph."""
     effects = ((change, [change_effect(answer, change), change_cost(change)]) for change in shown_changes(answer))
     advice = "; ".join(f"{change_words(one, naming)} ({', '.join(filter(None, said))})" for one, said in effects)
-    parts = [": ".join(decision(answer)), advice_heading(answer), advice and f"{advice}."]
+    parts = [": ".join(decision(answer, naming)), advice_heading(answer), advice and f"{advice}."]
     return " ".join(filter(None, [*parts, "" if answer.fits else f"If it did fit: {limit_words(answer)}"]))
 
 
@@ -197,7 +201,10 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
     notes.sort(key=lambda note: note.kind == "range")
     figures = [wrapped(f"  {name:<9}{text}", " " * 11) for name, text in _figures(answer, details)]
     advice = [advice_heading(answer), *_change_lines(answer, changes, naming)]
-    blocks = [[wrapped(": ".join(decision(answer)))], *([figures, advice] if answer.fits else [advice, figures])]
+    blocks = [
+        [wrapped(": ".join(decision(answer, naming)))],
+        *([figures, advice] if answer.fits else [advice, figures]),
+    ]
     more = ["More: --details, or --explain for the formulas."] * (naming is flag and not details)
     said = [*job_notes(answer._scenario, naming), *sentences(notes, naming)]
     blocks.append([*(wrapped(text, "  ") for text in said), *more])

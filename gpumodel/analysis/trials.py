@@ -1,0 +1,139 @@
+"""The changes that what_if.py tries, as settings. Whether they can run, fit or help is for it to find."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.strategies import STRATEGIES
+
+Settings = dict[str, Any]
+
+BETTER_HOST = {"host": "direct", "gpus_per_uplink": 1, "intra_link": "pcie5x16", "p2p": True, "bus_gb_s": None}
+NVLINK_BRIDGE = {"intra_link": "nvlink-bridge", "bus_gb_s": None}
+FAST_LOADER = {"loader_samples_per_s": None}
+FULL_NODE = 8  # GPUs
+
+
+def _micro_batch(scenario: Scenario, size: int) -> Settings:
+    """Another micro-batch, with the accumulation that keeps the global batch, if there is one."""
+    samples = scenario.training.micro_batch * scenario.training.grad_accum
+    return {"micro_batch": size, **({"grad_accum": samples // size} if samples % size == 0 else {})}
+
+
+def _new(scenario: Scenario, trials: Iterable[Settings]) -> list[Settings]:
+    """Each trial without the settings that the scenario has already, if any are left."""
+    now = {**vars(scenario.cluster), **vars(scenario.training), "precision": scenario.precision}
+    changed = ({name: value for name, value in trial.items() if now[name] != value} for trial in trials)
+    return list({tuple(trial.items()): trial for trial in changed if trial}.values())
+
+
+def less_work(scenario: Scenario) -> Iterator[Settings]:
+    run = scenario.training
+    yield from (_micro_batch(scenario, run.micro_batch * times) for times in (4, 2))
+    if run.checkpointing == "none":
+        yield {**_micro_batch(scenario, run.micro_batch * 4), "checkpointing": "full"}
+    else:
+        yield from _new(scenario, [{"checkpointing": "none"}, {"checkpointing": "full"}])
+    yield {"grad_accum": run.grad_accum * 8}
+    yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, {"attention": "flash"}])
+    yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
+    if scenario.precision in ("fp32", "tf32"):
+        yield {"precision": "fp16-mixed" if scenario.cluster.gpu.bf16_tflops is None else "bf16-mixed"}
+
+
+def less_traffic(scenario: Scenario, step: Step) -> Iterator[Settings]:
+    run, sharding = scenario.training, step.inputs.sharding
+    if sharding.wire_grad_bytes > 2:
+        yield {"grad_bits": 16}
+    if sharding.syncs_each_micro_batch and run.grad_accum > 1:
+        yield {"sync": "step"}
+    if not sharding.overlap:
+        yield {"overlap": True}
+    if sharding.shards_weights:
+        yield {"reshard": False}
+    if scenario.dims.replicas > 1:  # the strategies that shard less, and so send less
+        stage, across = STRATEGIES[run.strategy].stage, scenario.cluster.nodes > 1
+        lighter = [name for name, one in STRATEGIES.items() if one.stage < stage or (one.hybrid and across)]
+        yield from _new(scenario, [{"strategy": name} for name in lighter])
+    if run.tp > 1:
+        yield {"tp": 1}
+
+
+def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
+    cluster = scenario.cluster
+    if cluster.nodes > 1:
+        yield {"inter_gbps_per_node": max(100, 2 * cluster.network_gbps), "rdma": True}
+    if cluster.gpus_per_node > max(1, step.inputs.fabric.nvlink_gpus):
+        yield BETTER_HOST
+        if cluster.gpus_per_node == 2:
+            yield NVLINK_BRIDGE
+
+
+def activation_savings(scenario: Scenario) -> list[Settings]:
+    """The cheapest first."""
+    run = scenario.training
+    savings: list[Settings] = [{"attention": "flash"}]
+    savings += [{"loss": "fused"}] * (scenario.unit == "tokens")
+    savings += [{"kernels": "fused"}] * (run.kernels == "eager")
+    savings += [_micro_batch(scenario, size) for size in dict.fromkeys((max(1, run.micro_batch // 2), 1))]
+    savings += [{"checkpointing": "full"}, {"checkpointing": "offloaded"}] * (run.checkpointing != "offloaded")
+    return _new(scenario, savings)
+
+
+def sharded(scenario: Scenario) -> list[list[Settings]]:
+    """Places on the cards: as they are, sharded in part, and sharded whole. In a group, a later one saves more."""
+    if scenario.dims.replicas == 1:
+        return [[{}]]
+    stage = STRATEGIES[scenario.training.strategy].stage
+    partly = [{"strategy": name} for name, one in STRATEGIES.items() if stage < one.stage and not one.shards_weights]
+    wholly: list[Settings] = [{"strategy": "hsdp"}] * (scenario.cluster.nodes > 1 and stage < 3)
+    return [[{}], partly, _new(scenario, [*wholly, {"strategy": "fsdp", "reshard": True}])]
+
+
+def offloaded(scenario: Scenario) -> list[Settings]:
+    """Few libraries offload a model that tp or pp splits, so the last one undoes that."""
+    whole = {"strategy": "fsdp", "offload": "both", "tp": 1, "pp": 1}
+    if scenario.cluster.gpus == 1:
+        return _new(scenario, [{"offload": "optimizer"}, {"offload": "both"}])
+    return _new(scenario, [{"strategy": "zero2", "offload": "optimizer"}, whole])
+
+
+def usual_places(scenario: Scenario) -> list[Settings]:
+    """From the one that costs least to the one that saves most."""
+    as_it_is, *groups = sharded(scenario)
+    partly, wholly = groups or ([], [])
+    return [*as_it_is, *partly[:1], *wholly, *offloaded(scenario)]
+
+
+def split(scenario: Scenario) -> list[Settings]:
+    """One replica in each machine or in all of them, which does the work of those that it replaces."""
+    run, dims, size = scenario.training, scenario.dims, scenario.cluster.gpus_per_node
+    layouts = dict.fromkeys([(1, size), (size, 1), (1, dims.gpus), (size, scenario.cluster.nodes)])
+    wider = [(tp, pp) for tp, pp in layouts if tp * pp > dims.model_parallel and tp * pp % dims.model_parallel == 0]
+    splits = ({"tp": tp, "pp": pp, "grad_accum": run.grad_accum * tp * pp // dims.model_parallel} for tp, pp in wider)
+    return _new(scenario, splits)
+
+
+def bases(scenario: Scenario) -> list[list[Settings]]:
+    """Smaller weights or state, which change what is learned. In a group, a later one changes more."""
+    run = scenario.training
+    half = {"precision": "bf16"} if scenario.cluster.gpu.bf16_tflops is not None else {}
+    small = {"optimizer": "adamw8bit"} if run.optimizer in ("adam", "adamw") else {}
+    methods = _new(scenario, [{"finetune": method} for method in ("lora", "qlora") if run.finetune != "qlora"])
+    return [_new(scenario, [small, half, half | small]) if run.finetune == "full" else [], methods]
+
+
+def shorter(scenario: Scenario) -> list[Settings]:
+    return [{"seq_len": scenario.seq_len // part} for part in (2, 4, 16, 64) if scenario.seq_len >= 128 * part]
+
+
+def more_gpus(scenario: Scenario) -> list[Settings]:
+    """Fuller machines, then more of them."""
+    cluster = scenario.cluster
+    sizes = [{"gpus_per_node": size} for size in (2, 4, FULL_NODE) if size > cluster.gpus_per_node]
+    full = max(FULL_NODE, cluster.gpus_per_node)
+    sizes += [{"gpus_per_node": full, "nodes": cluster.nodes * times} for times in (2, 4, 8, 16, 32, 64)]
+    return _new(scenario, [{**size, "strategy": "fsdp"} for size in sizes])
