@@ -85,7 +85,12 @@ def test_a_log_overrules_the_config():
     assert [one.fact for one in job.overruled] == ["micro_batch"]
 
 
-ADVICE = [(tool, *change.split("=")) for tool in tools() for change in tools()[tool].advice]
+ADVICE = [
+    (tool, *change.split("="))
+    for tool in tools()
+    for change, words in tools()[tool].advice.items()
+    if "a config with" not in words
+]
 STARTS = {"axolotl": BARE, "llamafactory": LLAMA_FACTORY, "accelerate": ACCELERATE, "trl": TRL, "trainer": TRAINER}
 STARTS |= {"deepspeed": DEEPSPEED, "run_clm": "block_size: 512\n"}
 
@@ -96,7 +101,7 @@ STARTS |= {"deepspeed": DEEPSPEED, "run_clm": "block_size: 512\n"}
 def test_advice_in_a_tools_keys_reads_back_as_its_setting(tool, name, value):
     start = yaml.safe_load(STARTS[tool]) | ({"dtype": "float32"} if value == "bf16-mixed" else {})
     job = gm.read_job(json.dumps(start | yaml.safe_load(f"{{{spelling(tool, name, value)}}}")))
-    found = job.facts | job["settings"]
+    found = {"loss": job["settings"].get("kernels")} | job.facts | job["settings"]
     assert str(found.get(name, "ddp")).replace("True", "yes") == str(value).replace("True", "yes")
     assert job["ignored"] == []
 

@@ -99,9 +99,9 @@ def diagnosis_text(found: Diagnosis, naming: Naming = keyword, details: bool = F
         help_ += [wrapped(f"  - {cause.words}.", "    "), wrapped(f"    To confirm: {cause.confirm}.", "    ")]
     if advice := _advice(found, naming):
         help_ += ["What would speed it up:", *(wrapped(f"  {gain:<6}{words}", " " * 8) for gain, words in advice)]
-    hidden = [f"{len(found.causes) - len(causes)} more causes"] * (len(causes) < len(found.causes))
-    hidden += ["notes"] * (len(_notes(found, naming, details=True)) > len(_notes(found, naming, details)))
-    more = [f"{'--details' if naming is flag else 'to_dict()'} adds {' and '.join(hidden)}."] * bool(hidden)
+    where = "--details" if naming is flag else ".causes and .notes"
+    more = [f"{len(causes)} of {len(found.causes)} causes are shown."] * (len(causes) < len(found.causes))
+    more = [" ".join([*more, f"More: {where}."])] * (not details)
     blocks = [
         [wrapped(verdict(found))],
         help_,

@@ -19,6 +19,7 @@ from gpumodel.core.timing.links import BEST_STAGED
 from gpumodel.core.timing.step import Step
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
+FAR_FETCHED = 0.05  # a bus below this share of the expected one is the last cause to look for
 SHORTEST = 8  # tokens in a sample
 OFTEN_MISTAKEN = {  # settings that are often other than their user thinks
     "sync": ("micro_batch", "step"),
@@ -101,7 +102,11 @@ def causes_of(scenario: Scenario, step: Step, measured_s: float, typed: str = "t
     found = [*_short_samples(gap), *links, *_miscounts(gap, typed), *_nearest(gap, mistaken), *_host_and_gpu(gap)]
     if typed and measured_s < step.gpu_s / NEAR:
         found.append(_cause("unsynchronized_timer", True))
-    return found
+    return sorted(found, key=lambda cause: cause.name == "bus_gb_s" and cause.value < FAR_FETCHED * _bus_gb_s(step))
+
+
+def _bus_gb_s(step: Step) -> float:
+    return float(step.communication.link.bytes_per_s / GB)
 
 
 def _short_samples(gap: _Gap) -> Iterator[Cause]:
@@ -136,7 +141,7 @@ def _miscounts(gap: _Gap, typed: str) -> Iterator[Cause]:
 
 def _bus(gap: _Gap) -> Iterator[Cause]:
     cluster, fabric = gap.scenario.cluster, gap.step.inputs.fabric
-    now = gap.step.communication.link.bytes_per_s / GB
+    now = _bus_gb_s(gap.step)
     wire = max(fabric.pcie_bytes_per_s, fabric.nvlink_bytes_per_s) / GB
     if bus := gap.solve_setting("bus_gb_s", min(now, 1) / 50, max(wire, now)):
         yield _cause(

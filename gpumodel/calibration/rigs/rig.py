@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import own_gpus
@@ -21,8 +21,9 @@ from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.core.timing.constants import fitted
-from gpumodel.readers.jobs import Job, JobLike, as_job, is_job, jobs_in
-from gpumodel.readers.jobs.logs import MAX_LOG_BYTES
+from gpumodel.readers.jobs import Job, JobLike, as_job, files_in, jobs_of
+from gpumodel.readers.jobs.facts import File
+from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, ascii_text
 from gpumodel.readers.machine import Reading, machine_readings, rounded
 from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, single, write_rig
 from gpumodel.readers.sources import Named, named
@@ -93,10 +94,7 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     sizes = {name: old.settings[name] for old in earlier for name in _SIZES if name in old.settings}
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
-    jobs = [
-        *(one for one in found if isinstance(one, Job)),
-        *jobs_in(one.file for one in found if isinstance(one, _OfJob)),
-    ]
+    jobs = [*(one for one in found if isinstance(one, Job)), *jobs_of(one for one in found if isinstance(one, File))]
     readings = _once([*readings, *tables, *(read_run(one, fill, hardware, own) for one in jobs if one.is_timed)])
     notes = [note("detail", "untimed_job", file=one.files[0].name) for one in jobs if not one.is_timed]
     unused = tuple(name for name in settings if name not in given and not (name in FIGURES and "gpu" in settings))
@@ -105,11 +103,7 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     return _finished(_fitted(hardware_of(readings, given, own), readings, earlier, notes))
 
 
-class _OfJob(NamedTuple):
-    file: Named
-
-
-def _read(source: Any) -> Iterator[Rig | Reading | Named | _OfJob]:
+def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
     """What a source holds. Runs stay unread until the other sources have told of the hardware."""
     if isinstance(source, Rig | Job):
         yield source
@@ -120,13 +114,12 @@ def _read(source: Any) -> Iterator[Rig | Reading | Named | _OfJob]:
         yield Named("The table", source)
     elif (file := named(source, "rig", MAX_LOG_BYTES)).content.startswith(_WORKBOOKS):
         yield file
-    elif is_job(file):
-        yield _OfJob(file)
     else:
-        yield from _read_text(file.name, file.content)
+        has_header = _has_header(ascii_text(file.content[:1_000_000]))
+        yield from (not has_header and files_in(file)) or _read_text(file.name, file.content, has_header)
 
 
-def _read_text(name: str, content: bytes) -> Sequence[Rig | Reading | Named]:
+def _read_text(name: str, content: bytes, has_header: bool) -> Sequence[Rig | Reading | Named]:
     text = decode(content, name)
     try:
         readings = machine_readings(text)
@@ -134,7 +127,7 @@ def _read_text(name: str, content: bytes) -> Sequence[Rig | Reading | Named]:
         raise InputError(f"{name}: {refusal}") from None
     if not readings and text.lstrip().startswith("{"):
         return [rig_from_dict(parse_json(text, name), name)]
-    if _has_header(text[:1_000_000]):
+    if has_header:
         if readings:
             raise InputError(f"{name}: holds a table of runs among other output. Give the table on its own.")
         return [Named(name, content)]

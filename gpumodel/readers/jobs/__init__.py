@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -9,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError
-from gpumodel.readers.jobs.documents import MAX_CONFIG_BYTES, parse_document
+from gpumodel.readers.jobs.documents import MAX_CONFIG_BYTES, is_command, parse_document
 from gpumodel.readers.jobs.facts import TRAINER, File
 from gpumodel.readers.jobs.job import Job
-from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, read_log
+from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, ascii_text, read_log
 from gpumodel.readers.jobs.tools import has_mark, read_config
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import check_size, decode
 
-__all__ = ["Job", "JobLike", "Named", "as_job", "is_job", "jobs_in", "read_job"]
+__all__ = ["Job", "JobLike", "Named", "as_job", "files_in", "jobs_of", "is_job", "read_job"]
 
 JobLike = Job | Named | str | bytes | os.PathLike[str] | list[Any] | tuple[Any, ...] | None
 
@@ -35,21 +36,12 @@ def read_job(*files: Any) -> Job:
     """
     if not files:
         raise InputError("job: nothing to read. Give a training config, its log, or both.")
-    found, folders, missing = [], [], {}
+    found = []
     for source in (named(file, "job", MAX_LOG_BYTES) for file in files):
         if not (read := files_in(source)):
             raise InputError(f"{source.name}: not {KINDS}.")
         found += read
-        folders += [source.folder] * len(read)
-    for file, folder in list(zip(found, folders, strict=True)):
-        for key, path in file.names.items():
-            tool = "deepspeed" if "deepspeed" in key else "accelerate" if key == "config_file" else "trainer"
-            if tool == "trainer" or all(one.tool != tool for one in found):  # else the user gave it
-                found += (read := list(_named_file(path, folder, tool)))
-                missing |= {} if read else {key: path}
-        if "model" in file.stated and (place := _find(f"{file.stated['model']}/config.json", folder)):
-            file.stated["model"] = os.path.join(place.parent, "")  # noqa: PTH118  (the slash marks it as a folder)
-    return Job(found, missing)
+    return _joined(found)
 
 
 def as_job(job: JobLike) -> Job | None:
@@ -60,61 +52,74 @@ def as_job(job: JobLike) -> Job | None:
 
 def is_job(source: Named) -> bool:
     """Whether it is a training config or log. A damaged config is refused."""
-    return bool(files_in(source))
+    return bool(files_in(named(source, "job", MAX_LOG_BYTES)))
 
 
-def jobs_in(sources: Iterable[Named]) -> list[Job]:
+def jobs_of(files: Iterable[File]) -> list[Job]:
     """Several runs' files, one run after another. A run ends where a file contradicts it, or is a second config."""
-    jobs: list[Job] = []
-    group: list[Named] = []
-    for source in sources:
-        try:
-            joined = read_job(*group, source)
-        except InputError:
-            if not (jobs and jobs[-1].is_timed):
-                raise
-            joined = None
-        if jobs and jobs[-1].is_timed and (joined is None or sum(file.rank == TRAINER for file in joined.files) > 1):
-            jobs.append(read_job(source))
-            group = []
-        elif joined is not None:
-            jobs[-1:] = [joined]
-        group.append(source)
-    return jobs
+    groups: list[list[File]] = []
+    for file in files:
+        if not groups or (_joined(groups[-1]).is_timed and not _is_one_job([*groups[-1], file])):
+            groups.append([])
+        groups[-1].append(file)
+    return list(map(_joined, groups))
+
+
+def _is_one_job(files: list[File]) -> bool:
+    try:
+        _joined(files)
+    except InputError:
+        return False
+    return sum(file.rank == TRAINER for file in files) <= 1
 
 
 def files_in(source: Named) -> list[File]:
-    """A log may print its config, so only what parses whole is a config."""
-    name, data = source.name, source.content
+    """Empty if it is neither a config nor a log. A log may print its config, so a config must parse whole."""
+    name, data, folder = source
     check_size(len(data), MAX_LOG_BYTES, name)
-    head, refusal = data[:MAX_CONFIG_BYTES].replace(b"\0", b""), None
-    if b'"log_history"' not in head and has_mark(head.decode("ascii", "ignore")):
+    head, configs, refusal = ascii_text(data[:MAX_CONFIG_BYTES]), [], None
+    if '"log_history"' not in head and has_mark(head):
         try:
             check_size(len(data), MAX_CONFIG_BYTES, name)
             document = parse_document(decode(data, name), name)
         except InputError as error:
             refusal = error
         else:
-            is_command = b"--" in head and not re.search(rb"(?m)^\W*\w+\W?:", head)
-            if not (is_command and read_log(data, name)) and (configs := list(read_config(document, name))):
-                return configs
+            configs = [dataclasses.replace(file, folder=folder) for file in read_config(document, name)]
+    if configs and not is_command(head):
+        return configs
     log = read_log(data, name)
     if refusal and not log:
         raise refusal
-    return [log] if log else []
+    return [log] if log else configs
+
+
+def _joined(given: list[File]) -> Job:
+    """With the files that these name. One that the user gave stands in for the one that is named."""
+    files, missing = list(given), {}
+    for file in files:  # it grows, since a named file may name another
+        for key, path in file.names.items():
+            tool = "deepspeed" if "deepspeed" in key else "accelerate" if key == "config_file" else "fsdp"
+            if all(one.tool != tool for one in files):
+                files += (read := _named_file(path, file.folder, tool))
+                missing |= {} if read else {key: path}
+        if "model" in file.stated and (place := _find(f"{file.stated['model']}/config.json", file.folder)):
+            file.stated["model"] = os.path.join(place.parent, "")  # noqa: PTH118  (the slash marks it as a folder)
+    return Job(files, missing)
 
 
 def _find(path: str, folder: Path | None) -> Path | None:
     """Tools read a path from where they were started: here, or at or above the config. An upload has no such place."""
-    places = [] if folder is None or not path else [Path(), folder, *folder.absolute().parents]
+    places = [] if folder is None else [Path(), folder, *folder.absolute().parents]
     tried = (place / os.path.expanduser(path) for place in places)  # noqa: PTH111  (os.path takes any text)
-    return next((one for one in tried if os.path.exists(one)), None)  # noqa: PTH110
+    return next((one for one in tried if os.path.isfile(one)), None)  # noqa: PTH113
 
 
-def _named_file(path: str, folder: Path | None, tool: str) -> Iterator[File]:
-    if place := _find(path, folder) or _find(path.rpartition("/")[2], folder):
-        name, data, _ = named(place, "job", MAX_CONFIG_BYTES)
-        document = parse_document(decode(data, name), name)
-        for file in read_config({"fsdp_config": document} if tool == "trainer" else document, name, tool):
-            file.defaults = {} if tool == "trainer" else file.defaults
-            yield file
+def _named_file(path: str, folder: Path | None, tool: str) -> list[File]:
+    place = _find(path, folder) or _find(path.rpartition("/")[2], folder)
+    if place is None:
+        return []
+    name, data, own_folder = named(place, "job", MAX_CONFIG_BYTES)
+    document = parse_document(decode(data, name), name)
+    read = read_config({"fsdp_config": document} if tool == "fsdp" else document, name, tool)
+    return [dataclasses.replace(file, folder=own_folder) for file in read]

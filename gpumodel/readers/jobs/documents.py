@@ -16,9 +16,11 @@ _FLAG = re.compile(r"(?<!\S)--([\w-]+)(?:=|[ \t]+(?!--))?((?:[^\s\\]|[ \t]+(?!--
 def parse_document(text: str, name: str) -> dict[str, Any]:
     if text.lstrip().startswith("{") and not name.lower().endswith((".yml", ".yaml")):
         return parse_json(text, name)
-    if not re.search(r"^[ \t]*[\"']?\w+[\"']? *:", text, re.MULTILINE) and (flags := _flags(text)):
-        return flags
-    return _parse_yaml(text, name)
+    return _flags(text) if is_command(text) else _parse_yaml(text, name)
+
+
+def is_command(text: str) -> bool:
+    return bool(_FLAG.search(text)) and not re.search(r"(?m)^[ \t{]*[\"']?\w+[\"']? *:", text)
 
 
 def _flags(text: str) -> dict[str, Any]:

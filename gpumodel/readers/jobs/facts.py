@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
@@ -53,6 +54,7 @@ class File:
     label: str  # what kind of file it is
     rank: int  # where files disagree, the higher one wins
     tool: str = ""  # its table in data/tools.toml; a log has none
+    folder: Path | None = None  # where it lies, if it was read from the disk
     stated: Facts = dataclasses.field(default_factory=dict)
     defaults: Facts = dataclasses.field(default_factory=dict)
     ignored: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys that are not modelled, and their values

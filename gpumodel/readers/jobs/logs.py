@@ -20,7 +20,6 @@ MAX_LOG_BYTES = 128_000_000
 _KEPT = 50_000  # of a kind of line, the last
 _WINDOWS = 9  # that a run is cut into, so that an evaluation or a save slows only a few
 _LEAST_TICKS = 30  # of its clock, that a window lasts
-_NOT_TEXT = bytes([0, *range(128, 256)])  # what is read is ASCII, which UTF-16 only pads with zeros
 
 _N = r"(\d[\d,]{0,18})"
 _X = r"(\d{1,12}(?:\.\d{1,20})?(?:e[-+]?\d\d?)?)"
@@ -59,9 +58,14 @@ _NANOCHAT = "seq_len=2048 micro_batch=32 tokens_per_step=524288 optimizer=muon k
 Point = tuple[float, float]  # a step's number, and a figure of that step
 
 
+def ascii_text(data: bytes) -> str:
+    """All that is read of a log is ASCII, whatever its encoding: UTF-16 only pads that with zeros."""
+    return data.translate(None, bytes([0, *range(128, 256)])).decode("ascii")
+
+
 def read_log(data: bytes, name: str) -> File | None:
     """None if it is no log that is known."""
-    text = data.translate(None, _NOT_TEXT).decode("ascii")
+    text = ascii_text(data)
     log = File(name, "", LOG)
     try:
         for line, meaning in _STATEMENTS.items():

@@ -35,13 +35,12 @@ def tools() -> dict[str, Tool]:
     for name, own in tables.items():
         shared = [*(tables[other] for other in own.get("uses", ())), own]
         harmless = "|".join(pattern for table in shared for pattern in table.get("harmless", "").split())
-        if "marks" in own:
-            found[name] = Tool(
-                *(own.get(field, "") for field in ("label", "marks", "rank", "defaults", "states")),
-                keys={key: rule for table in shared for key, rule in table.get("keys", {}).items()},
-                harmless=re.compile(f"(?:{harmless})(?:\\..*)?"),
-                advice={change: text for table in shared for change, text in table.get("advice", {}).items()},
-            )
+        found[name] = Tool(
+            *(own.get(field, "") for field in ("label", "marks", "rank", "defaults", "states")),
+            keys={key: rule for table in shared for key, rule in table.get("keys", {}).items()},
+            harmless=re.compile(f"(?:{harmless})(?:\\..*)?"),
+            advice={change: text for table in shared for change, text in table.get("advice", {}).items()},
+        )
     return found
 
 
@@ -62,7 +61,7 @@ def read_config(document: dict[str, Any], name: str, tool: str = "") -> Iterator
         yield from read_config(document["deepspeed"], name, "deepspeed")
         document = {**document, "deepspeed": None}
     table, values = tools()[tool], flattened(document)
-    file = File(name, table.label, table.rank, tool, parse_facts(table.states), parse_facts(table.defaults))
+    file = File(name, table.label, table.rank, tool, None, parse_facts(table.states), parse_facts(table.defaults))
     # A section's own rule comes before those of the keys inside it
     for key in sorted((key for key in table.keys if key in values), key=lambda key: "." in key):
         try:

@@ -1,0 +1,93 @@
+"""What a job's keys are taken to mean, against peft and TRL themselves."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+import yaml
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from trl import DPOConfig, DPOTrainer, ModelConfig, SFTConfig
+
+import gpumodel as gm
+from gpumodel.readers.jobs.tools import spelling, tools
+from tests.oracle.references import config_of, tiny
+
+TINY = tiny("llama", num_key_value_heads=2, tie_word_embeddings=False)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    config_of(TINY).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("targets", "saved"),
+    [
+        (None, None),
+        ("all-linear", None),
+        (["k_proj", "o_proj", "gate_proj"], ["lm_head"]),
+        (["down_proj"], ["embed_tokens", "lm_head"]),
+    ],
+)
+def test_what_trains_is_what_peft_trains(folder, targets, saved):
+    keys = {"lora_r": 4, "lora_target_modules": targets, "lora_modules_to_save": saved}
+    step = gm.estimate(job=json.dumps({"model_name_or_path": folder, "use_peft": True, **keys}), gpu="2x4090")
+    adapters = LoraConfig(r=4, target_modules=targets, modules_to_save=saved)
+    model = get_peft_model(AutoModelForCausalLM.from_config(config_of(TINY)), adapters)
+    # An all-reduce between two GPUs sends each fp32 gradient once
+    assert step.comm_bytes_per_gpu == pytest.approx(4 * model.get_nb_trainable_parameters()[0])
+
+
+def test_dpo_runs_a_pair_and_a_reference_pass(folder, tmp_path):
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "end": 2}, unk_token="a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    trainer = DPOTrainer(
+        AutoModelForCausalLM.from_config(config_of(TINY)),
+        args=DPOConfig(
+            str(tmp_path),
+            per_device_train_batch_size=3,
+            max_steps=1,
+            use_cpu=True,
+            bf16=False,
+            gradient_checkpointing=False,
+            save_strategy="no",
+        ),
+        train_dataset=Dataset.from_list([{"prompt": "a " * 8, "chosen": "a " * 7, "rejected": "b " * 7}] * 3),
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="end"),
+        peft_config=LoraConfig(r=4, task_type="CAUSAL_LM"),
+    )
+    passes = []
+    layer = trainer.model.get_base_model().model.layers[0].mlp
+    layer.register_forward_hook(lambda _, given, __: passes.append((torch.is_grad_enabled(), *given[0].shape[:2])))
+    trainer.train()
+    assert sorted(passes) == [(False, 6, 16), (True, 6, 16)]
+
+    job = {"model": folder, "gpu": "4090", "finetune": "lora", "lora_rank": 4, "seq_len": 16}
+    dpo, pairs = gm.estimate(**job, micro_batch=3, objective="dpo"), gm.estimate(**job, micro_batch=6)
+    assert dpo.tokens_per_s_per_gpu * dpo.step_time_s == pytest.approx(6 * 16)
+    # A frozen model's backward pass costs about one forward pass, so the reference makes two passes three
+    assert dpo._step.kernels.flops / pairs._step.kernels.flops == pytest.approx(1.5, rel=0.05)
+
+
+def test_trls_defaults():
+    settings, run = gm.read_job("use_peft: true\n")["settings"], SFTConfig(use_cpu=True)
+    assert (settings["seq_len"], settings["micro_batch"]) == (run.max_length, run.per_device_train_batch_size)
+    assert (settings["lora_rank"], settings["grad_accum"]) == (ModelConfig().lora_r, run.gradient_accumulation_steps)
+    assert (settings["checkpointing"], settings["precision"]) == ("full", "bf16-mixed")
+    assert run.bf16
+    assert run.gradient_checkpointing or run.activation_checkpointing
+
+
+@pytest.mark.parametrize(
+    "change", [one for one, words in tools()["trl"].advice.items() if "a config with" not in words]
+)
+def test_trl_takes_the_advice(change):
+    keys = yaml.safe_load("{" + spelling("trl", *change.split("=")) + "}")
+    of_model = {field.name for field in dataclasses.fields(ModelConfig)}
+    ModelConfig(**{key: value for key, value in keys.items() if key in of_model})
+    SFTConfig(use_cpu=True, **{key: value for key, value in keys.items() if key not in of_model})
