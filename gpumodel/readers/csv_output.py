@@ -29,14 +29,19 @@ def csv_chunks(frame: pd.DataFrame) -> Iterator[str]:
     """A DataFrame some rows at a time: as one text, it would take many times its own memory."""
     yield _lines([map(_cell, frame.columns)])
     for start in with_progress(range(0, len(frame), CHUNK_ROWS), "Writing"):
-        yield _lines(zip(*(_cells(column) for _, column in frame[start : start + CHUNK_ROWS].items()), strict=True))
+        columns = [_cells(column) for _, column in frame.iloc[start : start + CHUNK_ROWS].items()]
+        yield "\n".join(map(",".join, zip(*columns, strict=True))) + "\n"
 
 
 def _cells(column: pd.Series[Any]) -> list[str]:
-    """Each distinct value is written out once. A missing one has the code -1."""
+    """Each distinct value is formatted and quoted once. A missing one has the code -1."""
     codes, values = (column.map(str, na_action="ignore") if column.dtype == object else column).factorize()
-    texts = map(str if values.dtype.kind in "fiub" else _cell, values.tolist())
+    texts = map(str if values.dtype.kind in "fiub" else _quoted, values.tolist())
     return np.array([*texts, ""], dtype=object)[codes].tolist()
+
+
+def _quoted(value: object) -> str:
+    return _lines([[_cell(value), ""]]).removesuffix(",\n")  # alone in a row, an empty cell would be quoted
 
 
 def _lines(rows: Iterable[Iterable[str]]) -> str:

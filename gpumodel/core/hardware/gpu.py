@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import functools
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -116,7 +117,7 @@ _GENERATIONS = {"ada", "blackwell"}  # workstation cards reuse their numbers: th
 
 def _words(name: str) -> frozenset[str]:
     """The words of a name that tell cards apart: 'NVIDIA A100-SXM4-80GB' gives a100, sxm and 80gb."""
-    text = name.lower()[:200]
+    text = unicodedata.normalize("NFKC", name[:200]).lower()
     text = re.sub(
         r"nvidia|geforce|tesla|quadro|amd|radeon|instinct|generation|workstation edition|[rg]tx|\brx", " ", text
     )
