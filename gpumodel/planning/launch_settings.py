@@ -1,131 +1,212 @@
-"""A scenario as the PyTorch code, the Trainer arguments or the DeepSpeed JSON that runs it."""
+"""What a launch script must do to run the step that was timed. The templates in reports/ turn it into code."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+import dataclasses
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.planning.search import can_run
-from gpumodel.planning.torch_code import model_advice, torch_code, torchrun
+from gpumodel.core.workload.libraries import LAUNCHED, gaps, on_deepspeed
+from gpumodel.core.workload.strategies import STRATEGIES
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
-_STAGES = {"zero1": 1, "zero2": 2, "fsdp": 3, "hsdp": 3}
-_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "lamb": "Lamb"}
+NO_LIMIT = 10**15  # parameters
+_TORCH_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "adamw": ("AdamW", {}),
+    "adam": ("Adam", {}),
+    "sgd": ("SGD", {"momentum": 0.9}),
+    "none": ("SGD", {}),
+}
+_DEEPSPEED_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam"}
+_COPIED_MODULES = {"embedding": ["embed_tokens"], "head": ["lm_head"], "both": ["embed_tokens", "lm_head"]}
 
 
-def needs_deepspeed(strategy: str, offload: str, framework: str) -> bool:
-    """ZeRO-1 and ZeRO-2 are timed with DeepSpeed's traffic, and PyTorch offloads either everything or nothing."""
-    return framework == "deepspeed" or strategy in ("zero1", "zero2") or offload in ("optimizer", "params")
+def nearest(scenario: Scenario) -> Scenario:
+    """The scenario itself, unless its framework has no printed code or cannot run it: then in one that may."""
+    if scenario.training.framework in LAUNCHED and not scenario.unavailable():
+        return scenario
+    plain = scenario.replace(framework="pytorch")
+    return plain.replace(framework="deepspeed") if on_deepspeed(plain.training) else plain
 
 
-def deepspeed_config(scenario: Scenario) -> dict[str, Any]:
-    run, inputs = scenario.training, scenario.step_inputs()
-    stage = _STAGES.get(run.strategy, 0)
-    if inputs.recipe.offload_params:
-        stage = 3
-    elif inputs.recipe.offload_optimizer and not stage:
-        stage = 2 if run.pp == 1 else 1
-    zero: dict[str, Any] = {"stage": stage, "overlap_comm": bool(inputs.sharding.overlap)}
-    for key, offloaded in (
-        ("offload_optimizer", inputs.recipe.offload_optimizer),
-        ("offload_param", inputs.recipe.offload_params),
-    ):
-        if offloaded:
-            zero[key] = {"device": "cpu", "pin_memory": True}
-    if run.strategy == "hsdp":
-        zero["mics_shard_size"] = int(inputs.dims.shards)
-    if stage == 3 and not run.reshard:
-        zero.update(stage3_max_live_parameters=10**15, stage3_max_reuse_distance=10**15)
-    config: dict[str, Any] = {
-        "train_batch_size": int(run.micro_batch * run.grad_accum * inputs.dims.replicas),
-        "train_micro_batch_size_per_gpu": run.micro_batch,
-        "gradient_accumulation_steps": run.grad_accum,
-        "zero_optimization": zero,
-    }
-    half = "fp16" if scenario.precision == "fp16-mixed" or scenario.cluster.gpu.bf16_tflops is None else "bf16"
-    if inputs.recipe.value_bytes == 2:
-        config[half] = {"enabled": True}
-    if run.grad_bits is not None:
-        config["communication_data_type"] = "fp32" if run.grad_bits == 32 else half
-    if run.tp > 1 and run.pp == 1:
-        config["tensor_parallel"] = {"autotp_size": run.tp}
-    if run.optimizer in _OPTIMIZERS:
-        config["optimizer"] = {"type": _OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}
-    return config
+@dataclasses.dataclass
+class Launch:
+    """Every decision is read from the step's own inputs, so that the script and the estimate cannot part."""
 
+    scenario: Scenario
 
-def _beside_deepspeed(scenario: Scenario) -> Iterator[str]:
-    """What the JSON cannot say."""
-    run, inputs = scenario.training, scenario.step_inputs()
-    yield from model_advice(scenario)
-    if run.checkpointing == "full":
-        yield "Checkpoint every layer: model.gradient_checkpointing_enable()."
-    elif run.checkpointing == "selective":
-        yield "Checkpoint selectively: keep the matmuls' outputs, and recompute the rest."
-    if run.pp > 1:
-        library = (
-            f"Megatron-DeepSpeed, with a tensor-parallel size of {run.tp},"
-            if run.tp > 1
-            else "deepspeed.PipelineModule"
-        )
-        yield f"Build the model in {library} with {run.pp} stages."
-    if run.optimizer not in (*_OPTIMIZERS, "none"):
-        yield f"Pass your {run.optimizer} optimizer to deepspeed.initialize, and set zero_allow_untested_optimizer."
-    if run.strategy == "ddp" and run.offload != "none" and inputs.dims.replicas > 1:
-        yield "No library offloads under plain DDP: this is the nearest ZeRO stage, which also shards."
-    if run.sync is not None:
-        yield "DeepSpeed has no sync setting: stage 1 reduces once a step, stages 2 and 3 in each micro-batch."
-    if scenario.precision == "bf16":
-        yield "DeepSpeed adds fp32 master weights, so it needs the memory of precision=bf16-mixed."
-    elif run.framework != "deepspeed" and (run.strategy not in ("zero1", "zero2") or inputs.dims.replicas == 1):
-        yield "DeepSpeed holds 16-bit weights on the GPU. Plan with framework=deepspeed to time exactly that."
+    def __post_init__(self) -> None:
+        self.run, self.cluster, self.dims = self.scenario.training, self.scenario.cluster, self.scenario.dims
+        inputs = self.scenario.step_inputs()
+        self.recipe, self.sharding = inputs.recipe, inputs.sharding
+        self.transformer = inputs.shape.kind == "transformer"
+        self.deepspeed = on_deepspeed(self.run)
+        self.trainer = self.run.framework == "hf-trainer"
 
+    @property
+    def missing(self) -> list[str]:
+        """The settings of a mix that the library lacks, if there is one."""
+        return next((list(names) for found, names in gaps(self.run, self.dims) if found), [])
 
-def _deepspeed_json(scenario: Scenario) -> str:
-    comments = [
-        "DeepSpeed: save the JSON as ds_config.json, with your own learning rate.",
-        *_beside_deepspeed(scenario),
-    ]
-    return "\n".join([*(f"# {comment}" for comment in comments), json.dumps(deepspeed_config(scenario), indent=2)])
+    # Number formats
 
+    @property
+    def half(self) -> str:
+        return "fp16" if self.scenario.precision == "fp16-mixed" or self.cluster.gpu.bf16_tflops is None else "bf16"
 
-def _trainer_arguments(scenario: Scenario) -> str:
-    """For the Trainer of transformers 5."""
-    run, cluster = scenario.training, scenario.cluster
-    arguments: dict[str, Any] = {
-        "per_device_train_batch_size": run.micro_batch,
-        "gradient_accumulation_steps": run.grad_accum,
-    }
-    if scenario.step_inputs().recipe.value_bytes == 2:
-        arguments["fp16" if scenario.precision == "fp16-mixed" else "bf16"] = True
-    if run.checkpointing == "full":
-        arguments["gradient_checkpointing"] = True
-    deepspeed = needs_deepspeed(run.strategy, run.offload, run.framework)
-    if deepspeed:
-        arguments |= {"deepspeed": "ds_config.json", "learning_rate": LEARNING_RATE}
-    elif run.strategy == "fsdp" or run.offload == "both":
-        options = {"reshard_after_forward": run.reshard, "cpu_offload": run.offload == "both"}
-        arguments |= {"fsdp": True, "fsdp_config": options}
-    comments = [f"Hugging Face Trainer, transformers 5: {torchrun(cluster)}"]
-    if not deepspeed:
-        comments += model_advice(scenario)
-        comments += [f"Pass the Trainer your {run.optimizer} optimizer."] * (run.optimizer not in ("adamw", "none"))
-    comments += ["Load the model in bfloat16."] * (scenario.precision == "bf16")
-    lines = [f"    {name}={value!r}," for name, value in arguments.items()]
-    code = [*(f"# {comment}" for comment in comments), "from transformers import TrainingArguments"]
-    code += ["args = TrainingArguments(", *lines, ")"]
-    return "\n".join([*code, *(["", _deepspeed_json(scenario)] if deepspeed else [])])
+    def dtype(self, value_bytes: float) -> str:
+        return "torch.float32" if value_bytes == 4 else "torch.float16" if self.half == "fp16" else "torch.bfloat16"
 
+    @property
+    def mixed(self) -> bool:
+        """Whether fp32 weights are cast for the matmuls: by autocast, or as FSDP gathers them."""
+        return bool(self.recipe.weight_bytes > self.recipe.value_bytes)
 
-def launch_settings(scenario: Scenario, framework: str = "") -> str:
-    """`framework` is the one that was stated, if any."""
-    run = scenario.training
-    deepspeed = needs_deepspeed(run.strategy, run.offload, run.framework)
-    if framework == "hf-trainer" and can_run(framework, vars(run)):
-        return _trainer_arguments(scenario)
-    text = _deepspeed_json(scenario) if deepspeed else torch_code(scenario)
-    if framework in ("", "deepspeed" if deepspeed else "pytorch"):
-        return text
-    return f"# No settings for this plan are written for framework={framework}: these are the nearest.\n{text}"
+    @property
+    def scales_loss(self) -> bool:
+        return self.scenario.precision == "fp16-mixed"
+
+    # Who holds and sends what
+
+    @property
+    def machines(self) -> int:
+        """Those that take local steps."""
+        return int(self.dims.copy_group.ranks) if self.run.local_steps > 1 else 1
+
+    @property
+    def replicas(self) -> int:
+        """Those that average their gradients in every step."""
+        return int(self.dims.replicas) // self.machines
+
+    @property
+    def shards(self) -> int:
+        return int(self.dims.shards) if self.sharding.shards_weights else 1
+
+    @property
+    def fsdp(self) -> bool:
+        """FSDP2 also offloads, and with shards of one it serves tensor parallelism.
+
+        There DDP cannot replicate the split weights, and autocast would send activations in fp32.
+        """
+        for_tp = self.run.tp > 1 and (self.replicas > 1 or (self.mixed and self.run.pp == 1))
+        return (self.shards > 1 or self.run.offload == "both" or for_tp) and not self.deepspeed
+
+    @property
+    def ddp(self) -> bool:
+        return self.replicas > 1 and not self.fsdp and not self.deepspeed
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The GPUs along each axis that is used, in the order of ParallelDims."""
+        sizes = {"pp": self.run.pp, "machines": self.machines, "replicate": self.replicas // self.shards}
+        sizes |= {"shard": self.shards, "tp": self.run.tp}
+        return {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and self.fsdp)}
+
+    @property
+    def defers_sync(self) -> bool:
+        return self.run.grad_accum > 1 and self.replicas > 1 and not self.sharding.syncs_each_micro_batch
+
+    @property
+    def halves_grads(self) -> bool:
+        return bool(self.sharding.wire_grad_bytes < self.recipe.grad_bytes)
+
+    @property
+    def powersgd(self) -> dict[str, int]:
+        """The hook's state. It cannot start sooner, since DDP rebuilds its buckets after the first step."""
+        rank = self.sharding.powersgd_rank
+        return {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2} if rank else {}
+
+    @property
+    def reentrant(self) -> bool:
+        """The older kind of checkpoint repeats a whole layer. Under the newer, ZeRO-3 frees adapters too soon."""
+        return self.deepspeed and self.recipe.full_recompute and (self.zero_stage == 3 or not self.recipe.stops_early)
+
+    # Arguments
+
+    @property
+    def lora(self) -> dict[str, Any]:
+        """LoraConfig's, with Llama's names."""
+        run = self.run
+        if run.finetune == "full":
+            return {}
+        names = "all-linear" if run.lora_targets == "all" else [f"{name}_proj" for name in run.lora_targets.split("+")]
+        copied = _COPIED_MODULES.get(run.train_embeddings)
+        return {"r": run.lora_rank, "target_modules": names, **({"modules_to_save": copied} if copied else {})}
+
+    @property
+    def torch_optimizer(self) -> tuple[str, dict[str, Any]] | None:
+        """A class of torch.optim and its arguments. None if the user must bring one."""
+        if self.run.optimizer not in _TORCH_OPTIMIZERS:
+            return None
+        name, arguments = _TORCH_OPTIMIZERS[self.run.optimizer]
+        # The estimate's step on the CPU is one pass too
+        fused = not self.deepspeed and (not self.recipe.foreach or self.recipe.offload_optimizer)
+        return name, {"lr": LEARNING_RATE, **arguments, **({"fused": True} if fused else {})}
+
+    @property
+    def trainer_arguments(self) -> dict[str, Any]:
+        run = self.run
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": run.micro_batch,
+            "gradient_accumulation_steps": run.grad_accum,
+            "learning_rate": LEARNING_RATE,
+        }
+        if self.mixed or (self.deepspeed and self.recipe.value_bytes == 2):  # with FSDP it would upcast bf16 weights
+            arguments[self.half] = True
+        if self.recipe.full_recompute:
+            arguments["activation_checkpointing"] = True
+        if self.recipe.offload_checkpoints or self.reentrant:
+            how = {"use_reentrant": self.reentrant, "offload": self.recipe.offload_checkpoints}
+            arguments["activation_checkpointing_kwargs"] = how
+        if self.deepspeed:
+            return arguments | {"deepspeed": "ds_config.json"}
+        if self.fsdp:
+            options = {"reshard_after_forward": run.reshard} | ({"cpu_offload": True} if run.offload == "both" else {})
+            if run.checkpointing == "full":  # the Trainer asks for FSDP's own
+                options["activation_checkpointing"] = arguments.pop("activation_checkpointing")
+            arguments |= {"fsdp": True, "fsdp_config": options}
+        if self.ddp:
+            arguments["ddp_find_unused_parameters"] = False
+        if run.grad_accum > 1 and self.replicas > 1 and not self.defers_sync:
+            arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        return arguments
+
+    @property
+    def zero_stage(self) -> int:
+        """One replica has nothing to shard, and takes the least stage that offloads what was asked."""
+        if self.dims.replicas > 1:
+            return STRATEGIES[self.run.strategy].stage
+        return 3 if self.recipe.offload_params else 2 if self.recipe.offload_optimizer else int(self.run.pp == 1)
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        run, recipe = self.run, self.recipe
+        zero: dict[str, Any] = {"stage": self.zero_stage, "overlap_comm": bool(self.sharding.overlap)}
+        offloads = {"offload_optimizer": recipe.offload_optimizer, "offload_param": recipe.offload_params}
+        zero |= {key: {"device": "cpu", "pin_memory": True} for key, offloaded in offloads.items() if offloaded}
+        if self.zero_stage == 3 and not run.reshard:
+            zero |= {"stage3_max_live_parameters": NO_LIMIT, "stage3_max_reuse_distance": NO_LIMIT}
+        config: dict[str, Any] = {
+            "train_micro_batch_size_per_gpu": run.micro_batch,
+            "gradient_accumulation_steps": run.grad_accum,
+            "zero_optimization": zero,
+        }
+        if run.tp > 1:  # train_batch_size would be checked against all GPUs, and not against the replicas
+            config["tensor_parallel"] = {
+                "autotp_size": run.tp,
+                "vocab_parallel_embedding": True,
+                "vocab_parallel_lm_head": True,
+            }
+        else:
+            config["train_batch_size"] = run.micro_batch * run.grad_accum * self.replicas
+        if recipe.value_bytes == 2:
+            config[self.half] = {"enabled": True}
+        if self.scenario.precision == "bf16":
+            config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+        if self.sharding.wire_grad_bytes != recipe.value_bytes:
+            config["communication_data_type"] = "fp32" if self.sharding.wire_grad_bytes == 4 else self.half
+        if run.optimizer in _DEEPSPEED_OPTIMIZERS:
+            config["optimizer"] = {"type": _DEEPSPEED_OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}
+        else:
+            config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+        return config

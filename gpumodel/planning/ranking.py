@@ -54,10 +54,10 @@ class Plan(Estimate):
 
     def launch_settings(self) -> str:
         """The PyTorch code, Trainer arguments or DeepSpeed JSON that runs this plan."""
-        from gpumodel.planning.launch_settings import launch_settings
+        from gpumodel.reports.launch import launch_settings
         from gpumodel.reports.words import Report
 
-        return Report(launch_settings(self._scenario, self.settings.get("framework", "")))
+        return Report(launch_settings(self._scenario))
 
 
 class Ranking:

@@ -189,7 +189,3 @@ def _timed(search: Search) -> tuple[list[Mix], Array]:
 def _remembered(search: Search, stated: frozenset[str]) -> tuple[list[Mix], Array]:
     """Equal scenarios may differ in what was stated, and a stated framework narrows the search."""
     return _timed(search)
-
-
-def can_run(framework: str, settings: Mix) -> bool:
-    return not Scenario.of("gpt2", gpu="4090", **settings | {"framework": framework}).unavailable()

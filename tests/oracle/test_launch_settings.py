@@ -1,115 +1,169 @@
-"""The planner's PyTorch code runs on four gloo processes, and takes the step that one plain process takes."""
+"""Each kind of printed code trains a tiny Llama on CPU processes, and holds and sends what the estimate says."""
 
-import ast
-import copy
-import dataclasses
-import os
+import functools
+import json
+import multiprocessing
+import tempfile
+from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
-from torch import nn
-from transformers import TrainingArguments
 
-import gpumodel as gm
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.timing.memory import state_of
+from gpumodel.core.timing.step import Step
+from gpumodel.planning.launch_settings import Launch
+from gpumodel.readers.config import model_of
+from gpumodel.reports.launch import launch_settings
 
-RANKS, SAMPLES, WIDTH, LAYERS = 4, 16, 16, 4
-PLANS = [
-    {"strategy": "ddp", "grad_bits": 16},
-    {"strategy": "ddp", "precision": "bf16-mixed", "checkpointing": "selective"},
-    {"strategy": "fsdp", "checkpointing": "full"},
-    {"strategy": "fsdp", "precision": "bf16-mixed", "checkpointing": "selective", "sync": "step", "reshard": False},
-    {"strategy": "hsdp", "gpus_per_node": 2, "nodes": 2},
-    {"strategy": "single", "tp": 4},
-    {"strategy": "ddp", "tp": 2},
-    {"strategy": "fsdp", "tp": 2, "checkpointing": "selective"},
-    {"strategy": "single", "pp": 4},
-    {"strategy": "single", "pp": 4, "micro_batch": 8},
-    {"strategy": "ddp", "pp": 2},
-    {"strategy": "fsdp", "pp": 2},
-    {"strategy": "single", "pp": 2, "tp": 2},
+KEYS = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 176}
+KEYS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256}
+USUAL = {"gpu": "4090", "gpus_per_node": 2, "seq_len": 8, "micro_batch": 2, "grad_accum": 2}
+EXACT = {"precision": "fp32", "optimizer": "sgd"}  # such a run must also take the steps of one plain process
+FOUR, TWO_NODES, ONE = {"gpus_per_node": 4}, {"nodes": 2}, {"gpus_per_node": 1}
+LORA = {"finetune": "lora", "lora_rank": 4}
+
+PYTORCH = [
+    {**ONE, "checkpointing": "offloaded"},
+    {**ONE, "offload": "both"},
+    {},
+    {**EXACT, "sync": "micro_batch", "checkpointing": "full", "attention": "eager"},
+    {"grad_bits": 16, "checkpointing": "selective"},
+    {"precision": "bf16", "optimizer": "lamb"},
+    {"precision": "fp16-mixed"},
+    {"compression": "powersgd"},
+    {"compression": "powersgd", "powersgd_rank": 16, "grad_bits": 16},
+    {**LORA, "lora_targets": "q+v", "train_embeddings": "both", "checkpointing": "full"},
+    {"strategy": "fsdp"},
+    {"strategy": "fsdp", **EXACT, "checkpointing": "selective", "sync": "step", "reshard": False},
+    {"strategy": "fsdp", "sync": "step"},
+    {"strategy": "fsdp", "grad_bits": 32, "checkpointing": "full"},
+    {"strategy": "fsdp", "precision": "bf16"},
+    {"strategy": "fsdp", **LORA, "checkpointing": "selective"},
+    {"strategy": "hsdp", **TWO_NODES, **EXACT},
+    {**TWO_NODES, "local_steps": 4},
+    {"strategy": "fsdp", **TWO_NODES, "local_steps": 4},
+    {"tp": 2},
+    {"tp": 2, **FOUR, **EXACT, "checkpointing": "selective"},
+    {"pp": 2, "checkpointing": "full"},
+    {"pp": 2, **LORA, "grad_accum": 1},
+    {"pp": 2, **FOUR, **EXACT},
+    {"pp": 2, "tp": 2, **FOUR, **EXACT},
 ]
+DEEPSPEED = [
+    {"framework": "deepspeed"},
+    {"strategy": "zero1"},
+    {"strategy": "zero2", "grad_bits": 32, "checkpointing": "selective"},
+    {"strategy": "zero2", "precision": "bf16"},
+    {"strategy": "zero2", "precision": "fp16-mixed"},
+    {"strategy": "zero2", "offload": "optimizer", "optimizer": "sgd"},
+    {**ONE, "offload": "optimizer"},
+    {"strategy": "fsdp", "framework": "deepspeed"},
+    {"strategy": "fsdp", "offload": "params", **LORA, "checkpointing": "full", "reshard": False},
+    {"strategy": "zero1", "tp": 2, **FOUR},
+    {"strategy": "zero1", "pp": 2, **FOUR, "checkpointing": "full"},
+]
+TRAINER = [
+    {"checkpointing": "full"},
+    {"sync": "micro_batch", "grad_bits": 16, **LORA, "checkpointing": "offloaded"},
+    {"compression": "powersgd"},
+    {"strategy": "fsdp", "checkpointing": "full"},
+    {"strategy": "fsdp", "sync": "micro_batch", "grad_bits": 32},
+    {"strategy": "fsdp", "precision": "bf16", "reshard": False},
+    {"strategy": "hsdp", **TWO_NODES},
+    {"strategy": "zero2", "checkpointing": "full"},
+]
+CASES = [*PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
 
 
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.RMSNorm(WIDTH)
-        self.mlp = nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH) for name in ("up_proj", "down_proj")})
-
-    def forward(self, x):
-        return x + self.mlp["down_proj"](self.mlp["up_proj"](self.norm(x)).tanh())
+def scenario_of(settings):
+    return Scenario.of(model_of(KEYS, "oracle", "oracle"), **{**USUAL, **settings})
 
 
-def loss_fn(output, target):
-    return nn.functional.mse_loss(output.float(), target)
+def case_of(settings):
+    scenario = scenario_of(settings)
+    launch, run = Launch(scenario), scenario.training
+    return {
+        **{name: getattr(run, name) for name in ("tp", "pp", "micro_batch", "grad_accum", "seq_len", "local_steps")},
+        "library": "trainer" if launch.trainer else "deepspeed" if launch.deepspeed else "pytorch",
+        "attention": "sdpa" if run.attention == "flash" else "eager",
+        "exact": EXACT.items() <= settings.items(),
+        "steps": 4 if launch.powersgd else 2,  # the last is watched. PowerSGD starts in the third
+        "ranks": scenario.cluster.gpus,
+        "text": launch_settings(scenario),
+        "keys": KEYS,
+    }
 
 
-def code_of(fixed):
-    usual = {"gpus_per_node": RANKS, "tp": 1, "pp": 1, "micro_batch": 2, "checkpointing": "none", "offload": "none"}
-    settings = {**usual, "precision": "fp32", "optimizer": "sgd", **fixed}
-    plan = gm.plan("gpt2", gpu="H200", global_batch_samples=SAMPLES, **settings)[0]
-    code = plan.launch_settings().replace("torch.cuda.set_device(device)", "device = torch.device('cpu')")
-    return plan.settings, code.replace("momentum=0.9", "momentum=0.9, foreach=True")  # as on a GPU
+def run_rank(*arguments):
+    from tests.oracle.ranks import main
+
+    main(*arguments)
 
 
-def error_of(fixed):
-    """How far this rank's update is from the plain one, over the size of the update."""
-    torch.manual_seed(0)
-    start = nn.Sequential(*(Block() for _ in range(LAYERS)))
-    inputs, targets = torch.randn(2, SAMPLES, WIDTH)
-    loss_fn(start(inputs), targets).backward()
-
-    settings, code = code_of(fixed)
-    tp, pp, size = settings["tp"], settings["pp"], settings["micro_batch"]
-    replicas = RANKS // (tp * pp)
-    stage, replica = divmod(dist.get_rank() // tp, replicas)
-    part = start[stage * LAYERS // pp : (stage + 1) * LAYERS // pp]
-    model = copy.deepcopy(part)
-    model.zero_grad()
-    names = {"model": model, "layers": list(model), "loss_fn": loss_fn}
-    exec(code, names)
-    own = inputs.chunk(replicas)[replica], targets.chunk(replicas)[replica]
-    if pp > 1:
-        names["train_step"](*own)
-    else:
-        micro_batches = zip(own[0].split(size), own[1].split(size), strict=True)
-        names["train_step"](micro_batches, lambda model, batch: loss_fn(model(batch[0]), batch[1]))
-    after = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters()]
-    taken = torch.cat([(old - new).ravel() for old, new in zip(part.parameters(), after, strict=True)])
-    expected = torch.cat([1e-2 * weight.grad.ravel() for weight in part.parameters()])
-    return ((taken - expected).norm() / expected.norm()).item()
+@functools.cache
+def observed(index):
+    """What each rank saw."""
+    context, case = multiprocessing.get_context("forkserver"), case_of(CASES[index])
+    context.set_forkserver_preload(["tests.oracle.ranks", __name__])
+    with tempfile.TemporaryDirectory() as name:
+        ranks = [context.Process(target=run_rank, args=(rank, case, Path(name))) for rank in range(case["ranks"])]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        return [json.loads(Path(name, str(rank), "seen.json").read_text()) for rank in range(case["ranks"])]
 
 
-def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
-    torch.save([error_of(fixed) for fixed in PLANS], f"{folder}/{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+def run_of(settings):
+    seen = observed(CASES.index(settings))
+    assert [rank["failure"] for rank in seen if "failure" in rank] == []
+    return seen, Step(scenario_of(settings).step_inputs())
 
 
-@pytest.fixture(scope="module")
-def errors(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(run_rank, args=(folder,), nprocs=RANKS)
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+def cases(keep=lambda settings: True):
+    return pytest.mark.parametrize("settings", list(filter(keep, CASES)), ids=str)
 
 
-@pytest.mark.parametrize("index", range(len(PLANS)), ids=[str(fixed) for fixed in PLANS])
-def test_the_code_takes_the_plain_step(errors, index):
-    assert max(rank[index] for rank in errors) < (0.03 if "precision" in PLANS[index] else 0.002)
+def mean(seen, name):
+    return sum(rank[name] for rank in seen) / len(seen)
 
 
-@pytest.mark.parametrize("fixed", [{"strategy": "ddp"}, {"strategy": "fsdp", "offload": "both"}, {"strategy": "zero2"}])
-def test_the_trainer_takes_its_arguments(fixed):
-    settings = {"framework": "hf-trainer", "checkpointing": "full", "offload": "none", "micro_batch": 2, **fixed}
-    plan = gm.plan("gpt2", gpu="H200", gpus_per_node=RANKS, global_batch_samples=SAMPLES, **settings)[0]
-    call = ast.parse(plan.launch_settings()).body[1].value
-    given = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    assert given.keys() <= {field.name for field in dataclasses.fields(TrainingArguments)}
-    given.pop("deepspeed", None)  # it is not installed
-    args = TrainingArguments(**given, use_cpu=True)
-    assert args.per_device_train_batch_size * args.gradient_accumulation_steps * RANKS == SAMPLES
-    assert (args.fsdp_plugin_args or {}).get("cpu_offload", False) == (settings["offload"] == "both")
+@cases()
+def test_number_formats(settings):
+    (first, *_), step = run_of(settings)
+    recipe, half = step.inputs.recipe, "float16" if settings.get("precision") == "fp16-mixed" else "bfloat16"
+    names = {4: ["torch.float32"], 2: [f"torch.{half}"]}
+    assert first["trained"] == names[recipe.weight_bytes]
+    assert first["frozen"] == (names[recipe.frozen_bytes] if recipe.lora_rank else [])
+    assert first["matmuls"] == names[recipe.value_bytes]
+
+
+@cases()
+def test_bytes_sent(settings):
+    seen, step = run_of(settings)
+    recipe, expected = step.inputs.recipe, step.times()["comm_bytes_per_gpu"]
+    # The estimate leaves out tp's exchanges at the embedding and the head, which are about those of one layer
+    activations = recipe.grad_accum * recipe.tokens * KEYS["hidden_size"] * recipe.value_bytes
+    assert expected * 0.999 <= mean(seen, "sent") <= expected * 1.005 + ("tp" in settings) * 4 * activations
+
+
+@cases(lambda settings: "offload" not in settings and not (settings in DEEPSPEED and "pp" in settings))
+def test_bytes_held(settings):
+    """Here the host's memory cannot be told from the card's, so what keeps a part on the host is left out."""
+    seen, step = run_of(settings)
+    state, on_deepspeed = state_of(step.inputs), Launch(scenario_of(settings)).deepspeed
+    expected = state.weights + state.grads + state.optimizer + (0 if on_deepspeed else state.buckets)
+    # Without FSDP, a split embedding's gradient is whole, and so is SGD's momentum of it
+    embedding = {"tp", "pp"} <= settings.keys() and 4 * KEYS["vocab_size"] * KEYS["hidden_size"]
+    assert mean(seen, "held") == pytest.approx(expected + embedding / 2, rel=0.03)
+    assert mean(seen, "buckets") <= state.buckets  # ZeRO-2's last only as long as a backward pass
+
+
+@cases(lambda settings: EXACT.items() <= settings.items())
+def test_the_code_takes_the_steps_of_one_plain_process(settings):
+    assert max(rank["error"] for rank in run_of(settings)[0]) < 1e-3
+
+
+@cases(lambda settings: "local_steps" in settings)
+def test_an_exchange_leaves_all_machines_with_the_same_weights(settings):
+    assert len({rank["sum"] for rank in run_of(settings)[0]}) == 1

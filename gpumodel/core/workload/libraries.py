@@ -29,14 +29,18 @@ def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, 
     tp, pp, powersgd = dims.tp > 1, dims.pp > 1, run.compression != "none"
     yield tp & (run.finetune != "full"), ("finetune", "tp")  # only a plain nn.Linear is split
     yield pp & (run.objective == "dpo"), ("objective", "pp")  # a schedule has no pass for the reference
+    # DeepSpeed refuses this. PyTorch's schedules keep a stage's whole weights and gradients, which undoes the sharding
+    yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
     yield pp & offloads, ("offload", "pp")
     # Only what is sharded can be offloaded
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
-        yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
         yield pp & tp, ("tp", "pp")
+        if run.precision == "bf16":  # only ZeRO does without fp32 master weights, and when offloading only with Adam
+            yield pp | (replicated & (strategy.stage == 0)), ("precision", "strategy", "pp")
+            yield offloads and run.optimizer not in ("adamw", "adam"), ("precision", "offload", "optimizer")
         yield replicated & (run.sync == ("step" if strategy.shards_grads else "micro_batch")), ("strategy", "sync")
         yield replicated & powersgd, ("compression", "framework")
         yield run.local_steps > 1, ("local_steps", "strategy")
