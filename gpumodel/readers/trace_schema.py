@@ -54,4 +54,4 @@ def _in_range(name: str, value: Any) -> Iterator[tuple[str, bool]]:
     elif isinstance(value, str):
         yield name, len(value) <= MOST_TEXT and value == printable(value)
     else:
-        yield name, abs(value) <= MOST if isinstance(value, float) else 0 <= value <= MOST_PARAMS
+        yield name, 0 <= value <= (MOST if isinstance(value, float) else MOST_PARAMS)

@@ -66,6 +66,8 @@ class Model:
     extra_params: Array = setting(
         0, int, "Parameters that the shape leaves out, or counts in excess", least=-1e12, most=1e12
     )
+    qk_norm: bool = setting(False, bool, "Queries and keys are normalised (Qwen3). Its weights are in extra_params")
+    post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2). Likewise")
     dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
     fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: see docs/model.md")

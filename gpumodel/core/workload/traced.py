@@ -14,7 +14,7 @@ from gpumodel.core.workload.traffic import FP32
 
 
 def value(polynomial: Polynomial, terms: tuple[Array, ...]) -> Array:
-    return maximum(0.0, sum(factor * term for factor, term in zip(polynomial, terms, strict=False) if factor))
+    return sum(factor * term for factor, term in zip(polynomial, terms, strict=False) if factor)
 
 
 def terms_of(batch: Array, length: Array) -> tuple[Array, ...]:
