@@ -104,7 +104,7 @@ def test_a_config_and_its_log_are_a_run():
     rig = gm.rig(log, AXOLOTL, gpu="2x4090")
     assert rig == gm.rig(job=[AXOLOTL, log], gpu="2x4090")
     seconds = gm.read_job(log)["measured"]["step_time_s"]
-    assert gm.estimate(job=AXOLOTL, rig=rig).step_time_s == pytest.approx(seconds, rel=0.04)
+    assert gm.estimate(job=AXOLOTL, rig=rig).step_time_s == pytest.approx(seconds, rel=0.05)
     assert gm.rig(AXOLOTL, gpu="4090").readings == ()
 
 

@@ -18,7 +18,7 @@ from gpumodel.readers.jobs.tools import has_mark, read_config
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import check_size, decode
 
-__all__ = ["Job", "JobLike", "Named", "as_job", "files_in", "jobs_of", "is_job", "read_job"]
+__all__ = ["Job", "JobLike", "Named", "as_job", "files_in", "is_job", "jobs_of", "read_job"]
 
 JobLike = Job | Named | str | bytes | os.PathLike[str] | list[Any] | tuple[Any, ...] | None
 
