@@ -61,6 +61,12 @@ def test_files_come_in_any_order_and_encoding():
     assert json.dumps(gm.read_job(*(text.replace("\n", "\r\n").encode("utf-16") for text in files))) == expected
 
 
+def test_text_as_pasted_from_a_web_page():
+    files = [AXOLOTL, DEEPSPEED, header(1, 8, 2) + trainer_log(3)]
+    pasted = ["```text\n" + text.replace(" ", "\xa0") + "\n```" for text in files]
+    assert gm.read_job(*pasted) == gm.read_job(*files)
+
+
 def test_a_file_that_another_names(tmp_path):
     for name, text in {"runs/a.yml": BARE + "deepspeed: ds/zero.json", "ds/zero.json": DEEPSPEED}.items():
         (tmp_path / name).parent.mkdir()

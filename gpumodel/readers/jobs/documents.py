@@ -14,6 +14,7 @@ _FLAG = re.compile(r"(?<!\S)--([\w-]+)(?:=|[ \t]+(?!--))?((?:[^\s\\]|[ \t]+(?!--
 
 
 def parse_document(text: str, name: str) -> dict[str, Any]:
+    text = re.sub(r"(?m)^```\w*$", "", text.replace("\xa0", " "))  # as pasted from a web page
     if text.lstrip().startswith("{") and not name.lower().endswith((".yml", ".yaml")):
         return parse_json(text, name)
     return _flags(text) if is_command(text) else _parse_yaml(text, name)

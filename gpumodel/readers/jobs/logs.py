@@ -60,7 +60,8 @@ Point = tuple[float, float]  # a step's number, and a figure of that step
 
 def ascii_text(data: bytes) -> str:
     """All that is read of a log is ASCII, whatever its encoding: UTF-16 only pads that with zeros."""
-    return data.translate(None, bytes([0, *range(128, 256)])).decode("ascii")
+    spaces = bytes.maketrans(b"\xa0\r", b" \n")  # web pages have no-break spaces, and progress bars end in returns
+    return data.translate(spaces, bytes({0, *range(128, 256)} - {0xA0})).decode("ascii")
 
 
 def read_log(data: bytes, name: str) -> File | None:
@@ -100,7 +101,7 @@ def _number(text: str) -> float:
 
 
 def _line_before(found: re.Match[str]) -> str:
-    return re.split("[\r\n]", found.string[max(0, found.start() - 400) : found.start()])[-1]
+    return found.string[max(0, found.start() - 400) : found.start()].rpartition("\n")[2]
 
 
 def _stamped(lines: Iterable[re.Match[str]]) -> list[Point]:
@@ -202,7 +203,7 @@ def _trainer(text: str, log: File) -> bool:
         for record in records
         if (seconds := record.get("train_runtime") or record.get("elapsed_time"))
     ]
-    saves = _stamped(_last(r"Running training()", text, 1) + _last(r"checkpoint-(\d{1,9})\s", text))
+    saves = _stamped(_last(r"Running training()", text, 1) + _last(r"checkpoint to \S{0,300}checkpoint-(\d{1,9})", text))
     if not (
         bars
         or clocks
@@ -214,7 +215,7 @@ def _trainer(text: str, log: File) -> bool:
         return False
 
     log.defaults = parse_facts("framework=hf-trainer packed=no")
-    if found := re.search(rf'"train_batch_size": {_N}', text) if '"log_history"' in text else None:
+    if found := re.search(rf'"train_batch_size": *"?{_N}', text) if '"log_history"' in text else None:
         log.stated["micro_batch"] = checked("micro_batch", _number(found[1]), f"{log.name}: train_batch_size")
     _timed(log, _pace([(int(bar[1]), _number(bar[3])) for bar in bars], 1))
     _timed(log, _pace(clocks, 1))

@@ -13,7 +13,7 @@ from gpumodel.core.paths import DATA
 from gpumodel.readers.jobs.documents import flattened
 from gpumodel.readers.jobs.facts import LAUNCHER, File, checked, parse_facts
 
-_OFF = ("false", "no", "none", "null", "0", "0.0", "auto")  # DeepSpeed's auto leaves a value to the Trainer
+_OFF = ("false", "no", "none", "null", "0", "auto")  # DeepSpeed's auto leaves a value to the Trainer
 _OPEN_ENDED = ("optimizer", "attention", "lora_targets")  # tools know more of these than the model does
 
 
@@ -76,23 +76,27 @@ def read_config(document: dict[str, Any], name: str, tool: str = "") -> Iterator
 
 
 def _is_off(value: Any) -> bool:
-    return str(value).lower() in _OFF
+    return _word(value) in _OFF
+
+
+def _word(value: Any) -> str:
+    return str(value).strip().lower().removesuffix(".0")
 
 
 def _read_key(file: File, key: str, value: Any, rule: str | dict[str, str]) -> bool:
     """Add what the key says to the file's facts. False if the model has no setting for that."""
     if isinstance(rule, dict):
         words = (
-            value if isinstance(value, list) else [value] if isinstance(value, dict) else re.split("[, ]+", str(value))
+            value if isinstance(value, list) else [value] if isinstance(value, dict) else str(value).replace(",", " ").split()
         )
-        rows = [rule.get(str(word).lower(), "" if _is_off(word) else rule.get("*")) for word in words]
+        rows = [rule.get(_word(word), "" if _is_off(word) else rule.get("*")) for word in words]
         file.stated |= parse_facts(" ".join(filter(None, rows)))
         return None not in rows
     if rule in ("file", "deepspeed"):
         if isinstance(value, str) and not _is_off(value):
             file.names[key] = value
             file.stated |= {"framework": "deepspeed"} if rule == "deepspeed" else {}
-    elif str(value).lower() not in ("auto", "none"):
+    elif _word(value) not in ("auto", "none"):
         try:
             file.stated[rule] = checked(rule, value, key)
         except InputError:
