@@ -4,9 +4,11 @@ import contextlib
 import io
 import itertools
 import logging
+import os
 import platform
 import resource
 import statistics
+import subprocess
 import sys
 import time
 
@@ -19,6 +21,9 @@ MODEL = "gpt2-xl"  # the peer needs an MLP of four times the width
 SHAPE = {"family": "gpt2", "layers": 48, "hidden": 1600, "heads": 25}
 GRID = {"micro_batch": range(1, 101), "seq_len": range(32, 3201, 32), "bus_gb_s": np.geomspace(1, 400, 100)}
 POINTS = 100**3
+SEARCH = "plan --search precision,finetune,optimizer,kernels"
+PLAN_8 = f"{SEARCH} --model llama-3-8b --gpu 8x4090 --global-batch-tokens 524288"
+PLAN_960 = f"{SEARCH} --model llama-3.1-70b --gpu 120x8x4090 --global-batch-tokens 16M"
 
 model = gm.Model(MODEL, **SHAPE)
 cluster = gm.Cluster("A100 SXM 80GB", gpus_per_node=8)
@@ -53,9 +58,17 @@ def seconds(function, calls=1):
     return (time.perf_counter() - start) / calls
 
 
-def peak_mib():
-    """Of the whole process so far, with Python, NumPy and pandas."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def command_s(arguments):
+    """The CPU time of a whole command, with Python's start."""
+    before = os.times()
+    subprocess.run([sys.executable, "-m", "gpumodel", *arguments.split()], check=True, capture_output=True)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
+
+
+def peak_mib(who=resource.RUSAGE_SELF):
+    """Of the whole process so far, with Python, NumPy and pandas; or of the largest command that it ran."""
+    return resource.getrusage(who).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def explorer_update_s():
@@ -75,6 +88,7 @@ def explorer_update_s():
 
 
 def main():
+    plan_8_s, plan_960_s, plan_mib = command_s(PLAN_8), command_s(PLAN_960), peak_mib(resource.RUSAGE_CHILDREN)
     sweep()
     memory = peak_mib()  # before anything else is loaded
     peer = peer_estimate()
@@ -90,6 +104,9 @@ def main():
         ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 600", sweep_ratio >= 600),
         ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
         ("Estimate: time, over the peer's", estimate_ratio, "at most 8", estimate_ratio <= 8),
+        ("Widest plan, 8 GPUs: CPU time, s", plan_8_s, "under 3", plan_8_s < 3),
+        ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
+        ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),
         ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
     ):
         print(f"{name:<44}{value:>8,.1f}   {target:<14}{'met' if met else 'MISSED'}")

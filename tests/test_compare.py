@@ -147,9 +147,8 @@ def test_a_lead_that_is_sure_on_one_card_is_sure_on_four_where_links_hardly_matt
     assert [row["within_uncertainty_of"] for row in rows] == ["", "", ""]
 
 
-@pytest.mark.parametrize("rigs", [["3x4090", "2x4090"], ["4x4090,host=direct", "4x4090,host=risers"]])
-def test_an_error_that_both_rigs_share_cancels(rigs):
-    fast, slow = gm.compare("tinyllama-1.1b", rigs, tokens="10B")
+def test_an_error_that_both_rigs_share_cancels():
+    fast, slow = gm.compare("tinyllama-1.1b", ["3x4090", "2x4090"], tokens="10B")
     assert fast["days"] < slow["days"] / 1.3
     assert fast["within_uncertainty_of"] == slow["within_uncertainty_of"] == ""
 

@@ -33,7 +33,14 @@ def imports(path):
             yield from (([*module.split("."), alias.name], node in lazy) for alias in node.names)
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.relative_to(ROOT).as_posix())
+RELEASED_ALIASES = ROOT / "gpumodel/analysis/buying"  # kept for an import of released notebooks, outside the order
+
+
+@pytest.mark.parametrize(
+    "path",
+    [path for path in FILES if path.parent != RELEASED_ALIASES],
+    ids=lambda path: path.relative_to(ROOT).as_posix(),
+)
 def test_imports_point_one_way(path):
     own = layer(path.relative_to(ROOT).parts)
     upward = [
