@@ -99,6 +99,11 @@ def test_a_budget_alone_lists_rigs_that_it_buys_with_the_dates_of_their_prices(b
         assert compared(row["name"])[0]["days"] == row["days"]
 
 
+def test_a_budget_keeps_to_a_stated_card_and_to_the_sizes_that_the_settings_allow():
+    (row,) = compared(None, gpu="3090", budget_usd=4000, tp=2)  # it would buy three, at 1,250 USD each
+    assert (row["gpu"], row["gpus_per_node"]) == ("RTX 3090", 2)
+
+
 def test_a_budget_that_buys_nothing_can_still_rent():
     comparison = compared(None, budget_usd=100)
     assert comparison.decision == "rent"

@@ -11,6 +11,7 @@ from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.analysis.uncertainty import surely_faster
 from gpumodel.cli import main
+from gpumodel.reports.plan import plan_notes
 from gpumodel.views.buying import plan_speeds
 
 BATCH = 2**19
@@ -115,6 +116,12 @@ def test_precision_and_finetune_change_only_on_request():
 
     assert seen() == [{"bf16-mixed"}, {"full"}]
     assert seen(search="precision,finetune") == [{"bf16-mixed", "bf16"}, {"full", "lora", "qlora"}]  # it has no fp8
+
+
+def test_fixed_settings_that_no_library_runs_together_are_planned_with_a_warning():
+    plans = gm.plan("gpt2", compression="powersgd", offload="both", tp=1, pp=1, **FOUR)
+    assert {plan.settings["strategy"] for plan in plans} == {"ddp"}
+    assert "not_ready_made" in [one.topic for one in plan_notes(plans)]
 
 
 def test_tp_divides_the_heads():

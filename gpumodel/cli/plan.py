@@ -56,8 +56,9 @@ def _plan(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    settings = options.given(args, SETTINGS | BATCH | PRICES | WORK) | {"job": options.job(args)}
-    comparison = compare(rigs=args.rigs or None, rig=args.rig, search=args.search, gpus=args.gpu_table, **settings)
+    settings = options.given(args, SETTINGS | BATCH | PRICES | WORK)
+    settings.update(rig=args.rig, job=options.job(args), search=args.search, gpus=args.gpu_table)
+    comparison = compare(rigs=args.rigs or None, **settings)
     if args.json:
         options.print_json(list(comparison))
         print(comparison.summary, *comparison.notes, sep="\n", file=sys.stderr)

@@ -54,9 +54,9 @@ def stack(records: Sequence[T]) -> T:
     if dataclasses.is_dataclass(records[0]):
         columns = {name: stack([getattr(record, name) for record in records]) for name in first.__dataclass_fields__}
         return type(first)(**columns)
-    stacked: Any
+    stacked: Any = records
     if np.ndarray in map(type, records):
-        stacked = np.hstack(np.broadcast_arrays(*records), dtype=float)
+        stacked = np.hstack(np.broadcast_arrays(*stacked), dtype=float)
         return first if (stacked == first).all() else stacked
     if all(record == first for record in records):
         return records[0]

@@ -44,7 +44,7 @@ class Entry:
         return self.plan.host_memory_gib if self.plan else 0.0
 
     def _samples_per_s(self, end: str = "") -> float | None:
-        return self.plan and getattr(self.plan, f"samples_per_s_per_gpu{end}") * self.plans._scenario.cluster.gpus
+        return _times(getattr(self.plan, f"samples_per_s_per_gpu{end}", None), self.plans._scenario.cluster.gpus)
 
     def hours(self, end: str = "") -> float | None:
         return _over(self.samples / 3600, self._samples_per_s(ENDS[end]))

@@ -146,7 +146,7 @@ def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
 
 def _merged(shared: Mapping[str, Any], own: Mapping[str, Any], cards: Sequence[GPU], rig: Rig | None) -> dict[str, Any]:
     """One rig's settings over the shared ones. What was measured applies to the rigs with its card."""
-    merged = {**with_counts(shared, cards), **with_counts(own, cards)}
+    merged = {**shared, **with_counts(own, cards)}
     if isinstance(merged.get("gpu"), str):
         merged["gpu"] = find_gpu(merged["gpu"], [*cards, *listed_gpus()])
     if rig is not None and rig.measured_gpu == getattr(merged.get("gpu"), "name", ""):
@@ -186,18 +186,22 @@ def compare(
     shared = {"model": model, "training": training, "search": search, "job": as_job(job), **settings}
     shared = {name: value for name, value in shared.items() if value is not None}
     cards, measured = own_gpus(gpus), as_rig(rig)
-    rigs = shared.get("gpu") if rigs is None and rig is None else rigs
-    proposed = rigs is None and rig is None and "budget_usd" in work
+    shared, unnamed = with_counts(shared, cards), rigs is None and rig is None
+    proposed = unnamed and "budget_usd" in work and not shared.keys() & {"gpus_per_node", "nodes"}
     if proposed:
         named = rigs_within(work["budget_usd"], shared)
+    elif unnamed and "gpu" in shared:
+        named = [{}]
     else:
         named = read_rigs(rigs) if rigs is not None or rig is None else []
-    entries = []
+    entries, refusals = [], []
     for place, one in enumerate(with_progress(named, "Planning rigs"), 1):
         try:
             entries.append(_entry(_merged(shared, one, cards, measured), work))
         except InputError as refusal:
-            raise InputError(f"Rig {shown(one.get('name', place))}: {refusal}") from None
+            refusals.append(InputError(f"Rig {shown(one.get('name', place))}: {refusal}"))
+    if refusals and not (proposed and entries):  # a proposal that the settings rule out is no fault of the user's
+        raise refusals[0]
     if measured is not None and not any(entry.plans._scenario.rig is measured for entry in entries):
         entries.append(_entry({**shared, "name": "your rig", "rig": measured}, work))
     entries = best_of(entries) if proposed else entries

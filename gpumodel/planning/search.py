@@ -19,6 +19,7 @@ from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB, Array, stack
 from gpumodel.core.errors import InputError
+from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.libraries import on_deepspeed
 from gpumodel.core.workload.shape import shape_of
@@ -133,7 +134,7 @@ class Search:
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
             scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])
-            kept = points[self._distinct(scenario) & (scenario.ready_made() if ready_made else True)]
+            kept = points[self._distinct(scenario) & _runs(scenario, scenario.unchecked_inputs(), ready_made)]
             count = max(1, AT_ONCE // max(1, len(kept)))
             for start in range(0, len(inner), count) if len(kept) else ():
                 yield [outer | mix for mix in inner[start : start + count]], kept
@@ -147,6 +148,11 @@ class Search:
         return _timed(self) if scenario.rig or scenario.job else _remembered(self, frozenset(scenario.stated))
 
 
+def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
+    possible = sum(where for where, _ in scenario.impossible(inputs)) == 0
+    return possible & scenario.ready_made() if ready_made else possible
+
+
 def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
     """Points are the rows and mixes the columns, until those that cannot run are dropped."""
     numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
@@ -154,8 +160,7 @@ def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: b
     inputs = [scenario.unchecked_inputs() for scenario in scenarios]
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
     for index, scenario in enumerate(scenarios):
-        impossible = sum(where for where, _ in scenario.impossible(inputs[index]))
-        runs[:, [index]] = (impossible == 0) & (scenario.ready_made() if ready_made else True)
+        runs[:, [index]] = _runs(scenario, inputs[index], ready_made)
         found["effort"][:, [index]] = effort(scenario)
     step = Step(stack(inputs))
     columns = {

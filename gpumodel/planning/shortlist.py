@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.planning.buying import Entry
 from gpumodel.planning.cost import Costs, Prices, prices_for
 
@@ -23,7 +24,7 @@ def rigs_within(budget_usd: float, shared: Mapping[str, Any]) -> list[dict[str, 
     If it buys none at all, one of each card: those can still be rented.
     """
     bought, smallest = [], []
-    for gpu in listed_gpus():
+    for gpu in [GPU.named(shared["gpu"])] if "gpu" in shared else listed_gpus():
         prices, sizes = Prices(**prices_for(gpu, shared)), MODULE_SIZES if gpu.is_module else SIZES
         machines = [Cluster(gpu, size) for size in sizes]
         usd = [Costs(one, prices.filled(one, 0), 1).purchase_usd for one in machines]
@@ -34,6 +35,8 @@ def rigs_within(budget_usd: float, shared: Mapping[str, Any]) -> list[dict[str, 
             within.append((nodes, sizes[-1]))
         bought += [(gpu, *counts) for counts in within[-2:]]
         smallest.append((gpu, 1, sizes[0]))
+    if not smallest:
+        raise InputError("card_price_usd: none is listed for this card. Give it, or name the rigs to compare.")
     return [
         {"name": f"{nodes}x" * (nodes > 1) + f"{size}x{gpu.name}", "gpu": gpu, "gpus_per_node": size, "nodes": nodes}
         for gpu, nodes, size in bought or smallest

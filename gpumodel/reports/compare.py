@@ -33,7 +33,9 @@ def _pays_from(owned: Entry, rented: Entry) -> str:
     jobs, hours = owned.break_even_jobs(rented), owned.hours()
     if jobs is None or hours is None:
         return "would not pay even if it never stood idle"
-    often = f"{_about(jobs)} such jobs" if jobs >= 1 else f"such a job every {duration(365 * 86400 / max(jobs, 1e-9))}"
+    if not jobs:
+        return "pays from the first hour"
+    often = f"{_about(jobs)} such jobs" if jobs >= 1 else f"such a job every {_days(365 / jobs)}"
     return f"pays from about {_about(jobs * hours)} hours of work a year ({often})"
 
 
@@ -60,18 +62,18 @@ def decision_words(decision: Decision, entries: Sequence[Entry], naming: Naming)
         if not any(entry.plan for entry in entries):
             return "Nothing fits on any of these rigs."
         return f"To weigh buying against renting, give {naming('rent_usd_per_gpu_hour', None)}."
-    start = {"buy": "Buy", "rent": "Rent", "tie": "Buying and renting tie", "unknown": "Rented"}[answer]
+    start = {"buy": "Buy:", "rent": "Rent:", "tie": "Buying and renting tie:", "unknown": "Rented,"}[answer]
     where = f"{rented.name} ({_days(rented.results['days'])}{_if_ram(rented)})"
     rent = money(rented.results["rent_usd"])
     if owned is None or (answer == "rent" and not owned.has_other_work):
         purchase = (
             owned and f"Buying {owned.name} ({money(owned.results['purchase_usd'])}) {_pays_from(owned, rented)}."
         )
-        return f"{start}: this job costs about {rent} on {where}. {purchase or _no_purchase(entries, naming)}"
+        return f"{start} this job costs about {rent} on {where}. {purchase or _no_purchase(entries, naming)}"
     own = f"{money(owned.results['buy_usd'])} on your own {owned.name}"
     own += f" {_work(owned)}" if owned.has_other_work else ", purchase included"
     return (
-        f"{start}: this job costs about {own}, and {rent} on a rented {where}. "
+        f"{start} this job costs about {own}, and {rent} on a rented {where}. "
         f"Buying ({money(owned.results['purchase_usd'])}) {_pays_from(owned, rented)}."
     )
 
@@ -90,7 +92,8 @@ def _winner(entries: Sequence[Entry], title: str, name: str, show: Callable[[flo
 def _budget(comparison: Comparison, budget_usd: float) -> str:
     entries, rented = comparison._entries, comparison._decision.rented
     bought = [entry.name for entry in entries if entry.results["budget_buys_it"]]
-    which = listed(bought, "or") if bought else "none of the priced rigs, with their hosts"
+    priced = " that has a price" * any(entry.results["budget_buys_it"] is None for entry in entries)
+    which = listed(bought, "or") if bought else f"no rig here{priced}"
     if len(bought) == len(entries) > 1:
         which = "any of these rigs" + ", the fastest of each card that has a price" * comparison._proposed
     jobs = rented and rented.results["budget_rented_jobs"]
@@ -101,6 +104,9 @@ def _budget(comparison: Comparison, budget_usd: float) -> str:
 def summary(comparison: Comparison, naming: Naming = keyword, details: bool = False) -> Iterator[str]:
     entries = comparison._entries
     yield decision_words(comparison._decision, entries, naming)
+    _, rented, owned = comparison._decision
+    if risky := dict.fromkeys(one.name for one in (owned, rented) if one and not one.results["surely_fits"]):
+        yield f"The job may not fit on {listed(risky, 'or')}: try it before you buy."
     yield from _winner(entries, "Fastest", "days", _days)
     if details:
         yield from _winner(entries, "Cheapest to own", "own_usd", lambda usd: f"{money(usd)} as a share of its life")

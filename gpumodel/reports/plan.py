@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.uncertainty import LEAST_LEAD, surely_faster
 from gpumodel.core.workload.strategies import STRATEGIES
@@ -54,10 +55,6 @@ def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
     return settings_words({name: value for name, value in changes.items() if value != "single"}, naming)
 
 
-def _rival(plan: Plan, best: Plan, naming: Naming) -> str:
-    return label(plan) if label(plan) != label(best) else _instead(plan, best, naming)
-
-
 def _speed(plan: Plan, best: Plan) -> str:
     ratio = plan.samples_per_s_per_gpu / best.samples_per_s_per_gpu
     if 1 / LEAST_LEAD < ratio < LEAST_LEAD:
@@ -90,14 +87,14 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     yield f"  {typed(best.choices, job_naming(plans._scenario.job, naming))}"
     fastest, safe, plain = plans[0], plans._ranking.fastest_safe, plans._ranking.plain
     if not best.surely_fits and safe:
-        yield f"It may not fit. If not, {_rival(safe, best, naming)} surely does, and is {_speed(safe, best)}."
+        yield f"It may not fit. A plan that surely does is {_speed(safe, best)}: {typed(safe.choices, naming)}"
     elif not best.surely_fits:
         yield "It may not fit, and no plan surely does: try it before you buy."
     elif safe and safe.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
         lead = "" if surely_faster(safe._step, best._step) else ", and its lead is within the uncertainty"
         yield f"{label(safe)} is {_speed(safe, best)}, but takes more setting up{lead}."
     if not fastest.surely_fits and fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
-        yield f"The fastest plan ({_rival(fastest, best, naming)}) is {_speed(fastest, best)}, but may not fit."
+        yield f"The fastest plan is {_speed(fastest, best)}, but may not fit."
     if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
         yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
@@ -128,7 +125,7 @@ def plan_notes(plans: Plans) -> Iterator[Note]:
 def _alternatives(plans: Plans, best: Plan, naming: Naming, details: bool) -> Iterator[str]:
     if other := plans._ranking.at_better_batch:
         batch = naming("global_batch_samples", other.global_batch_samples)
-        yield f"{batch} divides better among these GPUs: {label(other)} would be {_speed(other, best)}."
+        yield f"{batch} divides better among these GPUs, and allows {label(other)} ({_speed(other, best)})."
     if details and (other := plans._ranking.too_large):
         yield (
             f"Memory holds it back: {_instead(other, best, naming)} would be {_speed(other, best)}, "
@@ -137,17 +134,13 @@ def _alternatives(plans: Plans, best: Plan, naming: Naming, details: bool) -> It
 
 
 def notes(plans: Plans, naming: Naming = keyword, details: bool = False) -> list[str]:
-    shown = [*plan_notes(plans), *(one for plan in plans[:SHOWN_PLANS] for one in plan.typed_notes if _is_cost(one))]
+    in_loss = (one for plan in plans[:SHOWN_PLANS] for applies, one in learning_notes(plan._scenario) if applies)
+    shown = [*plan_notes(plans), *in_loss]
     if searched := tuple(name for name in (*SEARCHED, *ON_REQUEST) if name in plans._search.free):
         shown.append(note("detail", "searched", names=searched))
     shown = [one for one in shown if details or one.kind not in ("detail", "range")]
     others = _alternatives(plans, plans.recommended, naming, details) if plans.recommended else ()
     return [*sentences(shown, naming, SENTENCES), *others, *job_notes(plans._scenario, naming, plans._search.free)]
-
-
-def _is_cost(one: Note) -> bool:
-    """A listed plan's warning, such as its cost in loss, is shown even if that plan is not the recommended one."""
-    return one.kind == "warning" and one.topic != "may_not_fit"
 
 
 def table_rows(plans: Plans, count: int) -> list[list[str]]:

@@ -86,9 +86,10 @@ def _about_prices(entry: Entry, naming: Naming) -> Iterator[str]:
 def _about_plan(entry: Entry, naming: Naming, kinds: Sequence[str]) -> Iterator[str]:
     if entry.plan is None:
         first, heading, *ways = plan.nothing_fits(entry.plans, naming)
+        ways = ways if "detail" in kinds else ways[:3]
         yield f"{first} {heading} {'; '.join(' '.join(way.split()) for way in ways)}".strip() + "." * bool(ways)
-    skipped = ("assumed_batch", *["may_not_fit"] * ("detail" not in kinds))  # the short answer says these its own way
-    notes = [one for one in plan.plan_notes(entry.plans) if one.kind in kinds and one.topic not in skipped]
+    yield from ["It may not fit."] * bool("detail" in kinds and entry.plan and not entry.plan.surely_fits)
+    notes = [one for one in plan.plan_notes(entry.plans) if one.kind in kinds and one.topic != "assumed_batch"]
     yield from sentences(notes, naming, plan.SENTENCES)
 
 
@@ -156,7 +157,7 @@ def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:
     said = list(_once(entries, ((text, entry.name) for text, entry in own)))
     if hungry := [f"{one.name} ({number(one.ram_gib)} GiB)" for one in entries if one.ram_gib]:
         said.append(f"Offloading takes host RAM on {listed(hungry)}.")
-    if needs := dict.fromkeys(need for entry in entries for need, _ in building(entry.costs)):
+    if needs := dict.fromkeys(need for entry in entries if entry.plan for need, _ in building(entry.costs)):
         said.append(f"Before you buy: {'some of these need' if len(entries) > 1 else 'it needs'} {listed(needs)}.")
     titles = dict(zip(LISTED, ("card prices", "rents"), strict=True))
     if dates := _grouped((titles[name], price.date) for name, _, price in _listed_prices(entries)):
