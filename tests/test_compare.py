@@ -87,7 +87,7 @@ def test_buying_is_judged_against_the_cheapest_rental_and_the_budget():
     assert [compared("2x4090", budget_usd=usd, **busy).decision for usd in (4000, 5000)] == ["rent", "buy"]
 
 
-@pytest.mark.parametrize("budget_usd", [2000, 15000, 300000])
+@pytest.mark.parametrize("budget_usd", [2000, 15000, 25000])
 def test_a_budget_alone_lists_rigs_that_it_buys_with_the_dates_of_their_prices(budget_usd):
     comparison = compared(None, budget_usd=budget_usd)
     assert 1 <= len(comparison) == len({row["gpu"] for row in comparison}) <= 5

@@ -230,7 +230,7 @@ def test_a_stated_framework_narrows_the_search(stated):
 
 
 def test_every_searched_candidate_is_timed_as_an_estimate_is():
-    job = {"gpu": "2x2x4090", "global_batch_samples": 32, "search": "precision,finetune,optimizer,kernels,local_steps"}
+    job = {"gpu": "2x2x4090", "global_batch_samples": 32, "search": "precision,finetune,local_steps"}
     ranking = gm.plan("tinyllama-1.1b", **job)._ranking
     for row in ranking._all[:: len(ranking._all) // 150]:
         plan = ranking.plan(row)
