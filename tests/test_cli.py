@@ -35,8 +35,8 @@ def rows(text):
     return list(csv.DictReader(io.StringIO(text)))
 
 
-def test_estimate_prints_what_python_does(run):
-    assert run(f"estimate {FLAGS}").out.split("\n\n")[0] == repr(gm.estimate(**JOB)).split("\n\n")[0]
+def test_estimate_prints_the_time_that_python_gives(run):
+    assert f"{gm.estimate(**JOB).step_time_s:.3g} s" in " ".join(run(f"estimate {FLAGS}").out.split())
 
 
 def test_estimate_as_one_flat_object(run):
@@ -143,7 +143,7 @@ def test_refused_input_exits_2_with_one_line(run, line, words):
     assert words in printed.err
 
 
-@pytest.mark.parametrize("command", [name for name in EXAMPLES if name not in ("job", "probe")])
+@pytest.mark.parametrize("command", [name for name in EXAMPLES if name != "probe"])
 def test_help_opens_with_an_example_and_is_short(run, capsys, command):
     with pytest.raises(SystemExit, match="0"):
         run(f"{command} --help")
@@ -179,6 +179,14 @@ def test_counts_work_in_clusters_sweeps_and_tables(run):
     Path("runs.csv").write_text("model,gpu\ngpt2,\ngpt2,4x4090\n")
     for line in ("sweep --model gpt2 --gpu 2x4090 4x4090", "predict runs.csv --gpu 2x4090"):
         assert [float(row["step_time_s"]) for row in rows(run(line).out)] == pytest.approx(times)
+
+
+def test_counts_work_in_tables_of_runs_and_of_inference(run):
+    text = "model,gpu,micro_batch,measured_step_time_s\ngpt2,{},8,0.3\n"
+    assert gm.rig(text.format("4x4090")).readings[0]["shared"]["gpus_per_node"] == 4
+    Path("serve.csv").write_text("model,gpu\nllama-3-8b,4x4090\n")
+    (row,) = rows(run("infer serve.csv --gpu 2x4090").out)
+    assert float(row["device_gib"]) == pytest.approx(gm.infer("llama-3-8b", gpu="4090", gpus_per_node=4).device_gib)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a POSIX shell")

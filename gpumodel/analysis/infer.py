@@ -18,7 +18,7 @@ from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.cluster import Cluster, with_counts
 from gpumodel.core.settings import changed, refuse_unknown
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.inference import ServingInputs, serving_memory
@@ -167,7 +167,9 @@ def infer_table(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings
         answers = []
         for row in rows:
             try:
-                served = _served(*parsed({**settings, **row}, rig=measured, gpus=own))
+                served = _served(
+                    *parsed({**with_counts(settings, own), **with_counts(row, own)}, rig=measured, gpus=own)
+                )
                 answers.append({**served.to_dict(), "caveats": " ".join(served.notes)})
             except InputError as refusal:
                 answers.append({"error": str(refusal)})

@@ -80,7 +80,7 @@ def rig_from_dict(data: Any, name: str = "rig") -> Rig:
         raise InputError(f'{label(name)}: not a rig: it lacks "format": "{FORMAT}". Make one with `gpumodel rig`.')
     version = data.get("version")
     if version != VERSION:
-        remedy = "Upgrade gpumodel." if type(version) in (int, float) and version > VERSION else f"Set it to {VERSION}."
+        remedy = "Upgrade gpumodel." if isinstance(version, int | float) and version > VERSION else f"Set it to {VERSION}."
         raise InputError(f"{label(name)}: version {shown(version)} is not the one read here ({VERSION}). {remedy}")
     try:
         return _rig(data)

@@ -113,7 +113,7 @@ def _named(reading: Reading, gpus: Sequence[GPU]) -> GPU | None:
 
 def _card(readings: Sequence[Reading], stated: str | GPU | None, gpus: Sequence[GPU], notes: list[Note]) -> GPU | None:
     """The stated card, else the one that a tool shows the most of."""
-    printed = sorted(filter(_names, readings), key=lambda one: -one.get("ranks", one.get("gpus", 1)))
+    printed = sorted(filter(_names, readings), key=lambda one: -(one.get("ranks") or one.get("gpus", 1)))
     known = [card for one in printed if (card := _named(one, gpus))]
     if stated is not None:
         card = GPU.named(stated)

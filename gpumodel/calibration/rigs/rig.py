@@ -122,7 +122,7 @@ def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
 def _read_text(name: str, content: bytes, has_header: bool) -> Sequence[Rig | Reading | Named]:
     text = decode(content, name)
     try:
-        readings = machine_readings(text)
+        readings = machine_readings(text[:1_000_000] if has_header else text)
     except InputError as refusal:
         raise InputError(f"{name}: {refusal}") from None
     if not readings and text.lstrip().startswith("{"):

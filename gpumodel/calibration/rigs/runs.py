@@ -15,6 +15,7 @@ from gpumodel.analysis.rig_runs import MEASURES, Cells, Run, scenario_of, step_t
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import ABOVE_RATED
 from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import with_counts
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.timing.step import Step
@@ -38,7 +39,13 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
 
     table = read_table(source, {key: declared.kind for key, declared in (SETTINGS | MEASURES).items()}, name=name)
     problems = {number: error for number, error in zip(table.row_numbers, table.errors, strict=True) if error}
-    sound = {number: row for number, row in zip(table.row_numbers, table.rows, strict=True) if number not in problems}
+    sound = {}
+    for number, cells in zip(table.row_numbers, table.rows, strict=True):
+        try:
+            if number not in problems:
+                sound[number] = with_counts(cells, gpus)
+        except InputError as refusal:
+            problems[number] = f"Row {number}: {refusal}"
     timed = [(number, {**fill, **row}) for number, row in sound.items() if _is_timed(row)]
     repeats: dict[object, list[tuple[int, Cells, float]]] = {}  # runs with the same settings
     for start in with_progress(range(0, len(timed), _CHUNK_ROWS), "Checking the runs"):
