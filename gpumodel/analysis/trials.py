@@ -118,12 +118,14 @@ def split(scenario: Scenario) -> list[Settings]:
 
 
 def bases(scenario: Scenario) -> list[list[Settings]]:
-    """Smaller weights or state, which change what is learned. In a group, a later one changes more."""
+    """Smaller weights or state, which change what is learned. A group's last does what its others do."""
     run = scenario.training
     half = {"precision": "bf16"} if scenario.cluster.gpu.bf16_tflops is not None else {}
     small = {"optimizer": "adamw8bit"} if run.optimizer in ("adam", "adamw") else {}
-    methods = _new(scenario, [{"finetune": method} for method in ("lora", "qlora") if run.finetune != "qlora"])
-    return [_new(scenario, [small, half, half | small]) if run.finetune == "full" else [], methods]
+    groups = [[small, half, half | small], [{"finetune": "lora"}]] * (run.finetune == "full") + [
+        [{"finetune": "qlora"}]
+    ]
+    return [new for group in groups if (new := _new(scenario, group))]
 
 
 def shorter(scenario: Scenario) -> list[Settings]:

@@ -149,11 +149,9 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     places = trials.usual_places(scenario)
     if found and not any(_fits(scenario, trial, surely=True) for trial in found):
         found += first_fit(places, surely=True)
-    for bases in trials.bases(scenario):
-        for base in bases:
-            found += first_fit({**base, **place} for place in places)
-            if base in found:  # it needs nothing else, so a harsher one has nothing to offer
-                break
+    for *milder, base in trials.bases(scenario):
+        alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=False)]
+        found += alone[:1] or first_fit({**base, **place} for place in places)
     found = found or first_fit(trials.shorter(scenario))
     kept: list[Change] = []
     for remedy in sorted(tried(scenario, step, found), key=lambda one: (list(KINDS).index(one.kind), -one.gain)):
@@ -173,9 +171,10 @@ def _savings(scenario: Scenario, keep: Collection[str]) -> list[Settings]:
     return [saving for saving in savings if not _lacks(scenario.replace(**saving), saving)]
 
 
-def _beats(remedy: Change, milder: Change) -> bool:
-    """LoRA and QLoRA train different things, so neither rules the other out."""
-    return remedy.gain > LEAST_LEAD * milder.gain or remedy.kind == milder.kind == "method"
+def _beats(remedy: Change, other: Change) -> bool:
+    """LoRA is milder than QLoRA, so it stays even where it is slower."""
+    lora = remedy.kind == other.kind and remedy.scenario.training.finetune == "lora"
+    return lora or remedy.gain > LEAST_LEAD * other.gain
 
 
 def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
