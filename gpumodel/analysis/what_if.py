@@ -151,7 +151,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
         found += first_fit(places, surely=True)
     for *milder, base in trials.bases(scenario):
         alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=False)]
-        found += alone[:1] or first_fit({**base, **place} for place in places)
+        found += alone if milder and alone == milder else [*alone, *first_fit({**base, **place} for place in places)]
     found = found or first_fit(trials.shorter(scenario))
     kept: list[Change] = []
     for remedy in sorted(tried(scenario, step, found), key=lambda one: (list(KINDS).index(one.kind), -one.gain)):

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import RigLike, as_rig
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.paths import DATA
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
+from gpumodel.guides.results import Judgement, Scorecard
 from gpumodel.guides.subject import Settings, Subject, checked
 from gpumodel.readers.claims import COMPARISONS, Claim, claim_of, read_claims
 from gpumodel.readers.models import read_model
 from gpumodel.readers.text import FilePath, label
-
-if TYPE_CHECKING:
-    from gpumodel.reports.claims import Judgement, Scorecard
 
 
 def _judged(claim: Claim, changes: Changes) -> Judgement:
@@ -74,8 +72,6 @@ def claims(
     `settings` change each claim's scenario, and `versus` the second scenario of a ratio. `gpus` is a table or list of
     your own cards, which replace listed cards of the same name.
     """
-    from gpumodel.reports.claims import Scorecard
-
     changes = _changes(settings, versus, rig, gpus)
     card = Scorecard()
     for claim in _chosen(listed_claims() if file is None else read_claims(file), ids):

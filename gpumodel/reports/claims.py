@@ -2,72 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, VERDICTS, Changes, Ruling, Trial
+from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Changes, Ruling, Trial
 from gpumodel.guides.metrics import METRICS
+from gpumodel.guides.results import Judgement, Scorecard, Working
 from gpumodel.readers.claims import Claim
 from gpumodel.reports.palette import GREEN, GREY, ORANGE, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.words import Report, listed, number, publisher, wrapped
-from gpumodel.reports.working import Working, ruling_words, value_text, working
+from gpumodel.reports.working import ruling_words, value_text, working
 
 COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILION}
 FEW = 3  # claims: so many fit a screen with their figures
 _TITLE_WIDTH = 70
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Judgement:
-    """A claim with its verdict. `condition` goes with "holds only if", and `missing` with "cannot be judged"."""
-
-    id: int
-    claim: str
-    verdict: str
-    condition: str | None
-    missing: str | None
-    claimed: str
-    computed: str
-    assumptions: list[str]
-    source: str
-    remark: str
-    checks: list[Working]
-    title: str
-    changed: list[str]  # by the user; these end the assumptions too
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def explain(self) -> str:
-        """The working: each check's scenario, its figures and the published ones."""
-        lines = [*_heading(self), *(_line(text, f"{name.capitalize()}: ") for name, text in _about(self))]
-        for check in self.checks:
-            lines += ["", _line(f"{check.label}: {ruling_text(check)}")]
-            lines += [_line(text, f"  {name:<10}") for name, text in _working_rows(check)]
-        return Report("\n".join(lines))
-
-    def __repr__(self) -> str:
-        return str(self.explain())
-
-    def _repr_html_(self) -> str:
-        return _html([self], opened=True)
-
-
-class Scorecard(list[Judgement]):
-    """Judgements, in order."""
-
-    def tally(self) -> str:
-        return "; ".join(f"{verdict}: {count}" for verdict, count in _counts(self).items())
-
-    def __repr__(self) -> str:
-        return scorecard_text(self, details=len(self) <= FEW)
-
-    def _repr_html_(self) -> str:
-        return _html(self, opened=False)
 
 
 def _changed(changes: Changes) -> Iterator[str]:
@@ -107,10 +57,6 @@ def ruling_text(judged: Judgement | Working) -> str:
     return f"{judged.verdict} {judged.condition}" if judged.condition else judged.verdict
 
 
-def _counts(card: Sequence[Judgement]) -> dict[str, int]:
-    return {verdict: sum(one.verdict == verdict for one in card) for verdict in VERDICTS}
-
-
 def _about(judged: Judgement) -> list[tuple[str, str]]:
     about = [("source", judged.source), ("background", judged.remark)]
     about += [("assumed", one) for one in judged.assumptions if one not in judged.changed]
@@ -139,6 +85,14 @@ def _heading(judged: Judgement) -> list[str]:
     return [_line(judged.claim, f"{judged.id:>2}. ", ""), *map(_line, [*judged.changed, verdict])]
 
 
+def working_text(judged: Judgement) -> str:
+    lines = [*_heading(judged), *(_line(text, f"{name.capitalize()}: ") for name, text in _about(judged))]
+    for check in judged.checks:
+        lines += ["", _line(f"{check.label}: {ruling_text(check)}")]
+        lines += [_line(text, f"  {name:<10}") for name, text in _working_rows(check)]
+    return Report("\n".join(lines))
+
+
 def _summary(judged: Judgement) -> Iterator[str]:
     yield from _heading(judged)
     for check in judged.checks:
@@ -150,16 +104,16 @@ def _summary(judged: Judgement) -> Iterator[str]:
 
 def scorecard_text(card: Scorecard, details: bool = False) -> str:
     """A line for each claim, under its verdict; or with `details`, each claim whole with its figures."""
-    if details:
+    if details or len(card) <= FEW:
         return "\n\n".join([*[card.tally()] * (len(card) > 1), *("\n".join(_summary(one)) for one in card)])
     lines = [_line(text, indent="") for one in card[:1] for text in one.changed]
-    for verdict, count in _counts(card).items():
+    for verdict, count in card.counts().items():
         lines += [f"{verdict.capitalize()} ({count} of {len(card)})"] * (count > 0)
         for one in (one for one in card if one.verdict == verdict):
             lines.append(_line(one.title + (f": if {one.condition}" if one.condition else ""), f"{one.id:>4}  ", ""))
     return "\n".join(lines)
 
 
-def _html(card: Sequence[Judgement], opened: bool) -> str:
+def claims_html(card: Scorecard, opened: bool) -> str:
     words = {"about": _about, "working_rows": _working_rows, "ruling_text": ruling_text, "publisher": publisher}
-    return render("claims.html", card=card, opened=opened, counts=_counts(card), colors=COLORS, **words)
+    return render("claims.html", card=card, opened=opened, counts=card.counts(), colors=COLORS, **words)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from gpumodel.guides.check import Value, accepted
 from gpumodel.guides.evidence import published
 from gpumodel.guides.judge import ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, ruling_on, tried
 from gpumodel.guides.metrics import metric_named
+from gpumodel.guides.results import Evidence, Working
 from gpumodel.guides.subject import Settings
 from gpumodel.readers.claims import Check
 from gpumodel.reports.naming import value_words
@@ -32,42 +32,6 @@ _QUANTITIES = {  # a published figure's unit, and what it counts
     "tflops": (" TFLOP/s", "one kernel"),
     "gb_s": (" GB/s", "one kernel"),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Evidence:
-    """A published figure, or the ratio of two. `predicted` is what gpumodel gives for those runs' own settings."""
-
-    rows: str
-    value: float
-    unit: str
-    quantity: str  # what was measured, which need not be the metric of the check
-    predicted: float | None
-    text: str
-    urls: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
-class Working:
-    """How one check came out. `value` is for the scenario as stated, or the first of several listed values."""
-
-    label: str
-    metric: str
-    verdict: str
-    condition: str | None
-    missing: str | None
-    claimed: str
-    computed: str
-    value: float | None
-    low: float | None
-    high: float | None
-    accepted: tuple[float, float | None]  # the least and the most that the claim allows
-    scenario: dict[str, str]
-    versus: dict[str, str] | None
-    solved_over: str | None
-    tried: list[dict[str, Any]]
-    measured: list[Evidence]
-    notes: list[str]
 
 
 def value_text(value: Any) -> str:

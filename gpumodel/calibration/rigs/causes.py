@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.roots import root
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import rate_range
-from gpumodel.analysis.what_if import Settings, step_with, tried
+from gpumodel.analysis.what_if import step_with, tried
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.hardware.cluster import HOSTS, Fabric
 from gpumodel.core.timing.constants import fitted
