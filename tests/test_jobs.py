@@ -21,6 +21,12 @@ def test_a_job_is_its_settings_and_keywords_win(changes):
     )
 
 
+def test_an_edit_to_what_was_read_counts():
+    job = gm.read_job(AXOLOTL)
+    job["settings"]["micro_batch"] = 2
+    assert gm.estimate(job=job, gpu="4090").to_dict() == gm.estimate(gpu="4090", **TYPED, micro_batch=2).to_dict()
+
+
 def test_objects_win_too():
     found = gm.estimate(None, gm.Cluster("4090"), gm.Training(grad_accum=1), job=[AXOLOTL, ACCELERATE])
     assert found.to_dict() == gm.estimate(gpu="4090", **TYPED | {"grad_accum": 1}).to_dict()

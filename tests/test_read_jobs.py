@@ -32,6 +32,7 @@ BARE = "base_model: gpt2\n"
         # Sharding keeps an fp32 copy of 16-bit weights
         ([BARE + "fsdp_config: {fsdp_offload_params: true}"], {"strategy": "fsdp", "offload": "both"}),
         ([BARE + "fsdp: [shard_grad_op, auto_wrap]"], {"reshard": False, "precision": "bf16-mixed"}),
+        ([BARE + "fsdp: [hybrid_shard]\nfsdp_config: {fsdp_version: 1}"], {"strategy": "hsdp"}),
         ([BARE, DEEPSPEED], {"precision": "bf16-mixed", "micro_batch": 1, "framework": "deepspeed"}),
         ([BARE + "deepspeed: " + DEEPSPEED.replace("\n", " ")], {"strategy": "zero2", "framework": "deepspeed"}),
         ([BARE + "liger_rms_norm: true"], {"kernels": "fused", "loss": "eager"}),

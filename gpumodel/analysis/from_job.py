@@ -15,7 +15,7 @@ from gpumodel.readers.models import read_model
 
 def scenario_of_job(job: Job, arguments: dict[str, Any]) -> Scenario:
     """`arguments` are those of Scenario.of."""
-    given = {name: value for name, value in arguments.items() if value is not None}
+    given = job.edits() | {name: value for name, value in arguments.items() if value is not None}
     chosen = given | (stated(given["training"]) if "training" in given else {})
     if "cluster" in given:
         chosen = dict.fromkeys(settings_of(Cluster)) | chosen

@@ -24,6 +24,8 @@ from gpumodel.readers.machine import Reading
 from gpumodel.readers.model_file import model_from_dict
 from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text, single
 
+Cells = dict[str, Any]
+
 MEASURES = {
     "measured_step_time_s": Setting(float, "Seconds for one optimizer step", least=1e-6, most=1e7),
     "measured_tokens_per_s_per_gpu": Setting(float, "The job's tokens a second, over its GPUs", least=1e-6, most=1e12),
@@ -31,12 +33,11 @@ MEASURES = {
 }
 POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted, keeps the default ranges
 NO_FIT = 1.0  # and above this, the default factors too
-_REFERENCE_JOBS = (  # their times move with most changes to the model's formulas
+_REFERENCE_JOBS: tuple[Cells, ...] = (  # their times move with most changes to the model's formulas
     {"model": "gpt2", "gpu": "4090", "gpus_per_node": 4, "kernels": "compiled"},
     {"model": "llama-3-8b", "gpu": "4090", "finetune": "qlora", "checkpointing": "full", "framework": "hf-trainer"},
     {"model": "llama-3-8b", "gpu": "H100 SXM", "gpus_per_node": 8, "nodes": 2, "strategy": "fsdp", "offload": "both"},
 )
-Cells = dict[str, Any]
 
 
 class Run(NamedTuple):
@@ -117,7 +118,7 @@ def fitted_to(rig: Rig, runs: Sequence[Run]) -> tuple[Rig, list[Note]]:
 @functools.cache
 def fingerprint() -> str:
     """Stands for the model that factors are relative to: its constants, and its times for a few jobs."""
-    steps = (Step(Scenario.of(**job).step_inputs()) for job in _REFERENCE_JOBS)  # type: ignore[arg-type]
+    steps = (Step(Scenario.of(**job).step_inputs()) for job in _REFERENCE_JOBS)
     figures = [*vars(fitted()).values(), *(step.schedule.step_s for step in steps)]
     return f"{zlib.crc32(' '.join(f'{figure:.4g}' for figure in figures).encode()):08x}"
 

@@ -97,7 +97,7 @@ def causes_of(scenario: Scenario, step: Step, measured_s: float, typed: str = "t
     """
     gap = _Gap(scenario, step, measured_s)
     links = [*_bus(gap), *_nearest(gap, _link_trials(gap))] if scenario.cluster.gpus > 1 else []
-    mistaken = (
+    mistaken: Iterable[Trial] = (
         (_cause(name, value, f"{name}={value}"), {}) for name, values in OFTEN_MISTAKEN.items() for value in values
     )
     found = [*_short_samples(gap), *links, *_miscounts(gap, typed), *_nearest(gap, mistaken), *_host_and_gpu(gap)]
@@ -154,7 +154,7 @@ def _bus(gap: _Gap) -> Iterator[Cause]:
             yield _cause("inter_gbps_per_node", gbps)
 
 
-Trial = tuple[Cause, Settings]  # and the settings that change beside the cause's own
+Trial = tuple[Cause, dict[str, Any]]  # and the settings that change beside the cause's own
 
 
 def shows_p2p(fabric: Fabric) -> bool:

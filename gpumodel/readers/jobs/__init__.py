@@ -95,7 +95,7 @@ def files_in(source: Named) -> list[File]:
 
 def _joined(given: list[File]) -> Job:
     """With the files that these name. One that the user gave stands in for the one that is named."""
-    files, missing = list(given), {}
+    files, missing = list(given), dict[str, str]()
     for file in files:  # it grows, since a named file may name another
         for key, path in file.names.items():
             tool = "deepspeed" if "deepspeed" in key else "accelerate" if key == "config_file" else "fsdp"

@@ -45,6 +45,7 @@ class Job(dict[str, Any]):
         gpus = self.settings.get("gpus_per_node", 0) * self.settings.get("nodes", 1)
         self.settings |= self.batch(self.settings, gpus // self.settings.get("tp", 1), "seq_len" in self.settings)
         self.ignored = [*dict.fromkeys([*self.missing, *(key for file in self.files for key in file.ignored)])]
+        self._as_read = dict(self.settings)
         super().__init__(settings=self.settings, measured=self.measured, ignored=self.ignored)
 
     def _stated(self) -> Facts:
@@ -81,6 +82,10 @@ class Job(dict[str, Any]):
         if measured.keys() >= {"samples_per_step", "tokens_per_step"}:
             measured.setdefault("mean_seq_len", round(measured["tokens_per_step"] / measured["samples_per_step"], 1))
         return timed[-1] if timed else None, measured
+
+    def edits(self) -> dict[str, Any]:
+        """The settings that the user has changed in this dict since it was read."""
+        return {name: value for name, value in self["settings"].items() if self._as_read.get(name) != value}
 
     def beside(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that the user has not `chosen`. Some choices change what the tool does with the others."""

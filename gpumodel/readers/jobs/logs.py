@@ -203,7 +203,9 @@ def _trainer(text: str, log: File) -> bool:
         for record in records
         if (seconds := record.get("train_runtime") or record.get("elapsed_time"))
     ]
-    saves = _stamped(_last(r"Running training()", text, 1) + _last(r"checkpoint to \S{0,300}checkpoint-(\d{1,9})", text))
+    saves = _stamped(
+        _last(r"Running training()", text, 1) + _last(r"checkpoint to \S{0,300}checkpoint-(\d{1,9})", text)
+    )
     if not (
         bars
         or clocks
@@ -215,7 +217,7 @@ def _trainer(text: str, log: File) -> bool:
         return False
 
     log.defaults = parse_facts("framework=hf-trainer packed=no")
-    if found := re.search(rf'"train_batch_size": *"?{_N}', text) if '"log_history"' in text else None:
+    for found in _last(rf'"train_batch_size": *"?{_N}', text, 1) if '"log_history"' in text else ():
         log.stated["micro_batch"] = checked("micro_batch", _number(found[1]), f"{log.name}: train_batch_size")
     _timed(log, _pace([(int(bar[1]), _number(bar[3])) for bar in bars], 1))
     _timed(log, _pace(clocks, 1))

@@ -36,7 +36,7 @@ def tools() -> dict[str, Tool]:
         shared = [*(tables[other] for other in own.get("uses", ())), own]
         harmless = "|".join(pattern for table in shared for pattern in table.get("harmless", "").split())
         found[name] = Tool(
-            *(own.get(field, "") for field in ("label", "marks", "rank", "defaults", "states")),
+            **{field: own.get(field, "") for field in ("label", "marks", "rank", "defaults", "states")},
             keys={key: rule for table in shared for key, rule in table.get("keys", {}).items()},
             harmless=re.compile(f"(?:{harmless})(?:\\..*)?"),
             advice={change: text for table in shared for change, text in table.get("advice", {}).items()},
@@ -87,7 +87,11 @@ def _read_key(file: File, key: str, value: Any, rule: str | dict[str, str]) -> b
     """Add what the key says to the file's facts. False if the model has no setting for that."""
     if isinstance(rule, dict):
         words = (
-            value if isinstance(value, list) else [value] if isinstance(value, dict) else str(value).replace(",", " ").split()
+            value
+            if isinstance(value, list)
+            else [value]
+            if isinstance(value, dict)
+            else str(value).replace(",", " ").split()
         )
         rows = [rule.get(_word(word), "" if _is_off(word) else rule.get("*")) for word in words]
         file.stated |= parse_facts(" ".join(filter(None, rows)))
