@@ -13,8 +13,8 @@ import pandas as pd
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.paths import DATA
+from gpumodel.reports.answer import TIME_PARTS, notes_html
 from gpumodel.reports.words import publisher
-from gpumodel.views.answer import TIME_PARTS, notes_html
 from gpumodel.views.display import say
 from gpumodel.views.theme import INK, VERMILION, Figure, figure
 

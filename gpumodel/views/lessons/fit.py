@@ -11,8 +11,8 @@ import pandas as pd
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GIB
 from gpumodel.core.timing.step import Step
+from gpumodel.reports.answer import MEMORY_PARTS
 from gpumodel.reports.words import duration, number
-from gpumodel.views.answer import MEMORY_PARTS
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, dots, stacked, upright
 from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure
