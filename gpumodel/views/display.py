@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import html
+import contextlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import InputError, shown
+from gpumodel.reports.screens import Field, problem_html, screen
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
 from gpumodel.views.markup import data_url
-from gpumodel.views.plot import Plot
+from gpumodel.views.page import Content, Page
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 CONTROL_SIZE = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
@@ -23,21 +25,28 @@ CONTROL_SIZE = {"style": {"description_width": "150px"}, "layout": {"width": "40
 class View:
     """A widget, with the HTML and figures that stand for it where there is no kernel.
 
-    The stand-in has no random ids, so strict nbval can check it.
+    The two are separate outputs, because within one a saved widget outranks any picture, even when its kernel is gone.
+    screens/still.html shows one at a time. The stand-in has no random ids, so strict nbval can check it.
     """
 
     def __init__(self, widget: ipywidgets.Widget, *still: Any) -> None:
         self.widget = widget
-        self.still = still  # HTML strings and figures, in order
+        self._still = still
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        return {
-            WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id},
-            "text/html": "\n".join(
-                f"<div>{part if isinstance(part, str) else picture(part)}</div>" for part in self.still
-            ),
-            "text/plain": repr(self),
-        }
+    @property
+    def still(self) -> tuple[Any, ...]:
+        """HTML strings and figures, in order."""
+        return self._still
+
+    def _ipython_display_(self) -> None:
+        if html := self._repr_html_():
+            display({"text/html": html, "text/plain": repr(self)}, raw=True)
+            self.widget.add_class("gpumodel-live")
+        display({WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}}, raw=True)
+
+    def _repr_html_(self) -> str:
+        parts = [part if isinstance(part, str) else picture(part) for part in self.still]
+        return screen("still", parts=parts) if parts else ""
 
     def __repr__(self) -> str:
         return "\n".join(words(part) if isinstance(part, str) else _caption(part) for part in self.still)
@@ -45,8 +54,7 @@ class View:
 
 def picture(figure: Any) -> str:
     """A figure as an HTML image that needs no script. JupyterLab shows it even in a notebook not yet trusted."""
-    url = data_url("image/svg+xml", static.svg(figure).encode())
-    return f'<img alt="{html.escape(_caption(figure))}" src="{url}">'
+    return screen("picture", caption=_caption(figure), url=data_url("image/svg+xml", static.svg(figure).encode()))
 
 
 def _caption(figure: Any) -> str:
@@ -55,7 +63,9 @@ def _caption(figure: Any) -> str:
 
 def show(figure: Any) -> None:
     """Display a figure."""
-    display(View(Plot(figure), figure))
+    page = Page(lambda: (screen("live", fields=[], problem="", sentence="", figures=1), {"0": figure}), {})
+    page.refresh()
+    display(View(page, figure))
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,12 +86,6 @@ def say(markdown: str) -> None:
     display(Text(markdown))
 
 
-def refusal(error: InputError) -> str:
-    """Refused input as HTML, to show where the answer would have been."""
-    style = f"border-left: 4px solid {theme.VERMILION}; padding: 4px 10px; background: {theme.faint(theme.VERMILION)}"
-    return f'<div class="gpumodel-refusal" role="alert" style="{style}">{html.escape(str(error))}</div>'
-
-
 def slider(label: str, values: Iterable[Any] | Mapping[str, Any], value: Any = None) -> ipywidgets.SelectionSlider:
     """A slider over these values, or over a {label: value} mapping. It starts at `value`, or else at the first."""
     return _selector(ipywidgets.SelectionSlider, label, values, value)
@@ -100,40 +104,105 @@ def _selector(kind: Any, label: str, values: Iterable[Any] | Mapping[str, Any], 
     return kind(description=label, options=options, **start, **CONTROL_SIZE)
 
 
+_KINDS = {ipywidgets.SelectionSlider: "slider", ipywidgets.Dropdown: "list", ipywidgets.Text: "text"}
+"""The widgets that a page draws as the browser's own controls, which take typing, the keyboard and screen readers."""
+
+
+def _options(control: ipywidgets.ValueWidget) -> dict[str, Any]:
+    pairs = (one if isinstance(one, tuple | list) and len(one) == 2 else (one, one) for one in control.options)
+    return {str(label): value for label, value in pairs}
+
+
+def _number(text: object) -> float | None:
+    """What '1,024' or '25%' says. A comma that may be a decimal one makes it no number."""
+    with contextlib.suppress(ValueError):
+        digits = ungrouped(str(text).strip())
+        return float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)
+    return None
+
+
+def ungrouped(text: str) -> str:
+    """'2,048' as '2048', since that is how a slider shows it. Any other text stays as it is."""
+    return text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) else text
+
+
+def _choose(control: ipywidgets.ValueWidget, text: str) -> None:
+    """Take an option by its label. A slider over numbers also takes one between its stops."""
+    options = _options(control)
+    by_label = {label.lower(): value for label, value in options.items()} | options
+    if (label := text if text in options else text.strip().lower()) in by_label:
+        control.value = by_label[label]
+        return
+    stops = {label: value for label, value in options.items() if _number(label) == value}
+    if not stops:
+        raise InputError(f"{control.description}: {shown(text)} is not offered. Use one of {', '.join(options)}.")
+    first, last = min(stops, key=stops.__getitem__), max(stops, key=stops.__getitem__)
+    whole, percent = all(isinstance(value, int) for value in stops.values()), last.endswith("%")
+    label = text.strip().removesuffix("%") + "%" * percent
+    number = _number(label)
+    if number is None or not stops[first] <= number <= stops[last] or (whole and number % 1):
+        allowed = f"a {'whole ' * whole}number from {first} to {last}"
+        raise InputError(f"{control.description}: {shown(text)} is not allowed. Use {allowed}.")
+    if number not in stops.values():
+        stops[label] = int(number) if whole else number
+        others = [option for option in options.items() if option[0] not in stops]
+        control.options = [*others, *sorted(stops.items(), key=lambda option: option[1])]
+    control.value = next(value for value in stops.values() if value == number)
+
+
 class Live(View):
     """Controls, a sentence and figures, which follow the controls. See `live`."""
 
     def __init__(self, draw: Callable[..., tuple[Any, ...]], controls: Mapping[str, ipywidgets.ValueWidget]) -> None:
-        self.controls = controls
+        self.controls, self._draw = controls, draw
         self.sentence = ipywidgets.HTML()
-        self.plots: list[Plot] = []
-        self._draw = draw
-        self._figures = ipywidgets.VBox()
-        panel = ipywidgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"})
-        super().__init__(ipywidgets.VBox([panel, self.sentence, self._figures], layout={"width": "100%"}))
+        self.figures: list[Any] = []
+        self._places = 0  # for figures; they stay while a refusal shows
+        self.page = Page(self._content, {"set": self._set})
+        others = [control for control in controls.values() if type(control) not in _KINDS]
+        super().__init__(ipywidgets.VBox([*others, self.page]) if others else self.page)
         self.refresh()
         for control in controls.values():
-            control.observe(self.refresh, names="value")
+            control.observe(self.refresh, names=["value", "options"])
+
+    @property
+    def plots(self) -> list[Any]:
+        """The figures as plotly's objects."""
+        from plotly.graph_objects import Figure
+
+        return [Figure(figure) for figure in self.figures]
+
+    @property
+    def still(self) -> tuple[Any, ...]:
+        values = {c.description or name: getattr(c, "label", c.value) for name, c in self.controls.items()}
+        return screen("asleep", values=values), self.sentence.value, *self.figures
 
     def refresh(self, _change: object = None) -> None:
         """Draw the controls' present values."""
+        self.sentence.value, self.figures = "", []
         try:
-            sentence, *figures = self._draw(**{name: control.value for name, control in self.controls.items()})
+            self.sentence.value, *self.figures = self._draw(**{name: c.value for name, c in self.controls.items()})
+            self._places = len(self.figures)
         except InputError as error:
-            sentence, figures = refusal(error), []
-        else:
-            self.plots += [Plot(figure) for figure in figures[len(self.plots) :]]
-            for plot, figure in zip(self.plots, figures, strict=False):
-                plot.replace(figure)
-            self._figures.children = self.plots[: len(figures)]
-        # Figures of an earlier setting would mislead; hidden rather than removed, they keep the page from jumping.
-        self._figures.layout.visibility = "visible" if figures else "hidden"
-        self.sentence.value = f'<div style="line-height: 1.5; font-size: 14px; margin: 6px 0">{sentence}</div>'
-        self.still = (self._settings(), sentence, *figures)
+            self.sentence.value = problem_html(error)
+        self.page.refresh()
 
-    def _settings(self) -> str:
-        shown = [f"{c.description or name}: {getattr(c, 'label', c.value)}" for name, c in self.controls.items()]
-        return f"<i>{html.escape('; '.join(shown))}. Run the notebook to change these.</i>"
+    def _set(self, name: str, text: str) -> None:
+        if hasattr(self.controls[name], "options"):
+            _choose(self.controls[name], text)
+        else:
+            self.controls[name].value = text
+
+    def _content(self) -> Content:
+        fields = [
+            Field(name, c.description or name, kind, c.value, placeholder=c.placeholder)
+            if kind == "text"
+            else Field(name, c.description or name, kind, c.label, list(_options(c)), c.index)
+            for name, c in self.controls.items()
+            if (kind := _KINDS.get(type(c)))
+        ]
+        shown = {"problem": self.page.problem, "sentence": self.sentence.value, "figures": self._places}
+        return screen("live", fields=fields, **shown), {str(place): one for place, one in enumerate(self.figures)}
 
 
 def live(draw: Callable[..., tuple[Any, ...]], /, **controls: ipywidgets.ValueWidget) -> Live:

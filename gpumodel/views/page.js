@@ -1,0 +1,196 @@
+// The browser's half of page.py. It shows Python's HTML and figures, and sends back what the reader does.
+
+const CHUNK_BYTES = 4_000_000;
+const PATIENCE_MS = 4000;
+const PLOT_CONFIG = { displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] };
+
+// Make `old`'s children like `fresh`'s, in place, so that the focus, a drag, open folds and half-typed text survive.
+function morph(old, fresh, waiting) {
+  const wanted = [...fresh.childNodes];
+  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+  wanted.forEach((want, index) => {
+    const node = old.childNodes[index];
+    if (!node) old.append(want);
+    else if (node.nodeName !== want.nodeName || node.id !== want.id) node.replaceWith(want);
+    else if (node.nodeType === Node.ELEMENT_NODE) update(node, want, waiting);
+    else if (node.data !== want.data) node.data = want.data;
+  });
+}
+
+function update(node, want, waiting) {
+  const isField = node.matches("input, select");
+  if (node.matches("textarea") || (isField && (waiting || node.typing))) return; // the reader is ahead of Python
+  const { value, checked } = want;
+  if (!node.isEqualNode(want)) {
+    for (const name of node.getAttributeNames()) if (!want.hasAttribute(name) && name !== "open") node.removeAttribute(name);
+    for (const { name, value } of want.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  } else if (isField) want = node; // a long list is not worth walking
+  if (want !== node && !node.dataset.figure) morph(node, want, waiting);
+  if (isField && node.value !== value) node.value = value;
+  if (node.type === "checkbox") node.checked = checked;
+}
+
+async function loadPlotly(manager, id) {
+  const code = (await manager.get_model(id)).get("value");
+  await import(URL.createObjectURL(new Blob([code], { type: "text/javascript" })));
+  return window.Plotly;
+}
+
+function save(name, content) {
+  const href = URL.createObjectURL(new Blob([content]));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+// Sends one message at a time. Of a slider's moves that wait their turn, only the last is sent.
+class Outbox {
+  queue = [];
+
+  constructor(channel, { onSilence, onAnswer }) {
+    Object.assign(this, { channel, onSilence, onAnswer });
+  }
+
+  add(message, blob) {
+    const last = this.queue.length > 1 && this.queue.at(-1).message;
+    if (message.moving && last?.moving && last.name === message.name) this.queue.pop();
+    this.queue.push({ message: { ...message, id: Math.random().toString(36) }, blob });
+    if (this.queue.length === 1) this.sendFirst();
+  }
+
+  addFiles(message, files, limit) {
+    let end = 0;
+    const listed = files.map((file) => {
+      const start = end;
+      for (let at = 0; at < file.size && file.size <= limit; at += CHUNK_BYTES) {
+        this.add({ chunk: end++ }, file.slice(at, at + CHUNK_BYTES));
+      }
+      return { name: file.name, size: file.size, start, end };
+    });
+    this.add({ ...message, files: listed });
+  }
+
+  async sendFirst() {
+    const { message, blob } = this.queue[0];
+    this.timer = setTimeout(this.onSilence, PATIENCE_MS);
+    const unreadable = () => new ArrayBuffer(0); // a folder, for one: Python refuses it as empty
+    this.channel.send(message, undefined, blob ? [await blob.arrayBuffer().catch(unreadable)] : []);
+  }
+
+  receive = (reply, buffers) => {
+    if (reply.done !== this.queue[0]?.message.id) return; // it is for another view of this page
+    clearTimeout(this.timer);
+    this.queue.shift();
+    if (reply.download) save(reply.download, buffers[0]);
+    if (this.queue.length) this.sendFirst();
+    this.onAnswer();
+  };
+}
+
+function listen(root, outbox, limit) {
+  const about = (element) => ({ action: element.dataset.action, name: element.getAttribute("name") ?? "" });
+  const on = (type, selector, handle) =>
+    root.addEventListener(type, (event) => {
+      const element = event.target.closest(selector);
+      if (element) handle(element, event);
+    });
+
+  on("click", "button[data-action]", (button) => outbox.add(about(button)));
+  on("input", "input[type=text]", (box) => (box.typing = true));
+  on("focusout", "input[type=text]", (box) => (box.typing = false));
+  on("input", "input[type=range]", (slider) => {
+    const value = JSON.parse(slider.dataset.stops)[slider.value];
+    slider.ariaValueText = value;
+    outbox.add({ ...about(slider), value, moving: true });
+  });
+  on("change", "select, input:not([type=range])", (field) => {
+    field.typing = false;
+    if (field.type !== "file") return outbox.add({ ...about(field), value: field.type === "checkbox" ? field.checked : field.value });
+    if (field.files.length) outbox.addFiles(about(field), [...field.files], limit);
+    field.value = ""; // so that the same file can be opened again
+  });
+  on("submit", "form", (form, event) => {
+    event.preventDefault();
+    const { value, dataset } = form.querySelector("textarea");
+    outbox.addFiles(about(form), value.trim() ? [new File([value], dataset.file)] : [], limit);
+  });
+  for (const type of ["dragenter", "dragover", "drop"]) {
+    on(type, "[data-drop]", (area, event) => {
+      if (!event.dataTransfer.types.includes("Files")) return;
+      event.preventDefault();
+      event.stopPropagation();
+      if (type === "drop") outbox.addFiles({ action: area.dataset.drop, name: "" }, [...event.dataTransfer.files], limit);
+    });
+  }
+  on("keydown", "[role=tab]", (tab, event) => {
+    const tabs = [...tab.parentNode.children];
+    const at = tabs.indexOf(tab);
+    const next = tabs.at({ ArrowLeft: at - 1, ArrowRight: (at + 1) % tabs.length, Home: 0, End: -1 }[event.key] ?? at);
+    if (next === tab) return;
+    event.preventDefault();
+    next.focus();
+    next.click();
+  });
+}
+
+async function render({ model, el }) {
+  const setup = model.get("setup");
+  const channel = await model.widget_manager.get_model(setup.channel);
+  const add = (parent, tag, properties) => parent.appendChild(Object.assign(document.createElement(tag), properties));
+  const root = add(el, "div", { className: "gpumodel-page" });
+  const silence = add(root, "div", { className: "gpumodel-silence", role: "alert", hidden: true });
+  const content = add(root, "div");
+  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab would take Enter and the arrows for itself
+
+  const resizes = new ResizeObserver((changes) => {
+    for (const { target } of changes) if (target.clientWidth && target.data) window.Plotly.Plots.resize(target);
+  });
+
+  async function drawFigure(holder) {
+    const Plotly = await (globalThis.gpumodelPlotly ??= loadPlotly(model.widget_manager, setup.plotly));
+    const text = JSON.stringify(channel.get("figures")[holder.dataset.figure]);
+    if (!holder.firstChild) {
+      add(holder, "figcaption");
+      resizes.observe(add(holder, "div", { className: "gpumodel-plot" }));
+    }
+    // A figure of an earlier setting would mislead. Hidden and not removed, it keeps the page from jumping.
+    for (const part of holder.children) part.style.visibility = text ? "" : "hidden";
+    if (!text || text === holder.shown) return;
+    const { caption, data, layout } = JSON.parse((holder.shown = text)); // a copy: plotly writes into what it is given
+    holder.firstChild.textContent = caption;
+    Plotly.react(holder.lastChild, data, layout, PLOT_CONFIG);
+  }
+
+  function draw() {
+    const fresh = Object.assign(document.createElement("template"), { innerHTML: channel.get("html") });
+    const [focused, waiting] = [content.contains(document.activeElement), outbox.queue.length > 0];
+    morph(content, fresh.content, waiting);
+    content.ariaBusy = waiting;
+    content.querySelectorAll("[data-figure]").forEach(drawFigure);
+    if (focused && !content.contains(document.activeElement)) content.querySelector("[data-refocus]")?.focus({ preventScroll: true });
+  }
+
+  const outbox = new Outbox(channel, {
+    onSilence() {
+      Object.assign(silence, { hidden: false, textContent: setup.silence }).scrollIntoView({ block: "nearest" });
+    },
+    onAnswer() {
+      silence.hidden = true;
+      draw();
+      content.querySelector(".gpumodel-problem [role=alert]")?.scrollIntoView({ block: "nearest" });
+    },
+  });
+  const changed = () => outbox.queue.length || draw(); // an answer's own reply follows, and draws it
+  channel.on("change", changed);
+  channel.on("msg:custom", outbox.receive);
+  listen(root, outbox, setup.limit);
+  draw();
+
+  return () => {
+    channel.off("change", changed);
+    channel.off("msg:custom", outbox.receive);
+    resizes.disconnect();
+    content.querySelectorAll(".js-plotly-plot").forEach((plot) => window.Plotly.purge(plot));
+  };
+}
+
+export default { render };
