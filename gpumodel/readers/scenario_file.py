@@ -1,4 +1,4 @@
-"""The scenario file that the app saves: settings by name, and the rig if there is one.
+"""The scenario file that the app saves: settings by name, the rig if there is one, and what is pinned.
 
 A preset, a size or a listed GPU is stored by its name, and any other model or GPU by its figures. So the file stands
 alone: reading it opens no other file.
@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster
@@ -22,12 +21,21 @@ from gpumodel.readers.rig_file import rig_from_dict, rig_to_dict, single
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 
 FORMAT = "gpumodel-scenario"
-VERSION = 1
+VERSION = 2
+_FIRST_KEYS = {"settings", "rig"}  # a file with no others is version 1, which earlier releases open too
 
 DEFAULTS = {name: getattr(kind, name) for kind in (Cluster, Training) for name in settings_of(kind) if name != "gpu"}
 """Every setting but the model and the GPU, which have no default."""
 
-Saved = tuple[dict[str, Any], Rig | None]
+
+class Saved(NamedTuple):
+    """All that the explorer holds."""
+
+    settings: dict[str, Any]
+    rig: Rig | None = None
+    use_rig: bool = True
+    bus_nodes: int | None = None  # the machines on which bus_gb_s was stated, if not those of the settings
+    pinned: Saved | None = None
 
 
 def stated(record: Any) -> dict[str, Any]:
@@ -52,11 +60,16 @@ def gpu_setting(gpu: GPU) -> str | GPU:
     return gpu.name if gpu in listed_gpus() else gpu
 
 
-def scenario_text(settings: Mapping[str, Any], rig: Rig | None = None) -> str:
-    content: dict[str, Any] = {"format": FORMAT, "version": VERSION, "settings": dict(settings)}
-    if rig is not None:
-        content["rig"] = rig_to_dict(rig)
-    return json.dumps(content, indent=2, default=stated) + "\n"
+def _content(saved: Saved) -> dict[str, Any]:
+    content = {name: value for name, value in saved._asdict().items() if value != Saved._field_defaults.get(name)}
+    nested = {"rig": saved.rig and rig_to_dict(saved.rig), "pinned": saved.pinned and _content(saved.pinned)}
+    return content | {name: value for name, value in nested.items() if value}
+
+
+def scenario_text(saved: Saved) -> str:
+    content = _content(saved)
+    version = 1 if content.keys() <= _FIRST_KEYS else VERSION
+    return json.dumps({"format": FORMAT, "version": version, **content}, indent=2, default=stated) + "\n"
 
 
 def read_scenario(path: FilePath) -> Saved:
@@ -64,27 +77,41 @@ def read_scenario(path: FilePath) -> Saved:
 
 
 def parse_scenario(data: bytes, name: str) -> Saved:
-    """The settings and the rig of a scenario file, checked."""
+    """What a scenario file holds, checked."""
     check_size(len(data), MAX_JSON_BYTES, name)
     content = parse_json(decode(data, name), name)
     try:
-        _check_format(content)
-        rig = None if content.get("rig") is None else rig_from_dict(content["rig"])
-        return _settings(content.get("settings")), rig
+        _check_format(content.pop("format", None), content.pop("version", None))
+        return _saved(content)
     except InputError as error:
         raise InputError(f"{label(name)}: {error}") from None
 
 
-def _check_format(content: dict[str, Any]) -> None:
-    version = content.get("version")
-    if content.get("format") != FORMAT:
+def _check_format(kind: Any, version: Any) -> None:
+    if kind != FORMAT:
         raise InputError("not a scenario file. Choose one that `gpumodel app` saved.")
     if type(version) is not int or version < 1:
-        raise InputError(f"version: {shown(version)} is not allowed. Use {VERSION}.")
+        raise InputError(f"version: {shown(version)} is not allowed. Use 1 to {VERSION}.")
     if version > VERSION:
         raise InputError(f"its format is version {version}, and this gpumodel reads {VERSION}. Upgrade gpumodel.")
-    for key in content.keys() - {"format", "version", "settings", "rig"}:
-        raise InputError(f"{shown(key)} is not part of a scenario file. Put settings under 'settings'.")
+
+
+def _saved(content: Any, within: str = "") -> Saved:
+    from pydantic import Field
+
+    from gpumodel.readers.schema import Form, checked
+
+    class Content(Form):
+        settings: Any
+        rig: Any = None
+        use_rig: bool = True
+        bus_nodes: int | None = Field(None, ge=1, le=settings_of(Cluster)["nodes"].most)
+        pinned: Any = None
+
+    form = checked(Content, content, within)
+    rig = None if form.rig is None else rig_from_dict(form.rig)
+    pinned = None if form.pinned is None else _saved(form.pinned, "pinned")
+    return Saved(_settings(form.settings), rig, form.use_rig, form.bus_nodes, pinned)
 
 
 def _fields(name: str, fields: Any, nested: tuple[str, ...] = ()) -> dict[str, Any]:

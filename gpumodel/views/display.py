@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ from IPython.display import display
 from gpumodel.core.errors import InputError, shown
 from gpumodel.reports.screens import Field, problem_html, screen
 from gpumodel.views import static, theme
+from gpumodel.views.controls import ungrouped
 from gpumodel.views.elements import words
 from gpumodel.views.markup import data_url
 from gpumodel.views.page import Content, Page
@@ -119,11 +119,6 @@ def _number(text: object) -> float | None:
         digits = ungrouped(str(text).strip())
         return float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)
     return None
-
-
-def ungrouped(text: str) -> str:
-    """'2,048' as '2048', since that is how a slider shows it. Any other text stays as it is."""
-    return text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) else text
 
 
 def _choose(control: ipywidgets.ValueWidget, text: str) -> None:

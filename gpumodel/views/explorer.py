@@ -1,193 +1,227 @@
-"""The explorer: a control for every setting, and an answer that follows them."""
+"""The explorer: a control for every setting, an answer that follows them, and files to open, save and send."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from importlib.resources import files
+import dataclasses
+from collections.abc import Callable
 from typing import Any
-
-import ipywidgets
 
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
+from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.hardware.cluster import Cluster, with_counts
 from gpumodel.core.workload.training import Training
-from gpumodel.readers.scenario_file import DEFAULTS
-from gpumodel.views.answer import answer_html
+from gpumodel.readers.config import model_of
+from gpumodel.readers.rig_file import rig_text
+from gpumodel.readers.scenario_file import Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json
+from gpumodel.reports import share
+from gpumodel.reports.answer import answer_html
+from gpumodel.reports.estimate import shown_changes
+from gpumodel.reports.labels import GROUPS, LABELS, labelled, relabelled
+from gpumodel.reports.screens import Field, advice_html, problem_html, screen
 from gpumodel.views.bound_map import bound_map
-from gpumodel.views.controls import GROUPS, LABELS, checked, control, label_of
-from gpumodel.views.display import View, refusal
-from gpumodel.views.entry import exact_box, model_box
-from gpumodel.views.plot import Plot
-from gpumodel.views.rig_box import rig_box
+from gpumodel.views.controls import ungrouped
+from gpumodel.views.display import View, picture
+from gpumodel.views.page import Action, Content, File, Page
+from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING
 from gpumodel.views.scaling import scaling_figure
+from gpumodel.views.state import SIZE, State, in_effect, settings_in
 from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline
 
-Painter = Callable[[Estimate], None]
-
-START_MODEL = "llama-3-8b"
-START_CLUSTER = {"gpu": "RTX 4090", "gpus_per_node": 8}
-START_TRAINING = {"strategy": "fsdp", "checkpointing": "full"}
-
-
-def styled(widget: Any, name: str) -> Any:
-    """The widget, with a class of explorer.css."""
-    return widget.add_class(f"gpumodel-{name}")
+FIGURES: dict[str, Callable[[Estimate], Figure]] = {
+    "map": lambda answer: bound_map(answer._scenario, answer._step),
+    "timeline": lambda answer: timeline(answer._step),
+    "scaling": lambda answer: scaling_figure(answer._scenario),
+}
+TABS = {"This step": ("map", "timeline"), "Adding GPUs": ("scaling",), "Your own rig": (), "Save and share": ()}
+"""The figures of each tab. Only those in view are drawn."""
+_EXACT = {name: f"{LABELS[name]} ({name})" if name in LABELS else name for name in sorted(SETTINGS) if name != "model"}
 
 
-def settings_in(scenario: Scenario) -> dict[str, Any]:
-    """A scenario as the controls hold it."""
-    values = {"model": scenario.model, **vars(scenario.given), **vars(scenario.training)}
-    return {name: checked(name, values[name]) for name in LABELS}
+class Explorer(State, View):
+    """The state, on a page. As an `app` the page has a heading, and no stand-in for a saved notebook."""
 
-
-def _size_of(rig: Rig | None) -> dict[str, Any]:
-    """The settings that a rig puts on the controls. Its others fill those that are left unknown."""
-    own = {} if rig is None else rig.settings
-    return {name: own[name] for name in ("gpu", "gpus_per_node", "nodes") if name in own}
-
-
-class Explorer(View):
-    """`controls` holds a widget for each setting, and `answer` the present estimate, or None if it is impossible."""
-
-    def __init__(self, scenario: Scenario) -> None:
-        self.controls = {name: control(name) for name in LABELS}
-        self._rig: Rig | None = None  # kept while it is switched off
-        self._rig_switch = ipywidgets.Checkbox(description="Use my rig's measurements", indent=False)
-        self.rig_box = rig_box(self._use_rig)
-        self.answer: Estimate | None = None
-        self.summary = styled(ipywidgets.HTML(), "summary")
-        self.plots = {"map": Plot(), "timeline": Plot(), "scaling": Plot()}
-        self.tabs = ipywidgets.Tab()
-        self._figures: dict[str, Figure] = {}
-        self._painters: list[Painter | None] = []
-        self._loading = False
-        self.add_tab("This step", self._row("map", "timeline"), self._paint_step)
-        self.add_tab("Adding GPUs", self._row("scaling"), self._paint_scaling)
-        self.add_tab("Your own rig", ipywidgets.VBox([self._rig_switch, self.rig_box]))
-        self.tabs.selected_index = 0
-        self.top = styled(ipywidgets.VBox([self.summary]), "top")
-        main = styled(ipywidgets.VBox([self.top, self.tabs]), "main")
-        css = files(__package__).joinpath("explorer.css").read_text(encoding="utf-8")
-        sheet = ipywidgets.HTML(f"<style>{css}</style>", layout={"display": "none"})
-        self.widget = styled(ipywidgets.Box([sheet, self._side(), main]), "explorer")
-        self.load(settings_in(scenario), scenario.rig)
-        for widget in (*self.controls.values(), self._rig_switch):
-            widget.observe(self.refresh, names="value")
-        self.tabs.observe(self._paint, names="selected_index")
+    def __init__(self, saved: Saved, app: bool = False) -> None:
+        State.__init__(self, saved)
+        self.tab, self._exact, self._is_app = next(iter(TABS)), "memory_gib", app
+        self._before = self.saved, self.rig_box.held  # the last action
+        actions: dict[str, Action] = {
+            "set": lambda name, text: self.set(**{name: self.controls[name].meant(text)}),
+            "type": lambda name, text: self.set(**{name: ungrouped(text.strip())}) if text.strip() else None,
+            "exact": lambda _, text: setattr(self, "_exact", next(key for key in _EXACT if _EXACT[key] == text)),
+            "tab": lambda name, _: setattr(self, "tab", name),
+            "apply": lambda number, _: self._apply(int(number)),
+            "ask": lambda _, text: self._ask(text),
+            "pin": lambda *_: self._toggle_pin(),
+            "use_rig": lambda _, on: self.load(self.saved._replace(use_rig=on)),
+            "use_job": lambda *_: self._use_job(),
+            "open": lambda _, files: self._open(files[0]),
+            "model": lambda _, files: self._open_model(files[0]),
+            "download": lambda name, _: File(name, self.file(name).encode("utf-8", errors="backslashreplace")),
+            **self.rig_box.actions,
+        }
+        undoable = {name: self._undoable(action) for name, action in actions.items()}
+        self.page = Page(self._content, undoable | {"undo": lambda *_: self._undo()})
+        View.__init__(self, self.page)
+        self.on_change(self.page.refresh)
+        self.page.refresh()
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """The settings that differ from their defaults."""
-        return {name: widget.value for name, widget in self.controls.items() if widget.value != DEFAULTS.get(name)}
+    def still(self) -> tuple[Any, ...]:
+        if self._is_app or self.answer is None:
+            return () if self._is_app else (screen("asleep", values={}), self._summary())
+        figures = (draw(self.answer) for draw in FIGURES.values())
+        return screen("asleep", values={}), self._summary(advice=True), *figures
 
-    @property
-    def rig(self) -> Rig | None:
-        return self._rig if self._rig_switch.value else None
+    def file(self, name: str) -> str:
+        """The content of a download."""
+        if name == "scenario.json":
+            return scenario_text(self.saved)
+        if name == share.RIG_FILE and self.rig:
+            return rig_text(self.rig)
+        if self.answer is None:
+            raise InputError("There is no answer to save. Change the setting that is refused.")
+        if name.endswith(".csv"):
+            return share.results_csv(self.answer, self.pinned)
+        return share.report(self.answer, self.pinned, [picture(draw(self.answer)) for draw in FIGURES.values()])
 
-    @property
-    def scenario(self) -> Scenario:
-        return Scenario.of(rig=self.rig, **{name: widget.value for name, widget in self.controls.items()})
+    # What the reader does
 
-    @property
-    def still(self) -> tuple[Any, ...]:  # type: ignore[override]
-        hint = "<i>Run the notebook to change the model, the cluster and the training settings.</i>"
-        shown = [self._figures[name] for name in ("map", "timeline")] if self.answer else []
-        return hint, self.summary.value, *shown
+    def _undoable(self, action: Action) -> Action:
+        """An action that says what it drops of the rig and the pin, and whose refusal is in the controls' words."""
 
-    def set(self, **settings: Any) -> None:
-        """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
-        self.load(settings_in(self.scenario.replace(**settings)), self.rig)
+        def act(name: str, value: Any) -> File | None:
+            self._before, self.notices = (self.saved, self.rig_box.held), []
+            try:
+                return action(name, value)
+            except InputError as error:
+                raise InputError(relabelled(str(error))) from None
 
-    def load(self, settings: Mapping[str, Any], rig: Rig | None) -> None:
-        """Show these settings, with all others at their defaults. If one is refused, nothing changes."""
-        values = {name: checked(name, settings.get(name)) for name in self.controls}
-        self._loading = True
+        return act
+
+    def _undo(self) -> None:
+        saved, self.rig_box.held = self._before
+        self.load(saved)
+
+    def _replace(self, saved: Saved, source: str) -> None:
+        """Load another state, and say what goes. A rig that nothing replaces is only switched off."""
+        before = self.saved
+        self.load(saved if saved.rig or not before.rig else saved._replace(rig=before.rig, use_rig=False))
+        losses = {
+            "rig replaced": before.rig and before.rig != self.saved.rig,
+            "rig off": before.rig and before.use_rig and not saved.rig,
+            "pin": before.pinned and before.pinned not in (saved.pinned, *_RIVALS.values()),
+        }
+        if any(losses.values()) or (before.settings != saved.settings and not _question(before)):
+            self.notices = [("loaded", source), *((loss, None) for loss, happened in losses.items() if happened)]
+
+    def _open(self, file: File) -> None:
+        self._replace(parse_scenario(file.content, file.name), label(file.name))
+
+    def _ask(self, text: str) -> None:
+        if text in QUESTIONS:
+            self._replace(Saved(QUESTIONS[text].settings, pinned=_RIVALS.get(text)), "The question")
+
+    def _use_job(self) -> None:
+        scenario = self.rig_box.job_scenario(self.saved.settings)
+        self._replace(self.saved._replace(settings=settings_in(scenario), bus_nodes=None), "The job")
+
+    def _toggle_pin(self) -> None:
+        pinned = None if self.pinned or not self.answer else in_effect(self.saved)
+        self.load(self.saved._replace(pinned=pinned))
+
+    def _apply(self, number: int) -> None:
+        """Other links make the rig's measurements void."""
+        if self.answer:
+            change = shown_changes(self.answer)[number]
+            if change.scenario.rig == self.rig:
+                self.set(**change.settings)
+            else:
+                self._replace(Saved(settings_in(change.scenario), pinned=self.saved.pinned), "")
+            self.notices = [("applied", None), *self.notices[1:]]
+
+    def _open_model(self, file: File) -> None:
+        """Every config.json has the same name, so a later one is numbered."""
+        check_size(len(file.content), MAX_JSON_BYTES, file.name)
+        name = label(file.name)
+        model = model_of(parse_json(decode(file.content, name), name), name.removesuffix(".json"), name)
+        offered = {getattr(value, "name", value): value for _, value in self.controls["model"].options}
+        names = [model.name, *(f"{model.name} {number}" for number in range(2, len(offered) + 2))]
+        renamed = (dataclasses.replace(model, name=name) for name in names)
+        self.set(model=next(one for one in renamed if offered.get(one.name, one) == one))
+
+    # What the reader sees
+
+    def _summary(self, advice: bool = False) -> str:
+        if self.answer is None:
+            return problem_html(InputError(relabelled(str(self.refusal))))
+        found = solve(self.answer._scenario, "tokens_per_gpu")
+        return answer_html(self.answer, found, naming=labelled, advice=advice)
+
+    def _about_answer(self, answer: Estimate) -> dict[str, str]:
+        return {
+            "advice": advice_html(answer),
+            "compared": share.comparison(answer, self.pinned) if self.pinned else "",
+            "code": share.code_html(answer._scenario) if self.tab == "Save and share" else "",
+        }
+
+    def _content(self) -> Content:
+        answer, saved, problem = self.answer, self.saved, self.page.problem
         try:
-            if rig is not None and rig is not self._rig:
-                self.rig_box.load(rig)
-                self._rig = rig
-            self._rig_switch.value = rig is not None
-            self._rig_switch.layout.display = None if self._rig else "none"
-            for name, value in values.items():
-                self.controls[name].value = value
-        finally:
-            self._loading = False
-        self.refresh()
-
-    def refresh(self, _change: object = None) -> None:
-        if self._loading:
-            return
-        try:
-            scenario = self.scenario
-            self.answer = Estimate(scenario)
-            self.summary.value = answer_html(self.answer, solve(scenario, "tokens_per_gpu"), self._rig_notes(scenario))
-        except InputError as error:
-            self.answer, self.summary.value = None, refusal(error)
-        self._paint()
-
-    def add_tab(self, title: str, content: ipywidgets.Widget, paint: Painter | None = None) -> None:
-        """`paint` is called only while its tab is in view."""
-        self._painters.append(paint)
-        titles = [*self.tabs.titles, title]
-        self.tabs.children, self.tabs.titles = [*self.tabs.children, content], titles
-
-    def _use_rig(self, rig: Rig | None) -> None:
-        if not self._loading:
-            self._rig = rig
-            self.load({**self.settings, **_size_of(rig)}, rig)
-
-    def _paint(self, _change: object = None) -> None:
-        index = self.tabs.selected_index or 0
-        if paint := self._painters[index]:
-            if self.answer:
-                paint(self.answer)
-            # An earlier setting's figures would mislead
-            self.tabs.children[index].layout.visibility = "visible" if self.answer else "hidden"
-
-    def _paint_step(self, answer: Estimate) -> None:
-        self._show(map=bound_map(answer._scenario, answer._step), timeline=timeline(answer._step))
-
-    def _paint_scaling(self, answer: Estimate) -> None:
-        self._show(scaling=scaling_figure(answer._scenario))
-
-    def _show(self, **figures: Figure) -> None:
-        self._figures.update(figures)
-        for name, figure in figures.items():
-            self.plots[name].replace(figure)
-
-    def _row(self, *names: str) -> ipywidgets.Box:
-        return styled(ipywidgets.Box([self.plots[name] for name in names]), "figures")
-
-    def _rig_notes(self, scenario: Scenario) -> list[str]:
-        if self.rig is None:
-            return []
-        filled = {name: value for name, value in vars(scenario.cluster).items() if value != vars(scenario.given)[name]}
-        listed = "; ".join(f"{name}={label_of(name, value)}" for name, value in filled.items())
-        return [f"Your rig's measurements apply{', and fill in ' if filled else ''}{listed}."]
-
-    def _side(self) -> ipywidgets.VBox:
-        basics, *others = (ipywidgets.VBox([self.controls[name] for name in group]) for group in GROUPS.values())
-        folds = dict(zip(list(GROUPS)[1:], others, strict=True))
-        folds["Your own model"] = model_box(self.set)
-        folds["An exact value"] = exact_box(self.set)
-        self.folds = ipywidgets.Accordion(list(folds.values()), titles=list(folds))
-        return styled(ipywidgets.VBox([basics, self.folds]), "side")
+            parts = {"summary": self._summary(), **(self._about_answer(answer) if answer else {})}
+            figures = {name: FIGURES[name](answer) for name in TABS[self.tab]} if answer else {}
+        except Exception as error:  # the controls must stay, so that the reader can leave this setting
+            parts, figures = {"summary": problem_html(error)}, {}
+        in_rig_box = self.page.last_action in self.rig_box.actions
+        measured = saved.rig.settings if saved.rig and saved.use_rig else {}
+        questions = ["My own settings", *QUESTIONS]
+        html = screen(
+            "explorer",
+            is_app=self._is_app,
+            question=Field("", "Start from a question", "list", "", questions, _question(saved)),
+            groups={title: [self.controls[name].field() for name in group] for title, group in GROUPS.items()},
+            exact=Field("", "Setting", "list", "", list(_EXACT.values()), list(_EXACT).index(self._exact)),
+            exact_value=Field(self._exact, "Value", "text", "", placeholder="type it, then Enter"),
+            exact_help=SETTINGS[self._exact].described(),
+            model_size=Field("model", "Size or name", "text", "", placeholder="2.7B, then Enter"),
+            problem="" if in_rig_box else problem,
+            notices=self.notices,
+            saved=saved,
+            rig=self.rig,
+            overruled={
+                name: value
+                for name, value in measured.items()
+                if name not in SIZE and saved.settings.get(name, value) != value
+            },
+            answered=answer is not None,
+            shown=parts,
+            tabs=TABS,
+            tab=self.tab,
+            rig_box=self.rig_box.html(problem if in_rig_box else "", sets_controls=True),
+        )
+        return html, figures
 
 
-def starting_scenario(
-    model: Any = None, cluster: Any = None, training: Any = None, rig: RigLike = None, **settings: Any
-) -> Scenario:
-    measured = as_rig(rig)
-    if model is None and not settings.keys() & {"params", "hidden", "family"}:
-        model = START_MODEL
-    start: dict[str, Any] = {} if cluster else START_CLUSTER | _size_of(measured)
-    start = start if training else start | START_TRAINING
-    return Scenario.of(model, cluster, training, measured, **start | settings)
+_RIVALS = {text: Saved(one.settings | one.pinned) for text, one in QUESTIONS.items() if one.pinned}
+
+
+def _question(saved: Saved) -> int:
+    """The number of the question that the controls still ask, or 0."""
+    asked = (number for number, one in enumerate(QUESTIONS.values(), 1) if Saved(one.settings) == in_effect(saved))
+    return next(asked, 0)
+
+
+def _start(model: Any = None, cluster: Any = None, training: Any = None, rig: RigLike = None, **settings: Any) -> Saved:
+    measured, settings = as_rig(rig), with_counts(settings)
+    start: dict[str, Any] = {}
+    if "job" not in settings:
+        model = START_MODEL if model is None and not settings.keys() & {"params", "hidden", "family"} else model
+        size = {name: value for name, value in (measured.settings if measured else {}).items() if name in SIZE}
+        start = ({} if cluster else START_CLUSTER | size) | ({} if training else START_TRAINING)
+    return Saved(settings_in(Scenario.of(model, cluster, training, measured, **start | settings)), measured)
 
 
 def explorer(
@@ -201,4 +235,10 @@ def explorer(
 
     What is left out starts as Llama-3-8B on 8 x RTX 4090, under FSDP with full checkpointing.
     """
-    return Explorer(starting_scenario(model, cluster, training, rig, **settings))
+    return Explorer(_start(model, cluster, training, rig, **settings))
+
+
+def app(scenario: FilePath | None = None, rig: RigLike = None) -> Explorer:
+    """The page that `gpumodel app` serves. It starts from a saved scenario, a rig, both or neither."""
+    saved = _start(rig=rig) if scenario is None else read_scenario(scenario)
+    return Explorer(saved if rig is None else saved._replace(rig=as_rig(rig), use_rig=True), app=True)

@@ -23,7 +23,7 @@ from gpumodel.readers.rig_file import read_rig
 from gpumodel.readers.scenario_file import read_scenario
 
 HOST = "127.0.0.1"
-APP_CODE = "from gpumodel.views.app import app\n\napp()"
+APP_CODE = "from gpumodel.views.explorer import app\n\napp()"
 
 # Voilà's own page, less the icon font that it would fetch from the internet.
 _APP_PAGE = """{%- extends 'voila/templates/lab/index.html.j2' -%}

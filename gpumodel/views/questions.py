@@ -1,10 +1,12 @@
-"""The common questions that the app starts from. Each is a scenario, and what differs in the one to compare it with."""
+"""The common questions to start from. Each is a scenario, and what differs in the one to compare it with."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gpumodel.views.explorer import START_CLUSTER, START_MODEL, START_TRAINING
+START_MODEL = "llama-3-8b"
+START_CLUSTER = {"gpu": "RTX 4090", "gpus_per_node": 8}
+START_TRAINING = {"strategy": "fsdp", "checkpointing": "full"}
 
 
 class Question(NamedTuple):

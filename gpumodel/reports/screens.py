@@ -1,0 +1,52 @@
+"""What the live pages say. Their layouts are in templates/screens."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.core.errors import InputError
+from gpumodel.reports import estimate
+from gpumodel.reports.labels import labelled
+from gpumodel.reports.render import render
+
+NO_ANSWER = (
+    "No answer from Python: it is busy, or its server has stopped. What is shown here does not follow your last change, "
+    "and nothing can be saved. If this message stays, start the app or run the notebook again."
+)
+
+
+class Field(NamedTuple):
+    """A control as a page draws it."""
+
+    name: str
+    label: str
+    kind: str  # slider, list or text
+    text: str
+    options: Sequence[str] = ()
+    at: int | None = None  # the option that is chosen
+    hint: str = ""
+    placeholder: str = ""
+    unstated: bool = False  # the text is a default, or the rig's
+
+
+def screen(template: str, /, **values: Any) -> str:
+    return render(f"screens/{template}.html", labelled=labelled, **values)
+
+
+def problem_html(error: Exception) -> str:
+    """Refused input, or a fault of the program, to show where the answer would have been."""
+    if isinstance(error, InputError):
+        return screen("problem", message=str(error), trace="")
+    return screen("problem", message=repr(error), trace="".join(traceback.format_exception(error)))
+
+
+def advice_html(answer: Estimate) -> str:
+    """The suggested changes, each as a button that applies it."""
+    changes = [
+        (estimate.change_words(one, labelled), estimate.change_effect(answer, one), estimate.change_cost(one))
+        for one in estimate.shown_changes(answer)
+    ]
+    return screen("advice", heading=estimate.advice_heading(answer), changes=changes)

@@ -1,0 +1,147 @@
+"""What the explorer holds: the controls, the rig and the pin; and the answer that follows from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.scenario import Scenario, as_rig
+from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.rig import Rig
+from gpumodel.readers.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
+from gpumodel.reports.labels import LABELS
+from gpumodel.views.controls import Control, checked
+from gpumodel.views.rig_box import RigPanel
+
+SIZE = ("gpu", "gpus_per_node", "nodes")
+"""The settings that a rig puts on the controls. Its others fill those that are left unstated."""
+
+
+def _chosen(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value != DEFAULTS.get(name)}
+
+
+def settings_in(scenario: Scenario) -> dict[str, Any]:
+    """The settings that differ from their defaults, as the controls hold them."""
+    values = {"model": scenario.model, **vars(scenario.given), **vars(scenario.training)}
+    return _chosen({name: checked(name, values[name]) for name in LABELS})
+
+
+def in_effect(saved: Saved) -> Saved:
+    """The settings and the rig that the answer uses.
+
+    A bus speed that was stated for another number of machines says nothing of their network. A rig knows where its bus
+    was measured, so the figure becomes the rig's.
+    """
+    settings, rig = dict(saved.settings), saved.rig if saved.use_rig else None
+    if saved.bus_nodes and (bus := settings.pop("bus_gb_s", None)):
+        rig = rig or Rig()
+        size = {"bus_nodes": saved.bus_nodes, "bus_gpus_per_node": settings.get("gpus_per_node", 1)}
+        rig = dataclasses.replace(rig, settings=rig.settings | {"bus_gb_s": bus}, smaller_buses=(), **size)
+    return Saved(settings, rig)
+
+
+def scenario_of(saved: Saved) -> Scenario:
+    settings, rig, *_ = in_effect(saved)
+    return Scenario.of(rig=rig, **{"gpus_per_node": 1, "nodes": 1} | settings)
+
+
+class State:
+    """`controls` holds a control for each setting. `answer` is the estimate, or None while there is a `refusal`."""
+
+    def __init__(self, saved: Saved) -> None:
+        self.controls = {name: Control(name) for name in LABELS}
+        self.rig_box = RigPanel(self._take_rig)
+        self.answer: Estimate | None = None
+        self.refusal: InputError | None = None
+        self.pinned: Estimate | None = None
+        self.notices: list[tuple[str, Any]] = []  # what the last change replaced; screens/notices.html has the words
+        self.saved = Saved({})
+        self._observers: list[Callable[[], object]] = []
+        self._loading = False
+        self.load(saved)
+        for control in self.controls.values():
+            control.observe(self._moved, names="value")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that differ from their defaults. With `rig`, they give the answer."""
+        return in_effect(self.saved).settings
+
+    @property
+    def rig(self) -> Rig | None:
+        return in_effect(self.saved).rig
+
+    @property
+    def scenario(self) -> Scenario:
+        return scenario_of(self.saved)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The scenario, the rig and the pin, as a scenario file's JSON data. If it is refused, nothing changes."""
+        return json.loads(scenario_text(self.saved))
+
+    @state.setter
+    def state(self, data: Any) -> None:
+        self.load(parse_scenario(json.dumps(data).encode(), "The scenario"))
+
+    def on_change(self, observer: Callable[[], object]) -> None:
+        """Call `observer` after each change of the state."""
+        self._observers.append(observer)
+
+    def set(self, **settings: Any) -> None:
+        """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
+        before = self.saved
+        after = settings_in(scenario_of(Saved(before.settings)).replace(**settings))
+        bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
+        elsewhere = "bus_gb_s" in after and bus_nodes != after.get("nodes", 1)
+        self.load(before._replace(settings=after, bus_nodes=bus_nodes if elsewhere else None))
+
+    def load(self, saved: Saved) -> None:
+        """Show this state, with all other settings at their defaults. If it is refused, nothing changes."""
+        values = {name: checked(name, saved.settings.get(name)) for name in self.controls}
+        if saved.pinned is not self.saved.pinned:
+            pin = saved.pinned and saved.pinned._replace(rig=as_rig(saved.pinned.rig))
+            self.pinned = pin and Estimate(scenario_of(pin))
+        if saved.rig is not self.rig_box.rig:
+            self.rig_box.load(saved.rig)
+        self.saved, self.notices = saved._replace(settings=_chosen(values), rig=self.rig_box.rig), []
+        self._loading = True
+        try:
+            for name, value in values.items():
+                self.controls[name].value = value
+        finally:
+            self._loading = False
+        self._estimate()
+        for observer in self._observers:
+            observer()
+
+    def _estimate(self) -> None:
+        try:
+            scenario = self.scenario
+            implied = vars(scenario.cluster) | {name: getattr(scenario, name) for name in ("seq_len", "precision")}
+            implied["inter_gbps_per_node"] = scenario.cluster.network_gbps
+            for name, control in self.controls.items():
+                control.implied = implied.get(name)
+            self.answer, self.refusal = Estimate(scenario), None
+        except InputError as error:
+            self.answer, self.refusal = None, error
+
+    def _moved(self, change: Any) -> None:
+        if not self._loading:
+            self.set(**{change.owner.name: change.new})
+
+    def _take_rig(self, rig: Rig | None) -> None:
+        """A new measurement outranks what the controls said."""
+        before = self.saved
+        known = before.rig.settings if before.rig and before.use_rig else {}
+        news = {name: value for name, value in (rig.settings if rig else {}).items() if known.get(name) != value}
+        replaced = {name: before.settings[name] for name in news if name in before.settings and name not in SIZE}
+        settings = {name: value for name, value in before.settings.items() if name not in replaced}
+        settings |= {name: news[name] for name in SIZE if name in news}
+        bus_nodes = before.bus_nodes if "bus_gb_s" in settings else None
+        self.load(before._replace(settings=settings, rig=rig, use_rig=True, bus_nodes=bus_nodes))
+        self.notices = [("replaced by the rig", replaced)] if replaced else []
