@@ -15,8 +15,9 @@ from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import parse_count, refuse_unknown, settings_of
-from gpumodel.core.workload.model import Model, Operator, presets
+from gpumodel.core.workload.model import Model, presets
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.rig_file import rig_from_dict, rig_to_dict, single
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 
@@ -69,7 +70,7 @@ def _content(saved: Saved) -> dict[str, Any]:
 def scenario_text(saved: Saved) -> str:
     content = _content(saved)
     version = 1 if content.keys() <= _FIRST_KEYS else VERSION
-    return json.dumps({"format": FORMAT, "version": version, **content}, indent=2, default=stated) + "\n"
+    return json.dumps({"format": FORMAT, "version": version, **content}, indent=2, default=model_to_dict) + "\n"
 
 
 def read_scenario(path: FilePath) -> Saved:
@@ -135,10 +136,7 @@ def _settings(fields: Any) -> dict[str, Any]:
 
 def _model(value: Any) -> Model:
     if isinstance(value, dict):
-        shape = _fields("model", value, nested=("operators",))
-        if isinstance(shape.get("operators"), list):
-            shape["operators"] = [Operator(**_fields("operators", op)) for op in shape["operators"]]
-        return Model(**shape)
+        return model_from_dict(value)
     model = _named_model(value) if isinstance(value, str) else None
     if model is None:
         raise InputError(f"model: {shown(value)} is not known. Use a preset's name, a size such as 8B, or a shape.")

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.core.errors import InputError
+from gpumodel.readers.machine import Reading
 from gpumodel.reports import estimate
 from gpumodel.reports.labels import labelled
 from gpumodel.reports.render import render
+from gpumodel.reports.words import duration
 
 NO_ANSWER = (
     "No answer from Python: it is busy, or its server has stopped. What is shown here does not follow your last change, "
     "and nothing can be saved. If this message stays, start the app or run the notebook again."
 )
+_READING_FACTS = {"gpus": "GPUs", "bus_gb_s": "GB/s"}
+FIELDS_HINT = "If the files do not name the GPU or the model, type it in the field for that."
 
 
 class Field(NamedTuple):
@@ -50,3 +54,14 @@ def advice_html(answer: Estimate) -> str:
         for one in estimate.shown_changes(answer)
     ]
     return screen("advice", heading=estimate.advice_heading(answer), changes=changes)
+
+
+def reading_words(reading: Reading) -> str:
+    """One of a rig's readings, in enough words to tell it from the others."""
+    kind = reading["kind"]
+    if kind == "runs":
+        runs = [reading["shared"] | run for run in reading["runs"]]
+        times = ", ".join(duration(run["measured_step_time_s"]) for run in runs[:4]) + ", ..." * (len(runs) > 4)
+        return f"Timed run{'s' * (len(runs) > 1)}: {times} a step"
+    facts = [f"{reading[key]:g} {unit}" for key, unit in _READING_FACTS.items() if reading.get(key)]
+    return f"{kind}: {', '.join(facts)}" if facts else kind

@@ -13,6 +13,7 @@ from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import surely_faster
 from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
+from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.csv_output import csv_text
 from gpumodel.readers.scenario_file import gpu_setting, model_setting, stated
@@ -42,11 +43,18 @@ def _changed_figures(gpu: GPU) -> dict[str, Any] | None:
     return None
 
 
+def _trace_file(model: Model) -> str:
+    """A trace is too long to spell out, so code names the file that it was saved to."""
+    return f"{model.name or 'trace'}.json"
+
+
 def flat_settings(scenario: Scenario) -> dict[str, Any]:
     """The settings as flags and columns take them: a model by its shape, and a card by its changed figures."""
     settings, gpu = named_settings(scenario), scenario.given.gpu
-    if isinstance(settings["model"], Model):
-        shape = {name: value for name, value in stated(scenario.model).items() if name not in ("name", "operators")}
+    if isinstance(settings["model"], Model) and scenario.model.trace:
+        settings["model"] = _trace_file(scenario.model)
+    elif isinstance(settings["model"], Model):
+        shape = {name: value for name, value in stated(scenario.model).items() if name in settings_of(Model)}
         settings |= {"model": scenario.model.name or "my model", **shape}
     settings |= {"gpu": gpu.name, **(_changed_figures(gpu) or {})}
     return {name: label_of(name, value) if isinstance(value, bool) else value for name, value in settings.items()}
@@ -55,6 +63,8 @@ def flat_settings(scenario: Scenario) -> dict[str, Any]:
 def _source(value: Any) -> str:
     if isinstance(value, GPU) and (figures := _changed_figures(value)):
         return f"gm.GPU.named({_source(value.name)}, {_keywords(figures)})"
+    if isinstance(value, Model) and value.trace:
+        return _source(_trace_file(value))
     if isinstance(value, GPU | Model | Operator):
         return f"gm.{type(value).__name__}({_keywords(stated(value))})"
     if isinstance(value, tuple):
@@ -87,7 +97,9 @@ def command_line(scenario: Scenario) -> str:
 
 def code_html(scenario: Scenario) -> str:
     codes = {"The same in Python": python_code(scenario), "In a terminal": command_line(scenario)}
-    return screen("code", codes=codes, rig_file=RIG_FILE if scenario.rig else "")
+    traced = scenario.model.trace and isinstance(model_setting(scenario.model), Model)
+    files = [RIG_FILE] * bool(scenario.rig) + [f"your trace as {_trace_file(scenario.model)}"] * bool(traced)
+    return screen("code", codes=codes, files=files)
 
 
 def _rig_used(answer: Estimate, shown: Estimate) -> str:

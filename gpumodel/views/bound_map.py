@@ -31,6 +31,7 @@ class Boundary(NamedTuple):
 
 def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     inputs = scenario.replace(bus_gb_s=_BUSES[:, None]).step_inputs()
+    inputs.fabric.network_stated = False  # the axis is the whole cluster's bus, which no one network should cap
     step = Step(inputs.with_batch(micro_batches, inputs.recipe.grad_accum))
     comm_s = np.maximum(step.communication.total(inputs.recipe.grad_accum).seconds, 1e-30)
     scales = uncertainty.scales(step)

@@ -7,13 +7,15 @@ import re
 from itertools import pairwise
 from typing import Any
 
+from gpumodel.core.errors import printable
+
 _LINE = 15
 _DASHES = {"dot": "2 4", "dash": "8 5", "longdash": "14 6", "dashdot": "8 4 2 4"}
 
 
 def tag(name: str, content: str = "", **attributes: Any) -> str:
     shown = {key: _number(value) if isinstance(value, float) else value for key, value in attributes.items()}
-    listed = "".join(f' {k.replace("_", "-")}="{html.escape(str(v))}"' for k, v in shown.items() if v is not None)
+    listed = "".join(f' {k.replace("_", "-")}="{html.escape(printable(str(v)))}"' for k, v in shown.items() if v is not None)
     return f"<{name}{listed}>{content}</{name}>" if content else f"<{name}{listed}/>"
 
 
@@ -40,7 +42,7 @@ def box(xs: list[float], ys: list[float], **paint: Any) -> str:
 def text(left: float, baseline: float, markup: object, anchor: str = "middle", **style: Any) -> str:
     lines = enumerate(words("" if markup is None else str(markup)).splitlines())
     return "".join(
-        tag("text", html.escape(line), x=left, y=baseline + _LINE * row, text_anchor=anchor, **style)
+        tag("text", html.escape(printable(line)), x=left, y=baseline + _LINE * row, text_anchor=anchor, **style)
         for row, line in lines
     )
 

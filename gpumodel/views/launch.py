@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 import webbrowser
+from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,14 +25,6 @@ from gpumodel.readers.scenario_file import read_scenario
 
 HOST = "127.0.0.1"
 APP_CODE = "from gpumodel.views.explorer import app\n\napp()"
-
-# Voilà's own page, less the icon font that it would fetch from the internet.
-_APP_PAGE = """{%- extends 'voila/templates/lab/index.html.j2' -%}
-{%- block notebook_css -%}
-{%- for line in super().splitlines() if 'cdn.jsdelivr.net' not in line %}{{ line | safe }}
-{% endfor -%}
-{%- endblock notebook_css -%}
-"""
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
@@ -86,14 +79,14 @@ def app(port: int | None = None, browser: bool = True, code: str = APP_CODE) -> 
     # The page has a Python kernel behind it, so like JupyterLab it asks for the token in its address.
     token = os.environ.get("JUPYTER_TOKEN") or secrets.token_hex(24)
     settings = {"ip": HOST, "port": port, "port_retries": 0, "token": token, "open_browser": False, "log_level": "WARN"}
-    files = {
+    written = {
         "gpumodel.ipynb": _one_cell_notebook(f"import os\nos.chdir({str(Path.cwd())!r})\n{code}"),
         "voila.json": json.dumps({"Voila": settings}),
         "voila/templates/gpumodel/conf.json": json.dumps({"base_template": "lab"}),
-        "voila/templates/gpumodel/index.html.j2": _APP_PAGE,
+        "voila/templates/gpumodel/index.html.j2": files(__package__).joinpath("voila.html.j2").read_text("utf-8"),
     }
     with tempfile.TemporaryDirectory(prefix="gpumodel-app-") as folder:
-        for name, content in files.items():
+        for name, content in written.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_text(content, encoding="utf-8")
         server = _start("voila", ["gpumodel.ipynb", "--template=gpumodel"], cwd=folder, JUPYTER_PATH=folder)

@@ -1,86 +1,171 @@
-"""The box into which a user pastes or uploads what they measured."""
+"""The box into which a user pastes, drops or uploads what they measured, and their job's config and log."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import ipywidgets
+from IPython.core.getipython import get_ipython
 
-from gpumodel.calibration.rigs.rig import KINDS, MeasuredRig, Named, rig
+from gpumodel.analysis.scenario import Scenario, as_rig
+from gpumodel.calibration.rigs.diagnose import Diagnosis, diagnose, diagnosis
+from gpumodel.calibration.rigs.rig import MeasuredRig, rig
+from gpumodel.calibration.rigs.runs import runs_on
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.rig import Rig
+from gpumodel.readers.jobs import Job, is_job, read_job
 from gpumodel.readers.rig_file import rig_text
-from gpumodel.views.display import refusal
-from gpumodel.views.markup import data_url
+from gpumodel.readers.sources import Named
+from gpumodel.readers.text import label
+from gpumodel.reports.screens import FIELDS_HINT, reading_words, screen
+from gpumodel.views.page import Action, File, Page
 
-_HELP = (
-    "On your machine, run <code>nvidia-smi topo -m</code> and nccl-tests' <code>all_reduce_perf -b 8 -e 1G -f 2 -g "
-    "GPUS</code>, or time some runs. Paste the output or upload files; each adds to the rig."
-)
+MOST_DIAGNOSED = 3  # of the runs in tables, the latest
 
 
-class RigBox(ipywidgets.VBox):
-    """See `rig_box`."""
+class Held(NamedTuple):
+    """What the user gave, and then what follows from it."""
+
+    measured: MeasuredRig | None = None  # without the job's run, which must not vouch for itself
+    job_files: tuple[Named, ...] = ()
+    gpu: str = ""
+    model: str = ""
+    job: Job | None = None
+    rig: MeasuredRig | None = None
+    diagnoses: tuple[Diagnosis, ...] = ()
+    lacking: str = ""  # why the job's run cannot be judged yet
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: text for name, text in (("gpu", self.gpu), ("model", self.model)) if text}
+
+
+def _table_diagnoses(measured: MeasuredRig | None) -> list[Diagnosis]:
+    """Each run against the hardware alone: a rig that was fitted to a slow run would call it normal."""
+    if measured is None:
+        return []
+    hardware: Any = measured
+    for index, reading in reversed(list(enumerate(measured.readings))):
+        hardware = hardware.without(index) if reading["kind"] == "runs" else hardware
+    runs = runs_on(hardware or Rig(), measured.readings)[-MOST_DIAGNOSED:]
+    return [diagnosis(run.scenario, {"measured_step_time_s": run.step_time_s}) for run in reversed(runs)]
+
+
+def _completed(given: Held) -> Held:
+    job = read_job(*given.job_files) if given.job_files else None
+    held = given._replace(job=job, rig=given.measured, diagnoses=(*_table_diagnoses(given.measured),), lacking="")
+    if not (job and job.measured):
+        return held
+    try:
+        found = diagnose(job=job, rig=held.measured, **held.fields)
+        held = held._replace(diagnoses=(found, *held.diagnoses))
+        return held._replace(rig=rig(*filter(None, [held.measured]), *held.job_files, **held.fields))
+    except InputError as error:
+        return held._replace(lacking=f"{error} {FIELDS_HINT}")
+
+
+class RigPanel:
+    """The box's content and actions, for a page of its own or the explorer's. It calls `on_rig` when the rig changes."""
 
     def __init__(self, on_rig: Callable[[Rig | None], object]) -> None:
-        self.rig: MeasuredRig | None = None
-        self._on_rig = on_rig
-        self.text = ipywidgets.Textarea(
-            placeholder=f"Paste {KINDS.replace('`', '')}", rows=5, layout={"width": "auto", "min_width": "0"}
-        )
-        self.gpu = ipywidgets.Text(placeholder="GPU, if the files omit it", layout={"width": "190px"})
-        self.model = ipywidgets.Text(placeholder="Model, if the runs omit it", layout={"width": "190px"})
-        self.add = ipywidgets.Button(description="Add pasted text", button_style="primary")
-        self.upload = ipywidgets.FileUpload(description="Upload files", multiple=True, icon="")
-        self.clear = ipywidgets.Button(description="Clear the rig", disabled=True)
-        self.message, self.summary = ipywidgets.HTML(), ipywidgets.HTML()
-        controls = [self.add, self.upload, self.clear, self.gpu, self.model]
-        buttons = ipywidgets.Box(controls, layout={"flex_flow": "row wrap"})
-        intro = ipywidgets.HTML(f'<div style="line-height: 1.45">{_HELP}</div>')
-        super().__init__([intro, self.text, buttons, self.message, self.summary], layout={"width": "100%"})
-        self.add.on_click(self._add_text)
-        self.upload.observe(self._add_files, names="value")
-        self.clear.on_click(lambda _: self._use(None))
+        self.held, self._on_rig = Held(), on_rig
+        self._pastes = 0  # a new number empties the text area
+        self.actions: dict[str, Action] = {
+            "paste": lambda _, files: self._paste(files),
+            "add": lambda _, files: self.add(files),
+            "fill": lambda name, text: self._hold(self.held._replace(**{name: text.strip()})),
+            "remove_reading": lambda index, _: self._remove_reading(int(index)),
+            "remove_file": lambda index, _: self._remove_file(int(index)),
+            "keep_run": lambda *_: self._hold(self.held._replace(measured=self.rig, job_files=())),
+            "clear": lambda *_: self._hold(Held()),
+            "save_rig": lambda *_: self.rig and File("rig.json", rig_text(self.rig).encode()),
+        }
 
-    def _add_text(self, _button: object) -> None:
-        text = self.text.value.encode("utf-8", errors="replace")  # as bytes, so that it is never taken for a path
-        if self._add([Named("The pasted text", text)] if text.strip() else []):
-            self.text.value = ""
+    @property
+    def rig(self) -> MeasuredRig | None:
+        return self.held.rig
 
-    def _add_files(self, _change: object) -> None:
-        if files := self.upload.value:
-            self._add([Named(file["name"], bytes(file["content"])) for file in files])
-            self.upload.value = ()  # so that the same file can be sent again
+    @property
+    def diagnoses(self) -> tuple[Diagnosis, ...]:
+        """Of the user's own runs, the latest first."""
+        return self.held.diagnoses
 
-    def _add(self, sources: list[Named]) -> bool:
-        """Add to the rig. If that is refused, the rig and the pasted text stay as they are."""
-        settings: dict[str, Any] = {"gpu": self.gpu.value.strip() or None, "model": self.model.value.strip() or None}
+    def load(self, measured: Rig | None) -> None:
+        """Show this rig in place of all that the box holds."""
+        self.held = _completed(Held(measured and rig(as_rig(measured))))
+
+    def add(self, files: Sequence[File]) -> None:
+        """If a file is refused, the box stays as it is."""
+        held, sources = self.held, [Named(label(name), content) for name, content in files]
+        if not sources and not (held.measured and held.gpu):
+            raise InputError("Nothing to add. Paste some text first.")
+        jobs = [source for source in sources if is_job(source)]
+        others = [source for source in sources if source not in jobs]
         try:
-            if not sources and not (self.rig and settings["gpu"]):
-                raise InputError(f"Nothing to add. Paste {KINDS.replace('`', '')}.")
-            self._use(rig(*([self.rig] if self.rig else []), *sources, **settings))
+            if others or not sources:
+                held = held._replace(measured=rig(*filter(None, [held.measured]), *others, **held.fields))
         except InputError as error:
-            self.message.value = refusal(error)
-            return False
-        return True
+            raise InputError(str(error) if held.gpu and held.model else f"{error} {FIELDS_HINT}") from None
+        self._hold(held._replace(job_files=tuple(dict.fromkeys([*held.job_files, *jobs]))))
 
-    def _use(self, made: MeasuredRig | None) -> None:
-        self.summary.value = "" if made is None else _download(made) + made._repr_html_()
-        self.rig, self.message.value, self.clear.disabled = made, "", made is None
-        self._on_rig(made)
+    def job_scenario(self, settings: Mapping[str, Any]) -> Scenario:
+        """The job, with the model and the cluster of `settings` where nothing here names them."""
+        held = self.held
+        named = {*held.fields, *(held.job.settings if held.job else ())}
+        cluster = () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else ("gpu", "gpus_per_node", "nodes")
+        others = {name: settings[name] for name in ("model", *cluster) if name in settings and name not in named}
+        return Scenario.of(job=held.job, **others, **held.fields)
+
+    def html(self, problem: str, sets_controls: bool = False) -> str:
+        readings = self.held.measured.readings if self.held.measured else ()
+        shown = {"readings": [reading_words(one) for one in readings], "pastes": self._pastes, "problem": problem}
+        return screen("rig_box", held=self.held, sets_controls=sets_controls, **shown)
+
+    def _paste(self, files: Sequence[File]) -> None:
+        self.add(files)
+        self._pastes += 1
+
+    def _remove_reading(self, index: int) -> None:
+        left = self.held.measured and self.held.measured.without(index)
+        self._hold(self.held._replace(measured=left if left and left.readings else None))
+
+    def _remove_file(self, index: int) -> None:
+        files = self.held.job_files
+        self._hold(self.held._replace(job_files=files[:index] + files[index + 1 :]))
+
+    def _hold(self, given: Held) -> None:
+        before, self.held = self.rig, _completed(given)
+        if self.rig != before:
+            self._on_rig(self.rig)
+
+
+class RigBox(RigPanel, Page):
+    """See `rig_box`."""
+
+    def __init__(self, on_rig: Callable[[Rig | None], object], held: Held) -> None:
+        RigPanel.__init__(self, on_rig)
+        Page.__init__(self, lambda: (self.html(self.problem), {}), self.actions)
+        self._hold(held)
+        self.refresh()
 
     def load(self, measured: Rig | None) -> None:
         """Show this rig in place of the present one, and pass it to `on_rig`."""
-        self._use(None if measured is None else rig(measured))
+        super().load(measured)
+        self._on_rig(self.rig)
+        self.refresh()
 
 
-def _download(made: Rig) -> str:
-    url = data_url("application/json", rig_text(made).encode())
-    style = "color: var(--jp-content-link-color, #0072b2); text-decoration: underline"
-    return f'<a download="rig.json" style="{style}" href="{url}">Download rig.json</a>'
+_BOXES: dict[str, RigBox] = {}  # by the notebook cell that made each
 
 
 def rig_box(on_rig: Callable[[Rig | None], object]) -> RigBox:
-    """A paste-or-upload widget. It calls `on_rig` with the rig after each addition, and with None when cleared."""
-    return RigBox(on_rig)
+    """A widget to paste or drop files into. It calls `on_rig` with each new rig, and with None when cleared.
+
+    It has the `rig`, and `diagnoses` of the user's runs. When its cell is run again, it keeps what it was given.
+    """
+    request = getattr(get_ipython(), "parent_header", {})
+    cell = request.get("metadata", {}).get("cellId")
+    box = RigBox(on_rig, _BOXES[cell].held if cell in _BOXES else Held())
+    if cell:
+        _BOXES[cell] = box
+    return box

@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from itertools import groupby, pairwise
 from typing import Any
 
-from plotly.colors import sample_colorscale
-
 from gpumodel.views import theme
 from gpumodel.views.elements import box, letters, path, stroke, tag, text
 from gpumodel.views.scales import Scale
@@ -218,6 +216,8 @@ def _bars(trace: Trace, x: Scale, y: Scale) -> Iterator[str]:
 
 def _heatmap(trace: Trace, x: Scale, y: Scale) -> Iterator[str]:
     """Cells in a few shades, with equal neighbours in a row merged to keep the picture small."""
+    from plotly.colors import sample_colorscale
+
     values = [value for row in trace["z"] for value in row if value is not None] or [0]
     low, high, top = trace.get("zmin", min(values)), trace.get("zmax", max(values)), 15
     shades = sample_colorscale(trace.get("colorscale", "Viridis"), top + 1)

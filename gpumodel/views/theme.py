@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from gpumodel.reports.palette import BLUE, COLORS, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
+
+__all__ = ["BLUE", "COLORS", "GREEN", "GREY", "ORANGE", "PURPLE", "SKY", "VERMILION"]  # figures take their colours from here
+
 Figure = dict[str, Any]
 
-# Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-BLUE, ORANGE, GREEN, VERMILION = "#0072b2", "#e69f00", "#009e73", "#d55e00"
-PURPLE, SKY, GREY = "#cc79a7", "#56b4e9", "#999999"
-COLORS = {"compute": BLUE, "memory": SKY, "overhead": PURPLE, "communication": ORANGE, "bubble": GREY}
 SERIES = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, GREY)
 
 INK = "#767676"  # readable on white and on black; in a live figure, text of this colour takes the page's text colour
