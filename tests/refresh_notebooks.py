@@ -44,8 +44,8 @@ def refresh(notebook):
     for number, cell in enumerate(notebook.cells, start=1):
         cell.id = f"cell-{number}"
         cell.metadata = {key: value for key, value in cell.metadata.items() if key in ("tags", "jupyter")}
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET_MIME, None)  # without its kernel it would show as an error
+        if "outputs" in cell:  # a widget is of no use without its kernel
+            cell.outputs = [output for output in cell.outputs if WIDGET_MIME not in output.get("data", {})]
     return notebook
 
 

@@ -46,8 +46,8 @@ function save(name, content) {
 class Outbox {
   queue = [];
 
-  constructor(channel, { onSilence, onAnswer }) {
-    Object.assign(this, { channel, onSilence, onAnswer });
+  constructor(channel, listeners) {
+    Object.assign(this, { channel }, listeners);
   }
 
   add(message, blob) {
@@ -71,6 +71,7 @@ class Outbox {
 
   async sendFirst() {
     const { message, blob } = this.queue[0];
+    this.onWait();
     this.timer = setTimeout(this.onSilence, PATIENCE_MS);
     const unreadable = () => new ArrayBuffer(0); // a folder, for one: Python refuses it as empty
     this.channel.send(message, undefined, blob ? [await blob.arrayBuffer().catch(unreadable)] : []);
@@ -170,6 +171,7 @@ async function render({ model, el }) {
   }
 
   const outbox = new Outbox(channel, {
+    onWait: () => (content.ariaBusy = true),
     onSilence() {
       Object.assign(silence, { hidden: false, textContent: setup.silence }).scrollIntoView({ block: "nearest" });
     },

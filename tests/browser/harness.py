@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -13,14 +14,14 @@ import time
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import TimeoutError, expect, sync_playwright
 
 from gpumodel.views.launch import APP_CODE, HOST, listening
 
 PATIENCE_S = 180
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
-CONTROLS = ".widget-slider .noUi-handle, .widget-dropdown select, .widget-checkbox input, .widget-toggle-buttons button"
+CONTROLS = "[data-action=set]:is(select, [type=range])"
 
 expect.set_options(timeout=30_000)
 
@@ -55,6 +56,8 @@ def new_page(browser, width=1280, height=900):
 
 
 class Server:
+    process = None
+
     def __init__(self, port, token, home):
         self.port, self.token, self.home = port, token, home
 
@@ -73,6 +76,7 @@ def _serve(function, argument, home):
     code = f"from pathlib import Path; from gpumodel.views import launch; {call}"
     with (home / "server.log").open("w") as log:
         process = subprocess.Popen([sys.executable, "-c", code], env=environment, cwd=home, stdout=log, stderr=log)
+    server.process = process
     try:
         deadline = time.monotonic() + PATIENCE_S
         while not listening(server.port):
@@ -128,7 +132,14 @@ def open_notebook(page, server, name):
 def run_all(page):
     page.evaluate("async () => { await window.jupyterapp.commands.execute('notebook:run-all-cells'); }")
     page.wait_for_function(f"{KERNEL}.status === 'idle'")
+    page.wait_for_function(  # a widget that is on its way is hidden behind its picture
+        "[...document.querySelectorAll('[data-mime-type*=widget-view]')].every(view => view.querySelector('.gpumodel-page'))"
+    )
     settle(page)
+
+
+def save(page):
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
 
 
 def stop_kernel(page):
@@ -137,90 +148,88 @@ def stop_kernel(page):
 
 def open_app(page, server):
     page.goto(server.url())
-    page.locator(".jupyter-widgets, .jp-OutputArea-output").first.wait_for()
+    page.locator(".gpumodel-page, .jp-RenderedText").first.wait_for()
     settle(page)
 
 
+# What is still on its way: an answer from Python, or a figure.
+_UNDRAWN = """() => {
+    const shown = selector => [...document.querySelectorAll(selector)]
+        .filter(element => element.checkVisibility({visibilityProperty: true}));
+    return [
+        ...shown('.gpumodel-page [aria-busy=true]').map(() => 'Python has not answered'),
+        ...shown('[data-figure]:empty, .gpumodel-plot:not(:has(.main-svg))').map(() => 'a figure is not drawn'),
+        ...shown('.gpumodel-plot').filter(plot => plot.querySelector('.main-svg')?.clientWidth > plot.clientWidth + 2)
+            .map(plot => `clipped: ${plot.previousSibling.textContent}`),
+    ];
+}"""
+
+
 def settle(page):
-    """Wait until every widget and figure is drawn, and the page has stopped changing."""
-    deadline, before = time.monotonic() + PATIENCE_S / 3, None
-    while time.monotonic() < deadline and ((now := outputs(page)) != before or _undrawn(page)):
-        before = now
-        page.wait_for_timeout(700)
-
-
-def outputs(page):
-    """What the reader sees, controls aside: the words of each output and the marks of each figure."""
-    return page.evaluate(
-        """() => [...document.querySelectorAll('.jp-OutputArea-output')].map(output => {
-            const copy = output.cloneNode(true);
-            copy.querySelectorAll('.widget-slider, .widget-dropdown, style').forEach(control => control.remove());
-            return copy.textContent + [...copy.querySelectorAll('.cartesianlayer path')].map(p => p.getAttribute('d'));
-        })"""
-    )
-
-
-def _undrawn(page):
-    return page.evaluate(
-        """() => [
-            ...[...document.querySelectorAll('.gpumodel-plot')].filter(plot => !plot.querySelector('.main-svg'))
-                .map(() => 'a figure is not drawn'),
-            ...[...document.querySelectorAll('.gpumodel-plot')].filter(plot => plot.querySelector('.main-svg'))
-                .filter(plot => plot.checkVisibility({visibilityProperty: true}))
-                .filter(plot => !plot.querySelector('.trace, .hm, .annotation'))
-                .filter(plot => plot.querySelector('.xtick') || !plot.querySelector('.gtitle'))  // not just a message
-                .map(() => 'a figure is empty'),
-            ...[...document.querySelectorAll('.jp-OutputArea-output')].map(output => output.innerText)
-                .filter(text => /Loading widget/.test(text)),
-        ]"""
-    )
+    """Wait until Python has answered, and every figure is drawn."""
+    with contextlib.suppress(TimeoutError):  # `problems` says what is missing
+        page.wait_for_function(f"() => ({_UNDRAWN})().length === 0", timeout=PATIENCE_S * 1000 / 3)
 
 
 def problems(page):
-    """Error outputs, warnings, widgets that did not render, and figures that are empty or wider than their place."""
-    return _undrawn(page) + page.evaluate(
+    """Errors, warnings, widgets that did not render, and figures that are empty or wider than their place."""
+    return page.evaluate(_UNDRAWN) + page.evaluate(
         """() => {
             const all = selector => [...document.querySelectorAll(selector)];
-            const broken = /Error displaying widget|Click to show javascript error|Traceback|^\\w+\\(children=/;
+            const broken = /Error displaying widget|Loading widget|javascript error|Traceback|bug report/;
             return [
                 ...all('[data-mime-type="application/vnd.jupyter.stderr"], .jupyter-widgets-error-widget, '
                     + '[data-mime-type="application/vnd.jupyter.error"]').map(error => error.innerText),
-                ...all('.jp-OutputArea-output').map(output => output.innerText).filter(text => broken.test(text)),
-                ...all('.gpumodel-plot').filter(plot => plot.clientWidth
-                    && plot.querySelector('.main-svg')?.clientWidth > plot.clientWidth + 2)
-                    .map(plot => `clipped: ${plot.querySelector('.gtitle')?.textContent}`),
+                ...all('.jp-OutputArea-child').map(output => output.innerText).filter(text => broken.test(text)),
+                ...all('.gpumodel-plot:has(.xtick):not(:has(.trace, .hm, .annotation))').map(() => 'a figure is empty'),
+                ...all('.gpumodel-still img').filter(image => !image.naturalWidth).map(image => `broken: ${image.alt}`),
             ];
         }"""
     )
 
 
-def control(page, label):
-    """The slider's handle, the list or the input box that has this label."""
-    widget = page.locator(".widget-inline-hbox").filter(has=page.get_by_text(label, exact=True))
-    return widget.locator(".noUi-handle, select, input").first
+def output(scope):
+    """What the reader sees, controls aside: the words, and the marks of each figure."""
+    return scope.evaluate(
+        """element => {
+            const copy = element.cloneNode(true);
+            copy.querySelectorAll('.gpumodel-field, style').forEach(control => control.remove());
+            return copy.textContent + [...copy.querySelectorAll('.cartesianlayer path')].map(p => p.getAttribute('d'));
+        }"""
+    )
+
+
+def control(scope, label):
+    """The slider, the list or the text box that a screen reader calls so."""
+    return scope.get_by_label(label, exact=True)
+
+
+def type_into(scope, label, text):
+    box = scope.get_by_role("textbox", name=re.compile(f"^{re.escape(label).replace('/', '.')}(, typed)?$"))
+    box.fill(text)
+    box.press("Enter")
+    settle(box.page)
+    return box
+
+
+def press(scope, name, role="button"):
+    button = scope.get_by_role(role, name=name)
+    button.press("Enter")
+    settle(button.page)
 
 
 def nudge(element):
-    """Move a control to a neighbouring value, as a user would."""
-    if element.evaluate("element => element.tagName") == "SELECT":
-        element.select_option(index=element.evaluate("list => (list.selectedIndex + 1) % list.length"))
-    elif element.get_attribute("role") == "slider":
-        at_end = element.get_attribute("aria-valuenow") == element.get_attribute("aria-valuemax")
-        element.press("ArrowLeft" if at_end else "ArrowRight")
-    else:
-        element.click()
+    """Move a slider or a list to a neighbouring value, with the keyboard."""
+    at_end = element.evaluate("e => e.options ? e.selectedIndex === e.length - 1 : e.value === e.max")
+    element.press("ArrowUp" if at_end == element.evaluate("e => !!e.options") else "ArrowDown")
+    settle(element.page)
 
 
-def changes_something(page, scope=None):
-    """Nudge the controls in `scope` in turn until an output changes. Return whether one did."""
-    before = outputs(page)
-    for element in (scope or page).locator(CONTROLS).locator("visible=true").all():
-        if element.is_disabled():
-            continue
+def changes_something(scope):
+    """Nudge the controls in `scope` in turn until its output changes. Return whether it did."""
+    before = output(scope)
+    for element in scope.locator(CONTROLS).locator("visible=true").all():
         nudge(element)
-        for _ in range(25):
-            page.wait_for_timeout(200)
-            if outputs(page) != before:
-                settle(page)
-                return True
+        if output(scope) != before:
+            return True
     return False
