@@ -7,6 +7,16 @@ import pandas as pd
 FIXTURES = Path(__file__).parent / "fixtures"
 NCCL, TOPO, RIG = (FIXTURES / name for name in ("nccl_all_reduce.txt", "topo_switched.txt", "rig_version_1.json"))
 JOB = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 4, "strategy": "fsdp", "micro_batch": 2}
+JOB_CONFIG = """base_model: meta-llama/Meta-Llama-3-8B
+adapter: qlora
+load_in_4bit: true
+sequence_len: 1024
+sample_packing: true
+micro_batch_size: 2
+gradient_accumulation_steps: 4
+gradient_checkpointing: true
+"""
+JOB_LOG = "".join(f" {n}%|# | {n}/100 [00:{4 * n:02}<06:00,  4.00s/it]\n" for n in range(1, 15))
 
 
 def nccl(bus_gb_s, ranks, nodes=1, collective="all_reduce", gpu="NVIDIA GeForce RTX 4090", wrong=0, largest=30):

@@ -11,10 +11,13 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.reports.words import number
-from gpumodel.views import launch, share
-from gpumodel.views.app import app
+from gpumodel.reports import share
+from gpumodel.reports.words import duration, number
+from gpumodel.views import launch
+from gpumodel.views.explorer import app
+from gpumodel.views.page import File
 from gpumodel.views.questions import QUESTIONS
+from tests.rig_inputs import JOB_CONFIG, NCCL
 
 SAVED = Path(__file__).parent / "fixtures" / "scenario_v1.json"
 CHANGES = [
@@ -28,14 +31,14 @@ CHANGES = [
 
 
 def content(page, name):
-    return page.files()[name][1]
+    return page.page.act("download", name).content.decode()
 
 
 @pytest.fixture(params=[None, SAVED], ids=["plain", "with a rig"])
 def page(request, tmp_path, monkeypatch):
     made = app(request.param)
     monkeypatch.chdir(tmp_path)
-    for name in made.files():
+    for name in ["scenario.json", *["rig.json"] * bool(made.rig)]:
         Path(name).write_text(content(made, name), encoding="utf-8")
     return made
 
@@ -43,32 +46,57 @@ def page(request, tmp_path, monkeypatch):
 def test_each_question_has_an_answer_and_stays_chosen_until_a_control_moves():
     page = app()
     for text, question in reversed(QUESTIONS.items()):
-        page.question.value = text
+        page.page.act("ask", "", text)
         assert page.answer.to_dict() == gm.estimate(**question.settings).to_dict()
-        assert page.question.value == text
-        assert ("times as fast" in page.compared.value) == (question.pinned is not None)
+        assert f"selected>{text}" in page.page.channel.html
+        assert (page.pinned is None, page.notices) == (question.pinned is None, [])
     page.controls["micro_batch"].value = 3
-    assert page.question.value not in QUESTIONS
+    assert f"selected>{text}" not in page.page.channel.html
 
 
 def test_a_question_switches_the_rig_off_and_keeps_it():
     page = app(SAVED)
-    rig, page.question.value = page.rig, next(iter(QUESTIONS))
+    rig = page.rig
+    page.page.act("ask", "", next(iter(QUESTIONS)))
     assert page.rig is None
-    page._rig_switch.value = True
+    assert "rig off" in dict(page.notices)
+    page.page.act("use_rig", "", True)
     assert page.scenario.rig == rig
+
+
+def test_a_file_that_replaces_the_rig_and_the_pin_says_so_and_can_be_undone():
+    page = app(rig=gm.rig(NCCL))
+    page.page.act("add", "", [File("job.yml", JOB_CONFIG.encode())])
+    page.page.act("pin")
+    before = page.state, page.rig_box.held
+    page.page.act("open", "", [File("scenario.json", SAVED.read_bytes())])
+    assert dict(page.notices).keys() >= {"rig replaced", "pin"}
+    page.page.act("undo")
+    assert (page.state, page.rig_box.held) == before
+
+
+def test_the_whole_state_is_data_that_can_be_watched_and_set(page):
+    seen, other = [], app()
+    page.on_change(lambda: seen.append(page.state))
+    page.set(bus_gb_s=15)
+    page.page.act("pin")
+    page.controls["nodes"].value = 2
+    assert len(seen) == 3
+    other.state = json.loads(json.dumps(seen[-1]))
+    assert (other.state, other.page.channel.html) == (page.state, page.page.channel.html)
 
 
 def test_the_pin_compares_whole_clusters():
     page = app()
-    before = 8 * page.answer.tokens_per_s_per_gpu
-    page.pin.click()
+    page.page.act("pin")
     page.set(gpus_per_node=4, checkpointing="none", micro_batch=8)
-    assert f"{number(4 * page.answer.tokens_per_s_per_gpu / before)} times" in page.compared.value
-    assert "GPUs per machine: 8; Micro-batch: 1; Checkpointing: full" in page.compared.value
-    assert "cannot run" in page.compared.value
-    page.pin.click()
-    assert page.compared.value == ""
+    compared = share.comparison(page.answer, page.pinned)
+    assert f"{number(4 * page.answer.tokens_per_s_per_gpu / 8 / page.pinned.tokens_per_s_per_gpu)} times" in compared
+    assert "GPUs per machine: 8; Micro-batch: 1; Checkpointing: full" in compared
+    assert duration(page.pinned.step_time_s) in compared
+    assert compared in page.page.channel.html
+    page.page.act("pin")
+    assert page.pinned is None
 
 
 @pytest.mark.parametrize("changes", CHANGES)
@@ -84,7 +112,7 @@ def test_the_code_the_command_the_csv_and_the_saved_file_give_the_same_answer(pa
     Path("row.csv").write_text(content(page, "gpumodel-results.csv"), encoding="utf-8")
     assert gm.predict("row.csv", rig=page.rig).step_time_s[0] == pytest.approx(expected["step_time_s"])
     other = app()
-    other.open(content(page, "scenario.json").encode(), "scenario.json")
+    other.page.act("open", "", [page.page.act("download", "scenario.json")])
     assert other.answer.to_dict() == expected
 
 
@@ -99,11 +127,11 @@ def test_what_flags_cannot_say_is_left_to_python(capsys):
 
 def test_the_report_stands_alone_and_text_stays_text():
     page = app()
-    page.pin.click()
+    page.page.act("pin")
     page.set(model=gm.Model("=<script>x</script>", layers=2, hidden=256))
-    page.tabs.selected_index = page.tabs.titles.index("Save and share")
+    page.page.act("tab", "Save and share")
     report = content(page, "gpumodel-report.html")
-    assert "<script" not in report + page.sharing.value + page.compared.value
+    assert "<script" not in report + page.page.channel.html
     assert re.findall(r'(?:src|href)="(\w+):', report) == ["data"] * 3
     assert "times as fast" in report
     rows = csv.DictReader(io.StringIO(content(page, "gpumodel-results.csv")))
@@ -114,7 +142,7 @@ def test_a_refused_file_changes_nothing():
     page = app(SAVED)
     before = page.scenario
     with pytest.raises(gm.InputError, match="Upgrade gpumodel"):
-        page.open(SAVED.read_bytes().replace(b'"version": 1', b'"version": 2', 1), "new.json")
+        page.state = page.state | {"version": 99}
     assert page.scenario == before
 
 

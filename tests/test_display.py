@@ -5,6 +5,7 @@ import json
 import re
 from xml.etree import ElementTree
 
+import ipywidgets
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -13,9 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumodel.core.errors import InputError
-from gpumodel.views import static
-from gpumodel.views.display import WIDGET_MIME, Text, View, choice, live, slider
-from gpumodel.views.plot import Plot
+from gpumodel.views import display, static
+from gpumodel.views.display import WIDGET_MIME, Text, choice, live, slider
 from gpumodel.views.theme import BLUE, ORANGE, faint, figure, themed
 
 
@@ -120,34 +120,25 @@ def test_any_numbers_give_a_valid_picture(values, trace, log):
     assert not re.search("nan|inf", picture)
 
 
-def test_a_view_is_the_same_every_time_but_for_its_widget():
-    source = dots([1, 2], [3, 4], title="Two dots")
-    first, second = (View(Plot(source), "<b>A &amp; B</b>", source)._repr_mimebundle_() for _ in range(2))
-    assert first.pop(WIDGET_MIME) != second.pop(WIDGET_MIME)
-    assert first == second
-    assert first["text/plain"] == "A & B\nFigure: Two dots"
-    assert base64.b64decode(re.search('base64,(.*?)"', first["text/html"])[1]).decode() == static.svg(source)
+def test_control_characters_in_names_leave_the_picture_well_formed():
+    name = "a\x00\x1b\ufffeb"
+    found = texts(figure([bar(name, x=[name], y=[1], name=name)], title=name, showlegend=True))
+    assert found.count("a\ufffd\ufffd\ufffdb") == 3
+
+
+def test_a_view_is_a_picture_that_is_the_same_every_time_and_then_a_widget(monkeypatch):
+    source, outputs = dots([1, 2], [3, 4], title="Two dots"), []
+    monkeypatch.setattr(display, "display", lambda bundle, raw: outputs.append(bundle))
+    for _ in range(2):
+        display.View(ipywidgets.HTML(), "<b>A &amp; B</b>", source)._ipython_display_()
+    still, widget, again, _ = outputs
+    assert (still, list(widget)) == (again, [WIDGET_MIME])
+    assert still["text/plain"] == "A & B\nFigure: Two dots"
+    assert base64.b64decode(re.search('base64,(.*?)"', still["text/html"])[1]).decode() == static.svg(source)
 
 
 def test_text_is_stored_as_written():
     assert Text("**2.5** s")._repr_markdown_() == repr(Text("**2.5** s")) == "**2.5** s"
-
-
-def test_a_replaced_plot_reads_as_the_new_figure():
-    plot = Plot(dots([1], [2], annotations=[{"text": "old"}]))
-    assert plot.layout.annotations[0].text == "old"
-    plot.replace(figure([bar(BLUE, y=[5]), {"y": [6]}], title="New", annotations=[{"text": "a"}, {"text": "b"}]))
-    assert [(trace.type, list(trace.y)) for trace in plot.data] == [("bar", [5]), ("scatter", [6])]
-    assert [plot.layout.title.text, *(note.text for note in plot.layout.annotations)] == ["New", "a", "b"]
-
-
-def test_a_plot_sends_one_small_message_and_only_what_changed(monkeypatch):
-    plot, sent = Plot(dots([1], [2])), []
-    assert len(json.dumps(plot.get_state())) < 20_000  # plotly's own code is nearly 5 MB
-    monkeypatch.setattr(plot, "_send", lambda message, buffers=None: sent.append(set(message["state"])))
-    for source in (dots([1], [2]), dots([1], [3]), dots([1], [4], title="New")):
-        plot.replace(source)
-    assert sent == [{"_widget_data"}, {"_widget_data", "_widget_layout"}]
 
 
 def squares(n, kind):
@@ -158,7 +149,6 @@ def squares(n, kind):
 
 def test_live_updates_in_place_and_survives_a_refusal():
     view = live(squares, n=slider("Side", range(1, 9), 3), kind=choice("Kind", ["good", "<bad>"]))
-    (plot,) = view.plots
     assert "3 squared is 9." in view.sentence.value
     assert repr(view).startswith("Side: 3; Kind: good.")
     view.controls["kind"].value = "<bad>"
@@ -166,8 +156,7 @@ def test_live_updates_in_place_and_survives_a_refusal():
     view.controls["n"].value = 5
     view.controls["kind"].value = "good"
     assert "5 squared is 25." in view.sentence.value
-    assert view.plots[0] is plot
-    assert list(plot.data[0].y) == [25]
+    assert list(view.plots[0].data[0].y) == [25]
 
 
 def test_live_can_start_refused():
@@ -175,3 +164,34 @@ def test_live_can_start_refused():
     assert "unknown" in view.sentence.value
     view.controls["kind"].value = "good"
     assert list(view.plots[0].data[0].y) == [4]
+
+
+@pytest.mark.parametrize(
+    ("stops", "typed", "used"),
+    [
+        ([1, 2, 8], " 8 ", 8),
+        ([1, 2, 8], "5", 5),
+        ([1, 2, 8], "2.5", None),
+        ([1, 2, 8], "9", None),
+        ([1, 2, 8], "nan", None),
+        ([0.5, 10], "2,5", None),
+        ({"5%": 0.05, "100%": 1.0}, "40", 0.4),
+        ({"1,024": 1024, "4,096": 4096}, "4096", 4096),
+        (["as stated", 1, 4], "3", 3),
+        (["100M", "1B"], "1b", "1B"),
+        (["100M", "1B"], "2B", None),
+    ],
+)
+def test_text_typed_beside_a_slider_is_used_or_refused(stops, typed, used):
+    view = live(lambda n: (repr(n),), n=slider("Side", stops))
+    before = view.sentence.value
+    view.page.act("set", "n", typed)
+    assert (view.sentence.value, bool(view.page.problem)) == ((before, True) if used is None else (repr(used), False))
+
+
+def test_any_other_widget_is_a_control_too():
+    box = ipywidgets.Checkbox()
+    view = live(lambda on: (str(on),), on=box)
+    box.value = True
+    assert box in view.widget.children
+    assert "True" in view.page.channel.html

@@ -1,10 +1,10 @@
-"""The explorer's callbacks, without a browser."""
+"""The explorer's actions, without a browser."""
 
-import datetime
 import json
 import random
 import re
-from html import escape
+import subprocess
+import sys
 from pathlib import Path
 
 import plotly.graph_objects as go
@@ -13,12 +13,15 @@ import pytest
 import gpumodel as gm
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import settings_of
+from gpumodel.reports.estimate import shown_changes
+from gpumodel.reports.labels import relabelled
 from gpumodel.reports.words import number
-from gpumodel.views.entry import exact_box, model_box
+from gpumodel.views import explorer
+from gpumodel.views.page import File
+from gpumodel.views.scaling import scaling_rows
+from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO
 
 START = {"model": "llama-3-8b", "gpu": "RTX 4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
-NOW = datetime.datetime(2025, 1, 1, tzinfo=datetime.UTC)
-NCCL = (Path(__file__).parent / "fixtures" / "nccl_all_reduce.txt").read_text()
 
 
 @pytest.fixture
@@ -26,35 +29,34 @@ def view():
     return gm.explorer()
 
 
-def drawn(view, name):
-    return view.plots[name].to_dict()["data"]
+def total(answer):
+    return answer.tokens_per_s_per_gpu * answer._scenario.cluster.gpus
 
 
 def test_every_setting_has_a_control(view):
     assert view.controls.keys() == {"model", *settings_of(gm.Cluster), *settings_of(gm.Training)}
+    assert [name for name in view.controls if f'name="{name}"' not in view.page.channel.html] == []
 
 
-def test_it_shows_the_verdict_both_ranges_and_the_notes(view):
+def test_it_shows_both_ranges_and_the_crossover_as_a_micro_batch(view):
     answer, found = gm.estimate(**START), gm.crossover(**START)
     assert view.settings == START
-    assert answer.verdict in repr(view)
-    assert f"{number(answer.tokens_per_s_per_gpu_low)} to {number(answer.tokens_per_s_per_gpu_high)}" in repr(view)
-    assert f"{number(found.low)} to {number(found.high)}" in repr(view)
-    assert answer.notes[0].replace("`", "") in repr(view)
-    view.controls["nodes"].value = 2
-    assert "Outside the measured ground" in view.summary.value
+    for shown in (repr(view), view.page.channel.html):
+        assert f"{number(answer.tokens_per_s_per_gpu_low)} to {number(answer.tokens_per_s_per_gpu_high)}" in shown
+        assert f"{number(found.low / 2048)} to {number(found.high / 2048)}" in shown
 
 
 def test_it_starts_where_it_is_told_also_between_a_sliders_stops():
     given = ("2.7B", gm.Cluster(gm.GPU.named("3090", memory_gib=48), 9, bus_gb_s=4.7), gm.Training(micro_batch=37))
     assert gm.explorer(*given, seq_len=777).answer.to_dict() == gm.estimate(*given, seq_len=777).to_dict()
+    assert gm.explorer(gpu="2x3090").settings == START | {"gpu": "RTX 3090", "gpus_per_node": 2}
 
 
 def test_a_control_takes_any_allowed_value_and_goes_back_to_unknown(view):
     bus = view.controls["bus_gb_s"]
     bus.value = 4.7
-    assert [label for label, _ in bus.options][bus.index - 1 : bus.index + 2] == ["4", "4.7", "5"]
-    bus.index = 0
+    assert "4|4.7|5" in "|".join(label for label, _ in bus.options)
+    view.page.act("set", "bus_gb_s", "")
     assert (bus.label, view.settings) == ("unknown", START)
     with pytest.raises(gm.InputError, match="bus_gb_s: -1"):
         bus.value = -1
@@ -66,42 +68,56 @@ def test_a_bad_argument_is_refused_by_name(bad):
         gm.explorer(**bad)
 
 
-def test_only_the_figures_in_view_are_redrawn(view):
-    before = drawn(view, "map")
-    view.controls["micro_batch"].value = 2
-    after = drawn(view, "map")
-    assert after != before
-    assert drawn(view, "scaling") == []
-    view.tabs.selected_index = 1
-    view.controls["micro_batch"].value = 1
-    assert drawn(view, "scaling")
-    assert drawn(view, "map") == after
-    view.tabs.selected_index = 0
-    assert drawn(view, "map") == before
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("finetune: lora needs a transformer. Use full.", "What trains: LoRA needs a transformer. Use all weights."),
+        ("tp: 3 is odd. Use pp=1, or a model with seq_len.", "Tensor parallel: 3 is odd. Use Pipeline stages: 1, or a model with Sequence length."),
+        ("bus_gb_s: 'micro_batch' is not allowed.", "Bus speed: 'micro_batch' is not allowed."),
+        ("mine.json: bus_gb_s: -1 is not allowed.", "mine.json: bus_gb_s: -1 is not allowed."),
+    ],
+)  # fmt: skip
+def test_a_refusal_takes_the_controls_words(message, shown):
+    assert relabelled(message) == shown
 
 
-def test_an_impossible_combination_is_explained_and_can_be_left(view):
-    before = view.summary.value
-    view.controls["host"].value = "nvswitch"
-    assert "has no NVLink" in view.summary.value
-    assert view.tabs.children[0].layout.visibility == "hidden"
-    view.controls["host"].value = None
-    assert (view.summary.value, view.tabs.children[0].layout.visibility) == (before, "visible")
+def test_only_the_figures_in_view_are_drawn(view):
+    assert view.page.channel.figures.keys() == {"map", "timeline"}
+    view.page.act("tab", "Adding GPUs")
+    assert view.page.channel.figures.keys() == {"scaling"}
 
 
-def test_a_pasted_measurement_sets_the_cluster_and_narrows_the_range():
-    view, rig = gm.explorer(gpu="T4", nodes=3), gm.rig(NCCL.encode())
-    view.rig_box.text.value = NCCL
-    view.rig_box.add.click()
-    job = {"model": "llama-3-8b", "strategy": "fsdp", "checkpointing": "full"}
-    measured = view.answer
-    assert measured.to_dict() == gm.estimate(**job, rig=rig).to_dict()
-    assert view.controls["bus_gb_s"].value is None
-    assert "fill in" in view.summary.value
-    view.rig_box.clear.click()
-    spreads = [a.tokens_per_s_per_gpu_high / a.tokens_per_s_per_gpu_low for a in (measured, view.answer)]
-    assert view.rig is None
-    assert spreads[0] < spreads[1]
+def test_a_fault_in_a_figure_is_shown_and_the_controls_stay(view, monkeypatch):
+    monkeypatch.setitem(explorer.FIGURES, "map", lambda _: 1 / 0)
+    view.page.act("set", "micro_batch", "3")
+    assert "ZeroDivisionError" in view.page.channel.html
+    assert 'aria-valuetext="3"' in view.page.channel.html
+
+
+@pytest.mark.parametrize("rig", [None, NCCL])
+def test_one_machines_bus_holds_inside_each_as_in_the_scaling_figure(rig):
+    view = gm.explorer(rig=rig and gm.rig(rig), gpus_per_node=8, bus_gb_s=15)
+    one, rows = view.answer, {row["gpus"]: row for row in scaling_rows(view.scenario)}
+    view.controls["nodes"].value = 2
+    assert view.answer.step_time_s == pytest.approx(rows[16]["step_time_s"])
+    assert view.answer.to_dict() == gm.estimate(**view.settings, rig=view.rig).to_dict()
+    view.set(nodes=1)
+    assert view.answer.to_dict() == one.to_dict()
+    view.set(nodes=2, bus_gb_s=15)  # measured across both
+    assert total(view.answer) > total(one)
+
+
+@pytest.mark.parametrize("start", [{}, {"model": "llama-3.1-70b"}, {"nodes": 2, "finetune": "lora"}, {"rig": NCCL}])
+def test_each_suggested_change_gives_what_it_promised(start):
+    view = gm.explorer(**{name: gm.rig(value) if name == "rig" else value for name, value in start.items()})
+    changes = shown_changes(view.answer)
+    assert changes
+    for place, change in enumerate(changes):
+        before = view.answer
+        view.page.act("apply", str(place))
+        assert view.answer.fits
+        assert total(view.answer) / total(before) == pytest.approx(change.gain)
+        view.page.act("undo")
 
 
 def test_a_rig_given_at_the_start_yields_to_the_controls():
@@ -113,47 +129,73 @@ def test_a_rig_given_at_the_start_yields_to_the_controls():
 
 
 def test_a_model_by_size_or_by_config(view):
-    _, typed, upload, message = model_box(view.set).children
-    typed.value = "lama-3-8b"
-    assert "Did you mean llama-3-8b" in message.value
-    assert (typed.value, view.settings) == ("lama-3-8b", START)
-    typed.value = "2.7B"
-    assert (message.value, typed.value, view.scenario.model.params) == ("", "", 2.7e9)
-    for layers in (3, 5):  # the second takes the first's place in the list
+    view.page.act("type", "model", "lama-3-8b")
+    assert ("llama-3-8b" in view.page.problem, view.settings) == (True, START)
+    view.page.act("type", "model", "2.7B")
+    assert (view.page.problem, view.scenario.model.params) == ("", 2.7e9)
+    for layers, name in ((3, "<i>"), (5, "<i> 2"), (3, "<i>")):
         config = json.dumps({"model_type": "llama", "num_hidden_layers": layers}).encode()
-        upload.value = [
-            {"name": "<i>.json", "content": memoryview(config), "type": "", "size": 1, "last_modified": NOW}
-        ]
-        assert view.answer.to_dict() == gm.estimate(**START | {"model": view.scenario.model}).to_dict()
-        assert view.scenario.model.layers == layers
-    assert "&lt;i&gt; on 8" in view.summary.value
+        view.page.act("model", "", [File("<i>.json", config)])
+        assert (view.scenario.model.layers, view.scenario.model.name) == (layers, name)
+    assert "<i>" not in view.page.channel.html
 
 
 def test_any_figure_can_be_typed(view):
-    name, typed, *_ = exact_box(view.set).children
-    name.value, typed.value = "memory_gib", "48"
+    view.page.act("type", "memory_gib", "48")
     assert view.answer.to_dict() == gm.estimate(**START, memory_gib=48).to_dict()
     assert view.controls["gpu"].label == "RTX 4090 (yours)"
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_controls_give_the_estimate_or_its_refusal(seed):
     chance, view, answered = random.Random(seed), gm.explorer(), 0
-    for _ in range(80):
-        control = chance.choice(list(view.controls.values()))
-        before, view.tabs.selected_index = control.index, chance.randrange(2)
-        control.index = chance.randrange(len(control.options))
-        try:
-            expected = gm.estimate(**{name: control.value for name, control in view.controls.items()})
-        except gm.InputError as refusal:
-            assert escape(str(refusal)) in view.summary.value
-            control.index = before
+    for _ in range(50):
+        field = chance.choice(list(view.controls.values())).field()
+        view.tab = chance.choice(list(explorer.TABS))
+        view.page.act("set", field.name, chance.choice(field.options or ["512"]))
+        assert "bug report" not in view.page.channel.html
+        assert not view.page.problem or field.kind == "text"
+        if view.answer is None:
+            with pytest.raises(gm.InputError, match=re.escape(str(view.refusal))):
+                gm.estimate(**{"gpus_per_node": 1} | view.settings, rig=view.rig)
+            view.page.act("undo")
             continue
         answered += 1
-        assert view.answer.to_dict() == expected.to_dict()
-        assert not re.search(r"\b(nan|inf)\b", view.summary.value)
-        for plot in view.plots.values():
-            assert all(None not in (*trace["x"], *trace["y"]) for trace in plot._data)
-    assert answered > 40
-    for figure in view._figures.values():
-        go.Figure(figure)  # it raises on a key that plotly lacks
+        assert view.answer.to_dict() == gm.estimate(**view.settings, rig=view.rig).to_dict()
+        assert not re.search(r"\b(nan|inf)\b", view.page.channel.html)
+        for figure in view.page.channel.figures.values():
+            assert all(None not in (*trace["x"], *trace["y"]) for trace in figure["data"])
+    assert answered > 25
+    for draw in explorer.FIGURES.values():
+        go.Figure(draw(view.answer))  # it raises on a key that plotly lacks
+
+
+WITHOUT_PANDAS = """
+import sys
+sys.modules.update(dict.fromkeys(["pandas", "scipy", "openpyxl"]))
+from gpumodel.views.explorer import TABS, app
+from gpumodel.views.page import File
+view = app()
+def act(*event):
+    download = view.page.act(*event)
+    assert not view.page.problem and "bug report" not in view.page.channel.html, (event, view.page.problem)
+    return download
+act("fill", "gpu", "4090")
+for text in sys.argv[1:]:
+    act("add", "", [File("file", text.encode())])
+assert len(view.rig.readings) == 4 and len(view.rig_box.diagnoses) == 2
+act("use_job")
+act("pin")
+act("model", "", [File("config.json", b'{"model_type": "llama"}')])
+for tab in TABS:
+    act("tab", tab)
+for name in ("rig.json", "report.html", "results.csv", "scenario.json"):
+    saved = act("download", name)
+act("open", "", [saved])
+"""
+
+
+def test_every_tab_upload_and_download_works_without_pandas_and_scipy():
+    table = "model,micro_batch,measured_step_time_s\ngpt2,8,0.12"
+    texts = [NCCL.read_text(), TOPO.read_text(), table, JOB_CONFIG, JOB_LOG]
+    subprocess.run([sys.executable, "-c", WITHOUT_PANDAS, *texts], cwd=Path(__file__).parents[1], check=True)

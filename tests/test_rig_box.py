@@ -1,16 +1,15 @@
 """The paste-or-upload box and the drawing of a host, without a browser."""
 
-import base64
-import datetime
-import re
 from xml.etree import ElementTree
 
 import pytest
 
 import gpumodel as gm
+from gpumodel.reports.screens import FIELDS_HINT
 from gpumodel.reports.topology import topology_svg, topology_text
+from gpumodel.views.page import File
 from gpumodel.views.rig_box import rig_box
-from tests.rig_inputs import NCCL, TOPO, topo
+from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO, topo
 
 
 @pytest.fixture
@@ -21,41 +20,63 @@ def box():
     return box
 
 
-def paste(box, text):
-    box.text.value = text
-    box.add.click()
+def add(box, content, name="file.txt"):
+    box.act("add", "", [File(name, content.encode())])
 
 
-def upload(box, name, content):
-    file = {"name": name, "type": "", "size": len(content), "last_modified": datetime.datetime.now(datetime.UTC)}
-    box.upload.value = [{**file, "content": memoryview(content)}]
-
-
-def test_pastes_and_uploads_add_up_and_the_download_loads_again(box):
-    paste(box, TOPO.read_text())
-    upload(box, "test.txt", NCCL.read_bytes())
+def test_files_add_up_and_the_download_loads_again(box):
+    add(box, TOPO.read_text())
+    add(box, NCCL.read_text())
     assert box.seen == [gm.rig(TOPO), gm.rig(TOPO, NCCL)]
-    assert (box.text.value, box.message.value) == ("", "")
-    download = base64.b64decode(re.search(r'application/json;base64,([^"]+)', box.summary.value)[1])
-    box.clear.click()
-    assert (box.seen[-1], box.summary.value) == (None, "")
-    upload(box, "rig.json", download)
+    download = box.act("save_rig")
+    box.act("remove_reading", "0")
+    assert box.seen[-1] == gm.rig(NCCL)
+    box.act("clear")
+    assert box.seen[-1] is None
+    box.act("add", "", [download])
     assert box.seen[-1] == box.seen[1]
 
 
 @pytest.mark.parametrize("text", ["", "<b>nonsense</b>", str(NCCL), "model,measured_step_time_s\n<b>x</b>,1"])
 def test_a_refusal_shows_in_place_and_loses_nothing(box, text):
-    paste(box, NCCL.read_text())
-    paste(box, text)
-    assert "gpumodel-refusal" in box.message.value
-    assert "<b>" not in box.message.value
-    assert (box.text.value, box.seen) == (text, [box.rig])
+    add(box, NCCL.read_text())
+    add(box, text, "<b>")
+    assert box.problem in box.channel.html
+    assert "<b>" not in box.problem and "bug report" not in box.problem
+    assert box.seen == [box.rig]
 
 
-def test_the_fields_fill_what_a_table_omits(box):
-    box.gpu.value, box.model.value = "4090", "gpt2"
-    paste(box, "micro_batch\tmeasured_step_time_s\n8\t0.12")
+def test_a_table_that_omits_the_gpu_points_to_the_fields_which_fill_it(box):
+    table = "micro_batch\tmeasured_step_time_s\n8\t0.12"
+    add(box, table)
+    assert FIELDS_HINT in box.problem
+    box.act("fill", "gpu", "4090")
+    box.act("fill", "model", "gpt2")
+    add(box, table)
     assert gm.estimate("gpt2", rig=box.rig, micro_batch=8).step_time_s == pytest.approx(0.12, rel=0.06)
+
+
+def test_a_slow_run_does_not_vouch_for_itself(box):
+    job = {"model": "gpt2", "gpu": "4090", "micro_batch": 8}
+    slow_s = 1.8 * gm.estimate(**job).step_time_s
+    add(box, f"model,gpu,micro_batch,measured_step_time_s\ngpt2,4090,8,{slow_s}")
+    (found,) = box.diagnoses
+    assert (found.status, found.step_time_s) == ("slow", gm.estimate(**job).step_time_s)
+
+
+def test_a_job_waits_for_its_log_and_its_gpu_and_then_is_a_run(box):
+    add(box, JOB_CONFIG, "<i>.yml")
+    add(box, JOB_LOG)
+    assert (box.problem, box.rig, box.diagnoses) == ("", None, ())
+    assert FIELDS_HINT in box.channel.html and "<i>" not in box.channel.html
+    box.act("fill", "gpu", "4090")
+    assert box.rig == gm.rig(JOB_CONFIG, JOB_LOG, gpu="4090")
+    (found,) = box.diagnoses
+    assert found.measured_step_time_s == pytest.approx(4)
+    assert found.step_time_s == gm.estimate(job=JOB_CONFIG, gpu="4090").step_time_s
+    box.act("keep_run")
+    add(box, JOB_CONFIG.replace("size: 2", "size: 1"))
+    assert (box.problem, len(box.rig.readings)) == ("", 1)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.readers.scenario_file import parse_scenario, read_scenario, scenario_text
+from gpumodel.readers.scenario_file import VERSION, Saved, parse_scenario, read_scenario, scenario_text
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "scenario_v1.json"
 GOOD = {"format": "gpumodel-scenario", "version": 1, "settings": {"model": "gpt2", "gpu": "RTX 4090"}}
@@ -19,12 +19,15 @@ def parsed(**changes):
 
 
 def test_version_1_is_read():
-    saved, rig = read_scenario(VERSION_1)
+    saved, rig, *_ = read_scenario(VERSION_1)
     model = gm.Model("my model", layers=12, hidden=1024, heads=16, vocab=32000)
     rest = {"gpu": "RTX 3090", "gpus_per_node": 4, "strategy": "zero2", "micro_batch": 11, "overlap": False}
     assert saved == {"model": model, **rest}
     assert (rig.settings["bus_gb_s"], rig.factors.kernel_speed) == (6.5, 0.9)
-    assert parse_scenario(scenario_text(saved, rig).encode(), "again") == (saved, rig)
+    assert json.loads(scenario_text(Saved(saved, rig)))["version"] == 1
+    whole = Saved(saved, rig, use_rig=False, bus_nodes=2, pinned=Saved(GOOD["settings"], rig))
+    assert json.loads(scenario_text(whole))["version"] == 2
+    assert parse_scenario(scenario_text(whole).encode(), "again") == whole
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -37,18 +40,20 @@ def test_version_1_is_read():
     ],
 )
 def test_what_is_saved_comes_back(saved, encoding):
-    assert parse_scenario(scenario_text(saved).encode(encoding), "mine.json") == (saved, None)
+    assert parse_scenario(scenario_text(Saved(saved)).encode(encoding), "mine.json") == Saved(saved)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "new": 1}, "version 2, and this gpumodel reads 1. Upgrade"),
+        ({"version": VERSION + 1, "new": 1}, "Upgrade"),
         ({"version": True}, "version: True is not allowed"),
         ({"format": "gpumodel-rig"}, "not a scenario file"),
-        ({"nodes": 2}, "'nodes' is not part"),
+        ({"nodes": 2}, "'nodes'"),
         ({"rig": []}, "not a rig"),
-        ({"settings": None}, "settings: None"),
+        ({"settings": None}, "settings: missing"),
+        ({"pinned": []}, "pinned"),
+        ({"bus_nodes": 0}, "bus_nodes"),
         ({"settings": {"model": "gpt2"}}, "gpu: missing"),
         ({"settings": {"model": "./config.json", "gpu": "T4"}}, "model: './config.json' is not known"),
         ({"settings": GOOD["settings"] | {"micro_bach": 2}}, "Did you mean micro_batch"),
@@ -76,4 +81,4 @@ def test_any_settings_are_read_or_refused_in_a_line(changes):
     except gm.InputError as refusal:
         assert "\n" not in str(refusal)
     else:
-        assert parse_scenario(scenario_text(*saved).encode(), "again") == saved
+        assert parse_scenario(scenario_text(saved).encode(), "again") == saved

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython
 
-from gpumodel.analysis.scenario import Scenario, as_rig
+from gpumodel.analysis.rig_runs import runs_on
+from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.diagnose import Diagnosis, diagnose, diagnosis
 from gpumodel.calibration.rigs.rig import MeasuredRig, rig
-from gpumodel.calibration.rigs.runs import runs_on
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.rig import Rig
+from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.readers.jobs import Job, is_job, read_job
 from gpumodel.readers.rig_file import rig_text
 from gpumodel.readers.sources import Named
@@ -44,22 +45,20 @@ def _table_diagnoses(measured: MeasuredRig | None) -> list[Diagnosis]:
     """Each run against the hardware alone: a rig that was fitted to a slow run would call it normal."""
     if measured is None:
         return []
-    hardware: Any = measured
-    for index, reading in reversed(list(enumerate(measured.readings))):
-        hardware = hardware.without(index) if reading["kind"] == "runs" else hardware
-    runs = runs_on(hardware or Rig(), measured.readings)[-MOST_DIAGNOSED:]
+    hardware = dataclasses.replace(measured, factors=Factors(), doubts=Factors(), readings=())
+    runs = runs_on(hardware, measured.readings)[-MOST_DIAGNOSED:]
     return [diagnosis(run.scenario, {"measured_step_time_s": run.step_time_s}) for run in reversed(runs)]
 
 
 def _completed(given: Held) -> Held:
     job = read_job(*given.job_files) if given.job_files else None
     held = given._replace(job=job, rig=given.measured, diagnoses=(*_table_diagnoses(given.measured),), lacking="")
-    if not (job and job.measured):
+    if not (job and job.is_timed):
         return held
     try:
         found = diagnose(job=job, rig=held.measured, **held.fields)
         held = held._replace(diagnoses=(found, *held.diagnoses))
-        return held._replace(rig=rig(*filter(None, [held.measured]), *held.job_files, **held.fields))
+        return held._replace(rig=rig(*filter(None, [held.measured]), job=job, **held.fields))
     except InputError as error:
         return held._replace(lacking=f"{error} {FIELDS_HINT}")
 
@@ -92,7 +91,7 @@ class RigPanel:
 
     def load(self, measured: Rig | None) -> None:
         """Show this rig in place of all that the box holds."""
-        self.held = _completed(Held(measured and rig(as_rig(measured))))
+        self.held = _completed(Held(measured and rig(measured)))
 
     def add(self, files: Sequence[File]) -> None:
         """If a file is refused, the box stays as it is."""
