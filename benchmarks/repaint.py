@@ -1,4 +1,4 @@
-"""How fast the explorer follows a slider: in the kernel, and from key press to repaint in Chromium."""
+"""How fast the explorer follows a slider: the kernel's CPU time, and from move to repaint in Chromium."""
 
 import os
 import statistics
@@ -9,20 +9,22 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import gpumodel as gm
+from gpumodel.views.explorer import TABS
 from tests.browser import harness
 
 MOVES = 30
 KERNEL_TARGET_MS, REPAINT_TARGET_MS = 50, 200
 
-# Press a key on the slider, wait until the answer and every figure in view are redrawn, and then for the paint.
-MOVE = """async (handle, key) => {
+# Move the slider, wait until the answer and every figure in view are redrawn, and then for the paint.
+MOVE = """async (slider, step) => {
     const plots = [...document.querySelectorAll('.js-plotly-plot')].filter(plot => plot.clientWidth);
     const drawn = plots.map(plot => new Promise(done => plot.once('plotly_afterplot', done)));
     const summary = document.querySelector('.gpumodel-summary');
     drawn.push(new Promise(done => new MutationObserver((_, observer) => done(observer.disconnect()))
-        .observe(summary, {childList: true, subtree: true})));
+        .observe(summary, {childList: true, subtree: true, characterData: true})));
     const start = performance.now();
-    handle.dispatchEvent(new KeyboardEvent('keydown', {key, bubbles: true}));
+    slider.stepUp(step);
+    slider.dispatchEvent(new Event('input', {bubbles: true}));
     await Promise.race([Promise.all(drawn), new Promise((_, fail) => setTimeout(fail, 60000, 'nothing was redrawn'))]);
     await new Promise(done => requestAnimationFrame(() => setTimeout(done)));
     return performance.now() - start;
@@ -32,18 +34,18 @@ MOVE = """async (handle, key) => {
 def kernel_ms(view):
     times = []
     for move in range(MOVES):
-        start = time.perf_counter()
-        view.controls["micro_batch"].value = 2 + move % 6
-        times.append(1e3 * (time.perf_counter() - start))
+        start = time.process_time()
+        view.page.act("set", "micro_batch", str(2 + move % 6))
+        times.append(1e3 * (time.process_time() - start))
     return times
 
 
 def repaint_ms(page, tab):
     page.get_by_text(tab, exact=True).click()
     harness.settle(page)
-    handle, times = harness.control(page, "Micro-batch"), []
+    slider, times = harness.control(page, "Micro-batch"), []
     for move in range(MOVES):
-        times.append(handle.evaluate(MOVE, "ArrowRight" if move % 10 < 5 else "ArrowLeft"))
+        times.append(slider.evaluate(MOVE, 1 if move % 10 < 5 else -1))
         page.wait_for_timeout(100)
     return times
 
@@ -58,10 +60,10 @@ def report(what, times, target_ms):
 def main():
     print(f"{MOVES} moves of the micro-batch slider, on {os.cpu_count()} cores")
     view, met = gm.explorer(), []
-    tabs = view.tabs.titles[:2]
-    for index, tab in enumerate(tabs):
-        view.tabs.selected_index = index
-        met.append(report(f"Kernel, {tab}", kernel_ms(view), KERNEL_TARGET_MS))
+    tabs = [tab for tab, figures in TABS.items() if figures]
+    for tab in tabs:
+        view.tab = tab
+        met.append(report(f"Kernel CPU, {tab}", kernel_ms(view), KERNEL_TARGET_MS))
     with harness.app_server() as server, harness.chromium() as browser, harness.new_page(browser) as page:
         harness.open_app(page, server)
         if not page.locator(".gpumodel-verdict").count():

@@ -72,11 +72,11 @@ def test_a_bad_argument_is_refused_by_name(bad):
     ("message", "shown"),
     [
         ("finetune: lora needs a transformer. Use full.", "What trains: LoRA needs a transformer. Use all weights."),
-        ("tp: 3 is odd. Use pp=1, or a model with seq_len.", "Tensor parallel: 3 is odd. Use Pipeline stages: 1, or a model with Sequence length."),
+        ("tp: use pp=1, or seq_len.", "Tensor parallel: use Pipeline stages: 1, or Sequence length."),
         ("bus_gb_s: 'micro_batch' is not allowed.", "Bus speed: 'micro_batch' is not allowed."),
         ("mine.json: bus_gb_s: -1 is not allowed.", "mine.json: bus_gb_s: -1 is not allowed."),
     ],
-)  # fmt: skip
+)
 def test_a_refusal_takes_the_controls_words(message, shown):
     assert relabelled(message) == shown
 

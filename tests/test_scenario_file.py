@@ -51,7 +51,7 @@ def test_what_is_saved_comes_back(saved, encoding):
         ({"format": "gpumodel-rig"}, "not a scenario file"),
         ({"nodes": 2}, "'nodes'"),
         ({"rig": []}, "not a rig"),
-        ({"settings": None}, "settings: missing"),
+        ({"settings": None}, "settings: None"),
         ({"pinned": []}, "pinned"),
         ({"bus_nodes": 0}, "bus_nodes"),
         ({"settings": {"model": "gpt2"}}, "gpu: missing"),

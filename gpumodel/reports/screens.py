@@ -12,13 +12,13 @@ from gpumodel.readers.machine import Reading
 from gpumodel.reports import estimate
 from gpumodel.reports.labels import labelled
 from gpumodel.reports.render import render
+from gpumodel.reports.rig import reading_title
 from gpumodel.reports.words import duration
 
 NO_ANSWER = (
-    "No answer from Python: it is busy, or its server has stopped. What is shown here does not follow your last change, "
+    "No answer from Python: it is busy, or its server has stopped. What you see does not follow your last change, "
     "and nothing can be saved. If this message stays, start the app or run the notebook again."
 )
-_READING_FACTS = {"gpus": "GPUs", "bus_gb_s": "GB/s"}
 FIELDS_HINT = "If the files do not name the GPU or the model, type it in the field for that."
 
 
@@ -58,10 +58,7 @@ def advice_html(answer: Estimate) -> str:
 
 def reading_words(reading: Reading) -> str:
     """One of a rig's readings, in enough words to tell it from the others."""
-    kind = reading["kind"]
-    if kind == "runs":
-        runs = [reading["shared"] | run for run in reading["runs"]]
-        times = ", ".join(duration(run["measured_step_time_s"]) for run in runs[:4]) + ", ..." * (len(runs) > 4)
-        return f"Timed run{'s' * (len(runs) > 1)}: {times} a step"
-    facts = [f"{reading[key]:g} {unit}" for key, unit in _READING_FACTS.items() if reading.get(key)]
-    return f"{kind}: {', '.join(facts)}" if facts else kind
+    runs = [reading["shared"] | run for run in reading.get("runs", ())]
+    figures = [f"{duration(run['measured_step_time_s'])} a step" for run in runs[:3]] + ["..."] * (len(runs) > 3)
+    figures += [f"{reading['bus_gb_s']:g} GB/s"] if reading.get("bus_gb_s") else []
+    return ", ".join([reading_title(reading), *figures])

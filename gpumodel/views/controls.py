@@ -44,7 +44,10 @@ _SLIDERS: dict[str, list[Any]] = {
     "local_steps": [1, 2, 5, 10, 30, 100, 500],
     "powersgd_rank": _doubling(1, 64),
 }
-_UNLIMITED = ("power_limit_w", "loader_samples_per_s", "mean_seq_len")  # 'not stated' is the slider's last stop
+_UNSTATED_AT = {"seq_len": 2047, "inter_gbps_per_node": 9} | dict.fromkeys(
+    ("power_limit_w", "loader_samples_per_s", "mean_seq_len"), math.inf
+)
+"""Where on its slider 'not stated' sits, if not first: beside the value that it usually means."""
 _LISTS: dict[str, list[Any]] = {
     "model": [*presets(), *SIZES],
     "gpu": [gpu.name for gpu in listed_gpus()],
@@ -96,7 +99,9 @@ class Control(traitlets.HasTraits):
         super().__init__()
         self.name, self.description = name, LABELS[name]
         declared = SETTINGS[name]
-        values = _SLIDERS.get(name) or _LISTS.get(name) or ((True, False) if declared.kind is bool else declared.choices)
+        values = (
+            _SLIDERS.get(name) or _LISTS.get(name) or ((True, False) if declared.kind is bool else declared.choices)
+        )
         self.kind = "slider" if name in _SLIDERS else "list" if values else "text"
         values = [None, *values] if DEFAULTS.get(name, "") is None else values
         self._listed = {label_of(name, value): value for value in values}
@@ -116,7 +121,7 @@ class Control(traitlets.HasTraits):
     @property
     def options(self) -> list[tuple[str, Any]]:
         options = list((self._listed | {self.label: self.value}).items())
-        unstated = math.inf if self.name in _UNLIMITED else self.implied or 0
+        unstated = _UNSTATED_AT.get(self.name, 0)
         return sorted(options, key=lambda option: option[1] or unstated) if self.kind == "slider" else options
 
     def meant(self, text: str) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,6 @@ from gpumodel.reports.screens import Field, problem_html, screen
 from gpumodel.views import static, theme
 from gpumodel.views.controls import ungrouped
 from gpumodel.views.elements import words
-from gpumodel.views.markup import data_url
 from gpumodel.views.page import Content, Page
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -54,7 +54,7 @@ class View:
 
 def picture(figure: Any) -> str:
     """A figure as an HTML image that needs no script. JupyterLab shows it even in a notebook not yet trusted."""
-    return screen("picture", caption=_caption(figure), url=data_url("image/svg+xml", static.svg(figure).encode()))
+    return screen("picture", caption=_caption(figure), svg=base64.b64encode(static.svg(figure).encode()).decode())
 
 
 def _caption(figure: Any) -> str:

@@ -15,7 +15,9 @@ _DASHES = {"dot": "2 4", "dash": "8 5", "longdash": "14 6", "dashdot": "8 4 2 4"
 
 def tag(name: str, content: str = "", **attributes: Any) -> str:
     shown = {key: _number(value) if isinstance(value, float) else value for key, value in attributes.items()}
-    listed = "".join(f' {k.replace("_", "-")}="{html.escape(printable(str(v)))}"' for k, v in shown.items() if v is not None)
+    listed = "".join(
+        f' {k.replace("_", "-")}="{html.escape(printable(str(v)))}"' for k, v in shown.items() if v is not None
+    )
     return f"<{name}{listed}>{content}</{name}>" if content else f"<{name}{listed}/>"
 
 

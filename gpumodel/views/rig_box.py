@@ -64,7 +64,7 @@ def _completed(given: Held) -> Held:
 
 
 class RigPanel:
-    """The box's content and actions, for a page of its own or the explorer's. It calls `on_rig` when the rig changes."""
+    """The box's content and actions, for a page of its own or the explorer's. `on_rig` gets each new rig."""
 
     def __init__(self, on_rig: Callable[[Rig | None], object]) -> None:
         self.held, self._on_rig = Held(), on_rig

@@ -27,23 +27,25 @@ def _machine_size(scenario: Scenario) -> int:
 
 
 def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
-    """Fill one machine, and then add machines. Counts that tp and pp do not divide are left out."""
+    """Fill one machine, and then add machines. Counts on which the job cannot run are left out."""
     size, own = _machine_size(scenario), scenario.cluster
     powers = [2**power for power in range(MOST_GPUS.bit_length())]
     counts = {n for n in powers if n < size} | {size * n for n in [*powers, own.nodes] if size * n <= MOST_GPUS}
-    gpus = np.array(sorted(n for n in counts if n % (scenario.training.tp * scenario.training.pp) == 0))
+    gpus = np.array(sorted(n for n in counts if n % scenario.dims.model_parallel == 0))
     if not gpus.size:
         return []
     strategy = scenario.training.strategy.replace("single", "ddp")
-    inputs = scenario.replace(
-        gpus_per_node=np.minimum(gpus, size), nodes=np.ceil(gpus / size), strategy=strategy
-    ).step_inputs()
+    grown = scenario.replace(gpus_per_node=np.minimum(gpus, size), nodes=np.ceil(gpus / size), strategy=strategy)
+    inputs = grown.unchecked_inputs()
+    refusals = sum((impossible for impossible, _ in grown.impossible(inputs)), np.zeros(gpus.shape))
     if scenario.given.bus_gb_s is not None:  # it holds for the user's cluster, and must not hide a network beyond it
         inputs.fabric.bus_gpus_per_node, inputs.fabric.bus_nodes = own.gpus_per_node, own.nodes
     results = {"gpus": gpus, **results_with_ranges(Step(inputs))}
     columns = np.broadcast_arrays(*results.values())
     rows = [dict(zip(results, (value.item() for value in row), strict=True)) for row in zip(*columns, strict=True)]
-    return [{**row, "bottleneck": BOTTLENECKS[row["bottleneck"]]} for row in rows]
+    return [
+        {**row, "bottleneck": BOTTLENECKS[row["bottleneck"]]} for row, no in zip(rows, refusals, strict=True) if not no
+    ]
 
 
 def _rivals(scenario: Scenario) -> Iterator[Scenario]:

@@ -14,7 +14,16 @@ import numpy as np
 
 from gpumodel.reports.palette import BLUE, COLORS, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
 
-__all__ = ["BLUE", "COLORS", "GREEN", "GREY", "ORANGE", "PURPLE", "SKY", "VERMILION"]  # figures take their colours from here
+__all__ = [
+    "BLUE",
+    "COLORS",
+    "GREEN",
+    "GREY",
+    "ORANGE",
+    "PURPLE",
+    "SKY",
+    "VERMILION",
+]  # figures take their colours from here
 
 Figure = dict[str, Any]
 

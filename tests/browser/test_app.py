@@ -182,7 +182,10 @@ def test_what_is_saved_holds_the_pin_and_a_rig_that_is_off(app, browser):
     upload(app, "Open a saved scenario", "report.html", report)
     expect(app.get_by_role("alert")).to_contain_text("report.html")
     upload(app, "Open a saved scenario", "scenario.json", saved)
-    assert (harness.output(app.locator(".gpumodel-summary")), app.locator(".gpumodel-comparison").inner_text()) == before
+    assert (
+        harness.output(app.locator(".gpumodel-summary")),
+        app.locator(".gpumodel-comparison").inner_text(),
+    ) == before
 
     with harness.new_page(browser) as other:
         other.set_content(report)
@@ -207,7 +210,9 @@ def test_a_dropped_config_and_a_long_log_are_diagnosed_and_set_the_controls(app)
         dropped.items.add(new File([('x'.repeat(99) + '\\n').repeat(120_000), log], 'train.log'));  // 12 MB
         return dropped;
     }"""
-    control(app, "Text to add").dispatch_event("drop", {"dataTransfer": app.evaluate_handle(files, [JOB_CONFIG, JOB_LOG])})
+    control(app, "Text to add").dispatch_event(
+        "drop", {"dataTransfer": app.evaluate_handle(files, [JOB_CONFIG, JOB_LOG])}
+    )
     expect(app.get_by_role("listitem").filter(has_text="train.log")).to_be_visible()
     type_into(app, "GPU, if not in the files", "4090")
     found = gm.diagnose(job=[JOB_CONFIG, JOB_LOG], gpu="4090")
@@ -229,7 +234,9 @@ def test_the_tab_key_reaches_every_setting_and_each_has_a_name(app):
     for fold in app.locator("summary").all():
         fold.press("Enter")
     control(app, "Model").focus()
-    app.evaluate("() => { window.reached = []; document.addEventListener('focusin', e => reached.push(e.target.name)) }")
+    app.evaluate(
+        "() => { window.reached = []; document.addEventListener('focusin', e => reached.push(e.target.name)) }"
+    )
     for _ in range(app.locator(".gpumodel-side :is(input, select, summary)").count()):
         app.keyboard.press("Tab")
     assert set(app.evaluate("reached")) >= {*gm.explorer().controls, "This step"}

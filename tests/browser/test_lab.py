@@ -20,7 +20,8 @@ show(figure([{"y": [1, 2], "hovertext": "A source", "hoverinfo": "text"}], title
 def draw(price, kind):
     if kind == "refused":
         raise gm.InputError("kind <b>refused</b> is unknown.")
-    return f"It costs {price}.", figure([{"type": {"line": "scatter", "bar": "bar"}[kind], "y": [1, price]}], title=kind)
+    trace = {"type": {"line": "scatter", "bar": "bar"}[kind], "y": [1, price]}
+    return f"It costs {price}.", figure([trace], title=kind)
 live(draw, price=slider("Price", range(1000, 5000, 500)), kind=choice("Kind", ["line", "refused", "bar", "faulty"]))""",
     "box": "box = rig_box(lambda rig: None)\nView(box, 'Run the notebook to paste here.')",
     "explorer": "gm.explorer()",
@@ -105,7 +106,9 @@ def test_the_rig_box_takes_pastes_and_uploads_and_outlives_its_cell(page):
     expect(box.get_by_role("button", name="Remove")).to_have_count(2)
 
     old = box.locator(".gpumodel-page").element_handle()
-    page.evaluate(f"() => {{ window.jupyterapp.shell.currentWidget.content.activeCellIndex = {list(CELLS).index('box')} }}")
+    page.evaluate(
+        f"() => {{ window.jupyterapp.shell.currentWidget.content.activeCellIndex = {list(CELLS).index('box')} }}"
+    )
     page.evaluate("() => window.jupyterapp.commands.execute('notebook:run-cell')")
     old.wait_for_element_state("hidden")
     with page.expect_download() as download:
