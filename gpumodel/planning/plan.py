@@ -136,12 +136,14 @@ def _flat(scenario: Scenario, model: ModelLike | None, settings: Mapping[str, An
     cluster, gpu = scenario.given, scenario.cluster.gpu
     listed = next((card for card in listed_gpus() if card.name == gpu.name), gpu)
     figures = {name: getattr(gpu, name) for name in FIGURES if np.any(getattr(gpu, name) != getattr(listed, name))}
-    shape = stated(scenario.model)
-    if model is None or isinstance(model, type(scenario.model)):
-        named = {"model": scenario.model.name} if scenario.model.name else {}
-    else:
-        named = {"model": str(model)}
-        shape = {name: getattr(scenario.model, name) for name in settings if name in settings_of(Model)}
+    named: dict[str, Any] = {"model": scenario.model.name or None}
+    shape = {name: getattr(scenario.model, name) for name in settings if name in settings_of(Model)}
+    if model is not None and not isinstance(model, Model):
+        named["model"] = str(model)
+    elif scenario.model.trace is None:
+        shape = stated(scenario.model)
+    elif model is not None:  # no settings describe a traced model
+        named["model"] = model
     counts = {"gpu": gpu.name, "gpus_per_node": cluster.gpus_per_node, "nodes": cluster.nodes}
     run = {"seq_len": scenario.seq_len, "precision": scenario.precision, "finetune": scenario.training.finetune}
     flat = {**named, **shape, **counts, **stated(cluster), **counts, **figures, **stated(scenario.training), **run}
