@@ -24,7 +24,7 @@ def scenario_of_job(job: Job, arguments: dict[str, Any]) -> Scenario:
         try:
             filled["model"] = read_model(filled["model"])
         except InputError as refusal:
-            raise InputError(f"The job's {refusal} Or give the model beside the job, as in --model 8B.") from None
+            raise InputError(f"{refusal} The job names this model: --model gives another in its place.") from None
     scenario = Scenario.of(**filled, **given)
     derived: dict[str, Any] = {}
     if not scenario.arrays():

@@ -37,6 +37,7 @@ _FACTS = {  # what tools say, and no single setting does
 }
 _MADE_OF = {  # a setting is stated if one of these facts is
     "precision": ("compute", "weights"),
+    "grad_accum": ("samples_per_replica", "samples_per_step", "tokens_per_step"),
     "finetune": ("bits",),
     "base_bits": ("bits",),
     "train_embeddings": ("embedding", "head"),

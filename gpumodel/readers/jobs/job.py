@@ -41,9 +41,9 @@ class Job(dict[str, Any]):
         self.is_timed = not self.measured.keys().isdisjoint(("step_time_s", "samples_per_s", "tokens_per_s_per_gpu"))
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)
-        self.assumed = {name for name in self.settings if not is_stated(name, stated)}
         gpus = self.settings.get("gpus_per_node", 0) * self.settings.get("nodes", 1)
         self.settings |= self.batch(self.settings, gpus // self.settings.get("tp", 1), "seq_len" in self.settings)
+        self.assumed = {name for name in self.settings if not is_stated(name, stated)} - {"mean_seq_len"}
         self.ignored = [*dict.fromkeys([*self.missing, *(key for file in self.files for key in file.ignored)])]
         self._as_read = dict(self.settings)
         super().__init__(settings=self.settings, measured=self.measured, ignored=self.ignored)
