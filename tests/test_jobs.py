@@ -91,6 +91,12 @@ def test_advice_is_in_the_tools_keys(run):
     assert "torch_compile: true" in run("estimate --job qlora.yml --gpu 2x4090")
 
 
+def test_a_plan_says_what_to_switch_off_too():
+    plans = gm.plan(job=AXOLOTL, model="gpt2", gpu="4090", seq_len=256)
+    assert plans.recommended.choices["checkpointing"] == "none"
+    assert "gradient_checkpointing: false" in repr(plans)
+
+
 def test_a_diagnosis_takes_its_time_from_the_log(run):
     line = "diagnose --job qlora.yml --job train.log --gpu 2x4090 --json"
     found = json.loads(run(line))

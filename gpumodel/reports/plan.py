@@ -12,6 +12,7 @@ from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.planning.plan import Plans
 from gpumodel.planning.ranking import Plan, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, effort
+from gpumodel.readers.jobs import Job
 from gpumodel.reports.estimate import capacity_gib, change_cost, limit, rates, throughput
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
@@ -37,6 +38,13 @@ SENTENCES = {
 def typed(choices: Mapping[str, Any], naming: Naming = keyword) -> str:
     """A plan's settings as a user would type them."""
     return settings_words({name: value for name, value in choices.items() if value != _UNSAID.get(name)}, naming)
+
+
+def _edits(choices: Mapping[str, Any], job: Job, naming: Naming) -> str:
+    """What to change in the job's own config."""
+    now = {"grad_accum": 1, **_UNSAID, **job.settings}
+    edits = {name: value for name, value in choices.items() if value != now.get(name)}
+    return f"Set {settings_words(edits, job_naming(job, naming))}" if edits else "Your config is this plan already."
 
 
 def label(plan: Plan) -> str:
@@ -84,7 +92,8 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
         return
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
     yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
-    yield f"  {typed(best.choices, job_naming(plans._scenario.job, naming))}"
+    job = plans._scenario.job
+    yield f"  {typed(best.choices, naming) if job is None else _edits(best.choices, job, naming)}"
     fastest, safe, plain = plans[0], plans._ranking.fastest_safe, plans._ranking.plain
     if not best.surely_fits and safe:
         yield f"It may not fit. A plan that surely does is {_speed(safe, best)}: {typed(safe.choices, naming)}"
