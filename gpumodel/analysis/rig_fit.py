@@ -85,10 +85,17 @@ def _weighed(log_match: Callable[[Array], Array], size: int, runs: int) -> tuple
 
 
 def fit_factors(
-    all_inputs: Sequence[StepInputs], step_times_s: Sequence[float], constants: Constants | None = None
+    all_inputs: Sequence[StepInputs],
+    step_times_s: Sequence[float],
+    constants: Constants | None = None,
+    prior: tuple[Factors, Factors] = (Factors(), Factors()),
 ) -> tuple[Factors, Factors]:
-    """The factors, and the share of each one's default range that the runs leave open."""
+    """The factors, and the share of each one's default range that the runs leave open.
+
+    `prior` is those two before the runs are seen: the default machine's, or a probe's.
+    """
     constants = constants or fitted()
+    start, open_before = (np.array(dataclasses.astuple(part)) for part in prior)
     batch, spreads, bounds = (
         Batch(all_inputs),
         np.log(_spreads(all_inputs, constants)),
@@ -97,18 +104,18 @@ def fit_factors(
 
     def errors(logs: Array) -> Array:
         """For each row of the factors' logs, the log of each run's modelled time over its measured one."""
-        factors = Factors(*np.exp(logs.T)[:, :, None])
+        factors = Factors(*(start * np.exp(logs)).T[:, :, None])
         found = batch.map(
             lambda inputs, _: {"s": Step(dataclasses.replace(inputs, factors=factors), constants).schedule.step_s}
         )
         return np.log(found["s"] / np.array(step_times_s))
 
-    # A factor that no run feels stays at 1, and as uncertain as it was
+    # A factor that no run feels stays as it was, and as uncertain
     felt = (errors(np.diag(bounds)) != errors(-np.diag(bounds))).any(axis=1)
     correlation = np.eye(len(_NAMES))
     pair = [_NAMES.index("kernel_speed"), _NAMES.index("memory_speed")]
     correlation[pair, pair[::-1]] = SHARED
-    to_logs = (spreads[:, None] / END * np.linalg.cholesky(correlation))[:, felt].T
+    to_logs = ((open_before * spreads)[:, None] / END * np.linalg.cholesky(correlation))[:, felt].T
 
     def log_match(trials: Array) -> Array:
         logs = trials @ to_logs
@@ -120,5 +127,5 @@ def fit_factors(
     logs = trials @ to_logs
     middle = weights @ logs
     reach = END * weights @ np.abs(logs - middle)  # the mean deviation of this t is 1
-    uncertainty = np.where(felt, np.minimum(1, np.maximum(reach, np.log(OTHER_JOBS)) / spreads), 1)
-    return Factors(*np.exp(middle).round(3).tolist()), Factors(*uncertainty.round(2).tolist())
+    uncertainty = np.minimum(open_before, np.where(felt, np.maximum(reach, np.log(OTHER_JOBS)) / spreads, 1))
+    return Factors(*(start * np.exp(middle)).round(3).tolist()), Factors(*uncertainty.round(2).tolist())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_fit import fit_factors
+from gpumodel.analysis.rig_probe import probed
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
@@ -105,11 +106,12 @@ def fitted_to(rig: Rig, runs: Sequence[Run]) -> tuple[Rig, list[Note]]:
     """The rig with the factors that these runs give, as far as they are plausible, and why not if they are not."""
     # A table that has grown and is given again repeats its earlier runs. They count once
     runs = list({repr((one.model, one.cluster, one.training, s)): Run(row, one, s) for row, one, s in runs}.values())
-    factors, doubts = fit_factors([run.scenario.step_inputs() for run in runs], [run.step_time_s for run in runs])
+    all_inputs, prior = [run.scenario.step_inputs() for run in runs], probed(rig)
+    factors, doubts = fit_factors(all_inputs, [run.step_time_s for run in runs], prior=prior)
     rig = dataclasses.replace(rig, factors=factors, doubts=doubts, fitted_with=fingerprint())
     error, wide = median_error(rig, runs), dataclasses.replace(rig, doubts=Factors())
     if error > NO_FIT:
-        return dataclasses.replace(wide, factors=Factors()), [note("detail", "no_fit")]
+        return dataclasses.replace(wide, factors=prior[0]), [note("detail", "no_fit")]
     if error > POOR_FIT:
         return wide, [note("detail", "poor_fit", error=error)]
     return (wide, [note("detail", "odd_factor", factor=factors.odd())]) if factors.odd() else (rig, [])

@@ -81,15 +81,16 @@ class Probe(Form):
     device: Literal["cuda", "cpu"]
     torch: str
     machines: Annotated[Machines, Field(min_length=1)]
+    memory_gib: Amount | None
     p2p: StrictBool | None
     bus_gb_s: Amount | None
+    node_bus_gb_s: Amount | None  # inside a machine, where there are several
     bus_bytes: Count
-    number_format: str
+    number_format: Literal["fp32", "fp16", "bf16"]
     matmul_side: Size
-    matmul_tflops: Amount
+    matmul_tflops: Annotated[list[Amount], Field(min_length=1)]  # of each GPU
     copy_gb_s: Amount
     launch_us: Amount
-    warnings: list[str]
 
 
 READINGS: dict[str, type[Form]] = {

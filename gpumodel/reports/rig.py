@@ -19,6 +19,7 @@ from gpumodel.reports import palette
 from gpumodel.reports.hardware import cards_lines, test_line
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.notes import sentences
+from gpumodel.reports.probe import probe_lines
 from gpumodel.reports.render import render
 from gpumodel.reports.topology import topology_text, topology_url
 from gpumodel.reports.words import duration, listed, number, wrapped
@@ -150,6 +151,7 @@ _LINES: dict[str, Callable[[Rig, Reading], list[str]]] = {
     "topology": _host_lines,
     "cards": lambda rig, cards: cards_lines(dataclasses.replace(rig, readings=(cards,))),
     "runs": _runs_lines,
+    "probe": probe_lines,
 }
 
 
@@ -174,5 +176,7 @@ def _factor_lines(rig: Rig) -> list[str]:
         return []
     values, doubts = dataclasses.asdict(rig.factors), dataclasses.asdict(rig.doubts)
     known = [f"{name} {values[name]:.2f}" for name in values if doubts[name] < UNCERTAIN]
-    open_ = [f"{name} {values[name]:.2f}" for name in values if doubts[name] >= UNCERTAIN]
-    return [f"Determined: {', '.join(known) or 'none'}.", f"Still uncertain: {', '.join(open_) or 'none'}."]
+    partly = [f"{name} {values[name]:.2f}" for name in values if UNCERTAIN <= doubts[name] < 1]
+    open_ = [f"{name} {values[name]:.2f}" for name in values if doubts[name] == 1]
+    groups = {"Determined": known, "Narrowed a little": partly, "Still uncertain": open_}
+    return [f"{title}: {', '.join(names)}." for title, names in groups.items() if names]

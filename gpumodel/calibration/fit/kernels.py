@@ -62,8 +62,8 @@ def _copies(constants: Constants) -> Array:
 
 
 def kernel_ratios(constants: Constants) -> Array:
-    """Predicted over measured rates. A benchmark is short, and has none of a training step's losses."""
-    constants = constants.replace(training_efficiency=1.0, hopper_efficiency=1.0, sustained_power=1.0)
+    """Predicted over measured rates."""
+    constants = constants.in_benchmark()
     return np.hstack([np.atleast_2d(ratios(constants)) for ratios in (_matmuls, _attention, _copies)])
 
 

@@ -18,6 +18,7 @@ from gpumodel.core.hardware.rig import Bus, Rig
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import Speed, link_of
 from gpumodel.readers.machine import Reading, rounded
+from gpumodel.readers.probe import as_tools
 from gpumodel.readers.rig_file import hardware_settings
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
@@ -38,6 +39,7 @@ def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seq
 
 
 def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU], notes: list[Note]) -> Rig:
+    readings = [part for one in readings for part in (as_tools(one) if one["kind"] == "probe" else [one])]
     tests, hosts = ([one for one in readings if one["kind"] == kind] for kind in ("nccl-tests", "topology"))
     tables = [stored_runs(one) for one in readings if one["kind"] == "runs"]
     stated = {**_agreed(tables), **given}

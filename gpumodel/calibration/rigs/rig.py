@@ -10,6 +10,7 @@ from typing import Any
 
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import own_gpus
+from gpumodel.analysis.rig_probe import probed
 from gpumodel.analysis.rig_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
@@ -29,7 +30,7 @@ from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, single, 
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import FilePath, decode, parse_json
 
-__all__ = ["KINDS", "UNCERTAIN", "MeasuredRig", "Named", "rig"]
+__all__ = ["KINDS", "UNCERTAIN", "MeasuredRig", "Named", "rig", "with_probe"]
 
 KINDS = "nccl-tests output, `nvidia-smi` output, a training config and its log, a table of runs or a rig.json"
 UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
@@ -103,6 +104,13 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     return _finished(_fitted(hardware_of(readings, given, own), readings, earlier, notes))
 
 
+def with_probe(earlier: Rig, probe: Reading) -> MeasuredRig:
+    """The rig with this probe in place of any earlier one. What it measures replaces what was typed."""
+    readings = [*(reading for reading in earlier.readings if reading["kind"] != "probe"), probe]
+    given = {name: value for name, value in _own_settings(earlier, ()).items() if name not in ("bus_gb_s", "p2p")}
+    return _finished(_fitted(hardware_of(readings, given), readings))
+
+
 def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
     """What a source holds. Runs stay unread until the other sources have told of the hardware."""
     if isinstance(source, Rig | Job):
@@ -170,6 +178,8 @@ def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig] =
     if "gpu" in made.settings:
         fabric(Cluster(**made.settings))  # refuses a link that the card lacks
         made = dataclasses.replace(made, measured_gpu=GPU.named(made.settings["gpu"]).name)
+    factors, doubts = probed(made)
+    made = dataclasses.replace(made, factors=factors, doubts=doubts)
     if runs := runs_on(hardware, readings):
         clusters = [run.scenario.cluster for run in runs]
         cards = Counter(cluster.gpu.name for cluster in clusters)

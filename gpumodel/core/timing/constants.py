@@ -19,6 +19,10 @@ class Constants(SimpleNamespace):
     def replace(self, **values: Array) -> Constants:
         return Constants(**{**vars(self), **values})
 
+    def in_benchmark(self) -> Constants:
+        """A kernel's benchmark is short, and has none of a training step's losses."""
+        return self.replace(training_efficiency=1.0, hopper_efficiency=1.0, sustained_power=1.0)
+
 
 def constant_rows(files: Sequence[str] = FILES) -> list[dict[str, str]]:
     return [row for name in files for row in csv.DictReader((DATA / name).read_text(encoding="utf-8").splitlines())]
