@@ -34,7 +34,9 @@ GATHER = r"embedding|index|index_select|gather|take|nll_loss.*_forward"
 SCATTER = r"index_(put|add|copy|fill)(_impl)?|scatter(_add|_reduce)?"
 READ_TWICE = r".*(batch|group)_norm.*|.*norm_backward"  # once for the statistics, and once to apply them
 NORMS = r".*_norm(_backward|_legit.*|_with_update)?"
-COPIES = r"to_copy|copy|clone|cat|stack|repeat.*|roll|flip|.*pad(_nd|\dd)?(_backward)?|(slice|select)_(backward|scatter)"
+COPIES = (
+    r"to_copy|copy|clone|cat|stack|repeat.*|roll|flip|.*pad(_nd|\dd)?(_backward)?|(slice|select)_(backward|scatter)"
+)
 ONE_PASS = (  # beside those that PyTorch tags as pointwise
     r".*softmax.*|.*pool.*|upsample.*|.*dropout.*|.*_loss.*|binary_cross_entropy.*|embedding.*|pixel_(un)?shuffle|"
     r"(gelu|silu|mish|elu|glu|prelu_kernel|leaky_relu|softplus|hard\w+|threshold|log_sigmoid)(_forward|_backward)?|"

@@ -90,7 +90,9 @@ class Recorder(Shadows):
         shadows: dict[int, Any] = {}
         for weight in module.parameters():
             dtype = self.dtype if weight.requires_grad or self.precision == "fp32" else HALF
-            blank = torch.empty(weight.shape, dtype=dtype if weight.is_floating_point() else weight.dtype, device="meta")
+            blank = torch.empty(
+                weight.shape, dtype=dtype if weight.is_floating_point() else weight.dtype, device="meta"
+            )
             shadows[id(weight)] = nn.Parameter(blank, weight.requires_grad)
         self.trained = storages_in([weight for weight in shadows.values() if weight.requires_grad])
         for part in module.modules():

@@ -111,7 +111,11 @@ def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precisi
     matrices = [weight for weight in weights - frozen if weight.dim() > 1 and weight.numel()]
     params, passes = _count(weights), tuple(_passes(precision, runs) for precision, runs in found.items())
     gaps = list(usual.gaps)
-    gaps += [Gap("unused", f"{count:,}", usual.place(path)) for path, count in usual.unused.items() if count > UNUSED * params]
+    gaps += [
+        Gap("unused", f"{count:,}", usual.place(path))
+        for path, count in usual.unused.items()
+        if count > UNUSED * params
+    ]
     if not all(_fits(one, found[one.precision]) for one in passes):
         gaps.append(Gap("uneven", "", usual.place("")))
     routes = any(gap.kind == "equal shares" for gap in gaps)
@@ -125,7 +129,10 @@ def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precisi
         frozen_block_params=_count(frozen & in_blocks),
         embedding_params=min(outside, total(usual.early) // 4) if usual.blocks else 0,
         cast_params=min(outside, total(usual.cast) // 4),
-        idle_params=routes * expert_params(module, usual.experts) // usual.experts * (usual.experts - usual.active_experts),
+        idle_params=routes
+        * expert_params(module, usual.experts)
+        // usual.experts
+        * (usual.experts - usual.active_experts),
         width=max(1, sum(w.numel() * min(len(w), w.numel() // len(w)) for w in matrices) // max(1, _count(matrices))),
         tokens=tokens,
         any_length=size.tokens > 0,
@@ -188,7 +195,9 @@ def _groups(recorders: Sequence[Recorder]) -> dict[tuple[Any, ...], Group]:
             flops[groups[_key(launch)]] += cost.flops
     minor = {group for group, _ in flops.most_common()[NAMED_GROUPS:]}
     others = {"matmul": "other matmuls", "convolution": "other convolutions", "vector": "other arithmetic"}
-    return {key: one._replace(name=others[one.kind], last=False) if one in minor else one for key, one in groups.items()}
+    return {
+        key: one._replace(name=others[one.kind], last=False) if one in minor else one for key, one in groups.items()
+    }
 
 
 def _memory(recorder: Recorder) -> dict[str, int]:
