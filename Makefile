@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help lab app test lint browser oracle wheel bench fit notebooks
+.PHONY: help lab app test lint browser oracle wheel bench traces fit notebooks
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
@@ -37,6 +37,9 @@ wheel: .venv/.has-test ## install a wheel in a new environment, and use it away 
 bench: .venv/.has-dev .venv/.has-peer ## time the model beside llm-analysis, and the explorer in Chromium
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/repaint.py
+
+traces: .venv-oracle/.has-torch ## trace the presets in data/traces again (only some: ONLY="sdxl-unet ...")
+	.venv-oracle/bin/python -m tests.oracle.traces $(ONLY)
 
 fit: .venv/.has-test ## refit the constants to the measurements (only some: ONLY=training or inference)
 	$(BIN)/python -m gpumodel.calibration.fit $(ONLY)

@@ -21,6 +21,8 @@ from gpumodel.planning.compare import compare
 from gpumodel.planning.plan import plan
 from gpumodel.readers.gpus import read_gpus
 from gpumodel.readers.jobs import read_job
+from gpumodel.readers.model_file import save_trace
+from gpumodel.readers.tracing import trace
 
 if TYPE_CHECKING:
     from gpumodel.views.explorer import explorer
@@ -57,6 +59,8 @@ __all__ = [
     "read_gpus",
     "read_job",
     "rig",
+    "save_trace",
     "sweep",
+    "trace",
     "validate",
 ]

@@ -12,7 +12,7 @@ import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.core.workload.model import presets
 from gpumodel.core.workload.shape import shape_of
-from gpumodel.readers.architectures import ARCHITECTURES
+from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of, read_config, read_hub_config
 from gpumodel.readers.models import read_model
 
@@ -25,6 +25,11 @@ def read(kind, **keys):
 
 def params(model):
     return model_figures(model, 1)["params"]
+
+
+@pytest.fixture(autouse=True)
+def without_torch(monkeypatch):
+    monkeypatch.setattr("gpumodel.readers.config.find_spec", lambda _: None)
 
 
 @pytest.fixture
@@ -110,6 +115,43 @@ def test_a_classifier_has_no_vocabulary_head():
     assert params(model) == 6_738_415_616 - 4096 * 32000 + 4096 * 3
 
 
+def topics(model):
+    return {note.topic for note in gm.estimate(model, gpu="4090").typed_notes}
+
+
+def test_sizes_under_another_architectures_names_are_reported_as_assumed():
+    assert read("llama", n_layer=12, n_embd=768).unstated == "layers hidden"
+    assert "partial_shape" in topics(read("llama", hidden_size=1024))
+    assert "partial_shape" not in topics(read("gpt2", n_layer=12, n_embd=768))
+
+
+def test_flan_t5_as_transformers_5_saves_it_keeps_its_own_head():
+    flan = {"num_layers": 12, "d_model": 768, "num_heads": 12, "feed_forward_proj": "gated-gelu"}
+    assert params(read("t5", **flan, tie_word_embeddings=True, scale_decoder_outputs=False)) == 247_577_856
+
+
+def test_infinity_in_a_key_that_is_not_used(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(LLAMA_3 | {"time_step_limit": [0, float("inf")]}))
+    assert params(read_config(tmp_path / "a.json")) == 8_030_261_248
+
+
+QWEN3_8B = {"num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 8}
+QWEN2_7B = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "preset"),
+    [
+        ("qwen3_vl", {"text_config": QWEN3_8B}, "qwen3-8b"),
+        ("qwen2_5_vl", QWEN2_7B | {"num_key_value_heads": 4}, "qwen2.5-7b"),
+        ("llava", {"text_config": LLAMA_3}, "llama-3-8b"),
+    ],
+)
+def test_a_multimodal_config_gives_its_text_part_and_says_so(kind, keys, preset):
+    assert shape_of(read(kind, **keys)) == shape_of(presets()[preset])
+    assert "text_part" in topics(read(kind, **keys)) - topics(preset)
+
+
 def test_roberta_loses_two_positions_to_padding():
     assert read("roberta", max_position_embeddings=514).max_seq_len == 512
 
@@ -120,9 +162,11 @@ def test_roberta_loses_two_positions_to_padding():
         (None, {}, "model_type: missing"),
         ("mamba", {"hidden_size": 768}, "model_type: 'mamba'"),
         (["llama"], {}, "model_type"),
-        ("deepseek_v3", {}, "'deepseek_v3'.*latent attention"),
-        ("whisper", {}, "'whisper'.*audio"),
-        ("qwen2_moe", {}, "shared expert"),
+        ("deepseek_v3", {}, r"'deepseek_v3'.*gpumodel\[trace\]"),
+        ("qwen3_5", {"text_config": {"model_type": "qwen3_5_text"}}, r"'qwen3_5'.*gpumodel\[trace\]"),
+        (None, {"_class_name": "UNet2DConditionModel"}, "diffusers.*gpumodel.trace"),
+        ("llama", {"hidden_size": float("inf")}, "hidden_size: Infinity"),
+        ("gemma2", {"layer_types": ["full_attention"]}, "layer_types"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, r"mlp_only_layers: \[0\]"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "decoder_sparse_step: 2"),
         ("resnet", {"depths": [3, 4, 23, 3]}, "depths"),
@@ -262,8 +306,8 @@ VALUES = st.one_of(
 
 @st.composite
 def configs(draw):
-    kind = draw(st.sampled_from(list(ARCHITECTURES)))
-    names = [*ARCHITECTURES[kind].defaults, *ARCHITECTURES[kind].names.values()]
+    kind = draw(st.sampled_from(list(architectures())))
+    names = [*architectures()[kind]["defaults"], *architectures()[kind]["names"].values(), "layer_types"]
     names += ["architectures", "id2label", "num_labels", "model_type", "text_config"]
     return {"model_type": kind, **draw(st.dictionaries(st.sampled_from(names), VALUES, max_size=3))}
 

@@ -137,6 +137,14 @@ def shape_notes(model: Model, shape: Shape) -> Iterator[Note]:
     if model.shape_assumed:
         sizes = {name: getattr(shape, name) for name in ("params", "layers", "hidden", "heads", "kv_heads", "ffn")}
         yield note("assumed", "shape", family=str(model.family), vocab=shape.vocab, **sizes)
+    if model.unstated:
+        sizes = {name: getattr(model, name) for name in model.unstated.split()}
+        yield note("assumed", "partial_shape", settings=tuple(sizes.items()))
+    if model.text_part:
+        yield note("assumed", "text_part")
+    for gap in model.trace.gaps if model.trace else ():
+        kind = "assumed" if gap.kind == "equal shares" else "warning"
+        yield note(kind, "trace_" + gap.kind.replace(" ", "_"), what=gap.what, place=gap.place)
 
 
 def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:

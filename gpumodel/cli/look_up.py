@@ -9,8 +9,10 @@ from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
 from gpumodel.core.hardware.gpu import GPU, find_gpu
 from gpumodel.core.settings import settings_of
-from gpumodel.core.workload.model import Model, presets
+from gpumodel.core.workload.model import Model
 from gpumodel.readers.csv_output import csv_text
+from gpumodel.readers.model_file import save_trace
+from gpumodel.readers.models import preset_names
 from gpumodel.reports.describe import model_report
 
 _SHOWN = {  # figure -> its heading
@@ -34,10 +36,11 @@ def register(commands: options.Commands) -> None:
     options.add_json(gpus)
     gpus.set_defaults(run=_gpus)
 
-    about = f"Presets: {', '.join(presets())}."
+    about = f"Presets: {', '.join(preset_names())}."
     model = commands.add_parser("model", help="a model's parameters, FLOPs and KV cache", description=about)
     model.add_argument("model", nargs="?", metavar="NAME_OR_PATH", help=SETTINGS["model"].help)
     options.add_flags(model, {"seq_len": SETTINGS["seq_len"], **settings_of(Model)})
+    model.add_argument("--save", metavar="FILE", help="save the trace of a config.json that had to be traced")
     options.add_json(model)
     model.set_defaults(run=_model)
 
@@ -77,6 +80,8 @@ def _gpus(args: argparse.Namespace) -> int:
 def _model(args: argparse.Namespace) -> int:
     model = model_from(options.given(args))
     seq_len = model.usual_seq_len if args.seq_len is None else SETTINGS["seq_len"].check("seq_len", args.seq_len)
+    if args.save is not None:
+        save_trace(model, args.save)
     if args.json:
         options.print_json(model_figures(model, seq_len))
     else:

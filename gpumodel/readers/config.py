@@ -1,35 +1,44 @@
-"""A Model from a Hugging Face config.json: a file, a folder or a name on the hub. No code of the model's is run."""
+"""A Model from a Hugging Face config.json or a saved trace: a file, a folder or a name on the hub.
+
+No code of the model's is run. What the table of architectures lacks is traced, where PyTorch is installed.
+"""
 
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.workload.model import Model
-from gpumodel.readers.architectures import ARCHITECTURES, Settings, window
-from gpumodel.readers.config_keys import Keys
-from gpumodel.readers.text import FilePath, label, read_json
+from gpumodel.readers import model_file
+from gpumodel.readers.architectures import Settings, architectures, shape_settings
+from gpumodel.readers.config_keys import Keys, NoShape
+from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, decode, label, parse_json, read_bytes
+from gpumodel.readers.tracing import INSTALL
 
-_LATENT = "its latent attention and shared experts are not modelled"
-_WHY_NOT = {
-    "deepseek_v2": _LATENT,
-    "deepseek_v3": _LATENT,
-    "qwen2_moe": "its shared expert is not modelled",
-    "whisper": "its audio encoder is not modelled",
-}
 _USUAL_HEADS = ("", "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForImageClassification")
+_SIZE_KEYS = {"layers": "num_hidden_layers", "hidden": "hidden_size"}
 
 
 def read_config(path: FilePath) -> Model:
-    """The model of a config.json, or of the folder that holds one."""
+    """The model of a file, or of the folder that holds its config.json."""
     file = Path(path) / "config.json" if os.path.isdir(path) else Path(path)  # noqa: PTH112  (it takes any text)
-    config = read_json(file)
     name = file.absolute().parent.name if file.name == "config.json" else file.stem
-    return model_of(config, label(name), label(file))
+    return model_of(_content(read_bytes(file, MAX_JSON_BYTES), str(file)), label(name), label(file))
+
+
+def parse_model(data: bytes, name: str) -> Model:
+    """The model of an uploaded file."""
+    return model_of(_content(data, name), label(name).removesuffix(".json"), label(name))
+
+
+def _content(data: bytes, name: str) -> dict[str, Any]:
+    return parse_json(decode(data, name), name, infinity=True)  # as Python writes it, in keys that a shape never uses
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,44 +58,72 @@ def read_hub_config(name: str) -> Model:
             f"{start} the hub did not give its config.json ({type(error).__name__}). "
             "Check the name and the network, log in if the model is gated, or give a config.json."
         ) from None
-    return model_of(read_json(file), name, name)
+    return model_of(_content(read_bytes(file, MAX_JSON_BYTES), name), name, name)
 
 
 def model_of(config: dict[str, Any], name: str, source: str) -> Model:
-    """`name` is what the model is called, and `source` is what a refusal starts with."""
+    """`name` is what a config's model is called, and `source` is what a refusal starts with."""
     try:
-        if config.get("model_type") == "gemma3":
-            config, name = _gemma3_text(config), f"{name} (text part)"
-        return Model(name, **_settings(config))
+        if config.get("format") == model_file.FORMAT:
+            return model_file.saved_model(config)
+        try:
+            text = _text_part(config)
+            return Model(name, **_settings(text or config), text_part=text is not None)
+        except NoShape as refusal:
+            if not (find_spec("torch") and find_spec("transformers")):
+                raise InputError(f"{refusal} To trace the model instead, install PyTorch with {INSTALL}.") from None
+        return _traced(json.dumps(config), name)
     except InputError as refusal:
         raise InputError(f"{source}: {refusal}") from None
 
 
-def _gemma3_text(config: dict[str, Any]) -> dict[str, Any]:
-    text = config.get("text_config", {})
-    if not isinstance(text, dict):
+@functools.lru_cache(maxsize=32)
+def _traced(config: str, name: str) -> Model:
+    from gpumodel.readers.tracing.from_config import traced_config
+
+    return traced_config(json.loads(config), name)
+
+
+def _kind(config: dict[str, Any]) -> str:
+    kind = config.get("model_type")
+    if kind is None and "_class_name" in config:
+        raise InputError(
+            f"this is a diffusers file, of a {shown(config['_class_name'])}, and does not say what its inputs are. "
+            "Build the model in Python and give it to gpumodel.trace with an example, or use the preset sdxl-unet."
+        )
+    if not isinstance(kind, str):
+        found = "missing" if kind is None else f"{shown(kind)} is not a name"
+        raise InputError(f"model_type: {found}. Give the model's own config.json, as transformers saves it.")
+    return kind
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The config of a multimodal model's language model, if the table has that. Older files keep it at the top."""
+    usual = architectures().get(_kind(config), {}).get("text")
+    text = config.get("text_config", config | {"model_type": usual})
+    if usual and not isinstance(text, dict):
         raise Keys(config, {}).refusal("text_config", "Use an object.")
+    kind = usual or (text.get("model_type") if isinstance(text, dict) else None)
+    if not isinstance(kind, str) or kind not in architectures():
+        return None
     outer = {key: config[key] for key in ("architectures", "tie_word_embeddings", "id2label") if key in config}
-    return {"model_type": "gemma3_text", **text, **outer}
+    return {**text, **outer, "model_type": kind}
 
 
 def _settings(config: dict[str, Any]) -> Settings:
-    kind = config.get("model_type")
-    if kind is None:
-        raise InputError("model_type: missing. Give the model's own config.json, as transformers saves it.")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
-        why = _WHY_NOT.get(str(kind), "docs/models.md lists those that are")
-        raise InputError(f"model_type: {shown(kind)} is not supported: {why}. Describe the model by its shape instead.")
-    architecture = ARCHITECTURES[kind]
-    keys = Keys(config, architecture.defaults, architecture.names)
-    keys.require({"add_cross_attention": False, "use_bidirectional_attention": False})
-    model, head = architecture.read(keys), _head(keys)
-    model |= window(keys, kind, model.get("layers", 0))
+    kind = _kind(config)
+    entry = architectures().get(kind, {})
+    if "family" not in entry:
+        raise NoShape(f"model_type: {shown(kind)} is not in the table of shapes.")
+    keys = Keys(config, entry["defaults"], entry["names"], entry["fixed"])
+    keys.require(entry["only"])
+    model, head = shape_settings(keys, entry["family"]), _head(keys)
+    model["unstated"] = " ".join(name for name, key in _SIZE_KEYS.items() if name in model and not keys.states(key))
     if head == "ForPreTraining" and kind == "bert":  # the usual head, the pooler and two next-sentence classes
         model["extra_params"] += (model["hidden"] + 1) * (model["hidden"] + 2)
     elif head not in _USUAL_HEADS:
         return model | {"lm_head": False, "extra_params": _head_params(head, keys, model) + model["extra_params"]}
-    if architecture.head_bias:
+    if keys.flag("head_bias"):
         model["extra_params"] += model["vocab"]
     return model
 
@@ -107,10 +144,10 @@ def _head_params(head: str, keys: Keys, model: Settings) -> int:
     family, hidden = model["family"], int(model.get("hidden", 0))
     dense, width = (hidden + 1) * hidden, int(model.get("inputs", hidden))
     if head == "Model" and family not in ("t5", "resnet"):
-        return dense if family in ("bert", "vit") and keys.given["model_type"] != "distilbert" else 0  # the pooler
+        return keys.flag("pooler") * dense
     if family not in ("t5", "resnet", "vit"):
         if head == "ForSequenceClassification":
             return dense + (hidden + 1) * keys.labels() if family == "bert" else width * keys.labels()
         if head in ("ForTokenClassification", "ForQuestionAnswering"):
             return (width + 1) * (keys.labels() if head == "ForTokenClassification" else 2)
-    raise keys.refusal("architectures", "Its head is not modelled; remove the key to get the usual head.")
+    raise NoShape(keys.refusal("architectures", "Remove the key to get the usual head."))

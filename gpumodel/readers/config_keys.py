@@ -11,6 +11,10 @@ from gpumodel.core.errors import InputError, shown
 MOST = 10**9
 
 
+class NoShape(InputError):
+    """The file is sound, but a shape cannot describe its model."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Keys:
     """A file's values over its architecture's defaults. Like transformers, it ignores a key that has no default."""
@@ -18,10 +22,14 @@ class Keys:
     given: dict[str, Any]
     defaults: dict[str, Any]
     names: dict[str, str] = dataclasses.field(default_factory=dict)  # the architecture's own name for a usual key
+    fixed: dict[str, Any] = dataclasses.field(default_factory=dict)  # whatever the file says
+
+    def states(self, key: str) -> bool:
+        return key in self.given or self.names.get(key) in self.given
 
     def value(self, key: str) -> Any:
-        if key not in self.defaults:
-            return None
+        if key in self.fixed or key not in self.defaults:
+            return self.fixed.get(key)
         own = self.names.get(key, key)
         if own in self.given and self.given.get(key, self.given[own]) != self.given[own]:
             raise InputError(f"{own} and {key} mean the same, and differ. Keep one.")
@@ -32,19 +40,20 @@ class Keys:
         found = f"{shown(json.dumps(self.given[name]))[1:-1]} is not supported" if name in self.given else "missing"
         return InputError(f"{name}: {found}. {remedy}")
 
-    def count(self, key: str, otherwise: int | None = None) -> int:
+    def count(self, key: str, otherwise: int | None = None, least: int = 1) -> int:
         """A whole number; `otherwise` stands for null."""
         value = self.value(key)
         if value is None and otherwise is not None:
             return otherwise
-        if type(value) not in (int, float) or not 1 <= value <= MOST or value % 1:
-            raise self.refusal(key, f"Use a whole number from 1 to {MOST:,}.")
+        if type(value) not in (int, float) or not least <= value <= MOST or value % 1:
+            raise self.refusal(key, f"Use a whole number from {least} to {MOST:,}.")
         return int(value)
 
-    def flag(self, key: str) -> bool:
+    def flag(self, key: str, otherwise: bool = False) -> bool:
+        """`otherwise` is for an architecture that has no such key."""
         if key in self.defaults and not isinstance(self.value(key), bool):
             raise self.refusal(key, "Use true or false.")
-        return bool(self.value(key))
+        return otherwise if self.value(key) is None else bool(self.value(key))
 
     def drops(self, key: str) -> bool:
         """Whether a dropout probability is above zero."""
@@ -68,7 +77,7 @@ class Keys:
         return len(names)
 
     def require(self, only: dict[str, Any]) -> None:
-        """Refuse a variant that a Model cannot describe: each of these keys must be left out, null, or as in `only`."""
+        """Refuse a variant that a shape cannot describe: each of these keys must be left out, null, or as in `only`."""
         for key, value in only.items():
             if self.given.get(key) not in (None, value):
-                raise self.refusal(key, f"Only {json.dumps(value)} is; describe this model by its shape instead.")
+                raise NoShape(self.refusal(key, f"A shape describes {json.dumps(value)} alone."))

@@ -52,7 +52,9 @@ def _plain(name: str, fields: Any, nested: tuple[str, ...] = ()) -> dict[str, An
 def save_trace(model: Model, path: FilePath) -> None:
     """Write a traced model as JSON. The file works wherever a model is named, without PyTorch."""
     if not isinstance(model, Model) or model.trace is None:
-        raise InputError(f"model: {shown(model)} is not traced. Give what gpumodel.trace returned.")
+        raise InputError(
+            "model: it is not traced, so there is no trace to save. A shape works without PyTorch as it is."
+        )
     text = json.dumps({"format": FORMAT, "version": VERSION, "model": model_to_dict(model)}, separators=(",", ":"))
     try:
         Path(path).write_text(re.sub(r'(?={"(name|precision|kind)":)', "\n", text) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A model from whatever names it: a preset, a parameter count, a config.json, its folder, or a hub name."""
+"""A model from whatever names it: a preset, a parameter count, a config.json, its folder, a saved trace or a hub name."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import os
 import re
 
 from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.core.paths import DATA
 from gpumodel.core.settings import parse_count, squeezed
 from gpumodel.core.workload.model import FEWEST_PARAMS, Model, presets
+
+TRACES = DATA / "traces"
 
 _SIZE = re.compile(r"[\dx.]+[bm]")
 # Words that follow a model's size and leave its shape alone: its tuning, its number format, its month of release
@@ -25,8 +28,21 @@ def _key(name: str) -> str:
 
 
 @functools.cache
-def _presets_as_typed() -> dict[str, Model]:
-    return {_key(name): model for name, model in presets().items()}
+def preset_names() -> list[str]:
+    """The shapes of data/models.csv, then the saved traces of data/traces."""
+    return [*presets(), *sorted(file.stem for file in TRACES.glob("*.json"))]
+
+
+@functools.cache
+def _preset(name: str) -> Model:
+    from gpumodel.readers.config import read_config
+
+    return presets().get(name) or read_config(TRACES / f"{name}.json")
+
+
+@functools.cache
+def _names_as_typed() -> dict[str, str]:
+    return {_key(name): name for name in preset_names()}
 
 
 def preset_named(name: str) -> Model | None:
@@ -36,8 +52,8 @@ def preset_named(name: str) -> Model | None:
     end = next((place + 1 for place, word in enumerate(words) if _SIZE.fullmatch(word)), len(words))
     rest = [word for word in words[end:] if not _SAME_SHAPE.fullmatch(word)]
     unversioned = [word for word in rest if not _FIRST_VERSION.fullmatch(word)]
-    found = (_presets_as_typed().get(_key("-".join(words[:end] + ending))) for ending in (rest, unversioned))
-    return next(filter(None, found), None)
+    found = (_names_as_typed().get(_key("-".join(words[:end] + ending))) for ending in (rest, unversioned))
+    return next(map(_preset, filter(None, found)), None)
 
 
 def read_model(source: object, hub: bool = True) -> Model:
@@ -49,8 +65,8 @@ def read_model(source: object, hub: bool = True) -> Model:
         raise InputError(f"model: {shown(source)} is not allowed. Use a name, a path or a gpumodel.Model.")
     name = os.fspath(source).strip()
     if isinstance(source, str) and "/" not in name:
-        if _key(name) in _presets_as_typed():
-            return _presets_as_typed()[_key(name)]
+        if _key(name) in _names_as_typed():
+            return _preset(_names_as_typed()[_key(name)])
         if (params := parse_count(name)) is not None:
             if params < FEWEST_PARAMS:
                 raise InputError(f"model: {shown(name)} is too few parameters. Give the size with its unit, as in 8B.")
@@ -67,5 +83,5 @@ def read_model(source: object, hub: bool = True) -> Model:
         from gpumodel.readers.config import read_hub_config
 
         return read_hub_config(name)
-    near = suggestion(name, presets()) or f" The presets are {', '.join(presets())}."
+    near = suggestion(name, preset_names()) or " `gpumodel model --help` lists the presets."
     raise InputError(f"model: {shown(name)} is not known.{near} A size such as 8B or a config.json also works.")

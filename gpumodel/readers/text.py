@@ -80,8 +80,8 @@ def read_json(path: FilePath) -> dict[str, Any]:
     return parse_json(decode(read_bytes(path, MAX_JSON_BYTES), str(path)), str(path))
 
 
-def parse_json(text: str, name: str) -> dict[str, Any]:
-    """A JSON object whose numbers are all finite and whose keys have one value each."""
+def parse_json(text: str, name: str, infinity: bool = False) -> dict[str, Any]:
+    """A JSON object whose keys have one value each, and whose numbers are all finite unless `infinity` is allowed."""
     check_size(len(text), MAX_JSON_BYTES, name)
     name = label(name)
     too_deep = InputError(f"{name}: nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file.")
@@ -90,7 +90,7 @@ def parse_json(text: str, name: str) -> dict[str, Any]:
             text.lstrip("\ufeff"),
             parse_int=lambda digits: int(_finite(digits)),
             parse_float=lambda digits: float(_finite(digits)),
-            parse_constant=_finite,
+            parse_constant=float if infinity else _finite,
             object_pairs_hook=_object,
         )
     except json.JSONDecodeError as error:

@@ -30,6 +30,8 @@ def _operators(step: Step) -> Iterator[str]:
     line = "   {:<32.31}{:>8}{:>8}{:>12}{:>10}{:>7}{:>23}".format
     yield line("one forward run", "GFLOP", "MB", "arithmetic", "traffic", "runs", "all runs, both passes")
     for op, runs, forward, _, forward_s, backward_s in step.kernels.timed:
+        if not op.launches:  # it only holds memory
+            continue
         sizes = number(op.flops / 1e9), number(op.bytes * (roof.traffic if op.kind == "elementwise" else 1) / 1e6)
         limits = duration(forward.arithmetic_s), duration(forward.traffic_s)
         yield line(op.name, *sizes, *limits, number(runs), duration(forward_s + backward_s))

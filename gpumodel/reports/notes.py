@@ -69,6 +69,13 @@ SENTENCES = {
     "shape": "Assumed shape for {params:count} parameters: {family} family, {layers:whole} layers, "
     "hidden {hidden:whole}, {heads:whole} heads, {kv_heads:whole} KV heads, ffn {ffn:whole}, vocab {vocab:whole}.",
     "partial_shape": "Assumed, since the config does not say: {settings:settings}.",
+    "text_part": "This is the model's text part alone, without its encoders of images or sound.",
+    "trace_equal_shares": "Assumed: each expert in {place} takes an equal share of the tokens.",
+    "trace_no_formula": "{what} in {place} has no formula. Only its reading and writing are timed, not its arithmetic.",
+    "trace_unfused": "{what} in {place} is timed step by step. cuDNN fuses the steps, and is faster.",
+    "trace_branch": "the code in {place} reads a tensor's value. It was traced as if that were {what}.",
+    "trace_unused": "{what} parameters in {place} got no gradient from the example. They are counted as trained.",
+    "trace_uneven": "this module's cost does not grow smoothly with the batch or the length. Trust it near the example.",
     "network": "Assumed network: {gbps} Gbit/s a node over {transport}.",
     "bus_across_nodes": "{@bus_gb_s} is taken as measured across the nodes; if it is one node's figure, give "
     "{@inter_gbps_per_node}.",

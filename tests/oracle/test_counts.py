@@ -9,12 +9,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.workload.model import presets
-from gpumodel.readers.architectures import ARCHITECTURES
+from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of
 from tests.oracle.references import PRESETS, config_of, tiny
 
 SEQ_LEN = 256
-NATIVE = [kind for kind in ARCHITECTURES if kind != "RefinedWebModel"]  # that one needs remote code
+MULTIMODAL = {kind: entry["text"] for kind, entry in architectures().items() if "text" in entry}
+# RefinedWebModel needs remote code, and the text parts of vision models have no class of their own
+NATIVE = [kind for kind in architectures() if kind not in (*MULTIMODAL, "RefinedWebModel") and "_vl" not in kind]
 AUTO = {"bert": "MaskedLM", "t5": "Seq2SeqLM", "vit": "ImageClassification", "resnet": "ImageClassification"}
 
 
@@ -27,7 +29,8 @@ def build(keys, family):
             network = getattr(transformers, keys["architectures"][0])(config)
         else:
             network = getattr(transformers, f"AutoModelFor{AUTO.get(family, 'CausalLM')}").from_config(config)
-        if family == "t5" and keys.get("tie_word_embeddings") is False:  # transformers 5 ties what checkpoints do not
+        untied = keys.get("tie_word_embeddings") is False or keys["model_type"] == "mt5"
+        if family == "t5" and untied:  # transformers 5 ties what checkpoints do not
             network.lm_head.weight = torch.nn.Parameter(torch.empty_like(network.lm_head.weight))
     return network.eval()
 
@@ -85,12 +88,12 @@ def test_omitted_keys_take_the_defaults_of_transformers(kind):
     check(read(shallow(keys)), shallow(keys))
 
 
-@pytest.mark.parametrize("kind", NATIVE)
+@pytest.mark.parametrize("kind", [*NATIVE, *sorted(set(MULTIMODAL.values()) - set(NATIVE))])
 def test_every_default_in_the_table_is_that_of_transformers(kind):
-    entry, config = ARCHITECTURES[kind], config_of({"model_type": kind})
-    for key, default in entry.defaults.items():
-        theirs = getattr(config, entry.names.get(key, key), default)
-        assert default in (None, theirs) or (key, theirs) == ("hidden_act", "gelu_pytorch_tanh"), key
+    entry, config = architectures()[kind], config_of({"model_type": kind})
+    for key, default in entry["defaults"].items():
+        switched_off = key == "sliding_window" and "use_sliding_window" in entry["defaults"]
+        assert switched_off or default in (None, getattr(config, entry["names"].get(key, key), default)), key
     assert read(config.to_dict()) == read({"model_type": kind})
 
 
@@ -141,11 +144,25 @@ def test_an_untied_bert_leaves_out_the_second_head_bias_that_transformers_holds(
     assert model_figures(read(keys), SEQ_LEN)["params"] == params_of(build(keys, "bert")) - 30522
 
 
-def test_gemma3_gives_its_text_part():
-    keys = {"model_type": "gemma3", "text_config": {"hidden_size": 2560, "num_hidden_layers": 2}}
+@pytest.mark.parametrize("kind", [*MULTIMODAL, "llava"])
+def test_a_multimodal_config_gives_its_text_part(kind):
+    keys = {"model_type": kind, "text_config": {"model_type": MULTIMODAL.get(kind, "llama"), "num_hidden_layers": 2}}
+    ours = model_figures(read(keys), SEQ_LEN)["params"]
     with torch.device("meta"):
-        network = transformers.Gemma3ForConditionalGeneration(config_of(keys))
-    assert model_figures(read(keys), SEQ_LEN)["params"] == params_of(network.model.language_model)
+        network = transformers.AutoModelForImageTextToText.from_config(config_of(keys))
+    head = 0 if read(config_of(keys).to_dict()).tied_embeddings else params_of(network.lm_head)
+    assert ours == params_of(network.model.language_model) + head
+
+
+@pytest.mark.parametrize("kind", [kind for kind in NATIVE if "sliding_window" in architectures()[kind]["defaults"]])
+@pytest.mark.parametrize("changes", [{}, {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 3}])
+def test_sliding_layers_are_those_of_transformers_cache(kind, changes):
+    keys = {"model_type": kind, "num_hidden_layers": 13, **changes}
+    layers = transformers.DynamicCache(config=config_of(keys)).layers
+    model = read(keys)
+    assert [model.sliding_window] * (model.sliding_layers or 0) == [
+        one.sliding_window for one in layers if one.is_sliding
+    ]
 
 
 def lora_params(keys, rank):

@@ -74,7 +74,7 @@ class Model:
     operators: tuple[Operator, ...] = ()
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
-    default_size: bool = dataclasses.field(default=False, compare=False)  # its config.json gave no layers or width
+    unstated: str = dataclasses.field(default="", compare=False)  # the sizes that its config.json left to defaults
 
     def __post_init__(self) -> None:
         if self.trace is not None and self.family == TRACED.kind:
@@ -85,6 +85,8 @@ class Model:
         if not isinstance(self.operators, list | tuple) or not all(isinstance(op, Operator) for op in self.operators):
             raise InputError(f"operators: {shown(self.operators)} is not allowed. Use a list of gpumodel.Operator.")
         values["operators"] = tuple(self.operators)
+        if self.unstated not in ("", "layers", "hidden", "layers hidden"):
+            raise InputError(f"unstated: {shown(self.unstated)} is not allowed. Leave it out.")
         if self.trace is not None:
             self._check_traced()
             values["family"] = TRACED.kind
@@ -195,4 +197,4 @@ def presets() -> dict[str, Model]:
         rows: list[dict[str, Any]] = [
             {name: cell for name, cell in row.items() if cell and name != "source"} for row in csv.DictReader(file)
         ]
-    return {row["name"]: Model(**row) for row in rows}
+    return {row["name"]: Model(**row | {"text_part": "text_part" in row}) for row in rows}
