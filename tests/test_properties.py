@@ -156,9 +156,10 @@ def test_a_card_that_is_better_in_one_figure_is_never_slower(figure):
     ],
 )
 def test_a_saving_never_costs_memory(name, larger, smaller):
-    transformers = [settings for settings in FEW if isinstance(settings["model"], str)]
+    """Within one framework that adds nothing of its own: DeepSpeed brings buckets, and peft upcasts."""
+    transformers = [settings | {"framework": "other"} for settings in FEW if isinstance(settings["model"], str)]
     for settings, large, small in pairs({name: larger}, {name: smaller}, transformers):
-        assert small.memory.allocated_bytes <= large.memory.allocated_bytes * 1.01, settings  # a checkpoint is a copy
+        assert small.memory.allocated_bytes <= large.memory.allocated_bytes * 1.01, settings
 
 
 def assert_same(row, answer, settings):

@@ -47,7 +47,7 @@ def test_tinyllama_under_ddp_sends_7_70_gb_a_step():
         ({"strategy": "fsdp"}, 2 * P + 2 * LAYERS + 2 * P),
         ({"strategy": "hsdp"}, 2 * P + 2 * LAYERS + 2 * P),
         ({"strategy": "fsdp", "checkpointing": "full"}, 2 * P + 2 * LAYERS + 2 * P),
-        ({"strategy": "fsdp", "framework": "deepspeed"}, 3 * 2 * P),
+        ({"strategy": "fsdp", "framework": "deepspeed"}, 3 * 2 * P - 2 * 5e8),  # the last weights stay gathered
         ({"strategy": "fsdp", "grad_bits": 32}, 2 * P + 2 * LAYERS + 4 * P),
         ({"strategy": "fsdp", "reshard": False}, 2 * P + 2 * P),
         ({"strategy": "fsdp", "grad_accum": 4}, 4 * (2 * P + 2 * LAYERS + 2 * P)),
@@ -56,7 +56,8 @@ def test_tinyllama_under_ddp_sends_7_70_gb_a_step():
         ({"tp": 8}, 32 * 4 * 2 * ACTIVATIONS),
         ({"tp": 8, "checkpointing": "full", "grad_accum": 2, "framework": "megatron"}, 2 * 32 * 6 * 2 * ACTIVATIONS),
         ({"tp": 8, "checkpointing": "full"}, 32 * 5 * 2 * ACTIVATIONS),  # the MLP's is not repeated
-        ({"pp": 8, "grad_accum": 4}, 4 * 2 * ACTIVATIONS),
+        ({"pp": 8, "grad_accum": 4, "precision": "bf16"}, 4 * 2 * ACTIVATIONS),
+        ({"pp": 8, "grad_accum": 4}, 4 * 2 * 2 * ACTIVATIONS),  # autocast leaves them in fp32
     ],
     ids=str,
 )
@@ -68,7 +69,8 @@ def test_bytes_sent_by_each_of_eight_gpus(settings, payload):
 def test_one_gpu_sends_nothing_whatever_the_strategy(strategy):
     step = estimate(gpus_per_node=1, strategy=strategy)
     assert (step.comm_bytes_per_gpu, step.comm_s, step.exposed_comm_s, step.scaling_efficiency) == (0, 0, 0, 1)
-    assert step.to_dict() == estimate(gpus_per_node=1).to_dict()
+    framework = "deepspeed" if strategy in ("zero1", "zero2") else "pytorch"
+    assert step.step_time_s == estimate(gpus_per_node=1, framework=framework).step_time_s
 
 
 def test_hsdp_shards_in_a_node_and_all_reduces_each_shard_across_nodes():

@@ -216,9 +216,9 @@ class Scenario:
 
     def unchecked_inputs(self) -> StepInputs:
         cluster, run = self.cluster, self.training
-        recipe = recipe_of(run, self.precision, self.seq_len, self.dims, self.model.family)
+        recipe = recipe_of(run, self.precision, self.seq_len, self.dims)
         inputs = StepInputs(
-            shape=shape_of(self.model, run.framework, mixed=self.precision != "bf16"),
+            shape=shape_of(self.model, run.framework),
             recipe=recipe,
             sharding=sharding_of(run, recipe),
             device=device_of(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),

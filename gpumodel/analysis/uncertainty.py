@@ -45,10 +45,13 @@ def scales(step: Step) -> Scales:
     on_gpu = (1 - on_host) * (arithmetic * open_share.kernel_speed + (1 - arithmetic) * open_share.memory_speed)
     host = constants.launch_spread ** (on_host * open_share.host_overhead)
     waiting = constants.parallel_slow ** ((link.ranks > 1) * open_share.kernel_speed)
+    unknown_code = step.inputs.recipe.any_code * (minimum(open_share.kernel_speed, open_share.memory_speed) == 1)
+    slow = constants.gpu_spread * constants.any_code_slow**unknown_code
+    fast = constants.gpu_spread * constants.any_code_fast**unknown_code
     rated_s = count * kernels.flops / (ABOVE_RATED * step.inputs.device.linear.flops_per_s)
     return Scales(
-        gpu_slow=host * constants.gpu_slow**on_gpu * waiting,
-        gpu_fast=maximum(1 / (host * constants.gpu_fast**on_gpu), minimum(1, rated_s / step.gpu_s)),
+        gpu_slow=host * slow**on_gpu * waiting,
+        gpu_fast=maximum(1 / (host * fast**on_gpu), minimum(1, rated_s / step.gpu_s)),
         link_slow=link.speed.middle / link.speed.low,
         link_fast=link.speed.middle / link.speed.high,
     )

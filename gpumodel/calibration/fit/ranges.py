@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpumodel.analysis.uncertainty import rate_range
-from gpumodel.calibration.fit.solver import names_of, pinball, solve
+from gpumodel.calibration.fit.solver import UNSEEN, names_of, pinball, solve
 from gpumodel.calibration.measurements import source_weights
 from gpumodel.calibration.published import Folds, by_row, peak_runs, timed_runs
 from gpumodel.core.arrays import Array
@@ -22,7 +22,7 @@ def _fit_memory(constants: Constants, folds: Folds, without: str | None) -> Cons
     def residuals(trial: Constants) -> Array:
         spreads = {name: getattr(trial, name) for name in names}
         found = runs.predicted_memory(lambda rows: left_out(rows).replace(**spreads))
-        return pinball(found["low"] / runs.memory_gib, found["high"] / runs.memory_gib, weights)
+        return pinball(found["low"] / runs.memory_gib, found["high"] / runs.memory_gib, weights, UNSEEN / 2)
 
     return solve(constants, names, residuals).constants
 

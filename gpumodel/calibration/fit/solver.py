@@ -13,9 +13,10 @@ from gpumodel.core.timing.constants import Constants, constant_rows
 
 ROBUST_SCALE = 0.1  # beyond a 10% miss, a row's pull stops growing
 PULL = 0.08  # toward each constant's starting value, so that one without evidence stays there
-# The share of runs left beyond each end of a range. It is under a tenth, since leaving a source out tests the constants
-# but not the formulas, which were chosen with every source in view.
-BEYOND = 0.08
+BEYOND = 0.1  # the share of runs beyond each end of a range
+# Leaving a source out tests the constants but not the formulas, which were chosen with every source in view. So ranges
+# are fitted as if each run had a further error of about this size
+UNSEEN = 0.08
 _FURTHEST = 4  # from 0, for an unknown's log
 _STEP = 1e-5
 
@@ -25,6 +26,7 @@ class Unknowns(NamedTuple):
 
     members: Array  # for each unknown and each row, whether the row has it. No row has two
     pull: float  # toward 0
+    scale: float  # beyond which the pull stops growing. With a small one, their median is 0 and not their mean
 
 
 class Solution(NamedTuple):
@@ -41,18 +43,18 @@ def starting_values() -> Constants:
     return Constants(**{row["name"]: float(row["start"]) for row in constant_rows()})
 
 
-def robust(log_ratios: Array, weights: Array, scale: float = ROBUST_SCALE) -> Array:
+def robust(log_ratios: Array, weights: Array, scale: Array = ROBUST_SCALE) -> Array:
     """Residuals whose squares are the weighted soft-L1 loss."""
-    return np.sign(log_ratios) * np.sqrt(2 * weights * scale * (np.hypot(scale, log_ratios) - scale))
+    return log_ratios * np.sqrt(2 * weights * scale / (np.hypot(scale, log_ratios) + scale))
 
 
-def pinball(low: Array, high: Array, weights: Array, share: float = BEYOND) -> Array:
-    """Residuals whose squares are least when `share` of the runs lie beyond each end.
+def pinball(low: Array, high: Array, weights: Array, unseen: float = UNSEEN) -> Array:
+    """Residuals whose squares are least when BEYOND of the runs lie beyond each end.
 
-    `low` and `high` are the ends over the measurement. The loss is rounded off near zero, for the solver.
+    `low` and `high` are the ends over the measurement. Rounding the loss off near zero blurs them by `unseen`.
     """
     beyond = np.log(np.hstack([low, 1 / high]))
-    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, 0.02) / 2 + (0.5 - share) * beyond))
+    return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, unseen) / 2 + (0.5 - BEYOND) * beyond))
 
 
 def solve(
@@ -68,7 +70,11 @@ def solve(
     )
     count, sizes = len(names), [len(kind.members) for kind in unknowns]
     pulls = np.repeat([PULL, *(kind.pull for kind in unknowns)], [count, *sizes])
+    scales = np.repeat([_FURTHEST, *(kind.scale for kind in unknowns)], [count, *sizes])
     extra = np.zeros(sum(sizes))
+
+    def pulled(point: Array) -> Array:
+        return robust(point - np.append(start, extra), pulls**2, scales)
 
     def for_rows(point: Array) -> list[Array]:
         parts = np.split(point, np.cumsum([count, *sizes]))[1:-1]
@@ -83,17 +89,19 @@ def solve(
 
     def misses(point: Array) -> Array:
         found = at(point, np.zeros((1, count + len(unknowns))))[0]
-        return np.append(found, pulls * (point - np.append(start, extra)))
+        return np.append(found, pulled(point))
 
     def slopes(point: Array) -> Array:
         around = at(point, _STEP * np.eye(count + len(unknowns) + 1, count + len(unknowns), -1))
         change = (around[1:] - around[0]) / _STEP
         shared = (kind.members * own for kind, own in zip(unknowns, change[count:], strict=True))
-        return np.vstack([np.vstack([change[:count], *shared]).T, np.diag(pulls)])
+        return np.vstack(
+            [np.vstack([change[:count], *shared]).T, np.diag(pulled(point + _STEP) - pulled(point)) / _STEP]
+        )
 
     first = np.clip(np.log([getattr(constants, name) for name in names]), least + 1e-6, most - 1e-6)
     bounds = np.append(least, extra - _FURTHEST), np.append(most, extra + _FURTHEST)
-    fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=1e-5)
+    fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=1e-4)
     deviations = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
     values = dict(zip(names, np.exp(fit.x[:count]).tolist(), strict=True))
     return Solution(constants.replace(**values), for_rows(fit.x), for_rows(deviations))

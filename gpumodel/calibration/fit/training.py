@@ -19,8 +19,9 @@ from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.links import pcie_speed
 from gpumodel.core.timing.step import Step
 
-# How hard each machine's own factors are pulled toward the default: weakly where machines differ most
-PULLS = {"speed": 0.25, "host": 0.015, "network": 0.06}
+# How hard each machine's own factors are pulled toward the default, and from where on that pull stops growing. It is
+# weak where machines differ most. Code bases have a long slow tail, so the default is their median and not their mean
+PULLS = {"speed": (0.4, 0.05), "host": (0.015, 1), "network": (0.06, 1)}
 WRONG_FIT = 0.5  # calling a fit wrongly costs as much as a peak that is off several times over
 IMPLIED_WITHIN = 25  # runs imply their host's bandwidth if its log's deviation is below this; the pull alone gives 67
 
@@ -44,7 +45,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
     unknowns = []
     for kind, pull in PULLS.items():
         names = np.array([own[kind] for own in shared])
-        unknowns.append(Unknowns(1.0 * (np.unique(names[names != ""])[:, None] == names), pull))
+        unknowns.append(Unknowns(1.0 * (np.unique(names[names != ""])[:, None] == names), *pull))
 
     def residuals(trial: Constants, *logs: Array) -> Array:
         def rate(inputs: StepInputs, rows: Array) -> dict[str, Array]:
@@ -71,7 +72,9 @@ def fit_memory(constants: Constants, without: str | None) -> Constants:
     runs = training_runs()
     known = ~np.isnan(runs.memory_gib)
     weights = source_weights(list(compress(runs.rows, known)), without)
-    all_weights = source_weights(runs.rows, without)
+    all_weights = np.zeros(len(runs.rows))
+    for outcome in (runs.out_of_memory, ~runs.out_of_memory):  # a source's failures weigh as much as its successes
+        all_weights[outcome] = source_weights(list(compress(runs.rows, outcome)), without)
 
     def residuals(trial: Constants) -> Array:
         found = runs.predicted_memory(lambda _: trial)

@@ -9,6 +9,7 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
 
 FORMAT_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8}
+HOPPER_OPERATIONS = 4096  # 16-bit, for each SM and clock. The H20 has a quarter of them
 ECC_SHARE = 1 / 16  # datacenter GDDR cards keep their check bits in the same memory: an L40S shows 45 of 48 GiB
 
 
@@ -29,6 +30,7 @@ class Device:
     dual_issue: Array  # rated fp32 rate over that of 128 operations per SM and clock
     bytes_per_s: Array
     capacity_bytes: Array
+    cache_bytes: Array  # L2
     watts: Array
     power_share: Array  # the power limit over the rated power
     year: Array
@@ -36,6 +38,8 @@ class Device:
     hbm: Array
     ecc: Array  # check bits take some of its GDDR memory and bandwidth
     amd: Array
+    shared_memory: Array  # with the CPU, so that offloading frees nothing
+    cut_down: Array  # a Hopper with a fraction of its tensor rate, which any kernel can feed
     hopper_class: Array  # Hopper, datacenter Blackwell or CDNA: ordinary kernels leave its fastest instructions unused
 
 
@@ -55,6 +59,8 @@ def device_of(gpu: GPU, number_format: str, power_limit_w: Array = None, field: 
     if power_limit_w is not None and gpu.tdp_w is None:
         raise InputError(f"power_limit_w: the {gpu.name} has no tdp_w to compare it with. Give tdp_w too.")
     amd = gpu.vendor.upper() == "AMD"
+    hopper = gpu.architecture == "Hopper" and known_clock and gpu.bf16_tflops is not None
+    cut_down = hopper and gpu.bf16_tflops * 1e6 / (gpu.sm_count * gpu.boost_mhz) < HOPPER_OPERATIONS / 2
     ecc = where(gpu.hbm, False, gpu.segment == "datacenter")
     return Device(
         linear=_rate(gpu, number_format),
@@ -63,6 +69,7 @@ def device_of(gpu: GPU, number_format: str, power_limit_w: Array = None, field: 
         dual_issue=gpu.fp32_tflops * 1e6 / (128 * gpu.sm_count * gpu.boost_mhz) if known_clock else 2.0,
         bytes_per_s=gpu.memory_gb_s * GB / gpu.devices,
         capacity_bytes=gpu.memory_gib * GIB / gpu.devices * (1 - ECC_SHARE * ecc),
+        cache_bytes=0 if gpu.l2_mib is None else gpu.l2_mib * 2**20 / gpu.devices,
         watts=watts / gpu.devices,
         power_share=1.0 if power_limit_w is None else minimum(1.0, power_limit_w / watts),
         year=gpu.year,
@@ -70,5 +77,7 @@ def device_of(gpu: GPU, number_format: str, power_limit_w: Array = None, field: 
         hbm=gpu.hbm,
         ecc=ecc,
         amd=amd,
-        hopper_class=gpu.hbm * (amd or gpu.architecture in ("Hopper", "Blackwell")),
+        shared_memory=gpu.shared_memory,
+        cut_down=cut_down,
+        hopper_class=gpu.hbm * (amd or gpu.architecture in ("Hopper", "Blackwell")) * (1 - cut_down),
     )

@@ -10,8 +10,9 @@ from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.links import Link, link_of
 from gpumodel.core.timing.powersgd import sent_share
+from gpumodel.core.workload.attention import tokens_of
 from gpumodel.core.workload.parallel import Group
-from gpumodel.core.workload.transformer import repeats_last_matmul, tokens_of
+from gpumodel.core.workload.transformer import repeats_last_matmul
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 
@@ -62,7 +63,7 @@ def _add_data_parallel(sent: Communication, inputs: StepInputs, link: Link) -> N
     if anywhere(sharding.shards_weights):
         layers, root = (weights / dims.model_parallel for weights in inputs.weight_bytes(recipe.value_bytes))
         sent.gather = all_gather(layers + root, link, units).times(sharding.shards_weights * (1 + recipe.dpo))
-        again = all_gather(layers + root * sharding.regathers_root, link, units)
+        again = all_gather(layers + root * sharding.regathers_root, link, units).times(1 - inputs.kept_share)
         sent.regather = again.times(sharding.shards_weights * sharding.reshard)
     if anywhere(sharding.scatters):
         sent.reduce = all_gather(grads, link, units).times(sharding.scatters)
@@ -89,12 +90,12 @@ def _add_across_nodes(sent: Communication, inputs: StepInputs, link: Link) -> No
 
 def _add_model_parallel(sent: Communication, inputs: StepInputs, tensors: Link, stages: Link) -> None:
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
-    activations = tokens_of(shape, recipe).layer * shape.hidden * recipe.value_bytes
+    values = tokens_of(shape, recipe).layer * shape.hidden
     blocks = shape.attentions + 1  # tp all-reduces after each attention and each MLP, in every pass
     calls = shape.layers / dims.pp * blocks
-    reduced = all_reduce(activations * calls, tensors, calls)
+    reduced = all_reduce(values * recipe.value_bytes * calls, tensors, calls)
     recomputed = recipe.full_recompute * (1 - (1 - repeats_last_matmul(shape, recipe)) / blocks)
     # All stages but one hand their activations on, and their gradients back
-    handover = send(activations / dims.tp, stages).times(1 - 1 / dims.pp)
+    handover = send(values * recipe.stream_bytes / dims.tp, stages).times(1 - 1 / dims.pp)
     sent.forward = reduced.plus(handover).times(1 + recipe.dpo)
     sent.backward = reduced.times(1 + recomputed).plus(handover)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from gpumodel.core.arrays import Array, anywhere, ceil, where
+from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.hardware.cluster import Fabric
 from gpumodel.core.hardware.device import Device
 from gpumodel.core.hardware.rig import Factors
@@ -37,7 +37,7 @@ class StepInputs:
         return self.recipe.dims
 
     def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
-        """The same case at a batch that need not be whole."""
+        """The same step at a batch that need not be whole."""
         return dataclasses.replace(
             self, recipe=dataclasses.replace(self.recipe, micro_batch=micro_batch, grad_accum=grad_accum)
         )
@@ -77,12 +77,17 @@ class StepInputs:
         """Layers on the fullest pipeline stage."""
         return ceil(self.shape.layers / self.dims.pp)
 
+    @property
+    def kept_share(self) -> Array:
+        """Of the weights, what stays gathered between the passes although the rest is resharded."""
+        return minimum(1, self.sharding.kept_params * self.dims.model_parallel / maximum(1, self.shape.params))
+
     def weight_bytes(self, trained_bytes: Array) -> tuple[Array, Array]:
         """Bytes of the layers' weights and of all others, with `trained_bytes` for each weight that trains."""
         shape, recipe, (adapters, copies) = self.shape, self.recipe, self.added_params
         full = recipe.lora_rank == 0
         layers = shape.layer_params * where(full, trained_bytes, recipe.frozen_bytes)
-        others = (shape.params - shape.layer_params) * where(full, trained_bytes, recipe.value_bytes)
+        others = (shape.params - shape.layer_params) * where(full, trained_bytes, recipe.stream_bytes)
         if anywhere(shape.frozen_params):  # they need no fp32 copy
             spared = trained_bytes - recipe.value_bytes
             layers = layers - spared * shape.frozen_layer_params

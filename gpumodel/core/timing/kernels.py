@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
+from gpumodel.core.arrays import GB, Array, anywhere, maximum, minimum, where
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.powersgd import HOOK_TENSORS
 from gpumodel.core.timing.roofline import Cost, Roof, cost, roof
 from gpumodel.core.workload.op import Op, amended
 from gpumodel.core.workload.operators import runs
-from gpumodel.core.workload.traffic import CAST, FP32
+from gpumodel.core.workload.shape import Shape
+from gpumodel.core.workload.traffic import BUCKET_COPIES, CAST, CLIPPING, FOREACH_ADAM, FP32, FUSED_ADAM
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
+NATIVE_COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
 NEWTON_SCHULZ_FLOPS = 25  # Muon, for each weight and unit of width: five rounds of three matmuls
 
 
@@ -41,6 +43,7 @@ class KernelTimes:
     launch_forward_s: Array = 0.0
     launch_backward_s: Array = 0.0
     copies_s: Array = 0.0  # offloaded weights and gradients crossing PCIe
+    copy_overlap: Array = 0.0  # the share of them that hides behind the passes
     optimizer_s: Array = 0.0
     optimizer_compute_s: Array = 0.0
     offload_s: Array = 0.0  # an offloaded optimizer's step
@@ -57,7 +60,8 @@ def recomputed(op: Op, inputs: StepInputs, selective_share: Array) -> Array:
 def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
     shape, recipe, stages = inputs.shape, inputs.recipe, inputs.dims.pp
     times = KernelTimes(roof(inputs.device, recipe, constants, inputs.factors))
-    launch_s = 1e-6 * where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us) * inputs.factors.host_overhead
+    python_us = where(recipe.fused, constants.fused_launch_us, constants.launch_us)
+    launch_s = 1e-6 * where(recipe.native, NATIVE_LAUNCH_US, python_us) * inputs.factors.host_overhead
     for op in (*inputs.ops, *_weight_ops(inputs)):
         forward, backward = cost(op, times.roof, constants)
         count, repeats = runs(op, shape) / stages, recomputed(op, inputs, constants.selective_recompute)
@@ -77,7 +81,7 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
         outside = (one for one in times.timed[: len(inputs.ops)] if not one.op.in_layers)
         times.embedding_and_head_s = sum(one.forward_s + one.backward_s for one in outside)
     _add_collective_launches(times, inputs, constants)
-    _add_optimizer(times, inputs, constants)
+    _add_optimizer(times, inputs)
     if anywhere(recipe.offload_optimizer + recipe.offload_params + recipe.offload_checkpoints):
         _add_offload(times, inputs, constants)
     return times
@@ -98,8 +102,11 @@ def _weight_ops(inputs: StepInputs) -> list[Op]:
     if not anywhere(backward > 0):
         return []
     op = Op("weight casts, copies and sums", "vector", bytes=casts + copies, backward_bytes=backward, in_layers=False)
-    matrices = shape.layers * (4 + (2 + shape.gated) * shape.experts)  # q, k, v, the output, and each MLP's
-    return [amended(op, launches=recipe.autocast * matrices, backward_ratio=1)]
+    return [amended(op, launches=recipe.autocast * shape.layers * _layer_matrices(shape), backward_ratio=1)]
+
+
+def _layer_matrices(shape: Shape) -> Array:
+    return 4 + (2 + shape.gated) * shape.experts  # q, k, v, the output, and each MLP's
 
 
 def _add_collective_launches(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
@@ -108,7 +115,8 @@ def _add_collective_launches(times: KernelTimes, inputs: StepInputs, constants: 
     each_s = 1e-6 * constants.collective_launch_us * (1 - recipe.native) * inputs.factors.host_overhead
     layers_s = each_s * inputs.shape.layers / dims.pp
     tensor = 4 * (dims.tp > 1)  # before and after both the attention and the MLP
-    fsdp = 1 * inputs.sharding.shards_weights * (dims.shards > 1)  # a gather; backward, a scatter too
+    units = where(inputs.sharding.gathers_each_matrix, _layer_matrices(inputs.shape), 1)
+    fsdp = units * inputs.sharding.shards_weights * (dims.shards > 1)  # a gather; backward, a scatter too
     times.launch_forward_s = times.launch_forward_s + layers_s * (tensor + fsdp)
     times.launch_backward_s = times.launch_backward_s + layers_s * (tensor * (1 + recipe.full_recompute) + 2 * fsdp)
 
@@ -118,12 +126,14 @@ def _optimized_params(inputs: StepInputs) -> Array:
     return inputs.trained_params / dims.model_parallel / where(inputs.sharding.shards_optimizer, dims.shards, 1)
 
 
-def _add_optimizer(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
+def _add_optimizer(times: KernelTimes, inputs: StepInputs) -> None:
     """A fused step reads each gradient, and reads and writes each weight and state."""
     recipe, own = inputs.recipe, _optimized_params(inputs)
-    params = own * (recipe.optimizer_bytes > 0) * (1 - recipe.offload_optimizer * recipe.cpu_step)
+    params = own * recipe.steps * (1 - recipe.offload_optimizer * recipe.cpu_step)
     moved = params * (recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes)
-    moved = moved * where(recipe.foreach, constants.foreach_traffic, 1)
+    moved = moved * where(recipe.foreach, FOREACH_ADAM.tensors / FUSED_ADAM.tensors, 1)
+    copies = inputs.sharding.copies_grads * (inputs.dims.replicas > 1) * BUCKET_COPIES.tensors
+    moved = moved + params * (recipe.grad_bytes * (CLIPPING.tensors + copies) + recipe.widens_grads * CAST)
     if anywhere(inputs.sharding.powersgd_rank):
         compresses = (inputs.sharding.powersgd_rank > 0) * (inputs.dims.replicas > 1)
         moved = moved + compresses * own * recipe.grad_bytes * (HOOK_TENSORS.forward + HOOK_TENSORS.backward)
@@ -135,7 +145,9 @@ def _add_optimizer(times: KernelTimes, inputs: StepInputs, constants: Constants)
 def _add_offload(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
     recipe, fabric, sharding, dims = inputs.recipe, inputs.fabric, inputs.sharding, inputs.dims
     sharing = maximum(1, minimum(fabric.gpus_per_uplink, fabric.gpus_per_node))
-    copy_bytes_per_s = COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing
+    host_bytes_per_s = constants.host_copy_gb_s * GB / fabric.gpus_per_node
+    copy_bytes_per_s = minimum(COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing, host_bytes_per_s)
+    times.copy_overlap = where(recipe.native, NATIVE_COPY_OVERLAP, constants.copy_overlap)
     weights = sum(inputs.weight_bytes(recipe.value_bytes)) / where(sharding.shards_weights, dims.shards, 1)
     grads = inputs.trained_params * recipe.value_bytes / where(sharding.shards_grads, dims.shards, 1)
     # Weights come up for each pass, and gradients go down. Checkpoints go down, and come up again
@@ -148,4 +160,5 @@ def _add_offload(times: KernelTimes, inputs: StepInputs, constants: Constants) -
     on_cpu_s = node_params / constants.cpu_params_per_s * inputs.factors.host_overhead
     on_cpu_s = on_cpu_s + params * (FP32 + recipe.value_bytes) / copy_bytes_per_s  # gradients down, weights back
     streamed_s = 2 * params * recipe.optimizer_bytes / copy_bytes_per_s  # the state comes up, and goes down again
-    times.offload_s = recipe.offload_optimizer * where(recipe.cpu_step, on_cpu_s, streamed_s)
+    returned_s = recipe.offload_params * params * recipe.value_bytes / copy_bytes_per_s  # what the GPU has updated
+    times.offload_s = where(recipe.offload_optimizer, where(recipe.cpu_step, on_cpu_s, streamed_s), returned_s)

@@ -10,6 +10,7 @@ from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import recomputed
+from gpumodel.core.workload.traffic import FP32
 
 LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
 OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
@@ -60,15 +61,18 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
     checkpoint = recipe.full_recompute * (
         inputs.checkpoint_bytes if shape.kind == "transformer" or shape.trace else layer / 4
     )
-    moved = recipe.offload_checkpoints * checkpoint  # it comes back for its layer's backward pass
-    return Saved(layer - dropped + checkpoint - moved, dropped + moved, embedding_and_head, loss)
+    moved = recipe.offload_checkpoints * (1 - inputs.device.shared_memory) * checkpoint
+    # A recomputed layer saves its input again, which is the checkpoint itself unless that had to come back
+    return Saved(
+        layer - dropped + checkpoint - moved, maximum(0.0, dropped - checkpoint) + moved, embedding_and_head, loss
+    )
 
 
 def cast_bytes(inputs: StepInputs) -> Array:
     """Autocast keeps a 16-bit copy of each weight that a matmul used, unless checkpointing drops it."""
     shape, recipe = inputs.shape, inputs.recipe
     outside = shape.head_width * shape.vocab + shape.outer_weights
-    inside = (shape.layer_params - shape.frozen_layer_params) * (1 - recipe.full_recompute)
+    inside = (shape.layer_params - shape.frozen_layer_params) * (1 - recipe.full_recompute) * (recipe.lora_rank == 0)
     return recipe.autocast * 2 * (outside + inside) / recipe.dims.model_parallel
 
 
@@ -79,6 +83,7 @@ class State(NamedTuple):
     grads: Array
     optimizer: Array
     buckets: Array  # in which gradients are sent
+    stepping: Array  # the optimizer's temporaries
     gathered: Array  # whole weights, while FSDP or offloading has them on the card
     whole_grads: Array  # their gradients, before they are scattered
 
@@ -96,16 +101,24 @@ def state_of(inputs: StepInputs) -> State:
         return layers * layer_share, root * root_share
 
     def kept(sharded: Array, offloaded: Array) -> Array:
-        return (1 - offloaded) / where(sharded, inputs.dims.shards, 1)
+        return (1 - offloaded * (1 - inputs.device.shared_memory)) / where(sharded, inputs.dims.shards, 1)
 
     own_params = shape.layer_params * layer_share + root_params * root_share
     trained = where(recipe.lora_rank > 0, inputs.trained_params * layer_share, own_params - shape.frozen_params)
-    sharded_grads = sharding.shards_grads * maximum(sharding.syncs_each_micro_batch, recipe.grad_accum == 1)
-    grads = trained * recipe.grad_bytes * kept(sharded_grads, recipe.offload_optimizer)
+    # Gradients that wait for a reduction stay whole, and on the card. FSDP holds them in the format that it sends
+    deferred = (1 - sharding.syncs_each_micro_batch) * (recipe.grad_accum > 1)
+    whole = (inputs.dims.replicas > 1) * maximum(1 - sharding.shards_grads, deferred)
+    whole_bytes = where(sharding.shards_weights, sharding.wire_grad_bytes, recipe.grad_bytes)
+    stays = whole * (1 - recipe.native * recipe.offload_optimizer)
+    grads = trained * where(
+        stays, whole_bytes, recipe.grad_bytes * kept(sharding.shards_grads, recipe.offload_optimizer)
+    )
+    optimized = trained * kept(sharding.shards_optimizer, recipe.offload_optimizer)
 
     layers, root = on_gpu(recipe.value_bytes)
     gathers = maximum(sharding.shards_weights * (inputs.dims.shards > 1), recipe.offload_params)
-    at_once = where(sharding.reshard, minimum(1, 2 / inputs.stage_layers), 1)  # the layer in use and the next
+    # The layer in use and the next
+    at_once = where(sharding.reshard, minimum(1, maximum(2 / inputs.stage_layers, inputs.kept_share)), 1)
     # DPO's reference is a second model, unless switching the adapters off gives it
     weights = sum(on_gpu(recipe.weight_bytes)) + recipe.dpo * (recipe.lora_rank == 0) * (layers + root)
     outer = (sharding.local_steps > 1) * (inputs.dims.copy_group.ranks > 1) * OUTER_OPTIMIZER_BYTES
@@ -113,10 +126,9 @@ def state_of(inputs: StepInputs) -> State:
     return State(
         weights=weights * kept(sharding.shards_weights, recipe.offload_params),
         grads=grads,
-        optimizer=trained
-        * (recipe.optimizer_bytes + outer)
-        * kept(sharding.shards_optimizer, recipe.offload_optimizer),
-        buckets=(recipe.dims.replicas > 1) * (copies * grads + sharding.bucket_bytes),
+        optimizer=optimized * (recipe.optimizer_bytes + outer),
+        buckets=(recipe.dims.replicas > 1) * copies * grads + sharding.bucket_bytes,
+        stepping=optimized * (recipe.foreach * recipe.optimizer_bytes / 2 + recipe.widens_grads * FP32),
         gathered=gathers * (root + layers * at_once),
         whole_grads=gathers
         * (recipe.lora_rank == 0)
@@ -143,6 +155,7 @@ def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryB
     # Micro-batches, on the first stage
     in_flight = where(recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum))
     working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed)
+    working = working + recipe.quantized * recipe.value_bytes * inputs.shape.hidden * inputs.shape.ffn  # one, unpacked
 
     def phase(grads: Array, buffers: Array, activations: Array, temporaries: Array) -> MemoryBreakdown:
         return MemoryBreakdown(state.weights, grads, state.optimizer, buffers + state.buckets, activations, temporaries)
@@ -151,7 +164,7 @@ def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryB
         "loss": phase(early_grads, copies, activations + saved.embedding_and_head, saved.loss),
         "start of backward": phase(early_grads, copies, in_flight * activations, working),
         "end of backward": phase(state.grads, state.gathered + state.whole_grads, saved.layer, working),
-        "optimizer step": phase(state.grads, 0.0, 0.0, recipe.foreach * state.optimizer / 2),
+        "optimizer step": phase(state.grads, 0.0, 0.0, state.stepping),
     }
 
 

@@ -25,6 +25,7 @@ class Roof(NamedTuple):
     flops_per_s: dict[str, Array]  # by kind of operator
     bytes_per_s: Array
     traffic: Array  # elementwise operators move this much more than is counted
+    cache_bytes: Array = 0
 
 
 def capped_clock(power_share: Array) -> Array:
@@ -34,9 +35,9 @@ def capped_clock(power_share: Array) -> Array:
 
 def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Array = 1.0) -> Array:
     """A large matmul's rate: the rated one, less what the card cannot feed or cannot power."""
-    tensor = where(device.consumer, constants.consumer_efficiency, constants.pro_efficiency) * where(
-        device.amd, constants.amd_efficiency, 1
-    )
+    professional = where(device.cut_down, constants.cut_down_efficiency, constants.pro_efficiency)
+    tensor = where(device.consumer, constants.consumer_efficiency, professional)
+    tensor = tensor * where(device.amd, constants.amd_efficiency, 1)
     plain = constants.fp32_efficiency * maximum(1, device.dual_issue) ** -constants.dual_issue_loss
     tensor_per_w = where(device.hbm, constants.hbm_tflops_per_w, constants.gddr_tflops_per_w) * 16 / rate.bits
     per_w = where(rate.tensor_cores, tensor_per_w, FP32_TFLOPS_PER_W) * YEARLY_GAIN ** (
@@ -49,7 +50,8 @@ def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: 
 def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors = Factors()) -> Roof:
     untuned = device.hopper_class * device.matmul.tensor_cores * (1 - recipe.native)
     speed = factors.kernel_speed * where(untuned, constants.hopper_efficiency, constants.training_efficiency)
-    power = where(device.hbm, 1, constants.sustained_power)
+    # A GeForce has a large cooler and holds its clock. Passive and blower cards lose theirs as they warm up
+    power = where(maximum(device.hbm, device.consumer), 1, constants.sustained_power)
     matmul = speed * matmul_flops_per_s(device, device.matmul, constants, power)
     attention = matmul * constants.attention_efficiency * where(untuned, constants.untuned_attention, 1)
     rates = {
@@ -63,8 +65,9 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
         device.hbm, constants.hbm_efficiency, where(device.ecc, constants.ecc_efficiency, constants.gddr_efficiency)
     )
     memory = device.bytes_per_s * reached * factors.memory_speed
+    fused = where(recipe.compiled, constants.compiled_traffic, constants.fused_traffic)
     return Roof(
-        rates, memory, where(recipe.native, 1, where(recipe.fused, constants.fused_traffic, constants.eager_traffic))
+        rates, memory, where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic)), device.cache_bytes
     )
 
 
@@ -83,7 +86,7 @@ class Cost(NamedTuple):
 
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
     """The forward and the backward pass."""
-    s_per_byte = (roof.traffic if op.kind == "elementwise" else 1) / roof.bytes_per_s
+    s_per_byte = (roof.traffic * _uncached(op, roof, constants) if op.kind == "elementwise" else 1) / roof.bytes_per_s
     s_per_flop = 0 if op.kind == "elementwise" else _padding(op, constants) / roof.flops_per_s[op.kind]
     backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
     start_s = op.launches * constants.kernel_us * 1e-6 / (1 + (op.kind == "elementwise"))  # they have no tiles to drain
@@ -91,6 +94,12 @@ def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
         _longer(op.flops * s_per_flop, op.bytes * s_per_byte, start_s),
         _longer(op.backward_flops * backward_s_per_flop, op.backward_bytes * s_per_byte, op.backward_ratio * start_s),
     )
+
+
+def _uncached(op: Op, roof: Roof, constants: Constants) -> Array:
+    """The share of its traffic that reaches memory. A small tensor is still in L2 when the next kernel reads it."""
+    kernel_bytes = op.bytes / maximum(1, op.launches)
+    return 1 - constants.cached_share * roof.cache_bytes / (roof.cache_bytes + kernel_bytes + 1)
 
 
 def _longer(arithmetic_s: Array, traffic_s: Array, start_s: Array) -> Cost:

@@ -9,8 +9,6 @@ from gpumodel.core.timing.communication import Communication
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import KernelTimes
 
-COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
-
 
 class Schedule(NamedTuple):
     forward_s: Array  # of one micro-batch, with launches and tensor-parallel waits
@@ -71,7 +69,7 @@ def schedule_of(
         busy_s = busy_s + (count - 1) * backward_wait_s
     if anywhere(kernels.copies_s):  # copies share the lanes, so they hide only where no transfer already does
         unhidden_s = busy_s - after_s - link * communication.total(count).seconds
-        busy_s = busy_s + exposed_s(count * kernels.copies_s, unhidden_s, COPY_OVERLAP)
+        busy_s = busy_s + exposed_s(count * kernels.copies_s, unhidden_s, kernels.copy_overlap)
     bubble_s = 0.0
     if anywhere(recipe.dims.pp > 1):  # a stage idles while the pipeline fills and drains, and behind a fuller stage
         kernels_s, launches_s = _fullest_stage_s(inputs, kernels)

@@ -13,39 +13,69 @@ class Framework(NamedTuple):
     lacks: Mapping[str, tuple[str, ...]]  # the choices that it cannot run, by setting. Mixes are in libraries.py
     spellings: str = ""  # a pattern for its other names, without case or punctuation
     model_parallel: bool = True  # its own settings offer tensor and pipeline parallelism
+    defaults: Mapping[str, str] = {}  # of settings that the user leaves out
+    any_code: bool = False  # the name says nothing of how the model is written, so the range is wider
     native: bool = False  # launches hand-picked kernels from C++
+    # The model's code
+    transformers_models: bool = False  # its models are those of Hugging Face transformers
+    dropout: bool = False  # it runs the dropout of a family that has some by default
+    upcasts_kbit: bool = False  # peft's prepare_model_for_kbit_training makes all but the quantised weights fp32
+    recomputes_whole_layer: bool = False  # torch.utils.checkpoint stops at the last tensor that backward needs
+    unchunked_loss: bool = False  # even beside fused kernels, its loss is eager code on whole fp32 logits
+    # The engine, which holds and sends the state
     master_weights: bool = False  # mixed precision is 16-bit weights with an fp32 copy in the optimizer, not autocast
+    always_copies: bool = False  # the optimizer has its own copy of bf16 weights too
+    fused_optimizer: bool = False
     fp32_grads: bool = False  # with bf16 weights
     flat_grads: bool = False  # gradients live in one buffer, which is never freed and is sent as it is
-    bucket_values: float = 0  # of a bucket of fixed size that gradients are sent in
+    widens_grads: bool = False  # the optimizer's step makes an fp32 copy of its 16-bit gradients
+    defers_sync: bool = False  # all micro-batches but the last run under no_sync, with FSDP too
+    bucket_values: float = 0  # of a bucket of fixed size that gradients are sent in. To overlap, ZeRO-1 and 2 take two
     overlaps_from_stage: float = 0  # the first ZeRO stage at which transfers run beside the passes
-    regathers_root: bool = False  # ZeRO-3 gathers the embedding and head again for the backward pass
-    recomputes_whole_layer: bool = False  # torch.utils.checkpoint stops at the last tensor that backward needs
-    unchunked_loss: bool = False  # its fused loss keeps whole fp32 logits
-    dropout: bool = False  # it runs the dropout of a family that has some by default
-    transformers_models: bool = False  # its models are those of Hugging Face transformers
+    overlaps_pipeline: bool = True
+    gathers_each_matrix: bool = False  # ZeRO-3's hooks sit on every module, where FSDP's sit on whole layers
+    regathers_root: float = 0  # the share of the embedding and head that is gathered again for the backward pass
+    kept_params: float = 0  # so many of the last parameters stay gathered, since they are soon used again
 
 
-_OWN_ENGINE = Framework("", {}, master_weights=True, flat_grads=True)
+_OWN_ENGINE = Framework("", {}, master_weights=True, fused_optimizer=True, flat_grads=True)
+_TRAINER = Framework(
+    "the Hugging Face Trainer",
+    {"checkpointing": ("selective",)},
+    "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
+    model_parallel=False,
+    transformers_models=True,
+    dropout=True,
+    upcasts_kbit=True,
+    fused_optimizer=True,
+    defers_sync=True,
+    regathers_root=1 / 2,  # the embedding
+)
 
 FRAMEWORKS = {
-    "pytorch": Framework("PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")}, "torch"),
-    "hf-trainer": Framework(
-        "the Hugging Face Trainer",
-        {"checkpointing": ("selective",)},
-        "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
-        model_parallel=False,
-        dropout=True,
-        transformers_models=True,
+    "pytorch": Framework(
+        "PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")}, "torch", any_code=True
+    ),
+    "hf-trainer": _TRAINER,
+    "unsloth": _TRAINER._replace(
+        label="Unsloth",
+        spellings="",
+        defaults={"finetune": "qlora", "checkpointing": "offloaded", "optimizer": "adamw8bit", "kernels": "fused"},
+        upcasts_kbit=False,
     ),
     "deepspeed": _OWN_ENGINE._replace(
         label="DeepSpeed",
         lacks={"strategy": ("hsdp",), "compression": ("powersgd",)},
+        dropout=True,
+        recomputes_whole_layer=True,
+        always_copies=True,
+        widens_grads=True,
         bucket_values=5e8,
         overlaps_from_stage=3,
-        regathers_root=True,
-        recomputes_whole_layer=True,
-        dropout=True,
+        overlaps_pipeline=False,
+        gathers_each_matrix=True,
+        regathers_root=1,
+        kept_params=1e9 / 2,  # stage3_max_reuse_distance counts each on its way forward, and again on the way back
     ),
     "megatron": _OWN_ENGINE._replace(
         label="Megatron-LM",
@@ -56,5 +86,5 @@ FRAMEWORKS = {
         dropout=True,
     ),
     "custom-cuda": _OWN_ENGINE._replace(label="hand-written CUDA", native=True),
-    "other": Framework("another framework", {}),
+    "other": Framework("another framework", {}, any_code=True),
 }

@@ -70,7 +70,7 @@ class Model:
     post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2). Likewise")
     dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
-    fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: see docs/model.md")
+    fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: yes")
     operators: tuple[Operator, ...] = ()
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound

@@ -9,14 +9,16 @@ import dataclasses
 
 from gpumodel.core.arrays import Array, where
 from gpumodel.core.workload.adapters import Targets, targets_of
-from gpumodel.core.workload.frameworks import FRAMEWORKS
+from gpumodel.core.workload.frameworks import FRAMEWORKS, Framework
+from gpumodel.core.workload.libraries import on_deepspeed
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.core.workload.training import OPTIMIZER_STATES, Training
 
 NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 2023)
-# Eager: log-probabilities and two gradients. Compiled: the logits' gradient. Fused losses work in chunks
-LOSS_TENSORS = {"eager": 3, "compiled": 1, "fused": 0}
+# Of the logits' size, at the loss's peak. Eager: log-probabilities and two gradients. Compiled: the logits and their
+# gradient. Fused losses work in chunks
+LOSS_TENSORS = {"eager": 3, "compiled": 2, "fused": 0}
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class Recipe:
     fused: Array = True
     compiled: Array = False
     native: Array = False  # launched from C++, with hand-picked kernels
+    any_code: Array = False  # nothing is known of how it is written
     eager_loss: Array = False
     loss_tensors: Array = 0  # of the logits' size, that the loss makes and holds at its peak
     full_recompute: Array = False
@@ -49,13 +52,16 @@ class Recipe:
     lora_targets: Targets = Targets()
     trains_embedding: Array = False  # a copy of it, beside the adapters
     trains_head: Array = False
+    casts_adapters: Array = False  # peft casts an fp32 adapter's input to fp32, and autocast casts it back
     quantized: Array = False
     frozen_bytes: Array = 2  # the next four are held for each parameter
     weight_bytes: Array = 2
     grad_bytes: Array = 0
     optimizer_bytes: Array = 0
     keeps_grads: Array = False  # gradients live in a buffer that is never freed
-    foreach: Array = False  # the optimizer makes many passes, through a temporary
+    steps: Array = False  # an optimizer runs
+    foreach: Array = False  # it makes many passes, through a temporary
+    widens_grads: Array = False  # it makes an fp32 copy of its gradients
     muon: Array = False
     offload_optimizer: Array = False
     offload_params: Array = False
@@ -76,6 +82,10 @@ class Recipe:
         """A value of the residual stream, which autocast leaves in fp32."""
         return where(self.autocast, 4, self.value_bytes)
 
+    def saves_input(self, adapted: Array) -> Array:
+        """Whether a matmul keeps its input. A frozen one has no need to, but its adapter has, unless it makes a copy."""
+        return where(self.lora_rank, adapted * (1 - self.casts_adapters), 1)
+
     @property
     def loader_s(self) -> Array:
         """What the data loader needs for one step."""
@@ -90,6 +100,8 @@ class Sharding:
     gathers_updates: Array
     reshard: Array
     regathers_root: Array  # the embeddings and head are gathered again for the backward pass
+    kept_params: Array  # that stay gathered between the passes, although the rest are resharded
+    gathers_each_matrix: Array
     scatters: Array  # gradients are reduce-scattered, at half the bytes of an all-reduce
     syncs_each_micro_batch: Array
     wire_grad_bytes: Array
@@ -100,21 +112,30 @@ class Sharding:
     local_steps: Array
 
 
-def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims, family: str | None = None) -> Recipe:
+def engine_of(run: Training) -> Framework:
+    """The framework that holds and sends the state. Others hand to DeepSpeed what only it can do."""
+    return FRAMEWORKS["deepspeed" if on_deepspeed(run) else run.framework]
+
+
+def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims) -> Recipe:
+    framework, engine, strategy = FRAMEWORKS[run.framework], engine_of(run), STRATEGIES[run.strategy]
     value_bytes = 4 if precision in ("fp32", "tf32") else 2
     mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
-    framework, strategy = FRAMEWORKS[run.framework], STRATEGIES[run.strategy]
-    master = mixed & (framework.master_weights | (dims.replicas > 1) & strategy.gathers_updates)  # as in DeepSpeed
-    fsdp = (dims.replicas > 1) & strategy.shards_weights
-    full = run.finetune == "full"
-    native = framework.native
-    weight_bytes = where(master, 2, 4 if mixed else value_bytes)
+    usual_master = engine.master_weights or strategy.gathers_updates
+    master = mixed and (usual_master if run.master_weights is None else run.master_weights)
+    # FSDP and master weights hand the layers 16-bit weights, so that nothing is cast on the way
+    casts = where((dims.replicas > 1) & strategy.shards_weights, False, mixed and not master)
+    full, native = run.finetune == "full", framework.native
+    weight_bytes = 4 if mixed and not master else value_bytes
     state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
-    # NVIDIA's reference BERT, which the published fp16 runs use, keeps its activations in 16 bits
-    half_activations = family == "bert" and precision == "fp16-mixed" and run.framework != "hf-trainer"
+    offloaded = run.offload in ("optimizer", "both")
+    master_bytes = 4 if master else 2 * (precision == "bf16" and engine.always_copies and not offloaded)
     steps, loss = run.optimizer != "none", run.loss or run.kernels
+    one_pass = engine.fused_optimizer or master or run.kernels == "fused" or run.optimizer == "adamw8bit"
     mean_len = seq_len if run.mean_seq_len is None else run.mean_seq_len
     base_bits = (4 if run.finetune == "qlora" else 16) if run.base_bits is None else run.base_bits
+    quantized = (not full) * (base_bits < 16)
+    unchunked = framework.unchunked_loss and loss != "eager"
     return Recipe(
         micro_batch=run.micro_batch,
         seq_len=mean_len,
@@ -126,14 +147,15 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
         sequential=run.pipeline == "sequential",
         value_bytes=value_bytes,
         linear_bytes=value_bytes,
-        autocast=where(master | fsdp, False, mixed and full and not half_activations),
+        autocast=casts * (full + quantized * framework.upcasts_kbit),
         fp8=precision == "fp8",
         flash=run.attention == "flash",
         fused=run.kernels != "eager",
         compiled=run.kernels == "compiled",
         native=native,
-        eager_loss=loss == "eager",
-        loss_tensors=2 if framework.unchunked_loss and loss != "eager" else LOSS_TENSORS[loss],
+        any_code=framework.any_code,
+        eager_loss=loss == "eager" or unchunked,
+        loss_tensors=2 if unchunked else LOSS_TENSORS[loss],
         full_recompute=run.checkpointing in ("full", "offloaded"),
         offload_checkpoints=run.checkpointing == "offloaded",
         stops_early=not framework.recomputes_whole_layer,
@@ -142,15 +164,18 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
         lora_targets=targets_of(run.lora_targets),
         trains_embedding=not full and run.train_embeddings in ("embedding", "both"),
         trains_head=not full and run.train_embeddings in ("head", "both"),
-        quantized=(not full) * (base_bits < 16),
+        casts_adapters=casts * (not full and run.kernels == "eager") * (1 - quantized),
+        quantized=quantized,
         frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, value_bytes)),
         weight_bytes=weight_bytes,
-        grad_bytes=4 if framework.fp32_grads and precision == "bf16-mixed" else weight_bytes,
-        optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + 4 * master * steps,
-        keeps_grads=master | framework.flat_grads,
-        foreach=where(master, False, run.kernels != "fused" and run.optimizer != "adamw8bit" and not native),
+        grad_bytes=4 if engine.fp32_grads and precision == "bf16-mixed" else weight_bytes,
+        optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + master_bytes * steps,
+        keeps_grads=master or engine.flat_grads,
+        steps=steps,
+        foreach=not one_pass,
+        widens_grads=master and engine.widens_grads,
         muon=run.optimizer == "muon",
-        offload_optimizer=run.offload in ("optimizer", "both"),
+        offload_optimizer=offloaded,
         offload_params=run.offload in ("params", "both"),
         cpu_step=steps and not native and run.optimizer != "adamw8bit",
         loader_samples_per_s=float("inf") if run.loader_samples_per_s is None else run.loader_samples_per_s,
@@ -158,24 +183,31 @@ def recipe_of(run: Training, precision: str, seq_len: Array, dims: ParallelDims,
 
 
 def sharding_of(run: Training, recipe: Recipe) -> Sharding:
-    framework, strategy = FRAMEWORKS[run.framework], STRATEGIES[run.strategy]
+    engine, strategy = engine_of(run), STRATEGIES[run.strategy]
     wire_grad_bytes = recipe.value_bytes if strategy.shards_weights else recipe.grad_bytes
-    overlap = strategy.stage >= framework.overlaps_from_stage if run.overlap is None else run.overlap
-    powersgd = run.compression == "powersgd"
+    each_micro_batch = strategy.shards_grads and not engine.defers_sync
+    powersgd = run.compression == "powersgd"  # its hook waits for the GPU after each bucket
+    overlap = (strategy.stage >= engine.overlaps_from_stage if run.overlap is None else run.overlap) and not powersgd
+    overlap = where(recipe.dims.pp > 1, overlap and engine.overlaps_pipeline, overlap)
+    # One replica takes the ZeRO stage that its offloading needs
+    zero = where(recipe.dims.replicas > 1, strategy.shards_optimizer, True) * (recipe.dims.pp == 1)
+    buckets = zero * (1 + overlap * strategy.gathers_updates)
     return Sharding(
         shards_optimizer=strategy.shards_optimizer,
         shards_grads=strategy.shards_grads,
         shards_weights=strategy.shards_weights,
         gathers_updates=strategy.gathers_updates,
         reshard=run.reshard,
-        regathers_root=framework.regathers_root,
+        regathers_root=engine.regathers_root,
+        kept_params=engine.kept_params,
+        gathers_each_matrix=engine.gathers_each_matrix,
         # Stages 1 and 2 all-reduce in DeepSpeed and nanotron, and each rank keeps its part
-        scatters=strategy.shards_weights or (strategy.shards_optimizer and framework.native),
-        syncs_each_micro_batch=strategy.shards_grads if run.sync is None else run.sync == "micro_batch",
+        scatters=strategy.shards_weights or (strategy.shards_optimizer and engine.native),
+        syncs_each_micro_batch=each_micro_batch if run.sync is None else run.sync == "micro_batch",
         wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
-        copies_grads=not strategy.shards_optimizer and not framework.flat_grads,
-        bucket_bytes=framework.bucket_values * recipe.value_bytes,
-        overlap=overlap and not powersgd,  # its hook waits for the GPU after each bucket
+        copies_grads=not strategy.shards_optimizer and not engine.flat_grads,
+        bucket_bytes=buckets * engine.bucket_values * recipe.value_bytes,
+        overlap=overlap,
         powersgd_rank=powersgd * run.powersgd_rank,
         local_steps=run.local_steps,
     )

@@ -31,6 +31,8 @@ class Shape:
     sliding_window: Array = 1  # tokens that a sliding layer looks back
     sliding_share: Array = 0  # of the layers
     rms_norm: Array = False
+    qk_norm: Array = False
+    post_norms: Array = False
     rotary: Array = False
     biased: Array = False
     dropout: Array = False
@@ -81,7 +83,7 @@ def _given(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def shape_of(model: Model, framework: str = "pytorch", mixed: bool = False) -> Shape:
+def shape_of(model: Model, framework: str = "pytorch") -> Shape:
     kind = model.traits.kind
     if model.trace is not None:
         return _traced(model.trace)
@@ -93,7 +95,7 @@ def shape_of(model: Model, framework: str = "pytorch", mixed: bool = False) -> S
     elif kind == "mlp":
         shape = _mlp(model)
     else:
-        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework, mixed)
+        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework)
     if anywhere(model.extra_params < -shape.layer_params):
         raise InputError(f"extra_params: {shown(model.extra_params)} takes away more than the layers hold. Use less.")
     if model.params is not None:  # position tables and tied heads explain the difference, so the layers keep theirs
@@ -153,7 +155,7 @@ def _mlp(model: Model) -> Shape:
     return Shape("mlp", model.layers, hidden, width=inputs, vocab=outputs, layer_params=body, params=params)
 
 
-def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) -> Shape:
+def _transformer(model: Model, framework: str = "pytorch") -> Shape:
     family, hidden, code = model.traits, model.hidden, FRAMEWORKS[framework]
     gated = _given(model.gated_mlp, family.gated_mlp)
     heads = _given(model.heads, maximum(1, hidden // where(hidden > 1024, 128, 64)))
@@ -176,10 +178,12 @@ def _transformer(model: Model, framework: str = "pytorch", mixed: bool = False) 
         sliding_window=_given(model.sliding_window, 1),
         sliding_share=0 if model.sliding_window is None else minimum(1, _given(model.sliding_layers, layers) / layers),
         rms_norm=family.rms_norm,
+        qk_norm=model.qk_norm,
+        post_norms=model.post_norms,
         rotary=family.rotary,
         dropout=_given(model.dropout, family.dropout or (family.gpt2_extras and code.dropout)),
         unfused_gelu=_given(model.unfused_gelu, family.gpt2_extras and code.transformers_models),
-        fp32_loss=_given(model.fp32_loss, not (family.gpt2_extras and framework == "pytorch" and mixed)),
+        fp32_loss=_given(model.fp32_loss, True),
         vocab=_given(model.vocab, family.vocab),
     )
     _count_layers(shape, _given(model.bias, "none" if shape.rms_norm else "all"))

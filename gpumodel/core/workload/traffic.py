@@ -1,5 +1,6 @@
-"""What the kernels between matmuls read and write, in tensors. Eager counts are those of a trace of transformers.
+"""What the kernels between matmuls read and write, in tensors.
 
+Eager counts are those of a trace of transformers, and compiled ones those of the kernels that inductor leaves of it.
 A tensor here has one value for each element that the operator works on. Times the bytes of a value, that is traffic.
 """
 
@@ -21,6 +22,10 @@ class Traffic:
     writes: float = 0
     launches: float = 1
 
+    @property
+    def tensors(self) -> float:
+        return self.reads + self.writes
+
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(self.reads + other.reads, self.writes + other.writes, self.launches + other.launches)
 
@@ -37,7 +42,7 @@ class Passes(NamedTuple):
 
 
 def passes(forward: Traffic, backward: Traffic) -> Passes:
-    return Passes(forward.reads + forward.writes, backward.reads + backward.writes, forward.launches)
+    return Passes(forward.tensors, backward.tensors, forward.launches)
 
 
 NOTHING = Traffic(launches=0)
@@ -68,6 +73,11 @@ FUSED_BATCH_NORM = passes(SUM + PAIR, 3 * SUM + PAIR)  # with the ReLU and the s
 # x + f(x). Backward, the gradients of the two paths are added; eager code also adds those of the norm's readers
 FUSED_RESIDUAL = passes(PAIR, PAIR)
 EAGER_RESIDUAL = passes(PAIR, 2 * PAIR)
+# Inductor adds the residual inside the next norm's kernel. Of the stream, it reads one tensor and writes the next;
+# backward it reads the norm's input and the stream's gradient, writes the next, and reads the input for the weight's
+COMPILED_NORM_STREAM = passes(MAP, PAIR + SUM)
+# That kernel reads one matmul's output and writes another's input. Backward, both kernels read the latter's gradient
+COMPILED_NORM_VALUES = passes(Traffic(reads=1, writes=1, launches=0), 2 * SUM + FILL)
 DROPOUT = passes(MAP, MAP)
 DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)  # of one byte a value
 
@@ -83,6 +93,7 @@ BIAS = passes(NOTHING, SUM)  # the matmul adds it; its gradient is a sum over th
 # Eager attention's scores
 SOFTMAX = passes(MAP + SMALL, PAIR)
 SCALE_AND_MASK = passes(2 * MAP, MAP)
+COMPILED_SCORES = passes(MAP, MAP)  # inductor writes the masked scores in fp32 and reads them back, in each pass
 
 # The MLP's activation, for each element of its width
 ACTIVATION = passes(MAP, PAIR)
@@ -99,6 +110,13 @@ ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradi
 ADAPTER_OUTPUT = passes(FILL + MAP + PAIR, MAP + 2 * SUM)  # B writes, then scale and add; B's two gradients each read
 COMPILED_ADAPTER_INPUT = passes(SUM, SUM + FILL + SUM)  # the add joins the next kernel
 COMPILED_ADAPTER_OUTPUT = passes(FILL + Traffic(reads=1, launches=0), 2 * SUM)
+
+# An fp32 optimizer's step, for each weight. Adam in one kernel reads four tensors, and writes three. As `foreach` it is
+# weight decay, lerp, the second moment's decay and update, sqrt, div, + eps, and the update
+FUSED_ADAM = Traffic(reads=4, writes=3)
+FOREACH_ADAM = MAP + PAIR + (MAP + PAIR) + 3 * MAP + Traffic(reads=3, writes=1)
+CLIPPING = SUM + MAP  # the gradients' norm, then their scaling
+BUCKET_COPIES = 2 * MAP  # DDP copies gradients into its buckets, and back
 
 # Rows are copied out of the table. Backward, they are sorted and added into its gradient
 EMBEDDING = passes(MAP + 5 * SMALL, PAIR)  # the small kernels make positions and masks

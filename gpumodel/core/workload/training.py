@@ -12,8 +12,9 @@ from gpumodel.core.workload.strategies import STRATEGIES
 
 PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
 KERNELS = ("eager", "fused", "compiled")
-OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "none": 0}
-"""Tensors that each optimizer keeps for a parameter. SGD has momentum."""
+OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "lion": 1}
+OPTIMIZER_STATES |= {"adafactor": 0, "none": 0}
+"""Tensors that each optimizer keeps for a parameter. SGD has momentum; Adafactor keeps only rows' and columns' sums."""
 
 # What other tools call a choice, without case or punctuation
 _STRATEGY_NAMES = {name: strategy.spellings for name, strategy in STRATEGIES.items()}
@@ -27,6 +28,7 @@ _PRECISION_NAMES = {
 _OPTIMIZER_NAMES = {
     "adamw": "(paged)?adamw(torch|hf|apex)?(fused)?(32bit)?",
     "adamw8bit": "(paged)?adamw?(bnb|torch)?8bit",
+    "lion": "(paged)?lion(32bit)?",
 }
 _ATTENTION_NAMES = {"flash": "sdpa|flash(attention|attn)?v?[234]?|fa[234]"}
 _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
@@ -48,7 +50,7 @@ class Training:
     grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
     strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES, _STRATEGY_NAMES)
     sync: str | None = choice(
-        None, "When gradients are reduced. Default: step for ddp and zero1", ("step", "micro_batch")
+        None, "When gradients are reduced. Default: step for ddp, zero1 and the Trainer's fsdp", ("step", "micro_batch")
     )
     grad_bits: Array = setting(None, int, "Bits of a gradient on the wire. Default: the framework's", choices=(16, 32))
     compression: str = choice("none", "How DDP compresses gradients; it changes what is learned", ("none", "powersgd"))
@@ -61,6 +63,9 @@ class Training:
     pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
     precision: str | None = choice(
         None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES
+    )
+    master_weights: bool | None = setting(
+        None, bool, "Mixed precision with 16-bit weights and an fp32 copy, not autocast. Default: the framework's"
     )
     optimizer: str = choice("adamw", "The optimizer", OPTIMIZER_STATES, _OPTIMIZER_NAMES)
     checkpointing: str = choice(

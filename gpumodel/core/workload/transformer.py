@@ -6,11 +6,10 @@ PyTorch. Under tensor parallelism every operator is split, the norms along the s
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
 from gpumodel.core.workload import traffic
 from gpumodel.core.workload.adapters import linear_maps
+from gpumodel.core.workload.attention import Tokens, attention_ops, tokens_of
 from gpumodel.core.workload.op import Op, amended, elementwise, linear
 from gpumodel.core.workload.recipe import Recipe
 from gpumodel.core.workload.shape import Shape
@@ -19,50 +18,57 @@ from gpumodel.core.workload.traffic import CAST, FP32, HALF
 FP8 = 1  # byte
 
 
-class Tokens(NamedTuple):
-    """Of one micro-batch. They differ only where a decoder's sequence is not as long as its encoder's."""
-
-    layer: Array  # through a mean layer
-    queries: Array  # of a mean attention
-    keys: Array
-    outputs: Array  # through the head
-
-
-def tokens_of(shape: Shape, recipe: Recipe) -> Tokens:
-    if recipe.target_len is None:
-        return Tokens(*[recipe.tokens] * 4)
-    source, target = recipe.tokens, recipe.sequences * recipe.target_len
-    decoder = shape.attentions - 1  # the share of layers that attend to themselves, and then to the source
-    layer = (1 - decoder) * source + decoder * target
-    queries, keys = layer + decoder * target, layer + decoder * source
-    return Tokens(layer, queries / shape.attentions, keys / shape.attentions, where(shape.causal, target, source))
-
-
 def transformer_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     tokens = tokens_of(shape, recipe)
-    groups = (_norms, _projections, _attention, _mlp, _experts, _adapters, _narrow_weights, _embedding_and_head)
+    layer = (_norms, _inner_norms, _projections, attention_ops, _mlp, _experts, _adapters, _narrow_weights)
+    groups = (*layer, _embedding_and_head)
     return [op for group in groups for op in group(shape, recipe, tokens) if anywhere(op.count > 0)]
 
 
-def _norm(shape: Shape, recipe: Recipe, tokens: Array, readers: Array) -> Op:
-    """A norm whose output `readers` matmuls read. Each keeps it whole under tp, and its own copy under autocast."""
-    stream, tp = recipe.stream_bytes, recipe.dims.tp
+def _norm_kernels(shape: Shape, recipe: Recipe, size: Array) -> list[tuple[Array, traffic.Passes]]:
+    """Of a norm whose input has values of `size` bytes."""
     in_steps = (1 - recipe.fused) * shape.rms_norm
-    copies = where(recipe.autocast * in_steps, readers, 1)
+    return [
+        ((1 - in_steps - recipe.compiled) * size, traffic.FUSED_NORM),
+        (recipe.compiled * size, traffic.COMPILED_NORM_STREAM),
+        (in_steps * FP32, traffic.RMS_STATISTICS),
+        (in_steps * (size == HALF) * CAST, traffic.CAST_AND_BACK),
+        (in_steps * size, traffic.NORM_WEIGHT),
+    ]
+
+
+def _norm_saved_bytes(shape: Shape, recipe: Recipe, size: Array) -> Array:
+    """Its input. In steps that is fp32, and a weight that trains needs the normalised value too."""
+    return where((1 - recipe.fused) * shape.rms_norm, FP32 + (recipe.lora_rank == 0) * size, size)
+
+
+def _norm(shape: Shape, recipe: Recipe, tokens: Array, readers: Array, kept: Array) -> Op:
+    """A norm whose output `readers` matmuls read. If `kept`, that is whole under tp, and a copy each under autocast."""
+    stream, tp, casts = recipe.stream_bytes, recipe.dims.tp, (1 - recipe.fused) * recipe.autocast
+    copies = where(casts * shape.rms_norm, readers, 1)  # GPT-2 makes q, k and v in one matmul
     elements = tokens * shape.hidden / tp
     op = elementwise(
         "norms",
         elements,
-        ((1 - in_steps) * stream, traffic.FUSED_NORM),
-        (in_steps * FP32, traffic.RMS_STATISTICS),
-        (in_steps * (stream == HALF) * CAST, traffic.CAST_AND_BACK),
-        (in_steps * stream, traffic.NORM_WEIGHT),
-        ((1 - recipe.fused) * recipe.autocast * copies * CAST, traffic.ONE_CAST),
+        *_norm_kernels(shape, recipe, stream),
+        (recipe.compiled * recipe.value_bytes, traffic.COMPILED_NORM_VALUES),
+        (casts * copies * CAST, traffic.ONE_CAST),
     )
-    # It saves its input, in steps the normalised values too, and for each token its scale and a LayerNorm's mean
-    saved = stream + in_steps * FP32 + copies * recipe.value_bytes * tp
-    op.saved_bytes = elements * saved + tokens / tp * (2 - shape.rms_norm) * FP32
+    outputs = kept * copies * recipe.value_bytes * tp
+    statistics = (2 - shape.rms_norm) * FP32  # for each token its scale, and a LayerNorm's mean
+    op.saved_bytes = elements * (_norm_saved_bytes(shape, recipe, stream) + outputs) + tokens / tp * statistics
     return op
+
+
+def _inner_norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """Some models also normalise the queries and the keys, or the outputs of the attention and the MLP."""
+    count = 2 * shape.qk_norm + 2 * shape.post_norms
+    if not anywhere(count):
+        return []
+    widths = shape.qk_norm * (shape.width + shape.kv_width) + shape.post_norms * 2 * shape.hidden
+    size, elements = recipe.value_bytes, tokens.layer * widths / maximum(1, count) / recipe.dims.tp
+    op = elementwise("inner norms", elements, *_norm_kernels(shape, recipe, size))
+    return [amended(op, count=count, saved_bytes=elements * _norm_saved_bytes(shape, recipe, size))]
 
 
 def _norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
@@ -70,17 +76,19 @@ def _norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     blocks, eager = shape.attentions + 1, 1 - recipe.fused
     mean_tokens = (shape.attentions * tokens.queries + tokens.layer) / blocks
     readers = (3 * shape.attentions + 1 + shape.gated) / blocks  # q, k and v; up, and the gate
+    to = recipe.lora_targets
+    kept = recipe.saves_input((shape.attentions * minimum(1, to.q + to.k + to.v) + maximum(to.gate, to.up)) / blocks)
     elements = mean_tokens * shape.hidden / recipe.dims.tp
     residuals = elementwise(
         "residuals",
         elements,
-        (recipe.fused * recipe.stream_bytes, traffic.FUSED_RESIDUAL),
+        ((recipe.fused - recipe.compiled) * recipe.stream_bytes, traffic.FUSED_RESIDUAL),
         (eager * recipe.stream_bytes, traffic.EAGER_RESIDUAL),
         (shape.dropout * eager * recipe.value_bytes, traffic.DROPOUT),
         (shape.dropout, traffic.DROPOUT_MASK),
     )
     return [
-        amended(_norm(shape, recipe, mean_tokens, readers), count=blocks),
+        amended(_norm(shape, recipe, mean_tokens, readers, kept), count=blocks),
         amended(residuals, count=blocks, saved_bytes=elements * shape.dropout),
     ]
 
@@ -99,7 +107,8 @@ def _projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
         (recipe.fused * size, traffic.FUSED_ROTARY),
     )
     # q, k, v and the output change their layout, which for q and k the rotation does on its way
-    reshaped = eager * shape.attentions * (2 - shape.rotary) * (width + kv_width)
+    copies = maximum(eager, recipe.compiled * (1 - recipe.flash))
+    reshaped = copies * shape.attentions * (2 - shape.rotary) * (width + kv_width)
     # The outputs of q, k and v; of the output projection and the MLP's last matmul; and of its first
     biased = shape.biased * (shape.attentions * qkv_width + (2 * shape.hidden + shape.ffn) / tp)
     reshapes = elementwise("reshapes and biases", size * rows, (reshaped, traffic.RESHAPE), (biased, traffic.BIAS))
@@ -111,64 +120,10 @@ def _projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     ]
 
 
-def _keys_per_query(shape: Shape, recipe: Recipe) -> tuple[Array, Array]:
-    """For a mean query of a mean attention: all keys, and those that no mask hides."""
-    source = keys = target = recipe.seq_len
-    causal = shape.causal
-    if recipe.target_len is not None:  # each kind of attention counts by its queries
-        target, decoder = recipe.target_len, shape.attentions - 1
-        queries = (1 - decoder) * source + 2 * decoder * target
-        keys = ((1 - decoder) * source * source + decoder * target * (target + source)) / queries
-        causal = causal * shape.attentions * target / queries
-    # A query sees half of its sequence on average. With a window, the queries past it see the window alone
-    window = minimum(shape.sliding_window, target)
-    seen = (1 - shape.sliding_share) * target / 2 + shape.sliding_share * window * (1 - window / target / 2)
-    return keys, keys - causal * (target - seen)
-
-
-def _attention(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """Two matmuls, q.k and scores.v, each of 2 FLOPs for every query, key and unit of width."""
-    size, tp = recipe.value_bytes, recipe.dims.tp
-    (all_keys, seen_keys), width = _keys_per_query(shape, recipe), shape.width / tp
-    flops_per_key, rows = 2 * 2 * tokens.queries * width, tokens.queries * shape.heads / tp
-    q_bytes, ops = size * tokens.queries * width, []
-    if anywhere(recipe.flash):  # it skips what is masked, and saves q, k, v and one sum a row
-        flops, qkv_bytes = flops_per_key * seen_keys, q_bytes + 2 * size * tokens.keys * shape.kv_width / tp
-        fused = Op("fused attention", "attention", flops, qkv_bytes + q_bytes, sides=(seen_keys,), launches=3)
-        fused.backward_flops = 5 / 2 * flops  # two gradients for each matmul, and q.k again
-        fused.backward_bytes = 3 * qkv_bytes  # q, k and v, their gradients, and about as much for the output and its
-        ops.append(amended(fused, count=shape.attentions * recipe.flash, saved_bytes=qkv_bytes + FP32 * rows))
-    if anywhere(1 - recipe.flash):  # every score is written, then read; keys and values are repeated for each head
-        flops, scores, count = flops_per_key * all_keys, rows * all_keys, shape.attentions * (1 - recipe.flash)
-        moved = 2 * size * scores + 4 * q_bytes  # q, k, v and the output
-        matmuls = Op("attention matmuls", "matmul", flops, moved, 2 * flops, 2 * moved, saved_bytes=3 * q_bytes)
-        matmuls.sides = (all_keys, all_keys, shape.width / shape.heads)
-        ops.append(amended(matmuls, count=count, launches=2 + 4, makes_scores=True))  # and a copy of each of the four
-        ops.append(amended(_softmax(shape, recipe, scores), count=count, makes_scores=True))
-    return ops
-
-
-def _softmax(shape: Shape, recipe: Recipe, scores: Array) -> Op:
-    size, eager = recipe.value_bytes, 1 - recipe.fused
-    upcast = eager * (size == HALF) * maximum(shape.rms_norm, recipe.autocast)
-    own_size = where(upcast, FP32, size)
-    op = elementwise(
-        "softmax",
-        scores,
-        (own_size, traffic.SOFTMAX),
-        (upcast * CAST, traffic.CAST_AND_BACK),
-        (eager * size, traffic.SCALE_AND_MASK),
-        (shape.dropout * size, traffic.DROPOUT),
-        (shape.dropout, traffic.DROPOUT_MASK),
-    )
-    # Its output; what the next matmul reads, if a cast or dropout made that a new tensor; and dropout's mask
-    return amended(op, saved_bytes=scores * (own_size + maximum(upcast, shape.dropout) * size + shape.dropout))
-
-
 def repeats_last_matmul(shape: Shape, recipe: Recipe) -> Array:
-    """Checkpointing skips a layer's last matmul, unless dropout, an adapter or a router saves something after it."""
+    """Checkpointing skips a layer's last matmul, unless dropout, an adapter, a router or a norm saves after it."""
     adapted = (recipe.lora_rank > 0) * recipe.lora_targets.down
-    return 1 - recipe.stops_early * (1 - shape.dropout) * (1 - adapted) * (shape.experts == 1)
+    return 1 - recipe.stops_early * (1 - shape.dropout) * (1 - adapted) * (shape.experts == 1) * (1 - shape.post_norms)
 
 
 def _busy_experts(shape: Shape, tokens: Tokens) -> tuple[Array, Array]:
@@ -185,19 +140,23 @@ def _mlp(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     down = linear("MLP down", rows, ffn, shape.hidden, recipe)
     eager_gate, fused_gate = gated * (1 - recipe.fused), gated * recipe.fused
     in_steps = shape.unfused_gelu * (1 - recipe.fused)
+    own_size = where(in_steps, recipe.stream_bytes, size)  # CUDA's autocast runs x^3, and so all after it, in fp32
     activation = elementwise(
         "activation",
         rows * ffn,
         ((1 - fused_gate) * (1 - in_steps) * size, traffic.ACTIVATION),
-        (in_steps * size, traffic.GELU_IN_STEPS),
+        (in_steps * own_size, traffic.GELU_IN_STEPS),
+        (in_steps * recipe.autocast * CAST, traffic.CAST_AND_BACK),
         (eager_gate * size, traffic.GATE_PRODUCT),
         (fused_gate * size, traffic.FUSED_GATED_ACTIVATION),
     )
-    # Its input and output; the gate's other input, and in eager code the activated one; 0.5 x, tanh and 1 + tanh
-    saved = 2 + gated + eager_gate + 3 * in_steps
+    # Its input, and in steps tanh and 1 + tanh. Its output; the gate's other input, the activated one; and 0.5 x
+    saved = own_size * (1 + 2 * in_steps) + size * (
+        recipe.saves_input(recipe.lora_targets.down) + gated + eager_gate + in_steps
+    )
     return [
         amended(up, count=experts, launches=1 + eager_gate),
-        amended(activation, count=experts, saved_bytes=saved * size * rows * ffn),
+        amended(activation, count=experts, saved_bytes=saved * rows * ffn),
         amended(down, count=experts, repeated=repeats_last_matmul(shape, recipe)),
     ]
 
@@ -227,6 +186,7 @@ def _adapters(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
         "LoRA adapters",
         size * rows,
         (eager * used.inputs, traffic.ADAPTER_INPUT),
+        (recipe.casts_adapters * used.inputs * CAST / size, traffic.CAST_AND_BACK),
         (eager * used.outputs, traffic.ADAPTER_OUTPUT),
         (recipe.compiled * used.inputs, traffic.COMPILED_ADAPTER_INPUT),
         (recipe.compiled * used.outputs, traffic.COMPILED_ADAPTER_OUTPUT),
@@ -234,7 +194,8 @@ def _adapters(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     op.kind, op.flops = "matmul", 2 * rows * (used.inputs + used.outputs) * recipe.lora_rank
     maps = linear_maps(shape, shape.experts, recipe.lora_targets).count
     op.backward_flops, op.launches, op.in_reference = 2 * op.flops, maps * op.launches, False
-    return [amended(op, count=recipe.lora_rank > 0, saved_bytes=size * tokens.layer * recipe.lora_rank * maps)]
+    saved = recipe.lora_rank * maps + recipe.casts_adapters * used.inputs  # A's output, and its own copy of its input
+    return [amended(op, count=recipe.lora_rank > 0, saved_bytes=size * tokens.layer * saved)]
 
 
 def _narrow_weights(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
@@ -261,7 +222,8 @@ def _embedding_and_head(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op
     if anywhere(recipe.trains_head):  # beside frozen layers, its weight's gradient is a second matmul
         head.backward_flops = head.backward_flops + recipe.trains_head * head.flops
         head.backward_bytes = head.backward_bytes + recipe.trains_head * head.bytes
-    ops = [embedding, amended(_norm(shape, recipe, tokens.outputs, 1), name="last norm")]
+    last_kept = maximum(recipe.lora_rank == 0, recipe.trains_head)
+    ops = [embedding, amended(_norm(shape, recipe, tokens.outputs, 1, last_kept), name="last norm")]
     if anywhere(shape.outer_weights):
         width = maximum(1, shape.outer_weights / shape.hidden / tp)
         outer = linear("outer projections", tokens.layer, shape.hidden, width, recipe, "matmul")
@@ -273,7 +235,7 @@ def _embedding_and_head(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op
 
 def _loss(shape: Shape, recipe: Recipe, logits: Array) -> Op:
     size, eager = recipe.value_bytes, recipe.eager_loss
-    upcast = (size == HALF) * maximum(recipe.autocast, shape.fp32_loss)
+    upcast = eager * (size == HALF) * maximum(recipe.autocast, shape.fp32_loss)
     own_size = where(upcast, FP32, size)
     op = elementwise(
         "loss",
@@ -283,6 +245,6 @@ def _loss(shape: Shape, recipe: Recipe, logits: Array) -> Op:
         ((1 - eager) * size, traffic.FUSED_LOSS),
     )
     # At the peak: the log-probabilities, the gradients that are alive, and the logits if they are another format's
-    peak = recipe.loss_tensors * own_size + (recipe.loss_tensors > 0) * upcast * HALF
+    peak = recipe.loss_tensors * own_size + upcast * HALF
     saved = minimum(peak, own_size)
     return amended(op, saved_bytes=logits * saved, scratch_bytes=logits * (peak - saved))
