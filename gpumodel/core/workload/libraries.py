@@ -35,6 +35,7 @@ def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, 
     # Only what is sharded can be offloaded
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
+    yield run.master_weights not in (None, on_deepspeed(run)), ("master_weights", "framework")
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")
