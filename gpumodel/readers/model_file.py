@@ -53,7 +53,7 @@ def save_trace(model: Model, path: FilePath) -> None:
     """Write a traced model as JSON. The file works wherever a model is named, without PyTorch."""
     if not isinstance(model, Model) or model.trace is None:
         raise InputError(
-            "model: it is not traced, so there is no trace to save. A shape works without PyTorch as it is."
+            "model: it is not traced, so there is no trace to save. A shape needs no PyTorch."
         )
     text = json.dumps({"format": FORMAT, "version": VERSION, "model": model_to_dict(model)}, separators=(",", ":"))
     try:

@@ -1,4 +1,4 @@
-"""A model from whatever names it: a preset, a parameter count, a config.json, its folder, a saved trace or a hub name."""
+"""A model from whatever names it: a preset, a size, a config.json, its folder, a saved trace or a hub name."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ SENTENCES = {
     "trace_unfused": "{what} in {place} is timed step by step. cuDNN fuses the steps, and is faster.",
     "trace_branch": "the code in {place} reads a tensor's value. It was traced as if that were {what}.",
     "trace_unused": "{what} parameters in {place} got no gradient from the example. They are counted as trained.",
-    "trace_uneven": "this module's cost does not grow smoothly with the batch or the length. Trust it near the example.",
+    "trace_uneven": "this module's cost grows unevenly with the batch or the length. Trust it near the example's size.",
     "network": "Assumed network: {gbps} Gbit/s a node over {transport}.",
     "bus_across_nodes": "{@bus_gb_s} is taken as measured across the nodes; if it is one node's figure, give "
     "{@inter_gbps_per_node}.",

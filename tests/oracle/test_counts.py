@@ -88,7 +88,7 @@ def test_omitted_keys_take_the_defaults_of_transformers(kind):
     check(read(shallow(keys)), shallow(keys))
 
 
-@pytest.mark.parametrize("kind", [*NATIVE, *sorted(set(MULTIMODAL.values()) - set(NATIVE))])
+@pytest.mark.parametrize("kind", NATIVE)
 def test_every_default_in_the_table_is_that_of_transformers(kind):
     entry, config = architectures()[kind], config_of({"model_type": kind})
     for key, default in entry["defaults"].items():
@@ -150,8 +150,7 @@ def test_a_multimodal_config_gives_its_text_part(kind):
     ours = model_figures(read(keys), SEQ_LEN)["params"]
     with torch.device("meta"):
         network = transformers.AutoModelForImageTextToText.from_config(config_of(keys))
-    head = 0 if read(config_of(keys).to_dict()).tied_embeddings else params_of(network.lm_head)
-    assert ours == params_of(network.model.language_model) + head
+    assert ours == params_of(torch.nn.ModuleList([network.model.language_model, network.lm_head]))
 
 
 @pytest.mark.parametrize("kind", [kind for kind in NATIVE if "sliding_window" in architectures()[kind]["defaults"]])

@@ -66,7 +66,7 @@ class Trace:
     cast_params: int = 0  # outside the blocks, of which autocast makes a 16-bit copy
     idle_params: int = 0  # of the experts that a token does not use
     width: int = 1  # the shorter side of a mean weight
-    tokens: int = 0  # in a sample of the example; 0 if it is not text
+    tokens: int = 0  # in a usual sample; 0 if it is not text
     any_length: bool = False
     gaps: tuple[Gap, ...] = ()
 

@@ -27,7 +27,9 @@ class Cost(NamedTuple):
 
 
 # Patterns of operators' names, without the underscores around them
-NO_KERNEL = r".*empty.*|local_scalar_dense|scalar_tensor|sym_.*|is_.*|assert.*|linalg_check_errors"
+NO_KERNEL = (
+    r".*empty.*|local_scalar_dense|scalar_tensor|sym_.*|is_.*|assert.*|promote_types|result_type|linalg_check_errors"
+)
 MATMULS = r"(add|b|badd|addb|grouped_)?mm|(add)?mv|v?dot"
 ONLY_WRITE = r"(new_)?(zeros?|ones|full|fill|rand|randn|randint)(_like)?|bernoulli|normal|uniform|nll_loss.*_backward"
 GATHER = r"embedding|index|index_select|gather|take|nll_loss.*_forward"

@@ -14,7 +14,9 @@ from gpumodel.core.errors import InputError, shown
 from gpumodel.core.workload.model import Model
 from gpumodel.readers.tracing import trace
 
-TOKENS = 2048
+USUAL_TOKENS = 2048
+TOKENS = 256  # of the example: enough for the fit, and quick where the code loops over them
+MOST_TOKENS = 8192
 TARGET_TOKENS = 128  # of a transcript or a caption
 IMAGE_SIDE = 224
 AUDIO_SAMPLES = 160_000  # ten seconds
@@ -49,8 +51,10 @@ def traced_config(keys: dict[str, Any], name: str) -> Model:
         model = trace(lambda: network(config), **_example(network, config))
     finally:
         transformers.logging.set_verbosity(verbosity)
-    limit = _limit(config) if model.trace and model.trace.tokens else None
-    return dataclasses.replace(model, name=name, max_seq_len=limit, text_part=text_part)
+    if model.trace and model.trace.any_length:
+        usual = dataclasses.replace(model.trace, tokens=USUAL_TOKENS)
+        model = dataclasses.replace(model, trace=usual, max_seq_len=_limit(config))
+    return dataclasses.replace(model, name=name, text_part=text_part)
 
 
 def _config(keys: dict[str, Any]) -> tuple[Any, bool]:
@@ -90,11 +94,17 @@ def _limit(config: Any) -> int | None:
     return limit if isinstance(limit, int) and 0 < limit <= 10**9 else None
 
 
+def _length(config: Any) -> int:
+    """A sliding window shows only in samples that are longer."""
+    window = getattr(config, "sliding_window", None)
+    return min(max(TOKENS, 2 * window if isinstance(window, int) else 0), MOST_TOKENS, _limit(config) or MOST_TOKENS)
+
+
 def _example(network: Any, config: Any) -> dict[str, torch.Tensor]:
     """One sample, with labels where the head has a loss."""
     takes, main = inspect.signature(network.forward).parameters, network.main_input_name
     tasks = [task for task in (*_TOKEN_LOSSES, *_CLASS_LOSSES) if network.__name__ in _names(task, config.model_type)]
-    tokens = torch.ones(1, min(TOKENS, _limit(getattr(config, "text_config", config)) or TOKENS), dtype=torch.long)
+    tokens = torch.ones(1, _length(getattr(config, "text_config", None) or config), dtype=torch.long)
     inputs = {}
     if main == "input_ids":
         inputs[main] = tokens

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-import re
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -180,12 +179,17 @@ class Recorder(Shadows):
 
     def place(self, path: str | None = None) -> str:
         """A module's path, with a star for each number: its copies are alike."""
-        return re.sub(r"\b\d+\b", "*", self.paths[-1] if path is None else path) or "the top module"
+        return _starred(self.paths[-1] if path is None else path) or "the top module"
 
     def refusal(self, error: Exception, when: str) -> InputError:
         first_line = str(error).strip().partition("\n")[0][:300].rstrip(".")
         cause = first_line if isinstance(error, InputError) else f"{type(error).__name__}{when}: {first_line}"
         return InputError(f"trace: in {self.place()}{_line(traceback.extract_tb(error.__traceback__))}: {cause}.")
+
+
+@functools.lru_cache(maxsize=4096)
+def _starred(path: str) -> str:
+    return ".".join("*" if part.isdigit() else part for part in path.split("."))
 
 
 def _line(stack: traceback.StackSummary) -> str:

@@ -25,6 +25,7 @@ from gpumodel.readers.tracing.shadows import mapped, tensors_in
 CHUNK = 64  # tokens. Some attentions pad to a multiple of it
 NAMED_GROUPS = 10  # of those with the most arithmetic. The rest are merged, to keep an estimate quick
 MISFIT = 0.05  # of a pass's FLOPs or bytes, beyond which the fit is reported
+LOOP = 0.05  # of the kernels, beyond which those that a longer sample adds are reported
 UNUSED = 0.01  # of the parameters, beyond which those without a gradient are reported
 
 
@@ -118,6 +119,8 @@ def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precisi
     ]
     if not all(_fits(one, found[one.precision]) for one in passes):
         gaps.append(Gap("uneven", "", usual.place("")))
+    if loop := _loop(list(found["autocast"].values())):
+        gaps.append(Gap("unfused", "the loop over the tokens", loop))
     routes = any(gap.kind == "equal shares" for gap in gaps)
     outside = _count(weights - in_blocks - frozen)
     return Trace(
@@ -138,6 +141,15 @@ def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precisi
         any_length=size.tokens > 0,
         gaps=tuple(gaps),
     )
+
+
+def _loop(recorders: Sequence[Recorder]) -> str | None:
+    """The place that launches many more kernels for the longest sample than for the shortest."""
+    longest, shortest = (
+        Counter(one.place(launch.site.path) for launch in one.launches) for one in (recorders[0], recorders[-2])
+    )
+    growth = longest - shortest
+    return growth.most_common(1)[0][0] if growth.total() > LOOP * longest.total() else None
 
 
 def _count(weights: Any) -> int:
