@@ -32,6 +32,16 @@ def test_objects_win_too():
     assert found.to_dict() == gm.estimate(gpu="4090", **TYPED | {"grad_accum": 1}).to_dict()
 
 
+def test_unsloths_defaults_fill_what_is_left_out():
+    job = {"model": "llama-3-8b", "gpu": "4090", "finetune": "lora"}
+    run = gm.estimate(**job, framework="unsloth", optimizer="adamw")._scenario.training
+    assert (run.finetune, run.optimizer, run.checkpointing, run.kernels) == ("lora", "adamw", "offloaded", "fused")
+    assert (
+        gm.estimate(**job, job="Unsloth 2025.3: Fast Llama patching.\n" + trainer_log(3))._scenario.training.kernels
+        == "fused"
+    )
+
+
 def test_bf16_auto_follows_the_card():
     assert gm.estimate(job=AXOLOTL, gpu="T4")._scenario.precision == "fp16-mixed"
 

@@ -151,6 +151,9 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
     """The defaults that one estimate leaned on."""
     cluster, fabric = scenario.cluster, step.inputs.fabric
     yield from shape_notes(scenario.model, step.inputs.shape)
+    framework = FRAMEWORKS[scenario.training.framework]
+    if kept := tuple(pair for pair in framework.defaults.items() if pair in scenario.stated.items()):
+        yield note("assumed", "framework_defaults", framework=framework.label, settings=kept)
     generation, lanes = cluster.pcie
     agreed = f"pcie{generation:.0f}x{lanes:.0f}"
     if cluster.intra_link is not None and cluster.link.startswith("pcie") and cluster.link != agreed:

@@ -132,6 +132,8 @@ class Scenario:
         training = (
             Training(**_among(settings, settings_of(Training))) if training is None else changed(training, settings)
         )
+        if defaults := FRAMEWORKS[training.framework].defaults:
+            training = changed(training, {**defaults, **stated(training)})
         scenario = Scenario(model_from({"model": model, **settings}), cluster, training, measured)
         figures = {name: value for name, value in _among(settings, FIGURES).items() if value is not None}
         return scenario.replace(**figures) if figures else scenario

@@ -68,6 +68,7 @@ SENTENCES = {
     # Assumed
     "shape": "Assumed shape for {params:count} parameters: {family} family, {layers:whole} layers, "
     "hidden {hidden:whole}, {heads:whole} heads, {kv_heads:whole} KV heads, ffn {ffn:whole}, vocab {vocab:whole}.",
+    "framework_defaults": "As in {framework} by default: {settings:settings}.",
     "partial_shape": "Assumed, since the config does not say: {settings:settings}.",
     "text_part": "This is the model's text part alone, without its encoders of images or sound.",
     "trace_equal_shares": "Assumed: each expert in {place} takes an equal share of the tokens.",

@@ -43,6 +43,7 @@ def typed(choices: Mapping[str, Any], naming: Naming = keyword) -> str:
 def _edits(choices: Mapping[str, Any], job: Job, naming: Naming) -> str:
     """What to change in the job's own config."""
     now = {"grad_accum": 1, **_UNSAID, **job.settings}
+    now |= {"strategy": "single"} if choices.get("strategy") == "single" else {}  # one replica needs no setting
     edits = {name: value for name, value in choices.items() if value != now.get(name)}
     return f"Set {settings_words(edits, job_naming(job, naming))}" if edits else "Your config is this plan already."
 

@@ -63,7 +63,9 @@ def reading_title(reading: Reading) -> str:
         return str(reading["kind"]).capitalize()
     model = reading["shared"].get("model", "")
     name = label(model.get("name", "") if isinstance(model, dict) else model)
-    return f"{reading['count']:,} timed run{'s' * (reading['count'] > 1)}" + f" of {name}" * bool(name)
+    return (f"Timed runs ({reading['count']:,})" if reading["count"] > 1 else "A timed run") + f" of {name}" * bool(
+        name
+    )
 
 
 def _sections(rig: Rig) -> list[Section]:

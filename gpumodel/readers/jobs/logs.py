@@ -216,7 +216,7 @@ def _trainer(text: str, log: File) -> bool:
     ):
         return False
 
-    log.defaults = parse_facts("framework=hf-trainer packed=no")
+    log.defaults = parse_facts(f"framework={'unsloth' if 'Unsloth' in text else 'hf-trainer'} packed=no")
     for found in _last(rf'"train_batch_size": *"?{_N}', text, 1) if '"log_history"' in text else ():
         log.stated["micro_batch"] = checked("micro_batch", _number(found[1]), f"{log.name}: train_batch_size")
     _timed(log, _pace([(int(bar[1]), _number(bar[3])) for bar in bars], 1))
