@@ -8,7 +8,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.libraries import LAUNCHED
+from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.reports.launch import launch_settings
 
@@ -78,7 +78,7 @@ def test_every_listed_plan_has_code_for_its_own_framework(framework):
     plans = gm.plan("tinyllama-1.1b", gpu="4x4090", global_batch_tokens=2**18, framework=framework)
     for plan in plans:
         text = plan.launch_settings()
-        assert ("Trainer(" in text, "train_step" in text) == (framework == "hf-trainer", framework != "hf-trainer")
+        assert ("Trainer(" in text, "train_step" in text) == (framework in TRAINERS, framework not in TRAINERS)
         if framework in ("pytorch", "deepspeed"):
             assert ("import deepspeed" in text) == (framework == "deepspeed")
 

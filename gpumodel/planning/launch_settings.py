@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.libraries import LAUNCHED, gaps, on_deepspeed
+from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS, gaps, on_deepspeed
 from gpumodel.core.workload.strategies import STRATEGIES
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
@@ -41,7 +41,7 @@ class Launch:
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
         self.transformer = inputs.shape.kind == "transformer"
         self.deepspeed = on_deepspeed(self.run)
-        self.trainer = self.run.framework == "hf-trainer"
+        self.trainer = self.run.framework in TRAINERS
 
     @property
     def missing(self) -> list[str]:
@@ -134,6 +134,13 @@ class Launch:
         return {"r": run.lora_rank, "target_modules": names, **({"modules_to_save": copied} if copied else {})}
 
     @property
+    def own_optimizer(self) -> bool:
+        """Whether the script makes it. DeepSpeed and the Trainer make their own fused Adam."""
+        if self.deepspeed:
+            return self.run.optimizer not in _DEEPSPEED_OPTIMIZERS
+        return not (self.trainer and self.run.optimizer == "adamw")
+
+    @property
     def torch_optimizer(self) -> tuple[str, dict[str, Any]] | None:
         """A class of torch.optim and its arguments. None if the user must bring one."""
         if self.run.optimizer not in _TORCH_OPTIMIZERS:
@@ -205,8 +212,6 @@ class Launch:
             config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
         if self.sharding.wire_grad_bytes != recipe.value_bytes:
             config["communication_data_type"] = "fp32" if self.sharding.wire_grad_bytes == 4 else self.half
-        if run.optimizer in _DEEPSPEED_OPTIMIZERS:
-            config["optimizer"] = {"type": _DEEPSPEED_OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}
-        else:
-            config |= {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
-        return config
+        if self.own_optimizer:
+            return config | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+        return config | {"optimizer": {"type": _DEEPSPEED_OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}}

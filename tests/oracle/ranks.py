@@ -3,6 +3,7 @@
 The ranks are forked from one server that has imported this module, so the libraries load once.
 """
 
+import functools
 import gc
 import itertools
 import json
@@ -169,6 +170,8 @@ def pose_as_gpus():
     accelerate.PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
     training_args.is_torch_bf16_gpu_available = lambda: True
     modeling_utils.save_on_cpu = lambda **_: torch.autograd.graph.save_on_cpu(pin_memory=False)
+    offload = torch.distributed.fsdp.CPUOffloadPolicy
+    offload.__init__ = functools.partialmethod(offload.__init__, pin_memory=False)
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # DDP then gets no device_ids
 
 

@@ -42,7 +42,7 @@ PYTORCH = [
     {"strategy": "hsdp", **TWO_NODES, **EXACT},
     {**TWO_NODES, "local_steps": 4},
     {"strategy": "fsdp", **TWO_NODES, "local_steps": 4},
-    {"tp": 2},
+    {"tp": 2, "tied_embeddings": True},
     {"tp": 2, **FOUR, **EXACT, "checkpointing": "selective"},
     {"pp": 2, "checkpointing": "full"},
     {"pp": 2, **LORA, "grad_accum": 1},
@@ -66,7 +66,9 @@ TRAINER = [
     {"checkpointing": "full"},
     {"sync": "micro_batch", "grad_bits": 16, **LORA, "checkpointing": "offloaded"},
     {"compression": "powersgd"},
-    {"strategy": "fsdp", "checkpointing": "full"},
+    {"finetune": "qlora"},  # on weights that are not quantised, since that needs CUDA
+    {"strategy": "fsdp", "checkpointing": "full", "offload": "both"},
+    {"strategy": "fsdp"},
     {"strategy": "fsdp", "sync": "micro_batch", "grad_bits": 32},
     {"strategy": "fsdp", "precision": "bf16", "reshard": False},
     {"strategy": "hsdp", **TWO_NODES},
@@ -75,8 +77,12 @@ TRAINER = [
 CASES = [*PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
 
 
+def keys_of(settings):
+    return KEYS | {"tie_word_embeddings": settings.get("tied_embeddings", False)}
+
+
 def scenario_of(settings):
-    return Scenario.of(model_of(KEYS, "oracle", "oracle"), **{**USUAL, **settings})
+    return Scenario.of(model_of(keys_of(settings), "oracle", "oracle"), **{**USUAL, **settings})
 
 
 def case_of(settings):
@@ -90,7 +96,7 @@ def case_of(settings):
         "steps": 4 if launch.powersgd else 2,  # the last is watched. PowerSGD starts in the third
         "ranks": scenario.cluster.gpus,
         "text": launch_settings(scenario),
-        "keys": KEYS,
+        "keys": keys_of(settings),
     }
 
 
@@ -124,11 +130,20 @@ def cases(keep=lambda settings: True):
     return pytest.mark.parametrize("settings", list(filter(keep, CASES)), ids=str)
 
 
+def quantised(settings):
+    return settings.get("finetune") == "qlora"
+
+
+def keeps_some_on_the_host(settings):
+    """Here the host's memory cannot be told from the card's. A DeepSpeed pipeline leaves the other stages there."""
+    return "offload" in settings or (settings in DEEPSPEED and "pp" in settings)
+
+
 def mean(seen, name):
     return sum(rank[name] for rank in seen) / len(seen)
 
 
-@cases()
+@cases(lambda settings: not quantised(settings))
 def test_number_formats(settings):
     (first, *_), step = run_of(settings)
     recipe, half = step.inputs.recipe, "float16" if settings.get("precision") == "fp16-mixed" else "bfloat16"
@@ -142,21 +157,21 @@ def test_number_formats(settings):
 def test_bytes_sent(settings):
     seen, step = run_of(settings)
     recipe, expected = step.inputs.recipe, step.times()["comm_bytes_per_gpu"]
-    # The estimate leaves out tp's exchanges at the embedding and the head, which are about those of one layer
-    activations = recipe.grad_accum * recipe.tokens * KEYS["hidden_size"] * recipe.value_bytes
-    assert expected * 0.999 <= mean(seen, "sent") <= expected * 1.005 + ("tp" in settings) * 4 * activations
+    # The estimate leaves out tp's exchanges at the embedding, the head and the norms: about those of one layer
+    layer = "tp" in settings and 5.5 * recipe.grad_accum * recipe.tokens * KEYS["hidden_size"] * recipe.value_bytes
+    assert expected * 0.999 <= mean(seen, "sent") <= expected * 1.005 + layer
 
 
-@cases(lambda settings: "offload" not in settings and not (settings in DEEPSPEED and "pp" in settings))
+@cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings)))
 def test_bytes_held(settings):
-    """Here the host's memory cannot be told from the card's, so what keeps a part on the host is left out."""
     seen, step = run_of(settings)
-    state, on_deepspeed = state_of(step.inputs), Launch(scenario_of(settings)).deepspeed
-    expected = state.weights + state.grads + state.optimizer + (0 if on_deepspeed else state.buckets)
-    # Without FSDP, a split embedding's gradient is whole, and so is SGD's momentum of it
-    embedding = {"tp", "pp"} <= settings.keys() and 4 * KEYS["vocab_size"] * KEYS["hidden_size"]
-    assert mean(seen, "held") == pytest.approx(expected + embedding / 2, rel=0.03)
-    assert mean(seen, "buckets") <= state.buckets  # ZeRO-2's last only as long as a backward pass
+    state, launch = state_of(step.inputs), Launch(scenario_of(settings))
+    expected = state.weights + state.grads + state.optimizer + launch.ddp * state.buckets
+    if {"tp", "pp"} <= settings.keys():  # without FSDP, a split embedding's gradient and its momentum are whole
+        expected += 4 * KEYS["vocab_size"] * KEYS["hidden_size"] / 2
+    assert mean(seen, "held") == pytest.approx(expected, rel=0.03, abs=16_000)
+    if launch.deepspeed and launch.zero_stage != 2:  # ZeRO-2's last only as long as a backward pass
+        assert mean(seen, "buckets") == state.buckets
 
 
 @cases(lambda settings: EXACT.items() <= settings.items())

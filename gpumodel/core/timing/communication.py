@@ -98,4 +98,5 @@ def _add_model_parallel(sent: Communication, inputs: StepInputs, tensors: Link, 
     # All stages but one hand their activations on, and their gradients back
     handover = send(values * recipe.stream_bytes / dims.tp, stages).times(1 - 1 / dims.pp)
     sent.forward = reduced.plus(handover).times(1 + recipe.dpo)
-    sent.backward = reduced.times(1 + recomputed).plus(handover)
+    readers = where(inputs.sharding.reduces_each_matrix, (3 * shape.attentions + 1 + shape.gated) / blocks, 1)
+    sent.backward = reduced.times(readers + recomputed).plus(handover)

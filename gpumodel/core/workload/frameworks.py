@@ -34,6 +34,7 @@ class Framework(NamedTuple):
     overlaps_from_stage: float = 0  # the first ZeRO stage at which transfers run beside the passes
     overlaps_pipeline: bool = True
     gathers_each_matrix: bool = False  # ZeRO-3's hooks sit on every module, where FSDP's sit on whole layers
+    reduces_each_matrix: bool = False  # AutoTP all-reduces the input's gradient for each of q, k, v, gate and up
     regathers_root: float = 0  # the share of the embedding and head that is gathered again for the backward pass
     kept_params: float = 0  # so many of the last parameters stay gathered, since they are soon used again
 
@@ -74,6 +75,7 @@ FRAMEWORKS = {
         overlaps_from_stage=3,
         overlaps_pipeline=False,
         gathers_each_matrix=True,
+        reduces_each_matrix=True,
         regathers_root=1,
         kept_params=1e9 / 2,  # stage3_max_reuse_distance counts each on its way forward, and again on the way back
     ),

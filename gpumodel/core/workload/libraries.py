@@ -12,7 +12,8 @@ from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.core.workload.training import Training
 
-LAUNCHED = ("pytorch", "hf-trainer", "deepspeed")  # the frameworks whose limits are known, and whose code is printed
+TRAINERS = ("hf-trainer", "unsloth")
+LAUNCHED = ("pytorch", "deepspeed", *TRAINERS)  # the frameworks whose limits are known, and whose code is printed
 
 
 def on_deepspeed(run: Training) -> bool:
@@ -48,4 +49,4 @@ def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, 
     else:
         yield tp & offloads, ("offload", "tp")
         yield (tp | pp) & powersgd, ("compression", "tp", "pp")
-        yield (run.local_steps > 1) & (run.framework == "hf-trainer"), ("local_steps", "framework")
+        yield (run.local_steps > 1) & (run.framework in TRAINERS), ("local_steps", "framework")

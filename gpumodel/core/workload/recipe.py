@@ -102,6 +102,7 @@ class Sharding:
     regathers_root: Array  # the embeddings and head are gathered again for the backward pass
     kept_params: Array  # that stay gathered between the passes, although the rest are resharded
     gathers_each_matrix: Array
+    reduces_each_matrix: Array
     scatters: Array  # gradients are reduce-scattered, at half the bytes of an all-reduce
     syncs_each_micro_batch: Array
     wire_grad_bytes: Array
@@ -201,6 +202,8 @@ def sharding_of(run: Training, recipe: Recipe) -> Sharding:
         regathers_root=engine.regathers_root,
         kept_params=engine.kept_params,
         gathers_each_matrix=engine.gathers_each_matrix,
+        reduces_each_matrix=engine.reduces_each_matrix
+        * (recipe.dims.pp == 1),  # with stages, the layers are Megatron's
         # Stages 1 and 2 all-reduce in DeepSpeed and nanotron, and each rank keeps its part
         scatters=strategy.shards_weights or (strategy.shards_optimizer and engine.native),
         syncs_each_micro_batch=each_micro_batch if run.sync is None else run.sync == "micro_batch",
