@@ -18,6 +18,7 @@ from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.workload import traced
 from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.libraries import gaps
 from gpumodel.core.workload.model import Model
@@ -33,7 +34,7 @@ ModelLike = Model | str | os.PathLike[str]
 RigLike = Rig | str | os.PathLike[str] | None
 
 SETTINGS: dict[str, Setting] = {
-    "model": Setting(str, "A preset, a parameter count such as 8B, a config.json or its folder, or a hub name"),
+    "model": Setting(str, "A preset, a size such as 8B, a config.json or its folder, a saved trace, or a hub name"),
     **settings_of(Cluster),
     **settings_of(Training),
     **settings_of(Model),
@@ -238,7 +239,9 @@ class Scenario:
     def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         """Where the settings contradict each other, and why."""
         run, gpus, shape = self.training, self.cluster.gpus, inputs.shape
-        if shape.kind != "transformer":
+        if shape.trace is not None:
+            yield from traced.refusals(shape.trace, run)
+        elif shape.kind != "transformer":
             family = self.model.family
             yield run.tp > 1, f"tp: {_one(run.tp)}needs a transformer, and this model is {family}. Use tp=1."
             yield run.pp > 1, f"pp: {_one(run.pp)}needs a transformer, and this model is {family}. Use pp=1."

@@ -14,6 +14,7 @@ from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.memory import Memory, shown_bytes
 from gpumodel.core.timing.step import Step
 
+TRACED_SPREAD = 1.2  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
 RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
 LEAST_LEAD = 1.03  # a smaller gain is lost in the noise between two runs
@@ -48,10 +49,11 @@ def scales(step: Step) -> Scales:
     unknown_code = step.inputs.recipe.any_code * (minimum(open_share.kernel_speed, open_share.memory_speed) == 1)
     slow = constants.gpu_spread * constants.any_code_slow**unknown_code
     fast = constants.gpu_spread * constants.any_code_fast**unknown_code
+    traced = TRACED_SPREAD ** (step.inputs.shape.trace is not None)
     rated_s = count * kernels.flops / (ABOVE_RATED * step.inputs.device.linear.flops_per_s)
     return Scales(
-        gpu_slow=host * slow**on_gpu * waiting,
-        gpu_fast=maximum(1 / (host * fast**on_gpu), minimum(1, rated_s / step.gpu_s)),
+        gpu_slow=host * (slow * traced) ** on_gpu * waiting,
+        gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
         link_slow=link.speed.middle / link.speed.low,
         link_fast=link.speed.middle / link.speed.high,
     )

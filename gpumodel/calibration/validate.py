@@ -10,9 +10,10 @@ import numpy as np
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
-from gpumodel.calibration.measurements import column, equal_weights, family_of, quantile
+from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
 from gpumodel.core.arrays import Array
+from gpumodel.core.paths import DATA
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.step import BOTTLENECKS, Step
@@ -96,6 +97,22 @@ def inference_errors() -> pd.DataFrame:
     return rates.assign(error=error(rates["predicted"], rates["measured"]))
 
 
+def traced_errors() -> pd.DataFrame:
+    """A row for each published run of a traced model. No constant is fitted on these."""
+    import pandas as pd
+
+    rows = []
+    for row in measured_rows("diffusion"):
+        saved = DATA / "measurements" / "traces" / f"{row['model']}.json"
+        scenario = scenario_of(row | {"model": str(saved)} if saved.exists() else row)
+        found = results_with_ranges(Step(scenario.step_inputs()))
+        middle, low, high = (found[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
+        labels = {name: row[name] for name in ("id", "source", "url", "gpu", "model", "intra_link")}
+        measured = float(row["measured_samples_per_s_per_gpu"])
+        rows.append({**labels, "measured": measured, "predicted": middle, "low": low, "high": high})
+    return pd.DataFrame(rows).assign(error=lambda table: error(table["predicted"], table["measured"]))
+
+
 def calibrated_errors(training: pd.DataFrame) -> pd.DataFrame:
     """For each source and kind of GPU: fit a rig to two runs, and predict the rest. Each `draw` takes another two.
 
@@ -167,6 +184,7 @@ class Validation:
         draws = pd.DataFrame([figures(draw) for _, draw in self.calibrated.groupby("draw")])
         rows["After two of its own runs"] = {**draws.mean().to_dict(), "rows": int(draws["rows"].max())}
         rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
+        rows["Traced diffusion models"] = figures(traced_errors())
         peaks = self.training.dropna(subset="measured_gib")
         in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
         rows["Peak memory"] = figures(peaks.assign(**in_gib))

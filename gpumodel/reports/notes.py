@@ -34,7 +34,7 @@ _MOSTLY = "The range comes mostly from "
 SENTENCES = {
     # Extrapolated
     "consumer_network": "no published run has gradients crossing a network between {gpu} nodes.",
-    "few_lanes": "no published run that this model is checked on uses x4 lanes or fewer.",
+    "few_lanes": "the only published runs on x4 lanes or fewer are two of SDXL on 2 x RTX 4090, at x1 and x4.",
     "unmeasured_mlp": "no published run trains a plain MLP.",
     "unmeasured_custom": "no published run trains your own operators.",
     "unmeasured_dpo": "no published run times DPO.",
@@ -73,7 +73,9 @@ SENTENCES = {
     "text_part": "This is the model's text part alone, without its encoders of images or sound.",
     "trace_equal_shares": "Assumed: each expert in {place} takes an equal share of the tokens.",
     "trace_no_formula": "{what} in {place} has no formula. Only its reading and writing are timed, not its arithmetic.",
-    "trace_unfused": "{what} in {place} is timed step by step. cuDNN fuses the steps, and is faster.",
+    "trace_unfused": "{what} in {place} is timed step by step. A fused kernel, such as those of cuDNN "
+    "or flash-linear-attention, can be several times as fast.",
+    "trace_all_experts": "{place} chooses among {what} experts, but its code runs them all, and is timed so.",
     "trace_branch": "the code in {place} reads a tensor's value. It was traced as if that were {what}.",
     "trace_unused": "{what} parameters in {place} got no gradient from the example. They are counted as trained.",
     "trace_uneven": "this module's cost grows unevenly with the batch or the length. Trust it near the example's size.",

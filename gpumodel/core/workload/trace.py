@@ -10,7 +10,7 @@ Polynomial = tuple[float, ...]
 
 KernelKind = Literal["matmul", "convolution", "attention", "vector", "elementwise"]
 Precision = Literal["fp32", "autocast", "16-bit"]
-GapKind = Literal["no formula", "unfused", "branch", "equal shares", "unused", "uneven"]
+GapKind = Literal["no formula", "unfused", "branch", "equal shares", "all experts", "unused", "uneven"]
 
 
 @dataclasses.dataclass(frozen=True)

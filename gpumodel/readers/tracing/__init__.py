@@ -1,7 +1,7 @@
 """A Model from any PyTorch module, with no GPU. Only the modules beside this one import PyTorch.
 
 shadows.py runs a module on tensors that hold no data, and as_cuda.py makes it choose CUDA's kernels. recorder.py lists
-the kernels of one run, with their costs from costs.py. summary.py fits several runs into a Trace.
+the kernels of one run, with their costs from costs.py. runs.py makes several, and summary.py fits them.
 """
 
 from __future__ import annotations
@@ -23,6 +23,6 @@ def trace(module: Any, /, *inputs: Any, **keyword_inputs: Any) -> Model:
     """
     if find_spec("torch") is None:
         raise InputError(f"trace: it needs PyTorch. Install that with {INSTALL}.")
-    from gpumodel.readers.tracing.summary import traced_model
+    from gpumodel.readers.tracing.runs import traced_model
 
     return traced_model(module, inputs, keyword_inputs)

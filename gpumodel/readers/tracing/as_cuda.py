@@ -92,7 +92,7 @@ class AsCuda(TorchFunctionMode):
         if func is functional.multi_head_attention_forward:
             with self:
                 return _multi_head_attention(*args, **kwargs)
-        if name in RECURRENT:
+        if name in RECURRENT:  # cuDNN has one kernel for these, which shadows cannot run
             self.recorder.gap("unfused", name)
         args, kwargs = self._in_precision(name, (args, kwargs))
         return getattr(self, f"fused_{name}", func)(*args, **kwargs)

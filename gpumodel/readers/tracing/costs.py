@@ -97,9 +97,7 @@ def _elementwise(func: Any, name: str, reads: list[int], written: int) -> Cost:
         moved = sum(reads[1:]) + 2 * written
     elif _is(SCATTER, name):  # the indices, and the values, which are added to those that are there
         moved = sum(reads[1:]) + 2 * reads[-1] + (not func._schema.is_mutable) * 2 * written
-    elif _is(READ_TWICE, name):
-        moved += sum(reads)
-    elif _is("(slice|select)_backward", name):  # zeros, and a copy into them
+    elif _is(READ_TWICE, name) or _is("(slice|select)_backward", name):
         moved += sum(reads)
     else:
         tagged = torch.Tag.pointwise in func.tags

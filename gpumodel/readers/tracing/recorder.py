@@ -194,7 +194,7 @@ def _starred(path: str) -> str:
 
 def _line(stack: traceback.StackSummary) -> str:
     """The last line of the module's own code."""
-    ours = [place for place, frame in enumerate(stack) if frame.filename.endswith("summary.py")]
+    ours = [place for place, frame in enumerate(stack) if frame.filename == str(Path(__file__).with_name("runs.py"))]
     own = [frame for frame in stack[ours[-1] if ours else 0 :] if not frame.filename.startswith(_LIBRARIES)]
     return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 

@@ -1,28 +1,20 @@
-"""Runs a module in each precision at a few sizes, and fits each cost as a polynomial in the batch and the length."""
+"""A Trace from a module's runs: like kernels are added up, and each sum is fitted as a polynomial in the sizes."""
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple, get_args
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from scipy.optimize import nnls
-from torch import Tensor, nn
+from torch import nn
 
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.trace import Gap, KernelKind, Kernels, Passes, Polynomial, Precision, Trace
 from gpumodel.core.workload.traced import terms_of, value
-from gpumodel.readers.tracing.as_cuda import AsCuda
-from gpumodel.readers.tracing.blocks import block_paths, expert_params
+from gpumodel.readers.tracing.blocks import expert_params
 from gpumodel.readers.tracing.recorder import Launch, Recorder, total
-from gpumodel.readers.tracing.shadows import mapped, tensors_in
 
-CHUNK = 64  # tokens. Some attentions pad to a multiple of it
 NAMED_GROUPS = 10  # of those with the most arithmetic. The rest are merged, to keep an estimate quick
 MISFIT = 0.05  # of a pass's FLOPs or bytes, beyond which the fit is reported
 LOOP = 0.05  # of the kernels, beyond which those that a longer sample adds are reported
@@ -34,6 +26,10 @@ class Size(NamedTuple):
     tokens: int  # 0: the example's own
 
 
+Runs = dict[Size, Recorder]
+"""The longest come first."""
+
+
 class Group(NamedTuple):
     name: str
     kind: KernelKind
@@ -43,88 +39,17 @@ class Group(NamedTuple):
     window: int = 0
 
 
-def traced_model(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Model:
-    first = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.dim()), None)
-    if first is None or not first.numel():
-        raise InputError("trace: no example input. Give the tensors that the module takes, with the batch first.")
-    tokens = first.shape[1] if first.dim() == 2 and first.dtype in (torch.int64, torch.int32) else 0
-    with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
-        module = _module(source)
-        blocks = block_paths(module)
-        results: dict[Any, Any] = {}
-
-        def run(precision: Precision, size: Size) -> Recorder:
-            recorder, resized = Recorder(precision, results), functools.partial(_resized, first, size)
-            try:
-                return recorder.run(module, blocks, lambda: mapped(resized, (args, kwargs)))
-            except Exception as error:  # the module's own code may raise anything
-                raise recorder.refusal(error, f" at a batch of {size.batch}") from error
-
-        def runs(sizes: list[Size]) -> dict[Precision, dict[Size, Recorder]]:
-            return {precision: {size: run(precision, size) for size in sizes} for precision in get_args(Precision)}
-
-        try:
-            found = runs(_lengths(tokens)) if tokens >= 4 else None
-        except InputError:  # it may take one length only
-            found = None
-        found = found or runs([Size(batch, 0) for batch in (2, 4, 6)])
-    return Model(type(module).__name__, trace=_trace(module, blocks, tokens, found))
-
-
-def _module(source: Any) -> nn.Module:
-    module = source
-    if callable(source) and not isinstance(source, nn.Module):
-        builder = Recorder("fp32", {})
-        try:
-            with builder, AsCuda(builder):
-                module = source()
-        except Exception as error:
-            raise builder.refusal(error, " while building it") from error
-    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise InputError(f"trace: {shown(type(module).__name__)} is not an eager nn.Module, nor builds one.")
-    if any(map(nn.parameter.is_lazy, module.parameters())):
-        raise InputError("trace: the module has lazy weights. Call it once first, so that they get their shapes.")
-    if not any(weight.requires_grad for weight in module.parameters()):
-        raise InputError("trace: no weight trains. Set requires_grad on those that should.")
-    return getattr(module, "_orig_mod", module)  # what torch.compile wraps
-
-
-def _lengths(tokens: int) -> list[Size]:
-    """None above the example's, which may be the module's limit. A batch of one would take short cuts."""
-    step = tokens // 4 // CHUNK * CHUNK or tokens // 4
-    return [Size(batch, tokens - shorter * step) for shorter in range(3) for batch in (2, 4)]
-
-
-def _resized(first: Tensor, size: Size, tensor: Tensor) -> Tensor:
-    """An input, repeated or cut along the axes that it shares with the first one."""
-    for axis, side in enumerate(size):
-        if not side or tensor.dim() <= axis or tensor.shape[axis] != first.shape[axis]:
-            break
-        tensor = tensor.index_select(axis, torch.arange(side, device=tensor.device) % tensor.shape[axis])
-    return tensor
-
-
-def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precision, dict[Size, Recorder]]) -> Trace:
+def trace_of(module: nn.Module, paths: list[str], tokens: int, found: dict[Precision, Runs]) -> Trace:
     size, usual = next(iter(found["autocast"].items()))
     weights = set(module.parameters())
     in_blocks = {weight for path in paths for weight in module.get_submodule(path).parameters() if usual.blocks}
     frozen = {weight for weight in weights if not weight.requires_grad}
     matrices = [weight for weight in weights - frozen if weight.dim() > 1 and weight.numel()]
-    params, passes = _count(weights), tuple(_passes(precision, runs) for precision, runs in found.items())
-    gaps = list(usual.gaps)
-    gaps += [
-        Gap("unused", f"{count:,}", usual.place(path))
-        for path, count in usual.unused.items()
-        if count > UNUSED * params
-    ]
-    if not all(_fits(one, found[one.precision]) for one in passes):
-        gaps.append(Gap("uneven", "", usual.place("")))
-    if loop := _loop(list(found["autocast"].values())):
-        gaps.append(Gap("unfused", "the loop over the tokens", loop))
-    routes = any(gap.kind == "equal shares" for gap in gaps)
+    params, passes = _count(weights), {precision: _passes(precision, runs) for precision, runs in found.items()}
+    experts = expert_params(module, usual.experts) if usual.experts > 1 else 0
     outside = _count(weights - in_blocks - frozen)
     return Trace(
-        passes,
+        tuple(passes.values()),
         params,
         blocks=usual.blocks,
         block_params=_count(in_blocks),
@@ -132,15 +57,27 @@ def _trace(module: nn.Module, paths: list[str], tokens: int, found: dict[Precisi
         frozen_block_params=_count(frozen & in_blocks),
         embedding_params=min(outside, total(usual.early) // 4) if usual.blocks else 0,
         cast_params=min(outside, total(usual.cast) // 4),
-        idle_params=routes
-        * expert_params(module, usual.experts)
-        // usual.experts
-        * (usual.experts - usual.active_experts),
+        idle_params=experts // usual.experts * (usual.experts - usual.active_experts),
         width=max(1, sum(w.numel() * min(len(w), w.numel() // len(w)) for w in matrices) // max(1, _count(matrices))),
         tokens=tokens,
         any_length=size.tokens > 0,
-        gaps=tuple(gaps),
+        gaps=tuple(_gaps(found["autocast"], passes["autocast"], params, experts > 0)),
     )
+
+
+def _gaps(runs: Runs, passes: Passes, params: int, has_experts: bool) -> Iterator[Gap]:
+    recorders = list(runs.values())
+    usual, everywhere = recorders[0], recorders[0].place("")
+    yield from usual.gaps
+    if has_experts and not any(gap.kind == "equal shares" for gap in usual.gaps):
+        yield Gap("all experts", str(usual.experts), everywhere)
+    for path, count in usual.unused.items():
+        if count > UNUSED * params:
+            yield Gap("unused", f"{count:,}", usual.place(path))
+    if not _fits(passes, runs):
+        yield Gap("uneven", "", everywhere)
+    if (loop := _loop(recorders)) and not any(gap.kind == "unfused" for gap in usual.gaps):
+        yield Gap("unfused", "the loop over the tokens", loop)
 
 
 def _loop(recorders: Sequence[Recorder]) -> str | None:
@@ -156,7 +93,7 @@ def _count(weights: Any) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _passes(precision: Precision, runs: dict[Size, Recorder]) -> Passes:
+def _passes(precision: Precision, runs: Runs) -> Passes:
     sizes, recorders = list(runs), list(runs.values())
     groups = _groups(recorders)
     sums: dict[Group, list[Counter[Any]]] = defaultdict(lambda: [Counter() for _ in sizes])
@@ -238,7 +175,7 @@ def _fit(sizes: Sequence[Size], values: Sequence[float]) -> Polynomial:
     return tuple(float(f"{factor:.7g}") for factor in np.trim_zeros(factors, "b"))
 
 
-def _fits(passes: Passes, runs: dict[Size, Recorder]) -> bool:
+def _fits(passes: Passes, runs: Runs) -> bool:
     for size, recorder in runs.items():
         for name in ("flops", "bytes"):
             real = sum(getattr(launch.cost, name) for launch in recorder.launches if not launch.backward)
