@@ -39,6 +39,7 @@ GROUPS = {  # the first is always in view, and the others are folded
     },
     "Precision and software": {
         "precision": "Precision",
+        "master_weights": "Master weights",
         "optimizer": "Optimizer",
         "attention": "Attention",
         "kernels": "Kernels",

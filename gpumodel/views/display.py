@@ -41,8 +41,8 @@ class View:
     def _ipython_display_(self) -> None:
         if html := self._repr_html_():
             display({"text/html": html, "text/plain": repr(self)}, raw=True)
-            self.widget.add_class("gpumodel-live")
-        display({WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}}, raw=True)
+        frame = ipywidgets.VBox([self.widget], layout={"overflow": "visible", "margin": "0"}).add_class("gpumodel-live")
+        display({WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": frame.model_id}}, raw=True)
 
     def _repr_html_(self) -> str:
         parts = [part if isinstance(part, str) else picture(part) for part in self.still]

@@ -2,6 +2,7 @@
 
 const CHUNK_BYTES = 4_000_000;
 const PATIENCE_MS = 4000;
+const NARROW_PX = 400;
 const PLOT_CONFIG = { displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] };
 
 // Make `old`'s children like `fresh`'s, in place, so that the focus, a drag, open folds and half-typed text survive.
@@ -95,7 +96,7 @@ function listen(root, outbox, limit) {
       if (element) handle(element, event);
     });
 
-  on("click", "button[data-action]", (button) => outbox.add(about(button)));
+  on("click", "button[data-action]", (button) => outbox.add({ ...about(button), value: "" }));
   on("input", "input[type=text]", (box) => (box.typing = true));
   on("focusout", "input[type=text]", (box) => (box.typing = false));
   on("input", "input[type=range]", (slider) => {
@@ -122,6 +123,8 @@ function listen(root, outbox, limit) {
       if (type === "drop") outbox.addFiles({ action: area.dataset.drop, name: "" }, [...event.dataTransfer.files], limit);
     });
   }
+  // JupyterLab would take Enter and the arrows for its own shortcuts
+  on("keydown", "*", (_, event) => event.ctrlKey || event.metaKey || event.altKey || event.stopPropagation());
   on("keydown", "[role=tab]", (tab, event) => {
     const tabs = [...tab.parentNode.children];
     const at = tabs.indexOf(tab);
@@ -140,10 +143,10 @@ async function render({ model, el }) {
   const root = add(el, "div", { className: "gpumodel-page" });
   const silence = add(root, "div", { className: "gpumodel-silence", role: "alert", hidden: true });
   const content = add(root, "div");
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab would take Enter and the arrows for itself
 
+  const isAskew = (plot) => plot.data && plot.clientWidth && Math.abs(plot.clientWidth - plot.querySelector("svg")?.clientWidth) > 1;
   const resizes = new ResizeObserver((changes) => {
-    for (const { target } of changes) if (target.clientWidth && target.data) window.Plotly.Plots.resize(target);
+    for (const { target } of changes) if (isAskew(target)) window.Plotly.Plots.resize(target);
   });
 
   async function drawFigure(holder) {
@@ -158,6 +161,11 @@ async function render({ model, el }) {
     if (!text || text === holder.shown) return;
     const { caption, data, layout } = JSON.parse((holder.shown = text)); // a copy: plotly writes into what it is given
     holder.firstChild.textContent = caption;
+    if (holder.clientWidth < NARROW_PX) {
+      layout.height += 50; // for a legend that wraps
+      layout.xaxis = { ...layout.xaxis, automargin: true };
+    }
+    holder.lastChild.style.height = `${layout.height}px`;
     Plotly.react(holder.lastChild, data, layout, PLOT_CONFIG);
   }
 

@@ -104,7 +104,7 @@ class Page(anywidget.AnyWidget):
         if "chunk" in message:
             self._chunks[message["chunk"] :] = map(bytes, buffers)
         else:
-            value = functools.partial(self._files, message["files"]) if "files" in message else message.get("value")
+            value = functools.partial(self._files, message["files"]) if "files" in message else message["value"]
             download = self.act(message["action"], message["name"], value)
         reply = {"done": message["id"], "download": download and download.name}
         self.channel.send(reply, [download.content] if download else [])

@@ -52,6 +52,7 @@ _TEMPLATE = {
             "orientation": "h",
             "traceorder": "normal",
             "x": 0,
+            "xref": "container",
             "y": 0,
             "yref": "container",
             "yanchor": "bottom",

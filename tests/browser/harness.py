@@ -133,7 +133,7 @@ def run_all(page):
     page.evaluate("async () => { await window.jupyterapp.commands.execute('notebook:run-all-cells'); }")
     page.wait_for_function(f"{KERNEL}.status === 'idle'")
     page.wait_for_function(  # a widget that is on its way is hidden behind its picture
-        "!document.querySelector('[data-mime-type*=widget-view]:not(:has(.gpumodel-page))')"
+        "!document.querySelector('.lm-Panel.jp-OutputArea-output:not(:has(.gpumodel-page))')"
     )
     settle(page)
 

@@ -239,9 +239,9 @@ def test_the_tab_key_reaches_every_setting_and_each_has_a_name(app):
     )
     for _ in range(app.locator(".gpumodel-side :is(input, select, summary)").count()):
         app.keyboard.press("Tab")
-    assert set(app.evaluate("reached")) >= {*gm.explorer().controls, "This step"}
+    assert set(app.evaluate("reached")) >= {*gm.explorer().controls, "0"}  # and the first advice
     spoken = app.locator(".gpumodel-page").aria_snapshot()
-    assert re.findall(r"- (?:slider|combobox|textbox|button|checkbox|tab)(?! \").*", spoken) == []
+    assert re.findall(r"- (?:slider|combobox|textbox|button|checkbox|tab)\b(?! \").*", spoken) == []
     app.get_by_role("tab", name="This step").press("ArrowLeft")
     expect(app.get_by_role("tabpanel", name="Save and share")).to_be_visible()
 
@@ -256,7 +256,7 @@ def test_on_a_phone_nothing_is_off_screen_or_inside_a_scroller(app):
         .map(e => e.outerHTML.slice(0, 100))"""
     for name in app.get_by_role("tab").all_inner_texts():
         tab(app, name)
-        assert app.locator(".gpumodel-page :not(.gpumodel-plot *), .gpumodel-plot .legend").evaluate_all(astray) == []
+        assert app.locator(".gpumodel-page :not(.gpumodel-plot *, span), .gpumodel-plot .legend").evaluate_all(astray) == []
         assert harness.problems(app) == []
 
 

@@ -62,7 +62,7 @@ def test_a_typed_number_is_used_or_refused_and_never_left_standing(page):
         box = harness.type_into(view, "Price", typed)
         expect(view).to_contain_text(f"It costs {used}.")
         assert int(box.input_value().replace(",", "")) == used
-        expect(view.get_by_role("alert")).to_have_count(typed in ("cheap", "9000"))
+        expect(view.get_by_role("alert")).to_have_count(1 if typed in ("cheap", "9000") else 0)
     harness.nudge(harness.control(view, "Price"))
     expect(harness.control(view, "Price")).to_have_attribute("aria-valuetext", "3500")
     expect(view).to_contain_text("It costs 3500.")
@@ -101,7 +101,7 @@ def test_the_rig_box_takes_pastes_and_uploads_and_outlives_its_cell(page):
         harness.control(box, "Text to add").fill(text)
         harness.press(box, "Add pasted text")
         expect(harness.control(box, "Text to add")).to_have_value(left)
-        expect(box.get_by_role("alert")).to_have_count(bool(left))
+        expect(box.get_by_role("alert")).to_have_count(1 if left else 0)
     harness.control(box, "Upload files").set_input_files(NCCL)
     expect(box.get_by_role("button", name="Remove")).to_have_count(2)
 
