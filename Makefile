@@ -4,7 +4,7 @@ NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p $(NEW_ENOUGH) 2>/dev/null && echo $$p && exit; done; echo python3)
 BIN := .venv/bin
-PIP := -m pip install --quiet --disable-pip-version-check
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: help lab app test lint browser oracle wheel bench traces fit notebooks
 
@@ -56,7 +56,7 @@ notebooks: .venv/.has-test ## run the notebooks and store their outputs (only so
 .venv/.has-test .venv/.has-dev: .venv/.has-%: pyproject.toml | .venv/bin/pip
 	@echo "Installing into .venv. The first time, this takes a minute or two."
 	$(BIN)/python $(PIP) --editable '.[$*]'
-	@touch $@
+	@touch $@ .venv/.has-test
 
 # llm-analysis asks for transformers and more, which the part that is timed does not use.
 .venv/.has-peer: | .venv/bin/pip

@@ -3,15 +3,16 @@
 A page's ```python blocks and the `$ gpumodel ...` lines of its ```console blocks run in order, in one empty folder.
 """
 
+import contextlib
+import io
 import re
 import shlex
-import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
+from gpumodel.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -27,13 +28,17 @@ def commands(block):
 
 
 def run(arguments, output_file):
-    if arguments[:1] in (["lab"], ["app"]):  # servers do not return: check their flags only
+    if arguments[:1] in (["lab"], ["app"], ["probe"]):  # these need a browser or PyTorch: check their flags only
         arguments = [*arguments, "--help"]
-    program = Path(sysconfig.get_path("scripts"), "gpumodel")
-    done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, f"gpumodel {shlex.join(arguments)}\n{done.stdout}{done.stderr}"
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        try:
+            status = main(arguments)
+        except SystemExit as done:
+            status = done.code
+    assert status == 0, f"gpumodel {shlex.join(arguments)}"
     if output_file:
-        Path(output_file).write_text(done.stdout, encoding="utf-8")
+        Path(output_file).write_text(printed.getvalue(), encoding="utf-8")
 
 
 @each_page

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+CACHES = {".ipynb_checkpoints", "__pycache__"}
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +33,15 @@ def run(tmp_path_factory):
 
 
 def listing(folder):
-    return {path.relative_to(folder) for path in folder.rglob("[!.]*.*") if ".ipynb_checkpoints" not in path.parts}
+    return {path.relative_to(folder) for path in folder.rglob("[!.]*.*") if not CACHES & {*path.parts}}
 
 
-def test_it_carries_the_data_and_the_notebooks(run):
+def test_it_carries_the_data_the_notebooks_and_the_templates(run):
     shipped = Path(run("python", "-c", "from gpumodel.core.paths import DATA; print(DATA.parent)").strip())
     assert not shipped.is_relative_to(ROOT)
     for name in ("data", "notebooks"):
         assert listing(shipped / name) == listing(ROOT / name) != set()
+    assert listing(shipped.parent) >= listing(ROOT / "gpumodel")
 
 
 def test_the_command_answers(run):
@@ -51,4 +53,6 @@ def test_the_notebooks_are_copied_out_and_run(run):
     code = "import pathlib, gpumodel.views.launch as l; print(*l.copy_notebooks(pathlib.Path('mine')))"
     notebooks = [name for name in run("python", "-c", code).split() if name.endswith(".ipynb")]
     assert len(notebooks) == len(list(ROOT.glob("notebooks/*.ipynb"))) > 0
-    run("jupyter", "execute", *notebooks)
+    run(
+        "jupyter", "execute", min(notebooks)
+    )  # the explorer, which loads the templates and scripts. nbval runs them all
