@@ -244,7 +244,7 @@ def _loss(shape: Shape, recipe: Recipe, logits: Array) -> Op:
         (eager * upcast * CAST, traffic.ONE_CAST),
         ((1 - eager) * size, traffic.FUSED_LOSS),
     )
-    # At the peak: the log-probabilities, the gradients that are alive, and the logits if they are another format's
-    peak = recipe.loss_tensors * own_size + upcast * HALF
+    # At the peak: the log-probabilities, the gradients that are alive, and in eager code the logits beside them
+    peak = recipe.loss_tensors * own_size + eager * size
     saved = minimum(peak, own_size)
     return amended(op, saved_bytes=logits * saved, scratch_bytes=logits * (peak - saved))
