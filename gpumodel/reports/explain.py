@@ -32,7 +32,7 @@ def _operators(step: Step) -> Iterator[str]:
     for op, runs, forward, _, forward_s, backward_s in step.kernels.timed:
         if not op.launches:  # it only holds memory
             continue
-        sizes = number(op.flops / 1e9), number(op.bytes * (roof.traffic if op.kind == "elementwise" else 1) / 1e6)
+        sizes = number(op.flops / 1e9), number(forward.traffic_s * roof.bytes_per_s / 1e6)
         limits = duration(forward.arithmetic_s), duration(forward.traffic_s)
         yield line(op.name, *sizes, *limits, number(runs), duration(forward_s + backward_s))
 

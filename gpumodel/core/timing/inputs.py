@@ -78,6 +78,14 @@ class StepInputs:
         return ceil(self.shape.layers / self.dims.pp)
 
     @property
+    def holds_whole_grads(self) -> Array:
+        """Gradients that wait for a reduction stay whole and on the card. Only native code offloads them meanwhile."""
+        recipe, sharding = self.recipe, self.sharding
+        deferred = (1 - sharding.syncs_each_micro_batch) * (recipe.grad_accum > 1)
+        waits = (self.dims.replicas > 1) * maximum(1 - sharding.shards_grads, deferred)
+        return waits * (1 - recipe.native * recipe.offload_optimizer)
+
+    @property
     def kept_share(self) -> Array:
         """Of the weights, what stays gathered between the passes although the rest is resharded."""
         return minimum(1, self.sharding.kept_params * self.dims.model_parallel / maximum(1, self.shape.params))

@@ -13,12 +13,13 @@ from gpumodel.core.timing.roofline import Cost, Roof, cost, roof
 from gpumodel.core.workload.op import Op, amended
 from gpumodel.core.workload.operators import runs
 from gpumodel.core.workload.shape import Shape
-from gpumodel.core.workload.traffic import BUCKET_COPIES, CAST, CLIPPING, FOREACH_ADAM, FP32, FUSED_ADAM
+from gpumodel.core.workload.traffic import BUCKET_COPIES, CAST, CLIPPING, FOREACH_ADAM, FP32, FUSED_ADAM, MAP, PAIR
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
 NATIVE_COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
-NEWTON_SCHULZ_FLOPS = 25  # Muon, for each weight and unit of width: five rounds of three matmuls
+# Muon, for each weight and unit of width: five rounds of X.X', its square (about half the work), and that times X
+NEWTON_SCHULZ_FLOPS = 5 * (2 + 1 + 2)
 
 
 class Timed(NamedTuple):
@@ -93,11 +94,11 @@ def _weight_ops(inputs: StepInputs) -> list[Op]:
     trained = inputs.trained_params / dims.tp
     casts = recipe.autocast * CAST * trained
     # FSDP reads and writes what goes through a collective's buffer: weights out of it, and gradients into it
-    copied = 2 * sharding.shards_weights * (dims.shards > 1) * (1 - recipe.native)
+    copied = MAP.tensors * sharding.shards_weights * (dims.shards > 1) * (1 - recipe.native)
     copies = copied * sum(inputs.weight_bytes(recipe.value_bytes)) / dims.tp
     # Each micro-batch but the first reads two gradients and writes their sum
     grads = recipe.grad_bytes * trained / where(sharding.shards_grads, dims.shards, 1)
-    sums = (1 - 1 / recipe.grad_accum) * 3 * grads
+    sums = (1 - 1 / recipe.grad_accum) * PAIR.tensors * grads
     backward = casts + copies * sharding.reshard + copied * recipe.value_bytes * trained + sums
     if not anywhere(backward > 0):
         return []
@@ -150,7 +151,8 @@ def _add_offload(times: KernelTimes, inputs: StepInputs, constants: Constants) -
     times.copy_overlap = where(recipe.native, NATIVE_COPY_OVERLAP, constants.copy_overlap)
     weights = sum(inputs.weight_bytes(recipe.value_bytes)) / where(sharding.shards_weights, dims.shards, 1)
     grads = inputs.trained_params * recipe.value_bytes / where(sharding.shards_grads, dims.shards, 1)
-    # Weights come up for each pass, and gradients go down. Checkpoints go down, and come up again
+    grads = grads * (1 - inputs.holds_whole_grads) * (2 - 1 / recipe.grad_accum)
+    # Weights come up for each pass. Gradients go down, after their sum so far has come up. Checkpoints go both ways
     state = recipe.offload_params * 2 * weights + recipe.offload_optimizer * recipe.cpu_step * grads
     checkpoints = recipe.offload_checkpoints * 2 * inputs.stage_layers * inputs.checkpoint_bytes
     times.copies_s = (state / dims.model_parallel + checkpoints) / copy_bytes_per_s

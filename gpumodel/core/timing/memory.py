@@ -10,9 +10,10 @@ from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import recomputed
-from gpumodel.core.workload.traffic import FP32
+from gpumodel.core.workload.traffic import FP32, HALF
 
 LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
+INPUT_SHARE = 0.25  # of what a block saves, where it is not a transformer's: about one tensor in four is its input
 OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
 POWERSGD_COPIES = 1  # of the gradients: the error that it feeds back
 ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
@@ -57,15 +58,12 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
             layer, dropped = layer + saved, dropped + saved * recomputed(op, inputs, 1 - constants.selective_saved)
         else:
             embedding_and_head, loss = embedding_and_head + saved, loss + op.count * op.scratch_bytes
-    # Of another kind of block, about one tensor in four is its input
-    checkpoint = recipe.full_recompute * (
-        inputs.checkpoint_bytes if shape.kind == "transformer" or shape.trace else layer / 4
-    )
+    known = shape.kind == "transformer" or shape.trace
+    checkpoint = recipe.full_recompute * (inputs.checkpoint_bytes if known else INPUT_SHARE * layer)
     moved = recipe.offload_checkpoints * (1 - inputs.device.shared_memory) * checkpoint
     # A recomputed layer saves its input again, which is the checkpoint itself unless that had to come back
-    return Saved(
-        layer - dropped + checkpoint - moved, maximum(0.0, dropped - checkpoint) + moved, embedding_and_head, loss
-    )
+    again = maximum(0.0, dropped - checkpoint) + moved
+    return Saved(layer - dropped + checkpoint - moved, again, embedding_and_head, loss)
 
 
 def cast_bytes(inputs: StepInputs) -> Array:
@@ -73,7 +71,7 @@ def cast_bytes(inputs: StepInputs) -> Array:
     shape, recipe = inputs.shape, inputs.recipe
     outside = shape.head_width * shape.vocab + shape.outer_weights
     inside = (shape.layer_params - shape.frozen_layer_params) * (1 - recipe.full_recompute) * (recipe.lora_rank == 0)
-    return recipe.autocast * 2 * (outside + inside) / recipe.dims.model_parallel
+    return recipe.autocast * HALF * (outside + inside) / recipe.dims.model_parallel
 
 
 class State(NamedTuple):
@@ -83,16 +81,29 @@ class State(NamedTuple):
     grads: Array
     optimizer: Array
     buckets: Array  # in which gradients are sent
-    stepping: Array  # the optimizer's temporaries
+    stepping: Array  # temporaries: foreach makes one the size of one of Adam's two states, and DeepSpeed fp32 gradients
     gathered: Array  # whole weights, while FSDP or offloading has them on the card
     whole_grads: Array  # their gradients, before they are scattered
+
+
+def _kept(inputs: StepInputs, sharded: Array, offloaded: Array) -> Array:
+    """The share of a tensor that is on one card."""
+    return (1 - offloaded * (1 - inputs.device.shared_memory)) / where(sharded, inputs.dims.shards, 1)
+
+
+def _grad_bytes(inputs: StepInputs) -> Array:
+    """On one card, for each parameter that trains."""
+    recipe, sharding = inputs.recipe, inputs.sharding
+    whole = where(sharding.shards_weights, sharding.wire_grad_bytes, recipe.grad_bytes)  # FSDP's are as it sends them
+    part = recipe.grad_bytes * _kept(inputs, sharding.shards_grads, recipe.offload_optimizer)
+    return where(inputs.holds_whole_grads, whole, part)
 
 
 def state_of(inputs: StepInputs) -> State:
     """Of the first pipeline stage, which has a full share of the layers and the embedding."""
     shape, recipe, sharding = inputs.shape, inputs.recipe, inputs.sharding
     root_params = shape.params - shape.layer_params
-    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is half of the root, on the last stage
+    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is about half, and on the last stage
     layer_share = inputs.stage_layers / shape.layers / recipe.dims.tp
     root_share = where(own_head, 1 / minimum(recipe.dims.pp, 2), 1) / recipe.dims.tp
 
@@ -100,20 +111,10 @@ def state_of(inputs: StepInputs) -> State:
         layers, root = inputs.weight_bytes(trained_bytes)
         return layers * layer_share, root * root_share
 
-    def kept(sharded: Array, offloaded: Array) -> Array:
-        return (1 - offloaded * (1 - inputs.device.shared_memory)) / where(sharded, inputs.dims.shards, 1)
-
     own_params = shape.layer_params * layer_share + root_params * root_share
     trained = where(recipe.lora_rank > 0, inputs.trained_params * layer_share, own_params - shape.frozen_params)
-    # Gradients that wait for a reduction stay whole, and on the card. FSDP holds them in the format that it sends
-    deferred = (1 - sharding.syncs_each_micro_batch) * (recipe.grad_accum > 1)
-    whole = (inputs.dims.replicas > 1) * maximum(1 - sharding.shards_grads, deferred)
-    whole_bytes = where(sharding.shards_weights, sharding.wire_grad_bytes, recipe.grad_bytes)
-    stays = whole * (1 - recipe.native * recipe.offload_optimizer)
-    grads = trained * where(
-        stays, whole_bytes, recipe.grad_bytes * kept(sharding.shards_grads, recipe.offload_optimizer)
-    )
-    optimized = trained * kept(sharding.shards_optimizer, recipe.offload_optimizer)
+    grads = trained * _grad_bytes(inputs)
+    optimized = trained * _kept(inputs, sharding.shards_optimizer, recipe.offload_optimizer)
 
     layers, root = on_gpu(recipe.value_bytes)
     gathers = maximum(sharding.shards_weights * (inputs.dims.shards > 1), recipe.offload_params)
@@ -123,17 +124,15 @@ def state_of(inputs: StepInputs) -> State:
     weights = sum(on_gpu(recipe.weight_bytes)) + recipe.dpo * (recipe.lora_rank == 0) * (layers + root)
     outer = (sharding.local_steps > 1) * (inputs.dims.copy_group.ranks > 1) * OUTER_OPTIMIZER_BYTES
     copies = 1 * sharding.copies_grads + (sharding.powersgd_rank > 0) * POWERSGD_COPIES
+    trained_share = (recipe.lora_rank == 0) * (1 - shape.frozen_params / maximum(1, shape.params))
     return State(
-        weights=weights * kept(sharding.shards_weights, recipe.offload_params),
+        weights=weights * _kept(inputs, sharding.shards_weights, recipe.offload_params),
         grads=grads,
         optimizer=optimized * (recipe.optimizer_bytes + outer),
         buckets=(recipe.dims.replicas > 1) * copies * grads + sharding.bucket_bytes,
         stepping=optimized * (recipe.foreach * recipe.optimizer_bytes / 2 + recipe.widens_grads * FP32),
         gathered=gathers * (root + layers * at_once),
-        whole_grads=gathers
-        * (recipe.lora_rank == 0)
-        * (1 - shape.frozen_params / maximum(1, shape.params))
-        * (root + layers / inputs.stage_layers),
+        whole_grads=gathers * trained_share * (root + layers / inputs.stage_layers),
     )
 
 
@@ -154,8 +153,8 @@ def _phases(inputs: StepInputs, state: State, saved: Saved) -> dict[str, MemoryB
     activations = inputs.stage_layers * saved.layer
     # Micro-batches, on the first stage
     in_flight = where(recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum))
-    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed)
-    working = working + recipe.quantized * recipe.value_bytes * inputs.shape.hidden * inputs.shape.ffn  # one, unpacked
+    unpacked = recipe.quantized * recipe.value_bytes * inputs.shape.hidden * inputs.shape.ffn  # the largest matrix
+    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked
 
     def phase(grads: Array, buffers: Array, activations: Array, temporaries: Array) -> MemoryBreakdown:
         return MemoryBreakdown(state.weights, grads, state.optimizer, buffers + state.buckets, activations, temporaries)
@@ -173,7 +172,8 @@ def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
     phases = _phases(inputs, state, saved)
     allocated = functools.reduce(maximum, map(sum, phases.values()))
     needed = allocated * (1 + constants.allocator_slack * pytorch) + constants.context_gib * GIB
-    # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need
+    # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need.
+    # A recomputed layer leaves two sets of them: its activations, and their gradients
     freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
     cached = pytorch * minimum(freed * constants.allocator_cache, allocated * constants.most_cached)
     device = shown_bytes(needed, cached, inputs.device.capacity_bytes)

@@ -24,13 +24,13 @@ class Roof(NamedTuple):
 
     flops_per_s: dict[str, Array]  # by kind of operator
     bytes_per_s: Array
-    traffic: Array  # elementwise operators move this much more than is counted
+    traffic: Array  # elementwise kernels take this much longer than their counted bytes would
     cache_bytes: Array = 0
 
 
 def capped_clock(power_share: Array) -> Array:
-    """Power goes as the clock cubed, until the voltage can fall no further, near half power."""
-    return minimum(power_share ** (1 / 3), 1.6 * power_share)
+    """Power goes as the clock cubed, until the voltage can fall no further, at half power."""
+    return minimum(power_share ** (1 / 3), 0.5 ** (1 / 3) * power_share / 0.5)
 
 
 def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Array = 1.0) -> Array:
@@ -40,9 +40,8 @@ def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: 
     tensor = tensor * where(device.amd, constants.amd_efficiency, 1)
     plain = constants.fp32_efficiency * maximum(1, device.dual_issue) ** -constants.dual_issue_loss
     tensor_per_w = where(device.hbm, constants.hbm_tflops_per_w, constants.gddr_tflops_per_w) * 16 / rate.bits
-    per_w = where(rate.tensor_cores, tensor_per_w, FP32_TFLOPS_PER_W) * YEARLY_GAIN ** (
-        minimum(device.year, 2022) - 2020
-    )
+    years = minimum(device.year, 2022) - 2020
+    per_w = where(rate.tensor_cores, tensor_per_w, FP32_TFLOPS_PER_W) * YEARLY_GAIN**years
     powered = minimum(1, power * device.watts * per_w * 1e12 / rate.flops_per_s) ** constants.throttle_exponent
     return rate.flops_per_s * where(rate.tensor_cores, tensor, plain) * powered * capped_clock(device.power_share)
 
@@ -66,9 +65,8 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
     )
     memory = device.bytes_per_s * reached * factors.memory_speed
     fused = where(recipe.compiled, constants.compiled_traffic, constants.fused_traffic)
-    return Roof(
-        rates, memory, where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic)), device.cache_bytes
-    )
+    traffic = where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic))
+    return Roof(rates, memory, traffic, device.cache_bytes)
 
 
 class Cost(NamedTuple):

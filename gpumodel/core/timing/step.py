@@ -1,4 +1,4 @@
-"""One optimizer step, from a case to its named results."""
+"""One optimizer step, from its inputs to its named results."""
 
 from __future__ import annotations
 

@@ -83,7 +83,7 @@ class Recipe:
         return where(self.autocast, 4, self.value_bytes)
 
     def saves_input(self, adapted: Array) -> Array:
-        """Whether a matmul keeps its input. A frozen one has no need to, but its adapter has, unless it makes a copy."""
+        """Whether a matmul keeps its input. A frozen one need not, but its adapter does, unless it makes a copy."""
         return where(self.lora_rank, adapted * (1 - self.casts_adapters), 1)
 
     @property
