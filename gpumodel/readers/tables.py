@@ -64,7 +64,10 @@ def read_table(
     if not known:
         raise no_header(name, headers)
     doubts = headers.doubts(header, known)
-    unused = [shown(titles[at].strip()) for at in by_place if at not in known and at not in doubts]
+    expected = getattr(source, "attrs", {}).get("expected_columns", ())  # those of the package's own measurements
+    unused = [
+        shown(titles[at].strip()) for at in by_place if not (at in known or at in doubts or header[at] in expected)
+    ]
 
     errors = _ragged(grid, [len(row) for _, row in body], numbers, max(known), titles)
     _mark_summaries(next(iter(cells.values())), numbers, errors)

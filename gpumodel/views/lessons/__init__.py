@@ -1,5 +1,5 @@
 """The figures and live views of the notebooks, one module a lesson, and the few things that they all use."""
 
-from gpumodel.views.lessons.common import answer, cite, published
+from gpumodel.views.lessons.common import answer, cite, explore, published
 
-__all__ = ["answer", "cite", "published"]
+__all__ = ["answer", "cite", "explore", "published"]

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import functools
 import html
+import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from IPython.display import display
 
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.paths import DATA
+from gpumodel.readers.scenario_file import Saved, scenario_text
 from gpumodel.reports.answer import TIME_PARTS, notes_html
 from gpumodel.reports.words import publisher
-from gpumodel.views.display import say
+from gpumodel.views.display import Text, say
+from gpumodel.views.questions import START_TRAINING
+from gpumodel.views.state import settings_in
 from gpumodel.views.theme import INK, VERMILION, Figure, figure
 
 Trace = dict[str, Any]
@@ -25,7 +32,9 @@ TABLES = ("kernels", "collectives", "training", "inference")
 
 @functools.cache
 def _read(table: str) -> pd.DataFrame:
-    return pd.read_csv(DATA / "measurements" / f"{table}.csv")
+    rows = pd.read_csv(DATA / "measurements" / f"{table}.csv")
+    rows.attrs["expected_columns"] = list(rows.columns)  # so that no reader warns of `url` or `notes`
+    return rows
 
 
 def published(table: str, **wanted: Any) -> pd.DataFrame:
@@ -49,6 +58,16 @@ def cite(rows: pd.DataFrame) -> str:
 def answer(markdown: str) -> None:
     """Display an exercise's answer, folded."""
     say(f"<details><summary>Answer</summary>\n\n{markdown}\n\n</details>")
+
+
+def explore(label: str, **settings: Any) -> None:
+    """Display the call that opens a scenario in the explorer. The site makes a link from the output's metadata."""
+    scenario = Scenario.of(**settings)
+    defaults = {name: getattr(scenario.training, name) for name in START_TRAINING}  # the explorer has its own
+    call = ", ".join(f"{name}={value!r}" for name, value in (settings | defaults).items())
+    saved = json.loads(scenario_text(Saved(settings_in(scenario))))
+    words = Text(f"To explore {label}, run `gm.explorer({call})`.")
+    display(words, metadata={"gpumodel": {"label": label, "scenario": saved}})
 
 
 def curve(name: str, x: Any, y: Any, color: str, hover: str, **line: Any) -> Trace:
@@ -101,6 +120,10 @@ def measured_marks(values: Any, labels: Any, unit: str) -> Trace:
     """Measurements to lay over horizontal bars."""
     outline = {"color": "white", "width": 1}
     return dots("measured", values, labels, VERMILION, f"%{{x:.3~r}} {unit}", symbol="diamond", size=11, line=outline)
+
+
+def fit_words(step: Estimate) -> str:
+    return "does not fit" if not step.fits else "may not fit" if may_not_fit(step._step) else "fits"
 
 
 def unmeasured(step: Estimate) -> str:

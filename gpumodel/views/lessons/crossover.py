@@ -19,7 +19,7 @@ def step_times(runs: pd.DataFrame, blind: pd.DataFrame, told: pd.DataFrame) -> F
             curve("bus known", tokens, told.step_time_s, BLUE, hover),
             dots("measured", tokens, runs.measured_s, VERMILION, hover),
         ],
-        title="The step stays flat until the work catches up",
+        title="The step stays flat until compute catches up",
         x="Batch (tokens a GPU)",
         y="One step (s)",
         log_x=True,

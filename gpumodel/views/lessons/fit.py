@@ -1,4 +1,4 @@
-"""Lesson 3: what a card holds at the fullest moment of a step."""
+"""Lesson 3: what a card holds at the peak of a step."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.estimate import estimate
 from gpumodel.core.arrays import GIB
 from gpumodel.core.timing.step import Step
 from gpumodel.reports.answer import MEMORY_PARTS
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import bars, curve, dots, stacked, upright
+from gpumodel.views.lessons.common import bars, curve, dots, fit_words, stacked, upright
 from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure
 
 Held = dict[str, float]  # GiB of each part
@@ -50,14 +50,14 @@ def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
 
 
 def moments_figure(**settings: Any) -> Figure:
-    """One scenario's memory, at each moment of the step that can be the fullest."""
-    step = Step(Scenario.of(**settings).step_inputs())
+    """One scenario's memory, in each phase of the step."""
+    step = estimate(**settings)._step
     return _bars(_phases(step), step, "Through one step")
 
 
 def peaks_figure(job: Mapping[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> Figure:
-    """The fullest moment of `job` under each named change of its settings."""
-    steps = {label: Step(Scenario.of(**{**job, **change}).step_inputs()) for label, change in changes.items()}
+    """The peak of `job` under each named change of its settings."""
+    steps = {label: estimate(**{**job, **change})._step for label, change in changes.items()}
     return _bars({label: _peak(step) for label, step in steps.items()}, next(iter(steps.values())), "At the peak")
 
 
@@ -70,19 +70,19 @@ def batches_figure(runs: pd.DataFrame) -> Figure:
         measured = dots(f"{name}, measured", rows.micro_batch, rows.measured_memory_gib, color, hover)
         traces += [curve(name, rows.micro_batch, rows.allocated_gib, color, hover), measured | {"showlegend": False}]
     title = f"{runs.gpu.iloc[0]}: predicted lines, measured dots"
-    return figure(traces, title=title, x="Batch on each GPU", y="Peak on each GPU (GiB)", yaxis={"rangemode": "tozero"})
+    return figure(traces, title=title, x="Micro-batch", y="Peak on each GPU (GiB)", yaxis={"rangemode": "tozero"})
 
 
 def _draw_fit(**settings: Any) -> tuple[str, Figure]:
-    step = Step(Scenario.of(**settings).step_inputs())
-    results, peak = step.results(), _peak(step)
+    step = estimate(**settings)
+    peak = _peak(step._step)
     largest = max(peak, key=peak.__getitem__)
     sentence = (
-        f"<b>{'It fits' if results['fits'] else 'It does not fit'}:</b> {number(results['device_gib'])} GiB on each "
-        f"{html.escape(settings['gpu'])}. The largest part at the peak: {largest}, {number(peak[largest])} GiB. "
-        f"A step {'takes' if results['fits'] else 'would take'} about {duration(results['step_time_s'])}."
+        f"<b>It {fit_words(step)}:</b> {number(step.device_gib)} GiB on each {html.escape(settings['gpu'])} (80% range "
+        f"{number(step.device_gib_low)} to {number(step.device_gib_high)}). The largest part at the peak: {largest}, "
+        f"{number(peak[largest])} GiB. A step {'takes' if step.fits else 'would take'} about {duration(step.step_time_s)}."
     )
-    return sentence, _bars(_phases(step), step, "Through one step")
+    return sentence, _bars(_phases(step._step), step._step, "Through one step")
 
 
 def fit_view() -> Live:
@@ -94,7 +94,7 @@ def fit_view() -> Live:
         model=choice("Model", models, "llama-3-8b"),
         gpu=choice("GPU", cards, "RTX 4090"),
         seq_len=slider("Sequence length", [2**power for power in range(8, 16)], 2048),
-        micro_batch=slider("Batch on each GPU", [1, 2, 4, 8, 16, 32]),
+        micro_batch=slider("Micro-batch", [1, 2, 4, 8, 16, 32]),
         gpus_per_node=slider("GPUs", [1, 2, 4, 8]),
         strategy=choice("Strategy", ["ddp", "zero1", "zero2", "fsdp"]),
         precision=choice("Precision", ["bf16", "bf16-mixed", "fp32"]),

@@ -16,7 +16,7 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import link_of
 from gpumodel.reports.words import number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import curve, dots, published, time_bars, unmeasured, upright
+from gpumodel.views.lessons.common import curve, dots, fit_words, published, time_bars, unmeasured, upright
 from gpumodel.views.theme import BLUE, GREEN, ORANGE, SERIES, Figure, faint, figure
 
 SIZES = {"1 KiB": 2**10, "32 KiB": 2**15, "1 MiB": 2**20, "32 MiB": 2**25, "1 GiB": 2**30}
@@ -78,7 +78,10 @@ def ring_view() -> Live:
     view = live(_draw_ring, ranks=slider("GPUs", range(2, 7), 4), hop=slider("Hop", range(7), 2))
 
     def fit_hops(_change: object) -> None:
-        view.controls["hop"].options = range(2 * view.controls["ranks"].value - 1)
+        control, last = view.controls["hop"], 2 * (view.controls["ranks"].value - 1)
+        hop = min(control.value, last)
+        control.options = range(last + 1)  # which puts it back to the first
+        control.value = hop
 
     view.controls["ranks"].observe(fit_hops, names="value")
     return view
@@ -134,12 +137,12 @@ def _draw_strategies(rig: dict[str, Any], grad_accum: int, **job: Any) -> tuple[
         words.append(
             f"<b>{name}</b> sends {number(step.comm_bytes_per_gpu / GB)} GB a step from each GPU and keeps "
             f"<b>{step.scaling_efficiency:.0%}</b> of its speed. It needs {number(step.device_gib)} GiB a card"
-            f"{'' if step.fits else ', which <b>does not fit</b>'}."
+            f", and {fit_words(step)}."
         )
     efficiency = figure(
         lines,
         title="What accumulation buys",
-        x="Micro-batches a step",
+        x="Gradient accumulation (micro-batches a step)",
         y="Scaling efficiency",
         log_x=True,
         xaxis={"tickvals": ACCUMULATIONS},
@@ -157,5 +160,5 @@ def strategies_view() -> Live:
         rig=choice("Eight GPUs", RIGS, RIGS["4090s behind switches"]),
         model=choice("Model", ["gpt2", "500M", "tinyllama-1.1b", "llama-3-8b"], "500M"),
         micro_batch=slider("Tokens a micro-batch", {f"{1024 * samples:,}": samples for samples in (1, 2, 4, 8, 16)}, 2),
-        grad_accum=slider("Micro-batches a step", ACCUMULATIONS, 8),
+        grad_accum=slider("Accumulation", ACCUMULATIONS, 8),
     )

@@ -5,9 +5,11 @@ from __future__ import annotations
 import html
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from gpumodel.calibration.validate import Validation, error, in_groups
+from gpumodel.calibration.measurements import equal_weights
+from gpumodel.calibration.validate import Validation, error, figures, in_groups
 from gpumodel.core.errors import InputError
 from gpumodel.reports.words import publisher
 from gpumodel.views.display import Live, choice, live
@@ -57,17 +59,17 @@ def by_source(found: Validation, worst: int = 10) -> Figure:
 
 
 def before_and_after(found: Validation) -> Figure:
-    """For each size of error, the share of runs that are at least that close."""
+    """For each size of error, the share of runs that are at least that close, with sources weighed equally."""
     rest, limits = found.calibrated, range(0, 101, 2)
     errors = (
         ("the rule of thumb", error(rest["baseline"], rest["measured"]), GREY),
         ("gpumodel", rest["error_before"], COLORS["compute"]),
         ("gpumodel, given two runs of the same machine", rest["error"], GREEN),
     )
-    traces = [
-        curve(name, limits, [100 * (misses <= limit / 100).mean() for limit in limits], color, "%{y:.0f}% within %{x}%")
-        for name, misses, color in errors
-    ]
+    weights, traces = equal_weights(rest["source"]), []
+    for name, misses, color in errors:
+        shares = [100 * np.average(misses <= limit / 100, weights=weights) for limit in limits]
+        traces.append(curve(name, limits, shares, color, "%{y:.0f}% within %{x}%"))
     return figure(traces, title="How many runs are how close?", x="Error (%)", y="Runs within that error (%)")
 
 
@@ -81,11 +83,13 @@ def explorer(found: Validation) -> Live:
             rows = rows if value == _ALL else rows[rows[name] == value]
         if rows.empty:
             raise InputError("No published run matches all three filters. Set one of them back to all.")
-        errors = error(rows[predicted], rows["measured"])
-        sentence = f"<b>{len(rows)} runs.</b> Half are within <b>{errors.median():.0%}</b>"
-        sentence += f", and nine in ten within {errors.quantile(0.9):.0%}."
-        if predicted == "predicted":
-            sentence += f" {rows['measured'].between(rows['low'], rows['high']).mean():.0%} lie inside their 80% range."
+        score = figures(rows, predicted)
+        sentence = (
+            f"<b>{len(rows)} runs.</b> With sources weighed equally, half are within <b>{score['median']:.0%}</b>"
+        )
+        sentence += f", and nine in ten within {score['p90']:.0%}."
+        if "inside" in score:
+            sentence += f" {score['inside']:.0%} lie inside their 80% range."
         if source != _ALL:
             sentence += f' <a href="{html.escape(rows["url"].iloc[0])}" target="_blank">Open the source.</a>'
         return sentence, against_measured(rows, predicted)
