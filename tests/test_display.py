@@ -189,6 +189,16 @@ def test_text_typed_beside_a_slider_is_used_or_refused(stops, typed, used):
     assert (view.sentence.value, bool(view.page.problem)) == ((before, True) if used is None else (repr(used), False))
 
 
+def test_a_slider_starts_between_or_beyond_its_stops_but_not_at_nonsense():
+    assert [[value for _, value in slider("Rent", [1, 2], start).options] for start in (1.5, 7)] == [
+        [1, 1.5, 2],
+        [1, 2, 7],
+    ]
+    assert slider("Rent", [1, 2], 7).value == 7
+    with pytest.raises(InputError, match="Rent: 'free'"):
+        slider("Rent", [1, 2], "free")
+
+
 def test_any_other_widget_is_a_control_too():
     box = ipywidgets.Checkbox()
     view = live(lambda on: (str(on),), on=box)

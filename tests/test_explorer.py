@@ -13,8 +13,9 @@ import pytest
 import gpumodel as gm
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import settings_of
-from gpumodel.reports.estimate import shown_changes
+from gpumodel.readers.models import TRACES
 from gpumodel.reports.labels import relabelled
+from gpumodel.reports.screens import suggested
 from gpumodel.reports.words import number
 from gpumodel.views import explorer
 from gpumodel.views.page import File
@@ -110,7 +111,7 @@ def test_one_machines_bus_holds_inside_each_as_in_the_scaling_figure(rig):
 @pytest.mark.parametrize("start", [{}, {"model": "llama-3.1-70b"}, {"nodes": 2, "finetune": "lora"}, {"rig": NCCL}])
 def test_each_suggested_change_gives_what_it_promised(start):
     view = gm.explorer(**{name: gm.rig(value) if name == "rig" else value for name, value in start.items()})
-    changes = shown_changes(view.answer)
+    changes = suggested(view.answer)
     assert changes
     for place, change in enumerate(changes):
         before = view.answer
@@ -138,6 +139,19 @@ def test_a_model_by_size_or_by_config(view):
         view.page.act("model", "", [File("<i>.json", config)])
         assert (view.scenario.model.layers, view.scenario.model.name) == (layers, name)
     assert "<i>" not in view.page.channel.html
+
+
+def test_a_saved_trace_is_uploaded_saved_and_opened_again(view):
+    preset = min(TRACES.glob("*.json"))
+    view.page.act("model", "", [File("mine.json", preset.read_bytes().replace(preset.stem.encode(), b"mine"))])
+    assert view.answer.to_dict() == gm.estimate(**START | {"model": preset}).to_dict()
+    other = gm.explorer()
+    other.state = view.state
+    assert other.scenario.model == view.scenario.model
+    view.page.act("tab", "Save and share")
+    assert "--model mine.json" in view.page.channel.html
+    view.page.act("set", "model", preset.stem)
+    assert view.state["settings"]["model"] == preset.stem
 
 
 def test_any_figure_can_be_typed(view):

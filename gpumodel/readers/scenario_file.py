@@ -15,9 +15,10 @@ from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import parse_count, refuse_unknown, settings_of
-from gpumodel.core.workload.model import Model, presets
+from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
+from gpumodel.readers.models import preset_names, read_model
 from gpumodel.readers.rig_file import rig_from_dict, rig_to_dict, single
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 
@@ -46,13 +47,16 @@ def stated(record: Any) -> dict[str, Any]:
 
 
 def _named_model(name: str) -> Model | None:
+    """A preset or a size. Never a path: a scenario may come from a stranger."""
     params = parse_count(name)
-    return presets().get(name) if params is None else Model(name, params=params)
+    if params is None:
+        return read_model(name) if name in preset_names() else None
+    return Model(name, params=params)
 
 
 def model_setting(model: Model) -> str | Model:
     """The model's name, if that says everything."""
-    by_name = model.shape_assumed or model.name in presets()
+    by_name = model.shape_assumed or model.name in preset_names()
     return model.name if by_name and _named_model(model.name) == model else model
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.what_if import Change
 from gpumodel.core.errors import InputError
 from gpumodel.readers.machine import Reading
 from gpumodel.reports import estimate
@@ -40,6 +42,12 @@ def screen(template: str, /, **values: Any) -> str:
     return render(f"screens/{template}.html", labelled=labelled, **values)
 
 
+@functools.lru_cache(maxsize=256)
+def field_html(field: Field, action: str = "set") -> str:
+    """Cached, since a move changes one of the explorer's many controls."""
+    return screen("field", f=field, action=action)
+
+
 def problem_html(error: Exception) -> str:
     """Refused input, or a fault of the program, to show where the answer would have been."""
     if isinstance(error, InputError):
@@ -47,11 +55,20 @@ def problem_html(error: Exception) -> str:
     return screen("problem", message=repr(error), trace="".join(traceback.format_exception(error)))
 
 
+def suggested(answer: Estimate) -> list[Change]:
+    """What would speed the step up or make it fit, and then what would make sure that it fits."""
+    return [*estimate.shown_changes(answer), *filter(None, [answer.sure_fit])]
+
+
 def advice_html(answer: Estimate) -> str:
     """The suggested changes, each as a button that applies it."""
     changes = [
-        (estimate.change_words(one, labelled), estimate.change_effect(answer, one), estimate.change_cost(one))
-        for one in estimate.shown_changes(answer)
+        (
+            estimate.change_words(one, labelled),
+            "room to spare" if one is answer.sure_fit else estimate.change_effect(answer, one),
+            estimate.change_cost(one),
+        )
+        for one in suggested(answer)
     ]
     return screen("advice", heading=estimate.advice_heading(answer), changes=changes)
 

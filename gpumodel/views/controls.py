@@ -14,9 +14,9 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import FABRIC_PEERS, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.settings import parse_count, settings_of
-from gpumodel.core.workload.model import Model, presets
+from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
-from gpumodel.readers.models import read_model
+from gpumodel.readers.models import preset_names, read_model
 from gpumodel.readers.rig_file import single
 from gpumodel.readers.scenario_file import DEFAULTS, gpu_setting, model_setting
 from gpumodel.reports.labels import LABELS, SIZES, hint_of, label_of
@@ -49,7 +49,7 @@ _UNSTATED_AT = {"seq_len": 2047, "inter_gbps_per_node": 9} | dict.fromkeys(
 )
 """Where on its slider 'not stated' sits, if not first: beside the value that it usually means."""
 _LISTS: dict[str, list[Any]] = {
-    "model": [*presets(), *SIZES],
+    "model": [*preset_names(), *SIZES],
     "gpu": [gpu.name for gpu in listed_gpus()],
     "intra_link": [*(f"pcie{gen}x{lanes}" for gen in (3, 4, 5) for lanes in (1, 4, 8, 16)), *FABRIC_PEERS],
     "sockets": [1, 2, 4],
@@ -64,7 +64,7 @@ def ungrouped(text: str) -> str:
 
 def checked(name: str, value: Any) -> Any:
     """A setting's value as its control holds it."""
-    if value is None:
+    if value is None or value is DEFAULTS.get(name):
         if name not in DEFAULTS:
             raise InputError(f"{name}: missing. Name one.")
         return DEFAULTS[name]
@@ -85,7 +85,7 @@ def _one_point(record: Any) -> Any:
 
 def _truly_named(model: str | Model) -> str | Model:
     """A preset or a size whose figures were changed must not pass for the original."""
-    if isinstance(model, Model) and (model.name in presets() or parse_count(model.name)):
+    if isinstance(model, Model) and (model.name in preset_names() or parse_count(model.name)):
         return dataclasses.replace(model, name=f"changed {model.name}")
     return model
 
@@ -126,8 +126,9 @@ class Control(traitlets.HasTraits):
 
     def meant(self, text: str) -> Any:
         """The value for an option's words, or for what was typed."""
-        unstated = text.strip().partition(":")[0] in ("", label_of(self.name, None)) and None in self._listed.values()
-        return None if unstated or not text.strip() else self._listed.get(text, ungrouped(text.strip()))
+        text = text.strip()
+        unstated = text.partition(":")[0] in ("", label_of(self.name, None))
+        return self._listed.get(text, None if unstated else ungrouped(text))
 
     def field(self) -> Field:
         labels, text = [label for label, _ in self.options], self.label
@@ -135,4 +136,6 @@ class Control(traitlets.HasTraits):
         if unstated and self.implied is not None:
             text = label_of(self.name, self.implied)
             labels[at] = f"{self.label}: {text}"
-        return Field(self.name, self.description, self.kind, text, labels, at, hint_of(self.name), unstated=unstated)
+        return Field(
+            self.name, self.description, self.kind, text, (*labels,), at, hint_of(self.name), unstated=unstated
+        )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,12 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError
 from gpumodel.reports.screens import Field, problem_html, screen
 from gpumodel.views import static, theme
-from gpumodel.views.controls import ungrouped
 from gpumodel.views.elements import words
 from gpumodel.views.page import Content, Page
+from gpumodel.views.selectors import choose, options_of, selector
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 CONTROL_SIZE = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
@@ -88,61 +87,16 @@ def say(markdown: str) -> None:
 
 def slider(label: str, values: Iterable[Any] | Mapping[str, Any], value: Any = None) -> ipywidgets.SelectionSlider:
     """A slider over these values, or over a {label: value} mapping. It starts at `value`, or else at the first."""
-    return _selector(ipywidgets.SelectionSlider, label, values, value)
+    return selector(ipywidgets.SelectionSlider, label, values, value)
 
 
 def choice(label: str, values: Iterable[Any] | Mapping[str, Any], value: Any = None) -> ipywidgets.Dropdown:
     """A drop-down list; the arguments are those of `slider`."""
-    return _selector(ipywidgets.Dropdown, label, values, value)
-
-
-def _selector(kind: Any, label: str, values: Iterable[Any] | Mapping[str, Any], value: Any) -> Any:
-    options = list(values.items() if isinstance(values, Mapping) else values)
-    if any(option is None for option in (values.values() if isinstance(values, Mapping) else options)):
-        raise InputError(f"{label}: an option is None, which ipywidgets reads as no choice. Use a word such as 'any'.")
-    start = {} if value is None else {"value": value}
-    return kind(description=label, options=options, **start, **CONTROL_SIZE)
+    return selector(ipywidgets.Dropdown, label, values, value)
 
 
 _KINDS = {ipywidgets.SelectionSlider: "slider", ipywidgets.Dropdown: "list", ipywidgets.Text: "text"}
 """The widgets that a page draws as the browser's own controls, which take typing, the keyboard and screen readers."""
-
-
-def _options(control: ipywidgets.ValueWidget) -> dict[str, Any]:
-    pairs = (one if isinstance(one, tuple | list) and len(one) == 2 else (one, one) for one in control.options)
-    return {str(label): value for label, value in pairs}
-
-
-def _number(text: object) -> float | None:
-    """What '1,024' or '25%' says. A comma that may be a decimal one makes it no number."""
-    with contextlib.suppress(ValueError):
-        digits = ungrouped(str(text).strip())
-        return float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)
-    return None
-
-
-def _choose(control: ipywidgets.ValueWidget, text: str) -> None:
-    """Take an option by its label. A slider over numbers also takes one between its stops."""
-    options = _options(control)
-    by_label = {label.lower(): value for label, value in options.items()} | options
-    if (label := text if text in options else text.strip().lower()) in by_label:
-        control.value = by_label[label]
-        return
-    stops = {label: value for label, value in options.items() if _number(label) == value}
-    if not stops:
-        raise InputError(f"{control.description}: {shown(text)} is not offered. Use one of {', '.join(options)}.")
-    first, last = min(stops, key=stops.__getitem__), max(stops, key=stops.__getitem__)
-    whole, percent = all(isinstance(value, int) for value in stops.values()), last.endswith("%")
-    label = text.strip().removesuffix("%") + "%" * percent
-    number = _number(label)
-    if number is None or not stops[first] <= number <= stops[last] or (whole and number % 1):
-        allowed = f"a {'whole ' * whole}number from {first} to {last}"
-        raise InputError(f"{control.description}: {shown(text)} is not allowed. Use {allowed}.")
-    if number not in stops.values():
-        stops[label] = int(number) if whole else number
-        others = [option for option in options.items() if option[0] not in stops]
-        control.options = [*others, *sorted(stops.items(), key=lambda option: option[1])]
-    control.value = next(value for value in stops.values() if value == number)
 
 
 class Live(View):
@@ -184,7 +138,7 @@ class Live(View):
 
     def _set(self, name: str, text: str) -> None:
         if hasattr(self.controls[name], "options"):
-            _choose(self.controls[name], text)
+            choose(self.controls[name], text)
         else:
             self.controls[name].value = text
 
@@ -192,7 +146,7 @@ class Live(View):
         fields = [
             Field(name, c.description or name, kind, c.value, placeholder=c.placeholder)
             if kind == "text"
-            else Field(name, c.description or name, kind, c.label, list(_options(c)), c.index)
+            else Field(name, c.description or name, kind, c.label, list(options_of(c)), c.index)
             for name, c in self.controls.items()
             if (kind := _KINDS.get(type(c)))
         ]

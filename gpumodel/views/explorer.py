@@ -12,15 +12,14 @@ from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, a
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster, with_counts
 from gpumodel.core.workload.training import Training
-from gpumodel.readers.config import model_of
+from gpumodel.readers.config import parse_model
 from gpumodel.readers.rig_file import rig_text
 from gpumodel.readers.scenario_file import Saved, parse_scenario, read_scenario, scenario_text
-from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json
+from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, label
 from gpumodel.reports import share
 from gpumodel.reports.answer import answer_html
-from gpumodel.reports.estimate import shown_changes
 from gpumodel.reports.labels import GROUPS, LABELS, labelled, relabelled
-from gpumodel.reports.screens import Field, advice_html, problem_html, screen
+from gpumodel.reports.screens import Field, advice_html, field_html, problem_html, screen, suggested
 from gpumodel.views.bound_map import bound_map
 from gpumodel.views.controls import ungrouped
 from gpumodel.views.display import View, picture
@@ -47,7 +46,7 @@ class Explorer(State, View):
     def __init__(self, saved: Saved, app: bool = False) -> None:
         State.__init__(self, saved)
         self.tab, self._exact, self._is_app = next(iter(TABS)), "memory_gib", app
-        self._before = self.saved, self.rig_box.held  # the last action
+        self._before = self.saved, self.rig_box.held
         actions: dict[str, Action] = {
             "set": lambda name, text: self.set(**{name: self.controls[name].meant(text)}),
             "type": lambda name, text: self.set(**{name: ungrouped(text.strip())}) if text.strip() else None,
@@ -71,9 +70,9 @@ class Explorer(State, View):
 
     @property
     def still(self) -> tuple[Any, ...]:
-        if self._is_app or self.answer is None:
-            return () if self._is_app else (screen("asleep", values={}), self._summary())
-        figures = (draw(self.answer) for draw in FIGURES.values())
+        if self._is_app:
+            return ()
+        figures = [draw(self.answer) for draw in FIGURES.values()] if self.answer else []
         return screen("asleep", values={}), self._summary(advice=True), *figures
 
     def file(self, name: str) -> str:
@@ -91,7 +90,7 @@ class Explorer(State, View):
     # What the reader does
 
     def _undoable(self, action: Action) -> Action:
-        """An action that says what it drops of the rig and the pin, and whose refusal is in the controls' words."""
+        """The action, with its refusal in the controls' words, after noting the state that Undo goes back to."""
 
         def act(name: str, value: Any) -> File | None:
             self._before, self.notices = (self.saved, self.rig_box.held), []
@@ -136,7 +135,7 @@ class Explorer(State, View):
     def _apply(self, number: int) -> None:
         """Other links make the rig's measurements void."""
         if self.answer:
-            change = shown_changes(self.answer)[number]
+            change = suggested(self.answer)[number]
             if change.scenario.rig == self.rig:
                 self.set(**change.settings)
             else:
@@ -146,8 +145,7 @@ class Explorer(State, View):
     def _open_model(self, file: File) -> None:
         """Every config.json has the same name, so a later one is numbered."""
         check_size(len(file.content), MAX_JSON_BYTES, file.name)
-        name = label(file.name)
-        model = model_of(parse_json(decode(file.content, name), name), name.removesuffix(".json"), name)
+        model = parse_model(file.content, file.name)
         offered = {getattr(value, "name", value): value for _, value in self.controls["model"].options}
         names = [model.name, *(f"{model.name} {number}" for number in range(2, len(offered) + 2))]
         renamed = (dataclasses.replace(model, name=name) for name in names)
@@ -182,8 +180,12 @@ class Explorer(State, View):
             "explorer",
             is_app=self._is_app,
             question=Field("", "Start from a question", "list", "", questions, _question(saved)),
-            groups={title: [self.controls[name].field() for name in group] for title, group in GROUPS.items()},
-            exact=Field("", "Setting", "list", "", list(_EXACT.values()), list(_EXACT).index(self._exact)),
+            groups={
+                title: [field_html(self.controls[name].field()) for name in group] for title, group in GROUPS.items()
+            },
+            exact=field_html(
+                Field("", "Setting", "list", "", (*_EXACT.values(),), [*_EXACT].index(self._exact)), "exact"
+            ),
             exact_value=Field(self._exact, "Value", "text", "", placeholder="type it, then Enter"),
             exact_help=SETTINGS[self._exact].described(),
             model_size=Field("model", "Size or name", "text", "", placeholder="2.7B, then Enter"),
@@ -200,7 +202,7 @@ class Explorer(State, View):
             shown=parts,
             tabs=TABS,
             tab=self.tab,
-            rig_box=self.rig_box.html(problem if in_rig_box else "", sets_controls=True),
+            rig_box=self.rig_box.html(problem if in_rig_box else ""),
         )
         return html, figures
 

@@ -171,11 +171,12 @@ async function render({ model, el }) {
 
   function draw() {
     const fresh = Object.assign(document.createElement("template"), { innerHTML: channel.get("html") });
-    const [focused, waiting] = [content.contains(document.activeElement), outbox.queue.length > 0];
+    const waiting = outbox.queue.length > 0;
+    const region = content.contains(document.activeElement) && document.activeElement.closest("[data-refocus]");
     morph(content, fresh.content, waiting);
     content.ariaBusy = waiting;
     content.querySelectorAll("[data-figure]").forEach(drawFigure);
-    if (focused && !content.contains(document.activeElement)) content.querySelector("[data-refocus]")?.focus({ preventScroll: true });
+    if (region && !region.contains(document.activeElement)) region.focus({ preventScroll: true }); // its button is gone
   }
 
   const outbox = new Outbox(channel, {

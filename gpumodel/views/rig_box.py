@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from IPython.core.getipython import get_ipython
 
-from gpumodel.analysis.rig_runs import runs_on
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.calibration.rigs.diagnose import Diagnosis, diagnose, diagnosis
+from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis
 from gpumodel.calibration.rigs.rig import MeasuredRig, rig
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.jobs import Job, is_job, read_job
 from gpumodel.readers.rig_file import rig_text
 from gpumodel.readers.sources import Named
 from gpumodel.readers.text import label
+from gpumodel.reports.diagnosis import diagnosis_html
+from gpumodel.reports.labels import labelled
+from gpumodel.reports.naming import keyword
 from gpumodel.reports.screens import FIELDS_HINT, reading_words, screen
 from gpumodel.views.page import Action, File, Page
 
@@ -41,18 +42,17 @@ class Held(NamedTuple):
         return {name: text for name, text in (("gpu", self.gpu), ("model", self.model)) if text}
 
 
-def _table_diagnoses(measured: MeasuredRig | None) -> list[Diagnosis]:
-    """Each run against the hardware alone: a rig that was fitted to a slow run would call it normal."""
-    if measured is None:
-        return []
-    hardware = dataclasses.replace(measured, factors=Factors(), doubts=Factors(), readings=())
-    runs = runs_on(hardware, measured.readings)[-MOST_DIAGNOSED:]
+def _table_diagnoses(measured: Rig) -> list[Diagnosis]:
+    tables = (reading for reading in measured.readings if reading["kind"] == "runs")
+    runs = [check.run for table in tables for check in checks(measured, table)][-MOST_DIAGNOSED:]
     return [diagnosis(run.scenario, {"measured_step_time_s": run.step_time_s}) for run in reversed(runs)]
 
 
 def _completed(given: Held) -> Held:
     job = read_job(*given.job_files) if given.job_files else None
-    held = given._replace(job=job, rig=given.measured, diagnoses=(*_table_diagnoses(given.measured),), lacking="")
+    held = given._replace(
+        job=job, rig=given.measured, diagnoses=(*_table_diagnoses(given.measured or Rig()),), lacking=""
+    )
     if not (job and job.is_timed):
         return held
     try:
@@ -66,8 +66,9 @@ def _completed(given: Held) -> Held:
 class RigPanel:
     """The box's content and actions, for a page of its own or the explorer's. `on_rig` gets each new rig."""
 
-    def __init__(self, on_rig: Callable[[Rig | None], object]) -> None:
-        self.held, self._on_rig = Held(), on_rig
+    def __init__(self, on_rig: Callable[[Rig | None], object], beside_controls: bool = False) -> None:
+        self.held, self._on_rig, self._beside_controls = Held(), on_rig, beside_controls
+        self._results = self.held, ""  # as HTML, which is too slow to make anew under a slider
         self._pastes = 0  # a new number empties the text area
         self.actions: dict[str, Action] = {
             "paste": lambda _, files: self._paste(files),
@@ -77,7 +78,7 @@ class RigPanel:
             "remove_file": lambda index, _: self._remove_file(int(index)),
             "keep_run": lambda *_: self._hold(self.held._replace(measured=self.rig, job_files=())),
             "clear": lambda *_: self._hold(Held()),
-            "save_rig": lambda *_: self.rig and File("rig.json", rig_text(self.rig).encode()),
+            "save_rig": lambda *_: File("rig.json", rig_text(self.rig).encode()) if self.rig else None,
         }
 
     @property
@@ -91,7 +92,7 @@ class RigPanel:
 
     def load(self, measured: Rig | None) -> None:
         """Show this rig in place of all that the box holds."""
-        self.held = _completed(Held(measured and rig(measured)))
+        self.held = _completed(Held(rig(measured) if measured else None))
 
     def add(self, files: Sequence[File]) -> None:
         """If a file is refused, the box stays as it is."""
@@ -115,10 +116,14 @@ class RigPanel:
         others = {name: settings[name] for name in ("model", *cluster) if name in settings and name not in named}
         return Scenario.of(job=held.job, **others, **held.fields)
 
-    def html(self, problem: str, sets_controls: bool = False) -> str:
+    def html(self, problem: str) -> str:
+        if self._results[0] is not self.held:
+            naming = labelled if self._beside_controls else keyword
+            parts = [diagnosis_html(found, naming) for found in self.diagnoses]
+            self._results = self.held, screen("rig_results", diagnoses=parts, rig=self.rig)
         readings = self.held.measured.readings if self.held.measured else ()
         shown = {"readings": [reading_words(one) for one in readings], "pastes": self._pastes, "problem": problem}
-        return screen("rig_box", held=self.held, sets_controls=sets_controls, **shown)
+        return screen("rig_box", held=self.held, sets_controls=self._beside_controls, results=self._results[1], **shown)
 
     def _paste(self, files: Sequence[File]) -> None:
         self.add(files)

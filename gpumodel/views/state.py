@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.scenario import Scenario, as_rig
+from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
@@ -46,7 +46,8 @@ def in_effect(saved: Saved) -> Saved:
 
 def scenario_of(saved: Saved) -> Scenario:
     settings, rig, *_ = in_effect(saved)
-    return Scenario.of(rig=rig, **{"gpus_per_node": 1, "nodes": 1} | settings)
+    counts: dict[str, Any] = {"gpus_per_node": 1, "nodes": 1}  # or the rig would fill them in
+    return Scenario.of(rig=rig, **counts | settings)
 
 
 class State:
@@ -54,7 +55,7 @@ class State:
 
     def __init__(self, saved: Saved) -> None:
         self.controls = {name: Control(name) for name in LABELS}
-        self.rig_box = RigPanel(self._take_rig)
+        self.rig_box = RigPanel(self._take_rig, beside_controls=True)
         self.answer: Estimate | None = None
         self.refusal: InputError | None = None
         self.pinned: Estimate | None = None
@@ -103,12 +104,13 @@ class State:
     def load(self, saved: Saved) -> None:
         """Show this state, with all other settings at their defaults. If it is refused, nothing changes."""
         values = {name: checked(name, saved.settings.get(name)) for name in self.controls}
+        pinned = self.pinned
         if saved.pinned is not self.saved.pinned:
-            pin = saved.pinned and saved.pinned._replace(rig=as_rig(saved.pinned.rig))
-            self.pinned = pin and Estimate(scenario_of(pin))
+            pinned = Estimate(scenario_of(saved.pinned)) if saved.pinned else None
         if saved.rig is not self.rig_box.rig:
             self.rig_box.load(saved.rig)
-        self.saved, self.notices = saved._replace(settings=_chosen(values), rig=self.rig_box.rig), []
+        self.saved = saved._replace(settings=_chosen(values), rig=self.rig_box.rig)
+        self.pinned, self.notices = pinned, []
         self._loading = True
         try:
             for name, value in values.items():
