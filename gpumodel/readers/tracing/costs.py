@@ -117,7 +117,7 @@ def _matmul(name: str, args: tuple[Any, ...], moved: int) -> Cost:
 
 
 def _convolved(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int) -> Cost:
-    """A matmul of each position's neighbourhood by the weight. One channel at a time, it has no use for tensor cores."""
+    """A matmul of each position's neighbourhood by the weight. A depthwise one cannot use tensor cores."""
     dense = inputs if transposed else outputs
     positions, moved = dense.numel() // dense.shape[1], size(inputs) + size(weight) + size(outputs)
     flops = 2 * positions * weight.numel()

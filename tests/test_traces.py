@@ -1,0 +1,175 @@
+"""Saved traces, which need no PyTorch. tests/oracle/test_trace.py checks the tracer."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpumodel as gm
+from gpumodel.analysis.describe import model_figures
+from gpumodel.calibration.validate import traced_errors
+from gpumodel.readers.config import model_of, parse_model
+from gpumodel.readers.models import TRACES, read_model
+from gpumodel.readers.scenario_file import parse_scenario, scenario_text
+
+VIT, TEXT = "vit-base-patch32-224", "gemma-4-26b-a4b"
+PARAMS = {  # counted by transformers and diffusers; of a multimodal model, the text part
+    "qwen3.5-27b": 26_895_998_464,
+    "qwen3.5-35b-a3b": 34_660_610_688,
+    "gemma-4-26b-a4b": 25_233_141_760,
+    "whisper-small": 241_734_912,
+    "whisper-large-v3": 1_543_490_560,
+    "sdxl-unet": 2_567_463_684,
+    "convnext-base-224": 88_591_464,
+    "vit-base-patch32-224": 88_224_232,
+}
+
+
+def content(name=VIT):
+    return json.loads((TRACES / f"{name}.json").read_text())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A file that is no preset."""
+    (tmp_path / "mine.json").write_text(json.dumps(content()).replace(VIT, "mine"))
+    return tmp_path / "mine.json"
+
+
+def test_presets_have_their_models_parameters():
+    assert {file.stem: model_figures(read_model(file.stem), 1)["params"] for file in TRACES.glob("*.json")} == PARAMS
+
+
+def test_a_hub_name_finds_a_saved_trace():
+    assert read_model("google/gemma-4-26B-A4B-it", hub=False) is read_model(TEXT)
+
+
+def test_a_traced_vit_agrees_with_its_shape():
+    shape = model_of({"model_type": "vit", "patch_size": 32, "num_labels": 1000}, "shape", "shape")
+    traced, formula = (gm.estimate(model, gpu="4090", micro_batch=512) for model in (VIT, shape))
+    assert traced.step_time_s == pytest.approx(formula.step_time_s, rel=0.1)
+    assert traced.allocated_gib == pytest.approx(formula.allocated_gib, rel=0.1)
+
+
+def test_ddp_sends_each_gradient_and_fsdp_each_block_twice():
+    params, block = PARAMS[VIT], 12 * 768**2 + 13 * 768
+    sent = {name: gm.estimate(VIT, gpu="4x4090", strategy=name).comm_bytes_per_gpu for name in ("ddp", "fsdp")}
+    assert sent == pytest.approx({"ddp": 2 * 3 / 4 * 4 * params, "fsdp": 3 / 4 * 2 * (2 * params + 12 * block)})
+
+
+def test_checkpointing_keeps_each_blocks_input():
+    def activations(batch):
+        answer = gm.estimate(VIT, gpu="4090", micro_batch=batch, checkpointing="full", precision="bf16")
+        return answer._step.memory.phases["start of backward"].activations
+
+    assert activations(100) == pytest.approx(100 * 12 * 50 * 768 * 2)
+
+
+def test_a_sweep_equals_single_estimates():
+    axes = {"gpus_per_node": [1, 4], "seq_len": [300, 5000], "micro_batch": [1, 3], "precision": ["bf16-mixed", "fp32"]}
+    for row in gm.sweep(TEXT, gpu="4090", strategy="fsdp", **axes).to_dict("records"):
+        one = gm.estimate(TEXT, gpu="4090", strategy="fsdp", **{name: row[name] for name in axes})
+        assert (row["step_time_s"], row["device_gib"]) == pytest.approx((one.step_time_s, one.device_gib))
+
+
+def test_the_same_links_hold_back_the_model_with_less_arithmetic_for_each_weight():
+    convnet, transformer = (gm.estimate(model, gpu="4x4090", micro_batch=128) for model in ("convnext-base-224", VIT))
+    assert convnet.comm_s == pytest.approx(transformer.comm_s, rel=0.02)
+    assert convnet.scaling_efficiency > transformer.scaling_efficiency
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"tp": 2}, {"pp": 2}, {"finetune": "lora"}, {"kernels": "compiled"}, {"attention": "eager"}, {"layers": 2}),
+        *({"loss": "fused"}, {"precision": "fp8"}, {"compression": "powersgd"}, {"seq_len": 512}, {"family": "llama"}),
+    ],
+    ids=str,
+)
+def test_what_cannot_apply_is_refused_by_name(setting):
+    with pytest.raises(gm.InputError, match=f"^{next(iter(setting))}: "):
+        gm.estimate(VIT, gpu="2x4090", **setting)
+
+
+def test_infer_refuses_a_trace_by_name():
+    with pytest.raises(gm.InputError, match=TEXT):
+        gm.infer(TEXT, gpu="4090")
+
+
+def test_without_torch_tracing_says_how_to_get_it(monkeypatch):
+    monkeypatch.setattr("gpumodel.readers.tracing.find_spec", lambda _: None)
+    with pytest.raises(gm.InputError, match=r"gpumodel\[trace\]"):
+        gm.trace(None)
+
+
+def test_a_file_an_upload_and_a_scenario_hold_the_same_model(saved, tmp_path):
+    model = read_model(saved)
+    gm.save_trace(model, tmp_path / "again.json")
+    assert parse_model((tmp_path / "again.json").read_bytes(), "upload.json") == model
+    assert parse_scenario(scenario_text({"model": model, "gpu": "RTX 4090"}).encode(), "a.json")[0]["model"] == model
+    assert hash(read_model(saved)) == hash(model)
+
+
+def test_a_rig_keeps_the_trace_of_its_run(saved, tmp_path):
+    job = {"gpu": "RTX 4090", "micro_batch": 256}
+    slower = 1.3 * gm.estimate(saved, **job).step_time_s
+    (tmp_path / "runs.csv").write_text(f"model,gpu,micro_batch,measured_step_time_s\n{saved},4090,256,{slower}\n")
+    gm.rig(tmp_path / "runs.csv").save(tmp_path / "rig.json")
+    saved.unlink()
+    assert gm.estimate(VIT, rig=tmp_path / "rig.json", **job).step_time_s == pytest.approx(slower, rel=0.05)
+
+
+def test_a_plan_for_a_trace_fits_and_splits_no_layer():
+    best = gm.plan("sdxl-unet", gpu="4x4090", global_batch=16).best
+    assert best.fits
+    assert best.scenario.dims.model_parallel == 1
+
+
+def places(value, path=()):
+    yield path
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from places(inner, (*path, key))
+
+
+DAMAGE = st.sampled_from(
+    [None, -1, 0, 1e30, 10**14, float("nan"), "", "x\x1b", True, [], [1] * 9, {}, {"a": 1}, "gone"]
+)
+
+
+@given(
+    st.sampled_from(
+        [path for path in places(content()) if path and all(key in (0, 1) or isinstance(key, str) for key in path)]
+    ),
+    DAMAGE,
+)
+@settings(max_examples=400, derandomize=True, deadline=None)
+def test_a_damaged_file_gives_an_answer_or_one_line(path, damage):
+    holder = whole = content()
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = damage
+    if damage == "gone":
+        del holder[path[-1]]
+    try:
+        answer = gm.estimate(model_of(whole, "mine", "mine.json"), gpu="2x4090")
+    except gm.InputError as refusal:
+        assert len(str(refusal).splitlines()) == 1
+    else:
+        assert np.isfinite([answer.step_time_s, answer.device_gib, answer.mfu]).all()
+
+
+def test_a_newer_file_asks_for_an_upgrade():
+    with pytest.raises(gm.InputError, match=r"version: 2.*Upgrade"):
+        model_of(content() | {"version": 2}, "mine", "mine.json")
+
+
+def test_the_range_holds_the_published_diffusion_runs():
+    runs = traced_errors()
+    assert len(runs) == 14
+    assert runs["measured"].between(runs["low"], runs["high"]).all()
+
+
+def test_few_lanes_cost_what_they_did_in_the_one_published_comparison():
+    assert traced_errors().set_index("intra_link").loc[["pcie4x1", "pcie4x4"], "error"].max() < 0.25
