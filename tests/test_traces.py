@@ -12,7 +12,7 @@ from gpumodel.analysis.describe import model_figures
 from gpumodel.calibration.validate import traced_errors
 from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
-from gpumodel.readers.scenario_file import parse_scenario, scenario_text
+from gpumodel.readers.scenario_file import Saved, parse_scenario, scenario_text
 
 VIT, TEXT = "vit-base-patch32-224", "gemma-4-26b-a4b"
 PARAMS = {  # counted by transformers and diffusers; of a multimodal model, the text part
@@ -108,7 +108,10 @@ def test_a_file_an_upload_and_a_scenario_hold_the_same_model(saved, tmp_path):
     model = read_model(saved)
     gm.save_trace(model, tmp_path / "again.json")
     assert parse_model((tmp_path / "again.json").read_bytes(), "upload.json") == model
-    assert parse_scenario(scenario_text({"model": model, "gpu": "RTX 4090"}).encode(), "a.json")[0]["model"] == model
+    assert (
+        parse_scenario(scenario_text(Saved({"model": model, "gpu": "RTX 4090"})).encode(), "a.json")[0]["model"]
+        == model
+    )
     assert hash(read_model(saved)) == hash(model)
 
 
@@ -122,7 +125,7 @@ def test_a_rig_keeps_the_trace_of_its_run(saved, tmp_path):
 
 
 def test_a_plan_for_a_trace_fits_and_splits_no_layer():
-    best = gm.plan("sdxl-unet", gpu="4x4090", global_batch=16).best
+    best = gm.plan("sdxl-unet", gpu="4x4090", global_batch_samples=16).best
     assert best.fits
     assert best.scenario.dims.model_parallel == 1
 

@@ -100,7 +100,7 @@ def test_convolutions_in_both_passes():
 
 
 def test_saved_bytes_are_those_of_real_tensors():
-    network = transformers.LlamaForCausalLM(config_of(tiny("llama"), use_cache=False))
+    network = transformers.LlamaForCausalLM(config_of(tiny("llama", num_hidden_layers=2), use_cache=False))
     model = gm.trace(network, ids(), labels=ids())
     saved = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.add(one.untyped_storage()) or one, lambda one: one):
@@ -156,7 +156,9 @@ def test_frozen_weights_are_held_but_not_sent_or_stepped():
 
 
 def test_adapters_that_peft_added():
-    adapted = get_peft_model(transformers.LlamaForCausalLM(config_of(tiny("llama"))), LoraConfig(r=4))
+    adapted = get_peft_model(
+        transformers.LlamaForCausalLM(config_of(tiny("llama", num_hidden_layers=2))), LoraConfig(r=4)
+    )
     found = gm.trace(adapted, input_ids=ids(16), attention_mask=ids(16), labels=ids(16)).trace
     assert (found.params - found.frozen_params, found.params) == adapted.get_nb_trainable_parameters()
 
@@ -220,7 +222,7 @@ def test_refusals_are_one_line(arguments, words):
     ("name", "batch"), [("llama-3.2-1b", 2), ("qwen3-4b", 2), ("gpt2", 8), ("vit-base-patch16-224", 64)]
 )
 def test_a_trace_agrees_with_its_familys_formula(name, batch):
-    keys = PRESETS[name] | {"num_hidden_layers": 4}
+    keys = PRESETS[name] | {"num_hidden_layers": 3}
     models = traced_config(keys, name), model_of(keys, name, name)
     traced, formula = (model_figures(model, models[1].usual_seq_len) for model in models)
     assert traced["params"] == formula["params"]
@@ -232,7 +234,7 @@ def test_a_trace_agrees_with_its_familys_formula(name, batch):
 
 
 def test_experts_and_sliding_windows_agree_with_the_formula():
-    keys = tiny("mixtral", num_hidden_layers=2, num_key_value_heads=2, intermediate_size=256, sliding_window=128)
+    keys = tiny("mixtral", num_hidden_layers=1, num_key_value_heads=2, intermediate_size=256, sliding_window=128)
     models = traced_config(keys, "traced"), model_of(keys, "formula", "formula")
     traced, formula = (summed(model, "flops", seq_len=3000) for model in models)
     assert traced == pytest.approx(formula, rel=0.01)

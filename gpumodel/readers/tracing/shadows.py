@@ -21,6 +21,7 @@ from gpumodel.core.workload.trace import GapKind
 MOST_KNOWN_BYTES = 2**27  # the mask of two sequences of 8,192 tokens
 MOST_BRANCHES = 10_000
 _SEQUENCES = (list, tuple)
+_UNTAGGED_VIEWS = ("_unsafe_view", "unsafe_split")
 _CHOICES = ("topk", "argmax", "max")
 _BY_VALUE = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
@@ -48,7 +49,7 @@ def mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 @functools.cache
 def is_view(func: Any) -> bool:
-    return func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default
+    return func.is_view or torch.Tag.inplace_view in func.tags or func.__name__.startswith(_UNTAGGED_VIEWS)
 
 
 @functools.cache
