@@ -18,7 +18,7 @@ class Batch:
         kinds: dict[object, list[int]] = {}
         for index, inputs in enumerate(all_inputs):
             kind = inputs.shape.kind, inputs.shape.operators, inputs.shape.trace, inputs.recipe.target_len is None
-            kinds.setdefault(kind, []).append(index)
+            kinds.setdefault((kind, getattr(inputs, "machines", None)), []).append(index)
         self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
 
     def map(self, function: Callable[[StepInputs, Array], dict[str, Array]]) -> dict[str, Array]:

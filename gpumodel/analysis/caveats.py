@@ -50,9 +50,10 @@ def _on_pcie(cluster: Cluster, fabric: Fabric) -> Array:
 
 def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
     cluster, gpu, family = scenario.cluster, scenario.cluster.gpu, scenario.model.family
-    recent_consumer = gpu.segment == "consumer" and gpu.year >= 2020
+    recent_consumer = gpu.segment == "consumer" and gpu.year >= 2020 and not cluster.machines
     yield (cluster.nodes > 1) & recent_consumer, note("extrapolated", "consumer_network", gpu=gpu.name)
     yield _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4), note("extrapolated", "few_lanes")
+    yield bool(cluster.machines), note("extrapolated", "unlike_machines")
     if family in ("mlp", "custom"):
         yield True, note("extrapolated", f"unmeasured_{family}")
     yield scenario.training.objective == "dpo", note("extrapolated", "unmeasured_dpo")
@@ -70,6 +71,7 @@ def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         ("needs_machines", cluster.nodes == 1, ("local_steps", "inter_gbps_per_node", "rdma")),
         ("needs_replicas", inputs.dims.replicas == 1, ("compression", "sync", "grad_bits")),
         ("needs_fsdp", not inputs.sharding.shards_weights, ("reshard",)),
+        ("needs_unlike", not cluster.machines, ("balance",)),
         ("needs_stages", run.pp == 1, ("pipeline",)),
     ):
         if stated := tuple(name for name in names if name in scenario.stated and _asks_for_more(scenario, name)):
@@ -83,6 +85,7 @@ def _asks_for_more(scenario: Scenario, name: str) -> bool:
     if name in scenario.from_job:
         return False
     nothing = {"train_embeddings": "none", "local_steps": 1, "compression": "none", "reshard": True, "pipeline": "1f1b"}
+    nothing["balance"] = "equal"
     return name not in nothing or anywhere(scenario.stated[name] != nothing[name])
 
 
@@ -154,10 +157,16 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
     framework = FRAMEWORKS[scenario.training.framework]
     if kept := tuple(pair for pair in framework.defaults.items() if pair in scenario.stated.items()):
         yield note("assumed", "framework_defaults", framework=framework.label, settings=kept)
+    if cluster.machines:
+        older = cluster.gpu.bf16_tflops is None and any(gpu.bf16_tflops for gpu in cluster.machines.cards)
+        if older and scenario.training.precision is None:
+            yield note("assumed", "no_bf16", gpu=cluster.gpu.name)
+        if cluster.nodes > 1 and len({kind.gpus_per_node for kind in cluster.machines.kinds}) > 1:
+            yield note("detail", "unequal_nodes")
     generation, lanes = cluster.pcie
     agreed = f"pcie{generation:.0f}x{lanes:.0f}"
     if cluster.intra_link is not None and cluster.link.startswith("pcie") and cluster.link != agreed:
-        yield note("detail", "slot", gpu=cluster.gpu.name, slot=cluster.link, agreed=agreed)
+        yield note("detail", "slot", gpu=cluster.linked.name, slot=cluster.link, agreed=agreed)
     if cluster.host is not None:
         yield note("detail", "host", description=HOSTS[cluster.host].description)
     if ram_bytes := offloaded_bytes(step.inputs):

@@ -118,6 +118,8 @@ def solve(
         raise InputError(f"{', '.join(several)}: a crossover is of one scenario. Give single values.")
     cluster, question = scenario.cluster, Crossover(scenario, over, efficiency)
     scenario.step_inputs()
+    if over == "nodes" and cluster.machines:
+        raise InputError("over: nodes adds like machines, and these are unlike. Sweep over machines instead.")
     if over != "nodes" and cluster.gpus == 1:
         return dataclasses.replace(question, cause="one_gpu")
     if over in ("inter_gbps_per_node", "local_steps") and cluster.nodes == 1:
@@ -167,7 +169,7 @@ def _margin(step: Step, efficiency: float | None, gpu: Array, link: Array) -> Ar
     if efficiency is not None:
         return free.step_s / step.scaled(gpu, link).step_s - efficiency
     work_s = free.step_s - free.bubble_s
-    return (work_s - link * step.communication.total(step.inputs.recipe.grad_accum).seconds) / work_s
+    return (work_s - link * step.communication.total(step.micro_batches).seconds) / work_s
 
 
 def _break_even(values: Array, margin: Array, over: str) -> float:

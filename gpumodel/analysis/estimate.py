@@ -10,8 +10,9 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.shares import Cards, cards_of, fewer_machines
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit
+from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
 from gpumodel.core.arrays import Array
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
@@ -61,15 +62,29 @@ class Estimate:
         self._is_grid = isinstance(self.fits, np.ndarray)
 
     def to_dict(self) -> dict[str, Any]:
-        """The results by name."""
-        return {name: getattr(self, name) for name in RESULTS}
+        """The results by name. Unlike machines add `cards`."""
+        results = {name: getattr(self, name) for name in RESULTS}
+        unlike = self._scenario.cluster.machines and not self._is_grid
+        return results | {"cards": [cards._asdict() for cards in self.cards]} if unlike else results
 
-    def _one_point(self) -> dict[str, Any]:
+    def _one_point(self) -> None:
         if self._is_grid:
             raise InputError(
                 "A setting is an array, and words describe one scenario. Give single values, or use sweep."
             )
-        return self.to_dict()
+
+    @functools.cached_property
+    def cards(self) -> list[Cards]:
+        """On unlike machines, each kind of card's share, waiting time and memory."""
+        self._one_point()
+        return cards_of(self._step)
+
+    @functools.cached_property
+    def without_slowest(self) -> Change | None:
+        """On unlike machines, the best that can be had by leaving out the slowest cards or machines."""
+        self._one_point()
+        found = tried(self._scenario, self._step, fewer_machines(self._step))
+        return max(found, key=lambda change: (change.step.fits, change.gain), default=None)
 
     @functools.cached_property
     def changes(self) -> list[Change]:
@@ -106,7 +121,8 @@ class Estimate:
         """Each formula with its numbers put in."""
         from gpumodel.reports.explain import explanation
 
-        return explanation(self._step, self._one_point())
+        self._one_point()
+        return explanation(self._step, self.to_dict())
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, maximum
+from gpumodel.core.arrays import Array, anywhere, maximum, minimum
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster, fabric, with_counts
+from gpumodel.core.hardware.cluster import SIZE, Cluster, fabric, with_counts
 from gpumodel.core.hardware.device import device_of
 from gpumodel.core.hardware.gpu import FIGURES, GPU
+from gpumodel.core.hardware.machines import Machines, size_of
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.unlike import UnlikeInputs
 from gpumodel.core.workload import traced
 from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.libraries import gaps
@@ -63,6 +66,13 @@ def as_rig(rig: RigLike) -> Rig | None:
 
 def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name in names}
+
+
+def _changed(cluster: Cluster, settings: Mapping[str, Any]) -> Cluster:
+    """Another gpu takes the place of unlike machines. A count alone does not say which of them would change."""
+    if cluster.machines and not settings.keys().isdisjoint(SIZE):
+        settings = with_counts({"machines": None if settings.get("gpu") else cluster.machines, **settings})
+    return changed(cluster, settings)
 
 
 def model_from(settings: Mapping[str, Any]) -> Model:
@@ -124,12 +134,9 @@ class Scenario:
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
-            settings = {
-                **{name: own[name] for name in ("gpu", "gpus_per_node", "nodes") if name in own},
-                **settings,
-                **given,
-            }
-        cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else changed(cluster, settings)
+            sizes = (*SIZE, "machines") if given.keys().isdisjoint(SIZE) else SIZE
+            settings = {**settings, **{name: own[name] for name in sizes if name in own}, **given}
+        cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else _changed(cluster, settings)
         training = (
             Training(**_among(settings, settings_of(Training))) if training is None else changed(training, settings)
         )
@@ -143,7 +150,11 @@ class Scenario:
         refuse_unknown(settings, SETTINGS)
         settings = with_counts(settings)
         model = changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
-        cluster, figures = changed(self.given, settings), _among(settings, FIGURES)
+        cluster, figures = _changed(self.given, settings), _among(settings, FIGURES)
+        if figures and cluster.machines:
+            raise InputError(
+                f"{next(iter(figures))}: machines names several cards. Define this one as a GPU of your own."
+            )
         if figures:
             cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
         return Scenario(model, cluster, changed(self.training, settings), self.rig, self.job, self.from_job)
@@ -155,8 +166,15 @@ class Scenario:
     @functools.cached_property
     def dims(self) -> ParallelDims:
         cluster, run = self.cluster, self.training
-        in_nodes = STRATEGIES[run.strategy].hybrid | (run.local_steps > 1)
-        return ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, in_nodes)
+        dims = ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, self._in_nodes)
+        if not cluster.machines:
+            return dims
+        replicas = maximum(1, cluster.gpus // dims.model_parallel)
+        return dataclasses.replace(dims, replicas=replicas, shards=minimum(dims.shards, replicas))
+
+    @property
+    def _in_nodes(self) -> Array:
+        return STRATEGIES[self.training.strategy].hybrid | (self.training.local_steps > 1)
 
     @functools.cached_property
     def stated(self) -> dict[str, Any]:
@@ -234,7 +252,16 @@ class Scenario:
                     self.rig.bus_gpus_per_node,
                     self.rig.bus_nodes,
                 )
-        return inputs
+        if not cluster.machines:
+            return inputs
+        form, kinds = self.precision.removesuffix("-mixed"), cluster.machines.kinds
+        return UnlikeInputs(
+            **vars(inputs),
+            machines=cluster.machines,
+            devices=[device_of(kind.gpu, form, cluster.power_limit_w) for kind in kinds],
+            balanced=run.balance == "speed",
+            in_nodes=self._in_nodes & (cluster.nodes > 1),
+        )
 
     def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         """Where the settings contradict each other, and why."""
@@ -280,6 +307,26 @@ class Scenario:
         if not STRATEGIES[run.strategy].replicates:
             idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
             yield self.dims.replicas > 1, idle
+        if self.cluster.machines:
+            yield from _impossible_on(self.cluster.machines, run)
+
+
+def _impossible_on(machines: Machines, run: Training) -> Iterator[tuple[Array, str]]:
+    sizes = set(map(size_of, machines.boxes))
+    yield (
+        math.gcd(*sizes) % run.tp != 0,
+        f"tp: {_one(run.tp)}would span unlike machines, which would then wait for each other and for the network in "
+        "every layer. Use a tp that divides each machine's cards, and pp between machines.",
+    )
+    yield (
+        STRATEGIES[run.strategy].hybrid and len(sizes) > 1,
+        "strategy: hsdp needs as many cards in every machine, since each holds the same shards. Use fsdp or ddp.",
+    )
+    alike = math.gcd(*(count for box in machines.boxes for _, count in box))
+    yield (
+        (run.balance == "speed") & (run.pp == 1) & (alike % run.tp != 0),
+        "balance: unlike cards in one tp group take equal parts of every layer. Use balance=equal, or a smaller tp.",
+    )
 
 
 def _one(value: Array) -> str:

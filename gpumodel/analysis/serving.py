@@ -36,6 +36,7 @@ def parsed(settings: dict[str, Any], **objects: Any) -> tuple[Scenario, Inferenc
     others = {name: value for name, value in settings.items() if name not in settings_of(Inference)}
     if (
         objects.get("cluster") is None
+        and others.get("machines") is None
         and others.get("gpus_per_node") is None
         and anywhere(run.tp * _or_one(run.pp) > 1)
     ):
@@ -55,6 +56,8 @@ def _with_fp16_sums(gpu: GPU) -> GPU:
 
 def serving_inputs(scenario: Scenario, run: Inference) -> ServingInputs:
     cluster, shape = scenario.cluster, shape_of(scenario.model)
+    if cluster.machines:
+        raise InputError("machines: inference is estimated on like cards only. Ask for each kind with gpu.")
     pp = maximum(1, cluster.gpus // run.tp) if run.pp is None else run.pp
     if shape.kind != "transformer" or anywhere(shape.causal != 1):
         raise InputError(

@@ -17,6 +17,7 @@ from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster, link_name, with_counts
 from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.hardware.machines import read_machines
 from gpumodel.core.settings import Setting, refuse_unknown, settings_of
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.core.workload.model import Model
@@ -32,7 +33,7 @@ MOST_COMBINATIONS = 20_000  # of choices, each of which is one pass through the 
 BLOCK_POINTS = 65_536  # timed at once: small enough to stay in the CPU's cache
 
 AXES = {**SETTINGS, "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12)}
-_LOOKUPS: dict[str, Callable[[Any], Any]] = {"model": read_model, "intra_link": link_name}
+_LOOKUPS: dict[str, Callable[[Any], Any]] = {"model": read_model, "intra_link": link_name, "machines": read_machines}
 _ONE_AT_A_TIME = settings_of(Model).keys() - {"params", "layers", "ffn", "vocab"}  # a model refuses some mixes of these
 
 
@@ -54,7 +55,11 @@ def sweep(
     if {"tokens_per_gpu", "micro_batch"} <= axes.keys():
         raise InputError("tokens_per_gpu: it sets micro_batch, which is also given. Use one of the two.")
     own = own_gpus(gpus)
-    given = {"model": model, **with_counts(axes, own)}
+    if _is_axis(axes.get("machines")):  # a list is an axis here, and not one cluster's machines
+        given = {"model": model, **axes, "machines": [read_machines(one, own) for one in axes["machines"]]}
+        with_counts({**axes, "machines": next(iter(given["machines"]), None)})  # refuses cards that are given twice
+    else:
+        given = {"model": model, **with_counts(axes, own)}
     if _is_axis(given.get("gpu")):
         given["gpu"] = [_card(name, axes, own) for name in given["gpu"]]
     elif given.get("gpu") is not None:
@@ -83,6 +88,8 @@ def _card(name: Any, settings: dict[str, Any], own: Sequence[GPU]) -> GPU | str:
     """One value of the gpu axis. With counts it stays text, such as '4 x RTX 4090'."""
     with_counts({**settings, "gpu": name}, own)  # refuses counts that are given twice
     found = with_counts({"gpu": name}, own)
+    if "machines" in found:
+        return read_machines(name, own)
     card = GPU.named(found.pop("gpu"))
     return " x ".join([*map(str, found.values()), card.name]) if found else card
 

@@ -30,6 +30,10 @@ def _new(scenario: Scenario, trials: Iterable[Settings]) -> list[Settings]:
     return list({tuple(trial.items()): trial for trial in changed if trial}.values())
 
 
+def by_speed(scenario: Scenario) -> list[Settings]:
+    return _new(scenario, [{"balance": "speed"}]) if scenario.cluster.machines else []
+
+
 def less_work(scenario: Scenario) -> Iterator[Settings]:
     run = scenario.training
     yield from (_micro_batch(scenario, run.micro_batch * times) for times in (4, 2))
@@ -38,6 +42,7 @@ def less_work(scenario: Scenario) -> Iterator[Settings]:
     else:
         yield from _new(scenario, [{"checkpointing": "none"}, {"checkpointing": "full"}])
     yield {"grad_accum": run.grad_accum * 8}
+    yield from by_speed(scenario)
     yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, {"attention": "flash"}])
     yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
     if scenario.precision in ("fp32", "tf32"):
@@ -75,7 +80,7 @@ def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
 def activation_savings(scenario: Scenario) -> list[Settings]:
     """The cheapest first."""
     run = scenario.training
-    savings: list[Settings] = [{"attention": "flash"}]
+    savings: list[Settings] = [*by_speed(scenario), {"attention": "flash"}]
     savings += [{"loss": "fused"}] * (scenario.unit == "tokens")
     savings += [{"kernels": "fused"}] * (run.kernels == "eager")
     savings += [_micro_batch(scenario, size) for size in dict.fromkeys((max(1, run.micro_batch // 2), 1))]

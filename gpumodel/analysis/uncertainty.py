@@ -40,7 +40,7 @@ def combined(*log_errors: Array) -> Array:
 
 def scales(step: Step) -> Scales:
     constants, kernels, open_share = step.constants, step.kernels, step.inputs.uncertainty
-    count, link = step.inputs.recipe.grad_accum, step.communication.link
+    count, link = step.micro_batches, step.communication.link
     on_host = minimum(1, step.host_s / step.gpu_s) ** 2  # a step near its launch floor inherits the host's spread
     arithmetic = (count * kernels.compute_s + kernels.optimizer_compute_s) / step.gpu_s
     on_gpu = (1 - on_host) * (arithmetic * open_share.kernel_speed + (1 - arithmetic) * open_share.memory_speed)
@@ -50,7 +50,7 @@ def scales(step: Step) -> Scales:
     slow = constants.gpu_spread * constants.any_code_slow**unknown_code
     fast = constants.gpu_spread * constants.any_code_fast**unknown_code
     traced = TRACED_SPREAD ** (step.inputs.shape.trace is not None)
-    rated_s = count * kernels.flops / (ABOVE_RATED * step.inputs.device.linear.flops_per_s)
+    rated_s = count * kernels.flops / (ABOVE_RATED * step.slowest.rated_flops_per_s)
     return Scales(
         gpu_slow=host * (slow * traced) ** on_gpu * waiting,
         gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
@@ -87,14 +87,13 @@ def memory_ends(memory: Memory, constants: Constants) -> list[tuple[Array, Array
 
 def memory_range(step: Step) -> tuple[Array, Array]:
     """The 80% range of device memory, in bytes."""
-    capacity = step.inputs.device.capacity_bytes
-    low, high = (shown_bytes(*end, capacity) for end in memory_ends(step.memory, step.constants))
+    low, high = (shown_bytes(*end, step.capacity_bytes) for end in memory_ends(step.memory, step.constants))
     return low, high
 
 
 def may_not_fit(step: Step) -> Array:
     """Whether a job fits by its estimate, but not at the high end of its memory range."""
-    return step.fits & (memory_range(step)[1] > step.inputs.device.capacity_bytes)
+    return step.fits & (memory_range(step)[1] > step.capacity_bytes)
 
 
 def results_with_ranges(step: Step) -> dict[str, Array]:

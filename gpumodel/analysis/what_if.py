@@ -17,8 +17,6 @@ from gpumodel.core.arrays import GIB
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import settings_of
-from gpumodel.core.timing.constants import fitted
-from gpumodel.core.timing.memory import memory_of
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.libraries import gaps
 
@@ -186,9 +184,9 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
         return False
     if _lacks(after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
-    memory = memory_of(inputs.at_longest, fitted())
-    needed_bytes = memory_ends(memory, fitted())[1][0] if surely else memory.needed_bytes
-    return bool(needed_bytes <= inputs.device.capacity_bytes)
+    step = Step(inputs)
+    needed_bytes = memory_ends(step.memory, step.constants)[1][0] if surely else step.memory.needed_bytes
+    return bool(needed_bytes <= step.capacity_bytes)
 
 
 def _first_fit(

@@ -6,8 +6,9 @@ These are NumPy's functions with a short cut for plain numbers, which keeps a si
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -35,12 +36,33 @@ def minimum(a: Array, b: Array) -> Array:
     return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
 
 
+def most_of(values: Iterable[Array]) -> Array:
+    return functools.reduce(maximum, values)
+
+
+def least_of(values: Iterable[Array]) -> Array:
+    return functools.reduce(minimum, values)
+
+
 def ceil(a: Array) -> Array:
     return np.ceil(a) if isinstance(a, np.ndarray) else float(math.ceil(a))
 
 
 def anywhere(a: Array) -> bool:
     return bool(a.any() if isinstance(a, np.ndarray) else a)
+
+
+def picked(index: Array, records: Sequence[T]) -> T:
+    """records[index] at each point. A record is a number, or a dataclass or named tuple of records."""
+    first: Any = records[0]
+    if not isinstance(index, np.ndarray) or all(record is first for record in records):
+        return records[0 if isinstance(index, np.ndarray) else int(index)]
+    if names := getattr(first, "__dataclass_fields__", None) or getattr(first, "_fields", None):
+        return type(first)(**{name: picked(index, [getattr(record, name) for record in records]) for name in names})
+    if not isinstance(first, float | int | np.number | np.bool_ | np.ndarray):
+        return records[0]
+    chosen: Any = np.choose(index.astype(int), records)  # type: ignore[arg-type]
+    return chosen
 
 
 def stack(records: Sequence[T]) -> T:
@@ -55,6 +77,9 @@ def stack(records: Sequence[T]) -> T:
         columns = {name: stack([getattr(record, name) for record in records]) for name in first.__dataclass_fields__}
         return type(first)(**columns)
     stacked: Any = records
+    if isinstance(first, list):
+        stacked = [stack(column) for column in zip(*stacked, strict=True)]
+        return stacked
     if np.ndarray in map(type, records):
         stacked = np.hstack(np.broadcast_arrays(*stacked), dtype=float)
         return first if (stacked == first).all() else stacked

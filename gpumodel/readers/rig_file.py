@@ -11,6 +11,7 @@ from typing import Any
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.hardware.machines import read_machines
 from gpumodel.core.hardware.rig import Bus, Factors, Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.readers.text import FilePath, label, read_json, write_atomic
@@ -51,6 +52,8 @@ def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if name == "gpu":
             checked[name] = gpu_from_json(gpu_to_json(value))
+        elif name == "machines":
+            checked[name] = read_machines(value)
         else:
             checked[name] = (
                 link_name(value) if name == "intra_link" else _HARDWARE[name].check(name, single(name, value))
@@ -80,7 +83,9 @@ def rig_from_dict(data: Any, name: str = "rig") -> Rig:
         raise InputError(f'{label(name)}: not a rig: it lacks "format": "{FORMAT}". Make one with `gpumodel rig`.')
     version = data.get("version")
     if version != VERSION:
-        remedy = "Upgrade gpumodel." if isinstance(version, int | float) and version > VERSION else f"Set it to {VERSION}."
+        remedy = (
+            "Upgrade gpumodel." if isinstance(version, int | float) and version > VERSION else f"Set it to {VERSION}."
+        )
         raise InputError(f"{label(name)}: version {shown(version)} is not the one read here ({VERSION}). {remedy}")
     try:
         return _rig(data)

@@ -91,8 +91,8 @@ def read_table(
 
 
 def _is_a_result(name: str, cells: Sequence[object]) -> bool:
-    """In a log book, a loss is a number that the run reached, not the setting that chooses a kernel."""
-    return name in ("loss", "objective") and any(readings(text_of(cell)) for cell in cells)
+    """In a log book, a loss is a number that the run reached, and machines may be a count: neither is our setting."""
+    return name in ("loss", "objective", "machines") and any(readings(text_of(cell)) for cell in cells)
 
 
 def _grid(source: Any, name: str, headers: Headers) -> Grid:

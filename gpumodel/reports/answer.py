@@ -19,6 +19,7 @@ from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import LABELS, sentence
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
+from gpumodel.reports.shares import share_rows, without_words
 from gpumodel.reports.words import duration, number
 
 TIME_PARTS = {  # result: its label, its colour, and what it means
@@ -76,7 +77,8 @@ def memory_bar(answer: Estimate) -> Bar:
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
     if memory.device_bytes > memory.needed_bytes:
         parts[-1] = parts[-1]._replace(shown=f"{parts[-1].shown} (shrinks on a full card)")
-    heading = f"Each GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
+    whose = "The fullest" if answer.cards else "Each"
+    heading = f"{whose} GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
     if answer.fits:
         return Bar(heading, "it may not fit" if may_not_fit(answer._step) else "it fits", parts, card)
     return Bar(heading, f"{number(needs - card)} too many", parts, needs, card)
@@ -141,6 +143,8 @@ def answer_html(
         color=TIME_PARTS[estimate.limiting_part(answer)][1] if answer.fits else VERMILION,
         beyond=VERMILION,
         tiles=list(_tiles(answer, found, naming)),
+        shares=share_rows(answer),
+        without=without_words(answer),
         bars=[time_bar(answer), memory_bar(answer)],
         advice=estimate.advice_heading(answer) if advice else "",
         changes=rows,

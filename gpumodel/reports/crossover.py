@@ -66,7 +66,7 @@ def verdict(found: Crossover, naming: Naming = keyword) -> str:
     if found.micro_batch is not None:
         words += f" That is {number(found.micro_batch)} samples of {found.scenario.seq_len:.0f}: "
         words += f"{job_naming(found.scenario.job, naming)('micro_batch', math.ceil(found.micro_batch))} or more."
-    needs, has = number(step.memory.device_bytes / GIB), number(step.inputs.device.capacity_bytes / GIB)
+    needs, has = number(step.memory.device_bytes / GIB), number(step.capacity_bytes / GIB)
     return f"{words} At the crossover it {'fits' if found.fits else 'does not fit'}: {needs} of {has} GiB."
 
 

@@ -15,6 +15,7 @@ from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
+from gpumodel.reports.shares import cluster_words, share_rows, without_words
 from gpumodel.reports.words import count, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step
@@ -50,13 +51,13 @@ def title(scenario: Scenario) -> str:
     """The scenario in one line."""
     cluster, run, model = scenario.cluster, scenario.training, scenario.model
     name = model.name or (f"A {count(model.params)} model" if model.params else f"A {model.family} model")
-    nodes = f"{cluster.nodes} nodes of " if cluster.nodes > 1 else ""
     words = [run.strategy] if scenario.dims.replicas > 1 else []
     words += [f"{name}={degree}" for name, degree in (("tp", run.tp), ("pp", run.pp)) if degree > 1]
     words += [scenario.precision, *([run.finetune] if run.finetune != "full" else [])]
     words += [f"micro-batch {run.micro_batch} x {scenario.seq_len:.0f}"]
     words += [f"accumulating {run.grad_accum}"] * (run.grad_accum > 1)
-    return f"{name} on {nodes}{cluster.gpus_per_node} x {cluster.gpu.name} ({', '.join(words)})"
+    words += ["dealt by speed"] * bool(cluster.machines and run.balance == "speed")
+    return f"{name} on {cluster_words(cluster)} ({', '.join(words)})"
 
 
 def rates(answer: Estimate) -> list[float]:
@@ -70,7 +71,14 @@ def throughput(answer: Estimate) -> str:
 
 
 def capacity_gib(answer: Estimate) -> float:
-    return float(answer._step.inputs.device.capacity_bytes / GIB)
+    return float(answer._step.capacity_bytes / GIB)
+
+
+def memory_words(answer: Estimate) -> str:
+    """Whose memory it is."""
+    if not answer.cards:
+        return "each card's"
+    return f"the {max(answer.cards, key=lambda cards: (not cards.fits, cards.device_gib == answer.device_gib)).gpu}'s"
 
 
 def limiting_part(answer: Estimate) -> str:
@@ -102,7 +110,7 @@ def limit_words(answer: Estimate) -> str:
 
 def decision(answer: Estimate, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
-    needs = f"{number(answer.device_gib)} GiB of each card's {number(capacity_gib(answer))}"
+    needs = f"{number(answer.device_gib)} GiB of {memory_words(answer)} {number(capacity_gib(answer))}"
     if not answer.fits:
         return "Does not fit", f"it needs {needs}."
     if not may_not_fit(answer._step):
@@ -156,7 +164,12 @@ def verdict(answer: Estimate, naming: Naming = keyword) -> str:
     """The decision and the advice as one paragraph."""
     effects = ((change, [change_effect(answer, change), change_cost(change)]) for change in shown_changes(answer))
     advice = "; ".join(f"{change_words(one, naming)} ({', '.join(filter(None, said))})" for one, said in effects)
-    parts = [": ".join(decision(answer, naming)), advice_heading(answer), advice and f"{advice}."]
+    parts = [
+        ": ".join(decision(answer, naming)),
+        without_words(answer),
+        advice_heading(answer),
+        advice and f"{advice}.",
+    ]
     return " ".join(filter(None, [*parts, "" if answer.fits else f"If it did fit: {limit_words(answer)}"]))
 
 
@@ -169,6 +182,8 @@ def _figures(answer: Estimate, details: bool) -> Iterator[tuple[str, str]]:
     scenario = answer._scenario
     yield "job", title(scenario)
     speed = f"{throughput(answer)}, MFU {answer.mfu:.0%}"
+    if answer.cards:
+        speed += f"; {number(rates(answer)[0] * scenario.cluster.gpus)} on all {scenario.cluster.gpus}"
     yield "speed", speed if answer.fits else f"if it did fit, {speed}"
     span = f"80% range {number(answer.device_gib_low)} to {number(answer.device_gib_high)}"
     yield "memory", f"{number(answer.device_gib)} of {number(capacity_gib(answer))} GiB a GPU ({span})"
@@ -200,6 +215,8 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
     notes = [note for note in notes_with(answer, changes) if details or note.kind != "detail"]
     notes.sort(key=lambda note: note.kind == "range")
     figures = [wrapped(f"  {name:<9}{text}", " " * 11) for name, text in _figures(answer, details)]
+    if rows := share_rows(answer):
+        figures += ["", lined_up([["", *row] for row in rows]), *filter(None, [wrapped(without_words(answer))])]
     advice = [advice_heading(answer), *_change_lines(answer, changes, naming)]
     blocks = [
         [wrapped(": ".join(decision(answer, naming)))],

@@ -13,8 +13,9 @@ from gpumodel.reports.words import Report, count, duration, number
 
 
 def explanation(step: Step, results: dict[str, Any]) -> str:
-    sections = (_operators(step), _traffic(step), _schedule(step, results), _memory(step, results))
-    return Report("\n\n".join("\n".join(lines) for lines in sections))
+    sections = (_operators(step.slowest), _traffic(step.slowest), _schedule(step, results), _memory(step, results))
+    unlike = [["Parts 1 to 3 are of the kind of card that the others wait for."]] * (step.slowest is not step)
+    return Report("\n\n".join("\n".join(lines) for lines in (*unlike, *sections)))
 
 
 def _operators(step: Step) -> Iterator[str]:
@@ -60,7 +61,7 @@ def _traffic(step: Step) -> Iterator[str]:
 
 def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
     work, schedule, traffic = step.kernels, step.schedule, step.communication
-    yield f"3. Schedule: {step.inputs.recipe.grad_accum:g} x (forward + backward), then the optimizer"
+    yield f"3. Schedule: {step.micro_batches:g} x (forward + backward), then the optimizer"
     for name, kernels_s, waits, launches_s, pass_s in (
         ("forward ", work.forward_s, traffic.forward, work.launch_forward_s, schedule.forward_s),
         ("backward", work.backward_s, traffic.backward, work.launch_backward_s, schedule.backward_s),
@@ -91,4 +92,4 @@ def _memory(step: Step, results: dict[str, Any]) -> Iterator[str]:
     allocated, device = number(results["allocated_gib"]), number(results["device_gib"])
     yield f"   device_gib = {allocated} + the allocator's slack and cache + the CUDA context = {device}"
     fits = "fits" if results["fits"] else "does not fit"
-    yield f"   That {fits} in {number(step.inputs.device.capacity_bytes / GIB)}."
+    yield f"   That {fits} in {number(step.capacity_bytes / GIB)}."

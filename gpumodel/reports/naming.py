@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpumodel.core.hardware.machines import Machines
+
 Naming = Callable[[str, Any], str]
 """Words for a setting with a value, or for the setting alone if the value is None."""
 
@@ -12,6 +14,8 @@ Naming = Callable[[str, Any], str]
 def value_words(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, Machines):  # it has spaces and semicolons
+        return f'"{value}"'
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 

@@ -35,6 +35,7 @@ SENTENCES = {
     # Extrapolated
     "consumer_network": "no published run has gradients crossing a network between {gpu} nodes.",
     "few_lanes": "the only published runs on x4 lanes or fewer are two of SDXL on 2 x RTX 4090, at x1 and x4.",
+    "unlike_machines": "the only published runs on unlike cards are one study's, with equal batches on 1 Gbit/s.",
     "unmeasured_mlp": "no published run trains a plain MLP.",
     "unmeasured_custom": "no published run trains your own operators.",
     "unmeasured_dpo": "no published run times DPO.",
@@ -47,6 +48,7 @@ SENTENCES = {
     "needs_machines": "{names:names}: no effect on one machine.",
     "needs_replicas": "{names:names}: no effect on one copy of the model.",
     "needs_fsdp": "{names:names}: no effect without {@strategy=fsdp} or hsdp.",
+    "needs_unlike": "{names:names}: no effect, since the cards are all alike.",
     "needs_stages": "{names:names}: no effect unless {@pp} is above 1.",
     "power_above_rated": "{@power_limit_w}: no effect, since it is above the card's rated power.",
     "rig_overrides": "the rig's measured bus overrides {names:names}. To try other links, leave the rig out.",
@@ -82,8 +84,10 @@ SENTENCES = {
     "network": "Assumed network: {gbps} Gbit/s a node over {transport}.",
     "bus_across_nodes": "{@bus_gb_s} is taken as measured across the nodes; if it is one node's figure, give "
     "{@inter_gbps_per_node}.",
+    "no_bf16": "The {gpu} has no bf16, so all cards train in fp16.",
     "host_ram": "Offloading needs at least {gib} GiB of RAM in each host, which is not checked.",
     # Details
+    "unequal_nodes": "NCCL accepts machines with different numbers of cards, but torchrun does not promise to.",
     "slot": "The {gpu} runs a {slot} slot at {agreed}.",
     "host": "Host: {description}.",
     # What makes the range wide

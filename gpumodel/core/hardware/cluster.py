@@ -7,9 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpumodel.core.arrays import GB, Array, anywhere, minimum, where
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.machines import read_machines, split_counts
 from gpumodel.core.settings import check_settings, choice, setting, settings_class, settings_of, squeezed
 
 
@@ -34,8 +37,7 @@ FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
 """How many peers a GPU must talk to at once to use all of its links."""
 
 _COUNTED = ("nodes", "gpus_per_node")
-_COUNTS_FIRST = re.compile(r"(?:(\d{1,9}) ?[x×*] ?)?(\d{1,9}) ?[x×*] ?(?!tx?\b)(.+)", re.I)  # not the X of 7900 XTX
-_COUNT_LAST = re.compile(r"(.+?) ?(?:(?<![a-z])x|[×*]) ?(\d{1,2})", re.I)  # nor that of RTX
+SIZE = ("gpu", *_COUNTED)  # what `machines` takes the place of
 
 
 @settings_class()
@@ -46,6 +48,9 @@ class Cluster:
     gpus_per_node: Array = setting(1, int, "GPUs in each machine", most=1024)
     nodes: Array = setting(1, int, "Machines", most=1e6)
     _: dataclasses.KW_ONLY
+    machines: Any = setting(
+        None, str, "Unlike cards, in place of gpu: '2x3090; 4x4090' is two machines, '3090+4090' one"
+    )
     host: str | None = choice(None, "A kind of machine, if you do not know its topology", HOSTS)
     intra_link: str | None = setting(
         None, str, f"The link inside a node: pcie4x16 and so on, {', '.join(FABRIC_PEERS)}"
@@ -59,19 +64,25 @@ class Cluster:
     power_limit_w: Array = setting(None, float, "A cap below the card's rated power", least=10, most=1e5)
 
     def __post_init__(self) -> None:
+        machines = self.machines  # as given: checking would make plain text of it
         check_settings(self)
+        if isinstance(self.gpu, str) or machines is not None:
+            counts = {name: getattr(self, name) for name in _COUNTED if anywhere(getattr(self, name) != 1)}
+            vars(self).update(with_counts({"gpu": self.gpu, "machines": machines, **counts}))
         if self.gpu is None:
             raise InputError("gpu: missing. Name one, such as 'RTX 4090'; `gpumodel gpus` lists all.")
-        if isinstance(self.gpu, str):
-            counts = {name: getattr(self, name) for name in _COUNTED if anywhere(getattr(self, name) != 1)}
-            vars(self).update(with_counts({"gpu": self.gpu, **counts}))
         vars(self)["gpu"] = GPU.named(self.gpu)
         if self.intra_link is not None:
             vars(self)["intra_link"] = link_name(self.intra_link)
 
     @property
     def gpus(self) -> Array:
-        return self.gpus_per_node * self.nodes
+        return self.machines.gpus if self.machines else self.gpus_per_node * self.nodes
+
+    @property
+    def linked(self) -> GPU:
+        """The card whose links count: of unlike cards, the poorest."""
+        return self.machines.links if self.machines else self.gpu
 
     def stated(self, name: str, default: Any = None) -> Any:
         """A setting as given, else as the named host has it, else `default`."""
@@ -83,7 +94,7 @@ class Cluster:
     @property
     def link(self) -> str:
         """The stated link inside a node, else a module's fabric, else 'pcie' for the card's own lanes."""
-        gpu = self.gpu
+        gpu = self.linked
         own = "xgmi" if gpu.vendor.upper() == "AMD" else "nvlink-mesh" if gpu.year < 2020 else "nvswitch"
         return str(self.stated("intra_link", own if gpu.is_module else "pcie"))
 
@@ -92,11 +103,11 @@ class Cluster:
         """The generation and lanes on which the card and its slot agree."""
         slot = re.fullmatch(r"pcie(\d)x(\d+)", self.link)
         if slot is None:
-            return self.gpu.pcie_gen, self.gpu.pcie_lanes
-        lanes = minimum(int(slot[2]), self.gpu.pcie_lanes)
+            return self.linked.pcie_gen, self.linked.pcie_lanes
+        lanes = minimum(int(slot[2]), self.linked.pcie_lanes)
         if self.host == "desktop" and self.intra_link is None:  # sixteen lanes split four ways at most, then risers
             lanes = minimum(lanes, where(self.gpus_per_node <= 4, where(self.gpus_per_node <= 2, 8, 4), 1))
-        return minimum(int(slot[1]), self.gpu.pcie_gen), lanes
+        return minimum(int(slot[1]), self.linked.pcie_gen), lanes
 
     @property
     def network_gbps(self) -> Array:
@@ -104,30 +115,43 @@ class Cluster:
 
 
 def with_counts(settings: Mapping[str, Any], own: Sequence[GPU] = ()) -> dict[str, Any]:
-    """`settings`, with a gpu such as 4x4090, 4090x4 or 2x8x4090 split into the card, gpus_per_node and nodes.
+    """`settings`, with `machines` or a gpu such as 4x4090, 4090x4 or 2x8x4090 split into the card and its counts.
 
-    The card is looked up among a user's `own`, if there are any.
+    Cards are looked up among a user's `own`, if there are any. `machines` stays only if they are unlike.
     """
     found, text = dict(settings), settings.get("gpu")
+    is_own = isinstance(text, str) and any(gpu.name == text for gpu in own)
+    if found.get("machines") is not None:
+        return _with_machines(found, own)
     if not isinstance(text, str):
         return found
-    last = _COUNT_LAST.fullmatch(text.strip()[:200])
-    first = _COUNTS_FIRST.fullmatch(f"{last[2]}x{last[1]}" if last else text.strip()[:200])
-    if first and all(gpu.name != text for gpu in own):
-        if last and first[1]:
-            raise InputError(f"gpu: {shown(text)} has counts on both sides. For two nodes of four, write '2x4x4090'.")
-        found["gpu"] = first[3]
-        for name, digits in zip(_COUNTED, first.groups(), strict=False):
-            if digits is not None:
-                declared, given = settings_of(Cluster)[name], settings.get(name)
-                found[name] = declared.check(name, digits)
-                if given is not None and anywhere(declared.check(name, given) != found[name]):
-                    raise InputError(
-                        f"gpu: {shown(text)} sets {name} to {digits}, but it is also given as {shown(given)}. Keep one."
-                    )
+    if not is_own and re.search("[;+]", text):
+        return _with_machines(found | {"gpu": None, "machines": text}, own)
+    *counts, found["gpu"] = (None, None, text) if is_own else split_counts(text)
+    for name, digits in zip(_COUNTED, counts, strict=True):
+        if digits is not None:
+            declared, given = settings_of(Cluster)[name], settings.get(name)
+            found[name] = declared.check(name, digits)
+            if given is not None and anywhere(declared.check(name, given) != found[name]):
+                raise InputError(
+                    f"gpu: {shown(text)} sets {name} to {digits}, but it is also given as {shown(given)}. Keep one."
+                )
     if own:
         found["gpu"] = find_gpu(found["gpu"], [*own, *listed_gpus()])
     return found
+
+
+def _with_machines(settings: dict[str, Any], own: Sequence[GPU]) -> dict[str, Any]:
+    implied = read_machines(settings["machines"], own).settings
+    for name in SIZE:
+        value = settings.get(name)
+        if value is not None and not (np.ndim(value) == 0 and str(value) in _spellings(implied[name])):
+            raise InputError(f"machines: it names every card, so {name} cannot be given too. Keep one of the two.")
+    return settings | implied
+
+
+def _spellings(value: Any) -> tuple[str, str]:
+    return str(value), getattr(value, "name", f"{value}.0")
 
 
 def link_name(text: str) -> str:
@@ -174,7 +198,7 @@ class Fabric:
 
 
 def fabric(cluster: Cluster) -> Fabric:
-    gpu, link = cluster.gpu, cluster.link
+    gpu, link = cluster.linked, cluster.link
     nvlink = link in FABRIC_PEERS
     if nvlink and gpu.nvlink_gb_s is None:
         field = "host" if cluster.intra_link is None else "intra_link"

@@ -67,6 +67,7 @@ class Rig:
 
     def fill(self, cluster: Cluster) -> Cluster:
         omitted = {name: value for name, value in self.settings.items() if cluster.stated(name) is None}
+        omitted.pop("machines", None)  # a cluster always names its own cards
         if self._has_other_links(cluster) or self._has_other_network(cluster):
             omitted.pop("bus_gb_s", None)
         if self._lacks_nvlink(cluster) or self._has_own_fabric(cluster):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 
 from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
-from gpumodel.core.timing.communication import communication_of
+from gpumodel.core.timing.communication import Communication, communication_of
 from gpumodel.core.timing.constants import Constants, fitted
 from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.kernels import kernel_times
+from gpumodel.core.timing.kernels import KernelTimes, kernel_times
 from gpumodel.core.timing.memory import Memory, memory_of
 from gpumodel.core.timing.schedule import Schedule, schedule_of
 from gpumodel.core.workload.operators import forward_flops, operators, runs
@@ -18,16 +18,57 @@ BOTTLENECKS = ("communication", "bubble", "overhead", "compute", "memory")
 
 
 class Step:
-    """The terms of one step. The cheap ones are computed at once, the others when they are first read."""
+    """The terms of one step, each computed when it is first read."""
+
+    def __new__(cls, inputs: StepInputs | None = None, constants: Constants | None = None) -> Step:
+        """Unlike machines have a step of their own, made of one of these for each kind of card."""
+        if inputs is None or type(inputs) is StepInputs:
+            return super().__new__(cls)
+        from gpumodel.core.timing.unlike import UnlikeStep
+
+        return super().__new__(UnlikeStep)
 
     def __init__(self, inputs: StepInputs, constants: Constants | None = None) -> None:
-        self.inputs, self.constants = inputs, constants or fitted()
-        self.kernels = kernel_times(inputs, self.constants)
-        self.communication = communication_of(inputs, self.constants)
-        self.schedule = self.scaled()
-        recipe = inputs.recipe
-        self.gpu_s = recipe.grad_accum * (self.kernels.forward_s + self.kernels.backward_s) + self.kernels.optimizer_s
+        self.inputs, self.constants, recipe = inputs, constants or fitted(), inputs.recipe
         self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.model_parallel
+
+    @property
+    def slowest(self) -> Step:
+        """The step of the cards that set the pace."""
+        return self
+
+    @property
+    def fullest(self) -> Step:
+        """The step of the cards that have least memory to spare."""
+        return self
+
+    @property
+    def micro_batches(self) -> Array:
+        return self.slowest.inputs.recipe.grad_accum
+
+    @property
+    def capacity_bytes(self) -> Array:
+        return self.fullest.inputs.device.capacity_bytes
+
+    @property
+    def rated_flops_per_s(self) -> Array:
+        return self.inputs.device.linear.flops_per_s
+
+    @functools.cached_property
+    def kernels(self) -> KernelTimes:
+        return kernel_times(self.inputs, self.constants)
+
+    @functools.cached_property
+    def communication(self) -> Communication:
+        return communication_of(self.inputs, self.constants)
+
+    @functools.cached_property
+    def gpu_s(self) -> Array:
+        return self.micro_batches * (self.kernels.forward_s + self.kernels.backward_s) + self.kernels.optimizer_s
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return self.scaled()
 
     def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
         return schedule_of(self.inputs, self.kernels, self.communication, gpu, link)
@@ -55,18 +96,18 @@ class Step:
 
     @property
     def fits(self) -> Array:
-        return self.memory.device_bytes <= self.inputs.device.capacity_bytes
+        return self.memory.device_bytes <= self.capacity_bytes
 
     @property
     def host_s(self) -> Array:
         """All that the host does, hidden or not. The loader works beside the rest."""
-        kernels, count = self.kernels, self.inputs.recipe.grad_accum
+        kernels, count = self.kernels, self.micro_batches
         launches_s = count * maximum(kernels.launch_forward_s + kernels.launch_backward_s, kernels.copies_s)
-        return maximum(launches_s + kernels.offload_s, self.inputs.recipe.loader_s)
+        return maximum(launches_s + kernels.offload_s, self.slowest.inputs.recipe.loader_s)
 
     def times(self) -> dict[str, Array]:
         """The step's time, its five parts, and all communication."""
-        schedule, count = self.schedule, self.inputs.recipe.grad_accum
+        schedule, count = self.schedule, self.micro_batches
         compute_s = count * self.kernels.compute_s + self.kernels.optimizer_compute_s
         exposed_s = minimum(schedule.busy_s - self.free.busy_s, schedule.step_s - self.free.step_s)
         overhead_s = self.free.step_s - self.free.bubble_s - self.gpu_s
@@ -95,7 +136,7 @@ class Step:
             "bottleneck": where(times["comm_s"] > self.gpu_s + times["overhead_s"], 0, off_link),
             "tokens_per_s_per_gpu": tokens,
             "samples_per_s_per_gpu": samples,
-            "mfu": self.model_flops / inputs.device.linear.flops_per_s / step_s,
+            "mfu": self.model_flops / self.rated_flops_per_s / step_s,
             "scaling_efficiency": self.free.step_s / step_s,
             "allocated_gib": self.memory.allocated_bytes / GIB,
             "device_gib": self.memory.device_bytes / GIB,

@@ -37,6 +37,8 @@ def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, 
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
     yield run.master_weights not in (None, on_deepspeed(run)), ("master_weights", "framework")
+    if run.balance == "speed" and (on_deepspeed(run) or run.framework == "hf-trainer"):  # they have one batch size
+        yield dims.gpus > 1, ("balance", "framework" if run.framework != "pytorch" else "strategy", "offload")
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")

@@ -48,6 +48,7 @@ class Training:
     target_len: Array = setting(None, int, "For t5, the decoder's tokens. Default: seq_len", most=1e8)
     micro_batch: Array = setting(1, int, "Samples in one forward pass of one replica")
     grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
+    balance: str = choice("equal", "How unlike cards share the batch, or a pipeline's layers", ("equal", "speed"))
     strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES, _STRATEGY_NAMES)
     sync: str | None = choice(
         None, "When gradients are reduced. Default: step for ddp, zero1 and the Trainer's fsdp", ("step", "micro_batch")

@@ -1,0 +1,46 @@
+"""Samples or layers, dealt to unlike cards so that the last of them finishes as soon as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumodel.core.arrays import Array
+
+HALVINGS = 24  # of the search for the finishing time
+
+
+class Taker(NamedTuple):
+    """Cards, or a pipeline stage, that take units of work."""
+
+    cards: Array
+    unit_s: Array  # one card's time for a unit
+    fixed_s: Array  # its time whatever it takes
+    room: Array  # the most units that it can hold
+
+
+def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Array]:
+    """The units of each taker, over all its cards. A card takes at least one, and two of a kind may differ by one.
+
+    If the cards have no room for the total, all overflow in proportion to their room.
+    """
+    columns = np.broadcast_arrays(total, *(field for taker in takers for field in taker))[1:]
+    cards, unit_s, fixed_s, room = (np.array(columns[field::4], dtype=float) for field in range(4))
+    least = 1 if whole else 0.01 * total / cards.sum(0)
+    room = np.clip(np.floor(room) if whole else room, least, total)
+    room = room * np.maximum(1, total / (cards * room).sum(0))
+    room = np.ceil(room - 1e-9) if whole else room
+
+    def done_by(seconds: Array) -> Array:
+        units = (seconds - fixed_s) / unit_s
+        return cards * np.minimum(room, np.maximum(least, np.floor(units) if whole else units))
+
+    early, late = 0.0, (fixed_s + (room + 1) * unit_s).max(0)
+    for _ in range(HALVINGS):
+        late = late / 2
+        early = early + late * (done_by(early + late).sum(0) < total)
+    sure = done_by(early)
+    tied = done_by(early + late) - sure  # the units that would all finish last: the first takers get those needed
+    return list(sure + np.clip(total - sure.sum(0) - (tied.cumsum(0) - tied), 0, tied))

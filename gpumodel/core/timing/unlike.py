@@ -1,0 +1,255 @@
+"""Unlike machines: one ordinary step for each kind of card, and all wait for the slowest."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, where
+from gpumodel.core.hardware.device import Device
+from gpumodel.core.hardware.machines import Kind, Machines
+from gpumodel.core.timing.communication import Communication
+from gpumodel.core.timing.constants import Constants
+from gpumodel.core.timing.dealing import Taker, deal
+from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.kernels import KernelTimes
+from gpumodel.core.timing.memory import Memory
+from gpumodel.core.timing.schedule import Schedule
+from gpumodel.core.timing.step import Step
+from gpumodel.core.workload.parallel import ParallelDims
+
+
+@dataclasses.dataclass(kw_only=True)
+class UnlikeInputs(StepInputs):
+    """The job as it was asked: its batch is the mean card's, and its fabric has the slowest links."""
+
+    machines: Machines
+    devices: list[Device]  # one for each of machines.kinds
+    balanced: Array
+    in_nodes: Array  # each machine is a group of its own, as under HSDP and local steps
+    whole: bool = True  # samples are dealt whole
+
+    def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
+        return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)
+
+    def of_kind(self, index: int) -> StepInputs:
+        """The same job if all cards were of one kind."""
+        dims, fabric, size = self.dims, self.fabric, self.machines.kinds[index].gpus_per_node
+        if anywhere(self.in_nodes):
+            dims = picked(self.in_nodes, [dims, ParallelDims.of(size, fabric.nodes, dims.tp, dims.pp, hybrid=True)])
+            fabric = dataclasses.replace(fabric, gpus_per_node=where(self.in_nodes, size, fabric.gpus_per_node))
+        recipe = dataclasses.replace(self.recipe, dims=dims)
+        return StepInputs(
+            self.shape, recipe, self.sharding, self.devices[index], fabric, self.factors, self.uncertainty
+        )
+
+
+class Share(NamedTuple):
+    """What one kind of card does in a step."""
+
+    samples: Array  # on all its cards together
+    timed: Step  # of its busiest card
+    held: Step  # the same, at its largest micro-batch and with whole layers, for its memory
+
+
+class Stage(NamedTuple):
+    layers: Array
+    loads: list[Array]  # for each kind, this stage's work over that of the kind's fullest stage; 0 if it is not here
+
+
+def _with_layers(inputs: StepInputs, layers: Array) -> StepInputs:
+    """As if every stage had so many layers."""
+    shape = inputs.shape
+    layer_params = shape.layer_params * layers * inputs.dims.pp / shape.layers
+    params = shape.params - shape.layer_params + layer_params
+    deeper = dataclasses.replace(shape, layers=layers * inputs.dims.pp, layer_params=layer_params, params=params)
+    return dataclasses.replace(inputs, shape=deeper)
+
+
+def _room(inputs: Callable[[int], StepInputs], constants: Constants) -> Array:
+    """The most samples or layers that fit. Each phase of the step grows in a straight line with either."""
+    one, two = (Step(inputs(units), constants) for units in (2, 3))
+    spare = (one.inputs.device.capacity_bytes - one.memory.needed_bytes) / (1 + constants.allocator_slack)
+    most = one.memory.allocated_bytes + spare
+    sizes = zip(*(map(sum, step.memory.phases.values()) for step in (one, two)), strict=True)
+    return least_of((2 + (most - first) / maximum(1, second - first) for first, second in sizes))
+
+
+def _passes_s(step: Step) -> Array:
+    """One micro-batch. Launches are a floor that more samples do not raise, so they are left out."""
+    return step.kernels.forward_s + step.kernels.backward_s
+
+
+def _largest(values: Sequence[Array]) -> Array:
+    """The index of the largest."""
+    return np.argmax(np.broadcast_arrays(*values), axis=0)
+
+
+class UnlikeStep(Step):
+    """It reads like any step. Its parts are those of the slowest kind of card, and its memory the fullest's."""
+
+    inputs: UnlikeInputs
+
+    @functools.cached_property
+    def alike(self) -> list[Step]:
+        """For each of machines.kinds, the step if all cards were of it."""
+        return [Step(self.inputs.of_kind(index), self.constants) for index in range(len(self._kinds))]
+
+    @functools.cached_property
+    def _dealt(self) -> tuple[list[Share], list[Stage]]:
+        inputs, steps, each = self.inputs, self.alike, self.samples_per_gpu
+        shares = [Share(each * len(kind.ranks), *[one] * 2) for kind, one in zip(self._kinds, steps, strict=True)]
+        piped, stages = inputs.dims.pp > 1, list[Stage]()
+        if anywhere(inputs.balanced * (1 - piped)):
+            shares = self._either(inputs.balanced * (1 - piped), shares, self._samples_dealt(shares))
+        if anywhere(piped):
+            staged, stages = self._layers_dealt(steps, shares)
+            shares = self._either(piped, shares, staged)
+        return shares, stages
+
+    @property
+    def shares(self) -> list[Share]:
+        """One for each of machines.kinds."""
+        return self._dealt[0]
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Of a pipeline, in order."""
+        return self._dealt[1]
+
+    @property
+    def _kinds(self) -> Sequence[Kind]:
+        return self.inputs.machines.kinds
+
+    def _step(self, index: Array, steps: Sequence[Step]) -> Step:
+        """One of these steps at each point of a grid."""
+        if np.min(index) == np.max(index):
+            return steps[int(np.max(index))]
+        return Step(picked(index, [step.inputs for step in steps]), self.constants)
+
+    def _either(self, condition: Array, no: list[Share], yes: list[Share]) -> list[Share]:
+        return [
+            Share(
+                where(condition, b.samples, a.samples),
+                *(self._step(condition, pair) for pair in zip(a[1:], b[1:], strict=True)),
+            )
+            for a, b in zip(no, yes, strict=True)
+        ]
+
+    def _samples_dealt(self, equal: list[Share]) -> list[Share]:
+        """Cards that meet in every micro-batch run as many, of different sizes. Others run different numbers."""
+        inputs, recipe, sharding = self.inputs, self.inputs.recipe, self.inputs.sharding
+        meet = maximum(sharding.shards_weights, sharding.syncs_each_micro_batch)
+        by_count = (recipe.grad_accum > 1) * (1 - meet)
+        unit = where(by_count, 1, recipe.grad_accum)  # the samples in a step that one unit stands for
+        rooms, takers = [], []
+        for kind, (_, step, _) in zip(self._kinds, equal, strict=True):
+            rooms.append(_room(functools.partial(step.inputs.with_batch, grad_accum=recipe.grad_accum), self.constants))
+            unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
+            fixed_s = step.kernels.optimizer_s
+            if anywhere(inputs.in_nodes):  # a fuller machine waits longer for its own links
+                fixed_s = fixed_s + inputs.in_nodes * (step.schedule.busy_s - step.free.busy_s)
+            takers.append(Taker(replicas, unit_s, fixed_s, where(by_count, np.inf, rooms[-1])))
+        total = recipe.micro_batch * recipe.grad_accum * inputs.dims.replicas / unit
+        shares, up = [], ceil if inputs.whole else lambda size: size
+        for units, taker, room, old in zip(deal(total, takers, inputs.whole), takers, rooms, equal, strict=True):
+            most = up(units / taker.cards)
+            size = minimum(recipe.micro_batch, maximum(1, room // 1))
+            count = where(by_count, maximum(1, up(most / size)), recipe.grad_accum)
+            mean = most * unit / count
+            timed, held = (Step(old.timed.inputs.with_batch(one, count), self.constants) for one in (mean, up(mean)))
+            shares.append(Share(units * unit, timed, held))
+        # Small batches use a card less well, and extra micro-batches cost launches: dealing may gain nothing
+        before, after = (most_of(s.timed.schedule.step_s for s in one) for one in (equal, shares))
+        fitted = least_of(rooms) >= recipe.micro_batch
+        return self._either(fitted & (before <= after), shares, equal)
+
+    def _layers_dealt(self, steps: list[Step], shares: list[Share]) -> tuple[list[Share], list[Stage]]:
+        """Stages take the cards in order, and each goes at its slowest card's pace. The last also runs the head."""
+        inputs, pp, layers = self.inputs, self.inputs.dims.pp, self.inputs.shape.layers
+        layer_s = [pp * (_passes_s(step) - step.kernels.embedding_and_head_s) / layers for step in steps]
+        heads = [pp * step.kernels.embedding_and_head_s / one for step, one in zip(steps, layer_s, strict=True)]
+        rooms, unit_s = [np.inf] * len(steps), [where(inputs.balanced, one, 1) for one in layer_s]
+        if anywhere(inputs.balanced):
+            rooms = [_room(functools.partial(_with_layers, step.inputs), self.constants) for step in steps]
+            rooms = [where(inputs.balanced, room, np.inf) for room in rooms]
+        width, places, takers = inputs.machines.gpus / pp, [], []
+        for stage in range(int(np.max(pp))):
+            ends = (np.searchsorted(kind.ranks, [stage * width, (stage + 1) * width]) for kind in self._kinds)
+            places.append([last > first for first, last in ends])
+            own = list(zip(places[-1], unit_s, heads, rooms, strict=True))
+            pace_s = most_of((where(here, one, 1e-12) for here, one, _, _ in own))
+            head_s = most_of((here * one * head for here, one, head, _ in own))
+            room = least_of((where(here, room, np.inf) for here, _, _, room in own))
+            takers.append(Taker(stage < pp, pace_s, (stage == pp - 1) * head_s, room))
+        dealt = deal(layers, takers)
+        found, loads = [], []
+        for index, (step, share, head) in enumerate(zip(steps, shares, heads, strict=True)):
+            own = [place[index] * one for place, one in zip(places, dealt, strict=True)]
+            work = [
+                one + place[index] * (stage == pp - 1) * head
+                for stage, (place, one) in enumerate(zip(places, own, strict=True))
+            ]
+            fullest = most_of(work)
+            sizes = maximum(0.01, fullest - head / pp), maximum(1, most_of(own))
+            found.append(Share(share.samples, *(Step(_with_layers(step.inputs, one), self.constants) for one in sizes)))
+            loads.append([one / maximum(1, fullest) for one in work])
+        return found, [Stage(one, list(load)) for one, *load in zip(dealt, *loads, strict=True)]
+
+    @functools.cached_property
+    def _pace(self) -> Array:
+        return _largest([share.timed.free.busy_s for share in self.shares])
+
+    @property
+    def slowest(self) -> Step:
+        return self._slowest
+
+    @functools.cached_property
+    def _slowest(self) -> Step:
+        return self._step(self._pace, [share.timed for share in self.shares])
+
+    @property
+    def fullest(self) -> Step:
+        return self._fullest
+
+    @functools.cached_property
+    def _fullest(self) -> Step:
+        held = [share.held for share in self.shares]
+        return self._step(_largest([one.memory.needed_bytes / one.inputs.device.capacity_bytes for one in held]), held)
+
+    @functools.cached_property
+    def kernels(self) -> KernelTimes:
+        return self.slowest.kernels
+
+    @functools.cached_property
+    def communication(self) -> Communication:
+        steps = [share.timed for share in self.shares]
+        seconds = [step.communication.total(step.micro_batches).seconds for step in steps]
+        return self._step(_largest(seconds), steps).communication
+
+    @functools.cached_property
+    def memory(self) -> Memory:
+        return self.fullest.memory
+
+    @property
+    def rated_flops_per_s(self) -> Array:
+        kinds = zip(self._kinds, self.inputs.devices, strict=True)
+        return sum(len(kind.ranks) * device.linear.flops_per_s for kind, device in kinds) / self.inputs.machines.gpus
+
+    def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
+        """A micro-batch passes through every stage once. While the slowest stage works, the others are hidden."""
+        recipe, own = self.inputs.recipe, [share.timed.scaled(gpu, link) for share in self.shares]
+        busy_s, bubble_s = most_of(one.busy_s for one in own), 0.0
+        if self.stages:
+            passes_s = [one.forward_s + one.backward_s for one in own]
+            stages_s = [most_of(map(operator.mul, stage.loads, passes_s)) for stage in self.stages]
+            others_s = (recipe.dims.pp > 1) * (sum(stages_s) - most_of(stages_s))
+            bubble_s = others_s * where(recipe.sequential, recipe.grad_accum, 1)
+        loader_s = most_of(share.timed.inputs.recipe.loader_s for share in self.shares)
+        step_s = maximum(busy_s + bubble_s, loader_s)
+        return picked(self._pace, own)._replace(busy_s=busy_s, bubble_s=bubble_s, step_s=step_s)
