@@ -1,5 +1,6 @@
 """Unlike machines. Expected values come from the estimates of like machines, which other tests check."""
 
+import dataclasses
 import itertools
 import json
 import pickle
@@ -38,8 +39,8 @@ def test_like_machines_give_exactly_the_plain_answer(machines, balance):
 @pytest.mark.parametrize("balance", ["equal", "speed"])
 def test_a_renamed_card_is_timed_as_the_card_itself(settings, balance):
     card = gm.GPU.named("4090")
-    twin = gm.GPU.named("4090", name="twin")
-    job = {**JOB, "micro_batch": 2, "grad_accum": 4, **settings}
+    twin = dataclasses.replace(card, name="twin")
+    job = {"model": "gpt2", "micro_batch": 2, "grad_accum": 4, **settings}
     found = gm.estimate(**job, machines=[[card] * 2, [twin] * 2], balance=balance).to_dict()
     assert len(found.pop("cards")) == 2
     assert found == pytest.approx(gm.estimate(**job, gpu="2x2x4090").to_dict())
@@ -47,7 +48,7 @@ def test_a_renamed_card_is_timed_as_the_card_itself(settings, balance):
 
 @pytest.mark.parametrize("pipeline", ["1f1b", "sequential"])
 def test_a_pipeline_of_renamed_cards_is_close_to_the_plain_one(pipeline):
-    cards = [[gm.GPU.named("4090", name=name)] * 2 for name in ("one", "other")]
+    cards = [[dataclasses.replace(gm.GPU.named("4090"), name=name)] * 2 for name in ("one", "other")]
     job = {**JOB, "pp": 4, "grad_accum": 16, "pipeline": pipeline, **FREE_LINKS}
     plain = gm.estimate(**job, gpu="2x2x4090")
     assert gm.estimate(**job, machines=cards).step_time_s == pytest.approx(plain.step_time_s, rel=0.03)
