@@ -20,7 +20,7 @@ SIZES = (
     *("intermediate_size", "vocab_size", "max_position_embeddings"),
 )
 _TABLES = ("defaults", "names", "fixed", "only")
-_USUAL = {
+_USUAL: dict[str, Any] = {
     "defaults": {"tie_word_embeddings": False, "attention_dropout": 0.0},
     "only": {"add_cross_attention": False, "use_bidirectional_attention": False},
 }

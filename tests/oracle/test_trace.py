@@ -1,6 +1,7 @@
 """gpumodel.trace, against hand counts, PyTorch on real tensors, and the formulas of known families."""
 
 import copy
+import re
 import resource
 
 import pytest
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.paths import DATA
 from gpumodel.core.workload.operators import runs
 from gpumodel.readers.config import model_of
 from gpumodel.readers.models import read_model
@@ -267,3 +269,9 @@ def test_no_weights_are_allocated():
     model = gm.trace(lambda: nn.Linear(10**5, 10**5, bias=False), torch.empty(1, 10**5))
     assert model.trace.params == 10**10
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * before
+
+
+def test_the_example_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```py\n(.*?)```", (DATA.parent / "docs" / "models.md").read_text(), re.DOTALL)[1], {})
+    assert read_model("mine.json").trace.blocks == 12

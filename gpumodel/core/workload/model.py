@@ -197,4 +197,6 @@ def presets() -> dict[str, Model]:
         rows: list[dict[str, Any]] = [
             {name: cell for name, cell in row.items() if cell and name != "source"} for row in csv.DictReader(file)
         ]
-    return {row["name"]: Model(**row | {"text_part": "text_part" in row}) for row in rows}
+    for row in rows:
+        row["text_part"] = "text_part" in row
+    return {row["name"]: Model(**row) for row in rows}

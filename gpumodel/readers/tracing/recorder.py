@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch import UntypedStorage as Storage
 from torch.utils._pytree import tree_leaves
 
 from gpumodel.core.errors import InputError
@@ -21,7 +22,6 @@ from gpumodel.readers.tracing.as_cuda import HALF, AsCuda, autocast
 from gpumodel.readers.tracing.costs import Cost, cost_of, runs_kernel
 from gpumodel.readers.tracing.shadows import Shadows, mapped, tensors_in
 
-Storage = torch.UntypedStorage
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 

@@ -96,7 +96,7 @@ def _count(weights: Any) -> int:
 def _passes(precision: Precision, runs: Runs) -> Passes:
     sizes, recorders = list(runs), list(runs.values())
     groups = _groups(recorders)
-    sums: dict[Group, list[Counter[Any]]] = defaultdict(lambda: [Counter() for _ in sizes])
+    sums: dict[Group, list[dict[Any, float]]] = defaultdict(lambda: [defaultdict(float) for _ in sizes])
     for place, recorder in enumerate(recorders):
         for launch in recorder.launches:
             cost, summed, prefix = launch.cost, sums[groups[_key(launch)]][place], "backward_" * launch.backward
@@ -105,8 +105,8 @@ def _passes(precision: Precision, runs: Runs) -> Passes:
             for index, side in enumerate(() if launch.backward else cost.sides):
                 summed[index] += cost.flops / side if side else 0
 
-    def kernels(group: Group, summed: list[Counter[Any]]) -> Kernels:
-        fits = {name: _fit(sizes, [one[name] for one in summed]) for name in set().union(*summed)}
+    def kernels(group: Group, summed: list[dict[Any, float]]) -> Kernels:
+        fits: dict[Any, Any] = {name: _fit(sizes, [one[name] for one in summed]) for name in set().union(*summed)}
         faces = tuple(fits.pop(index) for index in range(3) if index in fits)
         return Kernels(*group, **fits, faces=faces)
 
@@ -141,7 +141,7 @@ def _groups(recorders: Sequence[Recorder]) -> dict[tuple[Any, ...], Group]:
                 group = Group(name, cost.kind, site.in_blocks, site.last)
             groups[_key(launch)] = group
         if cost.kind not in ("elementwise", "attention"):
-            flops[groups[_key(launch)]] += cost.flops
+            flops[groups[_key(launch)]] += int(cost.flops)
     minor = {group for group, _ in flops.most_common()[NAMED_GROUPS:]}
     others = {"matmul": "other matmuls", "convolution": "other convolutions", "vector": "other arithmetic"}
     return {
