@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.calibration.validate import traced_errors
+from gpumodel.core.workload.shape import shape_of
 from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
 from gpumodel.readers.scenario_file import Saved, parse_scenario, scenario_text
@@ -39,7 +40,7 @@ def saved(tmp_path):
 
 
 def test_presets_have_their_models_parameters():
-    assert {file.stem: model_figures(read_model(file.stem), 1)["params"] for file in TRACES.glob("*.json")} == PARAMS
+    assert {file.stem: shape_of(read_model(file.stem)).params for file in TRACES.glob("*.json")} == PARAMS
 
 
 def test_a_hub_name_finds_a_saved_trace():
@@ -91,6 +92,12 @@ def test_the_same_links_hold_back_the_model_with_less_arithmetic_for_each_weight
 def test_what_cannot_apply_is_refused_by_name(setting):
     with pytest.raises(gm.InputError, match=f"^{next(iter(setting))}: "):
         gm.estimate(VIT, gpu="2x4090", **setting)
+
+
+def test_figures_that_a_trace_does_not_know_are_not_given():
+    assert "kv_bytes_per_token" not in model_figures(read_model(TEXT), 512)
+    with pytest.raises(gm.InputError, match=r"^seq_len: "):
+        model_figures(read_model(VIT), 512)
 
 
 def test_infer_refuses_a_trace_by_name():

@@ -54,7 +54,7 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
     yield (cluster.nodes > 1) & recent_consumer, note("extrapolated", "consumer_network", gpu=gpu.name)
     yield _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4), note("extrapolated", "few_lanes")
     yield bool(cluster.machines), note("extrapolated", "unlike_machines")
-    if family in ("mlp", "custom"):
+    if family in ("mlp", "custom", "traced"):
         yield True, note("extrapolated", f"unmeasured_{family}")
     yield scenario.training.objective == "dpo", note("extrapolated", "unmeasured_dpo")
     yield not gpu.source, note("extrapolated", "own_gpu", gpu=gpu.name)

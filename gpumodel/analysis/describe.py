@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from gpumodel.core.errors import InputError
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.operators import forward_flops
 from gpumodel.core.workload.shape import shape_of
+from gpumodel.core.workload.traced import refusals
+from gpumodel.core.workload.training import Training
 
 
 def model_figures(model: Model, seq_len: int) -> dict[str, int]:
@@ -16,4 +19,9 @@ def model_figures(model: Model, seq_len: int) -> dict[str, int]:
         "kv_bytes_per_token": shape.kv_bytes_per_token,
         "seq_len": seq_len,
     }
+    if model.trace is not None:
+        for impossible, reason in refusals(model.trace, Training(seq_len=seq_len)):
+            if impossible:
+                raise InputError(reason)
+        del figures["kv_bytes_per_token"]  # a trace does not show it
     return {name: round(value) for name, value in figures.items()}

@@ -38,6 +38,11 @@ def _goal(found: Crossover) -> str:
     return "communication-bound" if found.efficiency is None else f"below {found.efficiency:.0%} scaling efficiency"
 
 
+def _unit(found: Crossover) -> str:
+    """A sample without a length counts as one token."""
+    return UNITS[found.over].replace("tokens", "samples" if found.scenario.seq_len == 1 else "tokens")
+
+
 def reason(found: Crossover, naming: Naming = keyword) -> str | None:
     if found.cause is None:
         return None
@@ -45,7 +50,7 @@ def reason(found: Crossover, naming: Naming = keyword) -> str | None:
     sharding = found.scenario.step_inputs().sharding
     return _REASONS[found.cause].format(
         goal=_goal(found),
-        span=f"from {first:g} to {last:,.0f} {UNITS[found.over]}",
+        span=f"from {first:g} to {last:,.0f} {_unit(found)}",
         sender=run.strategy if sharding.syncs_each_micro_batch or sharding.shards_weights else "tp or pp",
         two_nodes=naming("nodes", 2),
         bus=naming("bus_gb_s", None),
@@ -62,9 +67,10 @@ def verdict(found: Crossover, naming: Naming = keyword) -> str:
     if found.value is None or found.step is None:
         return f"No crossover. {reason(found, naming)}"
     side, step = "above" if found.over == "nodes" else "under", found.step
-    words = f"The job is {_goal(found)} {side} {number(found.value)} {UNITS[found.over]} ({range_words(found)})."
+    words = f"The job is {_goal(found)} {side} {number(found.value)} {_unit(found)} ({range_words(found)})."
     if found.micro_batch is not None:
-        words += f" That is {number(found.micro_batch)} samples of {found.scenario.seq_len:.0f}: "
+        length = found.scenario.seq_len
+        words += " That is " + (f"{number(found.micro_batch)} samples of {length:.0f}: " if length > 1 else "")
         words += f"{job_naming(found.scenario.job, naming)('micro_batch', math.ceil(found.micro_batch))} or more."
     needs, has = number(step.memory.device_bytes / GIB), number(step.capacity_bytes / GIB)
     return f"{words} At the crossover it {'fits' if found.fits else 'does not fit'}: {needs} of {has} GiB."

@@ -38,6 +38,7 @@ SENTENCES = {
     "unlike_machines": "the only published runs on unlike cards are one study's, with equal batches on 1 Gbit/s.",
     "unmeasured_mlp": "no published run trains a plain MLP.",
     "unmeasured_custom": "no published run trains your own operators.",
+    "unmeasured_traced": "traces are checked on published runs of diffusion models only, so the range is wider.",
     "unmeasured_dpo": "no published run times DPO.",
     "own_gpu": "the {gpu} is your own definition, timed like listed cards of its kind.",
     "larger_than_rig": "this cluster is larger than the rig that was measured, so the range is wider.",

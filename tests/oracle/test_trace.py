@@ -226,7 +226,7 @@ def test_refusals_are_one_line(arguments, words):
 def test_a_trace_agrees_with_its_familys_formula(name, batch):
     keys = PRESETS[name] | {"num_hidden_layers": 3}
     models = traced_config(keys, name), model_of(keys, name, name)
-    traced, formula = (model_figures(model, models[1].usual_seq_len) for model in models)
+    traced, formula = (model_figures(model, model.usual_seq_len) for model in models)
     assert traced["params"] == formula["params"]
     assert traced["forward_flops"] == pytest.approx(formula["forward_flops"], rel=0.01)
     for settings in ({}, {"checkpointing": "full"}, {"gpus_per_node": 4, "strategy": "fsdp"}):
