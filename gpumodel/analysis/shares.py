@@ -23,6 +23,7 @@ class Cards(NamedTuple):
     layers: float
     waiting_s: float  # for slower cards, in a step
     device_gib: float
+    needed_gib: float  # without PyTorch's cache
     capacity_gib: float
     fits: bool
 
@@ -46,6 +47,7 @@ def cards_of(step: Step) -> list[Cards]:
             held.inputs.stage_layers,
             step.schedule.busy_s - timed.schedule.busy_s,
             held.memory.device_bytes / GIB,
+            held.memory.needed_bytes / GIB,
             held.capacity_bytes / GIB,
         )
         found.append(Cards._make((kind.gpu.name, len(kind.ranks), *map(float, figures), bool(held.fits))))

@@ -16,7 +16,7 @@ from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, refuse_unknown
 from gpumodel.core.workload.training import Training
 from gpumodel.planning.buying import Entry, buy_or_rent, close_to, least
-from gpumodel.planning.cost import PRICES, as_typed, prices_for
+from gpumodel.planning.cost import PRICES, as_typed, prices_on
 from gpumodel.planning.plan import BATCH, one_value, plan
 from gpumodel.planning.ranking import tokens_per_sample
 from gpumodel.planning.rig_names import read_rigs
@@ -71,6 +71,7 @@ class Comparison(Sequence[dict[str, Any]]):
                 {
                     **rig,
                     "nodes": cluster.nodes,
+                    **({"machines": cluster.machines} if any(e.costs.cluster.machines for e in self._entries) else {}),
                     "plan": words["plan"],
                     **entry.results,
                     "break_even_jobs_per_year": jobs,
@@ -131,11 +132,11 @@ def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
     samples = work["samples"] if "samples" in work else work["tokens"] / tokens_per_sample(scenario)
     if samples < 1:
         raise InputError(f"tokens: {shown(work['tokens'])} is less than one sample. For billions, write 10B.")
-    prices = prices_for(cluster.gpu, settings)
+    prices = prices_on(cluster, settings)
     if "utilisation" in prices and "jobs_per_year" in work:
         raise InputError("jobs_per_year: it and utilisation both say how much work the rig gets. Give one.")
     counts = f"{cluster.nodes} x " * (cluster.nodes > 1) + f"{cluster.gpus_per_node} x "
-    name = " ".join(str(settings.get("name") or counts + cluster.gpu.name).split())
+    name = " ".join(str(settings.get("name") or cluster.machines or counts + cluster.gpu.name).split())
     entry = Entry(name, plans, prices, samples, work.get("budget_usd"), work.get("jobs_per_year"))
     if entry.host_is_priced or "budget_usd" not in work or "offload" not in plans._search.free:
         return entry
@@ -146,7 +147,7 @@ def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
 
 def _merged(shared: Mapping[str, Any], own: Mapping[str, Any], cards: Sequence[GPU], rig: Rig | None) -> dict[str, Any]:
     """One rig's settings over the shared ones. What was measured applies to the rigs with its card."""
-    merged = {**shared, **with_counts(own, cards)}
+    merged = {**shared, **({"machines": None} if "gpu" in own else {}), **with_counts(own, cards)}
     if isinstance(merged.get("gpu"), str):
         merged["gpu"] = find_gpu(merged["gpu"], [*cards, *listed_gpus()])
     if rig is not None and rig.measured_gpu == getattr(merged.get("gpu"), "name", ""):
@@ -171,8 +172,8 @@ def compare(
 ) -> Comparison:
     """Days, energy and cost to train on `tokens` (or `samples`) on each rig, and whether to buy or to rent.
 
-    `rigs` is a list of names such as "8x3090,card_price_usd=700", Clusters, dicts of settings or rig.json files; a
-    dict of those by name; or a table. Without it, `budget_usd` lists rigs that it buys. The work is this one job,
+    `rigs` is a list of names such as "8x3090,card_price_usd=700" or "2x3090; 4x4090", Clusters, dicts of settings or
+    rig.json files; a dict of those by name; or a table. Without it, `budget_usd` lists rigs that it buys. The work is this one job,
     unless `jobs_per_year` or `utilisation` says that there is more. `settings` (a scenario's, the global batch and
     prices) apply to every rig that does not give its own; a price may be by card, as in {"4090": 1600}. `rig` is what
     you measured: it applies to the rigs with its card, or else is one more. `gpus` is a table of your own cards.

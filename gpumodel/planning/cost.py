@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
@@ -57,16 +58,47 @@ class Prices:
                 raise InputError(f"{name}: {shown(value)} is several values. Give one.")
 
     def filled(self, cluster: Cluster, ram_gib: float) -> Prices:
-        """With the defaults that depend on the rig. An unlisted price stays None, as does that of an unusual host."""
-        listed = {name: listed_price(cluster.gpu, name) for name in LISTED}
-        defaults = {name: price.usd for name, price in listed.items() if price}
+        """With the defaults that depend on the rig. An unlisted price stays None, as does that of an unusual host.
+
+        Of unlike machines each is the mean over the cards or the machines, so that the totals are their sums.
+        """
+        nodes, cards = power.nodes_of(cluster), power.all_cards(cluster).items()
+        defaults = {name: _mean([(_listed_usd(gpu, name), count) for gpu, count in cards]) for name in LISTED}
         if ram_gib <= USUAL_RAM_GIB:
-            defaults["host_price_usd"] = max(LEAST_HOST_USD, HOST_USD_PER_CARD * power.cards_per_node(cluster))
-        defaults["host_w"] = power.usual_host_w(cluster)
+            hosts = [(max(LEAST_HOST_USD, HOST_USD_PER_CARD * power.cards_per_node(one)), n) for one, n in nodes]
+            defaults["host_price_usd"] = _mean(hosts)
+        defaults["host_w"] = _usual_host_w(cluster)
         return dataclasses.replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
 
 PRICES = settings_of(Prices)
+
+
+def _listed_usd(gpu: GPU, name: str) -> float | None:
+    price = listed_price(gpu, name) if name in LISTED else None
+    return price.usd if price else None
+
+
+def _mean(counted: Sequence[tuple[Any, int]]) -> Any:
+    """Of values and how often each occurs. None if any is."""
+    values, counts = zip(*counted, strict=True)
+    return None if None in values else statistics.fmean(values, counts) if len(values) > 1 else values[0]
+
+
+def _usual_host_w(cluster: Cluster) -> float:
+    return float(_mean([(power.usual_host_w(node), count) for node, count in power.nodes_of(cluster)]))
+
+
+def prices_on(cluster: Cluster, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The prices among `settings` that apply to these cards. One that is given for some only is listed for the rest."""
+    cards = [(gpu, count, prices_for(gpu, settings)) for gpu, count in power.all_cards(cluster).items()]
+    found = {}
+    for name in dict.fromkeys(name for *_, given in cards for name in given):
+        own = [
+            (getattr(Prices(**given), name) if name in given else _listed_usd(gpu, name), n) for gpu, n, given in cards
+        ]
+        found[name] = _mean(own)
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def prices_for(gpu: GPU, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,11 +121,21 @@ class Costs:
 
     @property
     def cards(self) -> int:
-        return int(power.cards_per_node(self.cluster) * self.cluster.nodes)
+        return power.all_cards(self.cluster).total()
+
+    @property
+    def machines(self) -> list[Costs]:
+        """For the power and the parts of each kind of machine."""
+        usual = self.prices.host_w == _usual_host_w(self.cluster)
+        hosts = (
+            (one, power.usual_host_w(one) if usual else self.prices.host_w) for one, _ in power.nodes_of(self.cluster)
+        )
+        return [Costs(one, dataclasses.replace(self.prices, host_w=watts), self.utilisation) for one, watts in hosts]
 
     @property
     def wall_w(self) -> float:
-        return float(self.cluster.nodes * power.wall_w(self.cluster, self.prices.host_w, self.prices.psu_efficiency))
+        host_w, efficiency = self.prices.host_w, self.prices.psu_efficiency
+        return float(sum(n * power.wall_w(node, host_w, efficiency) for node, n in power.nodes_of(self.cluster)))
 
     @property
     def cards_usd(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.shares import fewer_machines
+from gpumodel.analysis.uncertainty import cluster_rate
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.hardware.gpu import FIGURES, listed_gpus
@@ -16,7 +19,7 @@ from gpumodel.core.settings import Setting, settings_of, stated
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
-from gpumodel.planning.search import ON_REQUEST, SEARCHED, Search
+from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, Search
 from gpumodel.readers.jobs import JobLike
 from gpumodel.readers.progress import with_progress
 
@@ -54,6 +57,17 @@ class Plans(Sequence[Plan]):
     def recommended(self) -> Plan | None:
         """The plan to try first: plain DDP or FSDP, unless one that surely fits is surely faster."""
         return self._ranking.recommended
+
+    @functools.cached_property
+    def without_slowest(self) -> Plan | None:
+        """On unlike machines, the best plan for the same batch that leaves out the slowest cards or machines."""
+        found = []
+        for settings in fewer_machines((self.recommended or self._ranking.closest)._step):
+            with contextlib.suppress(InputError):  # a fixed setting may need all the cards
+                fewer = self._search.fixing(machines=settings["machines"])
+                fixed = {**self._ranking.fixed, **settings["machines"].settings, "gpu": fewer.scenario.cluster.gpu.name}
+                found.append(Ranking(fewer, fixed, exact=False).recommended)
+        return max(filter(None, found), key=lambda one: cluster_rate(one._step), default=None)
 
     def _fixing(self, **settings: Any) -> Plans:
         return Plans(self._search.fixing(**settings), self._ranking.fixed, self._ranking.exact, self._batch_assumed)
@@ -120,15 +134,16 @@ def one_value(name: str, value: Any, settings: Mapping[str, Setting]) -> Any:
     return checked
 
 
-def _free(given: Iterable[str], search: str | Iterable[str]) -> frozenset[str]:
+def _free(scenario: Scenario, search: str | Iterable[str]) -> frozenset[str]:
+    given = scenario.stated.keys() - scenario.from_job
     words = search if isinstance(search, Iterable) and not isinstance(search, str) else [search or ""]
     asked = [name for word in words for name in str(word).replace(",", " ").split()]
     for name in asked:
-        if name not in (*ON_REQUEST, *SEARCHED):
+        if name not in (*ON_REQUEST, *SEARCHED, *UNLIKE):
             raise InputError(f"search: {shown(name)} cannot be searched. Use {', '.join(ON_REQUEST)}.")
         if name in given:
             raise InputError(f"search: {name} is also given a value. Leave out one of the two.")
-    return frozenset({*SEARCHED, *asked}).difference(given)
+    return frozenset({*SEARCHED, *UNLIKE, *asked}).difference(given, () if scenario.cluster.machines else UNLIKE)
 
 
 def _flat(scenario: Scenario, model: ModelLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,6 +180,7 @@ def plan(
 ) -> Plans:
     """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing and offload for one global batch.
 
+    On unlike machines it searches balance too.
     A setting that is given, by keyword or in `training`, stays fixed. Without a global batch, 256 samples are assumed.
     `search` adds precision, finetune, optimizer, kernels, local_steps or compression.
     `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
@@ -176,6 +192,6 @@ def plan(
             one_value(name, value, SETTINGS)
     fixed = _flat(scenario, model, settings)
     samples = _samples(scenario, global_batch_tokens, global_batch_samples)
-    assumed, free = samples is None, _free(scenario.stated.keys() - scenario.from_job, search)
+    assumed, free = samples is None, _free(scenario, search)
     found = Search(scenario, free, samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus))
     return Plans(found, fixed, exact_batch and not assumed, assumed)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import statistics
+from collections import Counter
 from typing import NamedTuple
 
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.hardware.machines import Machines
 
 # Assumptions: round figures for ordinary parts, not measurements
 HOST_W_PER_SOCKET = 200.0  # a CPU that feeds GPUs, with its board, memory, disks and fans
@@ -32,17 +37,39 @@ class Circuit(NamedTuple):
 CIRCUITS = (Circuit(15, 120), Circuit(16, 230))
 
 
-def cards_per_node(cluster: Cluster) -> int:
+def nodes_of(cluster: Cluster) -> list[tuple[Cluster, int]]:
+    """Each kind of machine, and how many there are. The functions below are about one of these."""
+    if not cluster.machines:
+        return [(cluster, cluster.nodes)]
+    counts = Counter(cluster.machines.boxes)
+    return [(dataclasses.replace(cluster, **Machines.of([box]).settings), count) for box, count in counts.items()]
+
+
+def node_cards(cluster: Cluster) -> list[GPU]:
     """Physical cards: an MI250X is two of a cluster's GPUs."""
-    return math.ceil(cluster.gpus_per_node / cluster.gpu.devices)
+    runs = cluster.machines.boxes[0] if cluster.machines else [(cluster.gpu, cluster.gpus_per_node)]
+    return [gpu for gpu, count in runs for _ in range(math.ceil(count / gpu.devices))]
+
+
+def all_cards(cluster: Cluster) -> Counter[GPU]:
+    counts: Counter[GPU] = Counter()
+    for node, count in nodes_of(cluster):
+        counts.update({gpu: cards * count for gpu, cards in Counter(node_cards(node)).items()})
+    return counts
+
+
+def cards_per_node(cluster: Cluster) -> int:
+    return len(node_cards(cluster))
 
 
 def card_w(cluster: Cluster) -> float:
-    """One card at full load: its rated power, or its limit."""
-    gpu = cluster.gpu
-    if gpu.tdp_w is None:
-        raise InputError(f"tdp_w: missing for the {gpu.name}, so its power is unknown. Give it from the data sheet.")
-    return float(min(gpu.tdp_w, cluster.stated("power_limit_w", math.inf)))
+    """The mean card at full load: its rated power, or its limit."""
+    for gpu in (cards := node_cards(cluster)):
+        if gpu.tdp_w is None:
+            raise InputError(
+                f"tdp_w: missing for the {gpu.name}, so its power is unknown. Give it from the data sheet."
+            )
+    return statistics.fmean(min(gpu.tdp_w, cluster.stated("power_limit_w", math.inf)) for gpu in cards)
 
 
 def usual_host_w(cluster: Cluster) -> float:
@@ -76,5 +103,4 @@ def lacks_lanes(cluster: Cluster) -> bool:
 
 def slots_needed(cluster: Cluster) -> int:
     """Of a case, by reference cards. Modules and cards on risers take none."""
-    slots = cluster.gpu.slots
-    return 0 if slots is None or cluster.host == "risers" else cards_per_node(cluster) * math.ceil(slots)
+    return 0 if cluster.host == "risers" else sum(math.ceil(gpu.slots or 0) for gpu in node_cards(cluster))

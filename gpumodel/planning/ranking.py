@@ -92,9 +92,14 @@ class Ranking:
 
     @functools.cached_property
     def listed(self) -> Array:
-        """Each kind of plan once, at its fastest split of the batch and offload."""
+        """Each kind of plan once, at its fastest split of the batch, balance and offload."""
         rows, kinds = self._on_target, dict[tuple[Any, ...], int]()
-        kind = np.array([kinds.setdefault((*(mix | {"offload": None}).values(),), len(kinds)) for mix in self._mixes])
+        kind = np.array(
+            [
+                kinds.setdefault((*(mix | {"offload": None, "balance": None}).values(),), len(kinds))
+                for mix in self._mixes
+            ]
+        )
         columns = (kind[rows["mix"]], rows["tp"], rows["pp"])
         keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
         return rows[np.sort(np.unique(keys, return_index=True)[1])]

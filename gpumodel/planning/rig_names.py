@@ -73,7 +73,7 @@ def _settings(rig: Any) -> dict[str, Any]:
 
 def read_rigs(rigs: Any) -> list[dict[str, Any]]:
     """Each rig as its settings, with `name` and `rig` if it has them."""
-    if isinstance(rigs, Mapping) and not rigs.keys() & {"gpu", "rig"}:
+    if isinstance(rigs, Mapping) and not rigs.keys() & {"gpu", "machines", "rig"}:
         found = [{**_settings(rig), "name": name} for name, rig in rigs.items()]
     else:
         several = isinstance(rigs, Iterable) and not isinstance(rigs, str | Mapping) and not _is_table(rigs)

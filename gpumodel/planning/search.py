@@ -27,6 +27,7 @@ from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.readers.progress import with_progress
 
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
+UNLIKE = ("balance",)  # searched on unlike machines
 # These change what is learnt, or need other code
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels", "local_steps", "compression")
 POINT = ("tp", "pp", "micro_batch", "grad_accum")
@@ -130,7 +131,7 @@ class Search:
         """Mixes that share a strategy and an offload, with the points that those two allow: each is one call."""
         gpus = self.scenario.cluster.gpus
         points = np.array([(tp, pp, *batch) for tp, pp in self.layouts() for batch in self.batches(gpus // (tp * pp))])
-        others = [name for name in (*SEARCHED, *ON_REQUEST) if name in self.free and name not in POINT]
+        others = [name for name in (*SEARCHED, *UNLIKE, *ON_REQUEST) if name in self.free and name not in POINT]
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
             scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])

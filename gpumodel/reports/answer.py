@@ -19,7 +19,7 @@ from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import LABELS, sentence
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
-from gpumodel.reports.shares import share_rows, without_words
+from gpumodel.reports.shares import share_rows, without_slowest
 from gpumodel.reports.words import duration, number
 
 TIME_PARTS = {  # result: its label, its colour, and what it means
@@ -144,7 +144,7 @@ def answer_html(
         beyond=VERMILION,
         tiles=list(_tiles(answer, found, naming)),
         shares=share_rows(answer),
-        without=without_words(answer),
+        without=without_slowest(answer),
         bars=[time_bar(answer), memory_bar(answer)],
         advice=estimate.advice_heading(answer) if advice else "",
         changes=rows,

@@ -15,7 +15,7 @@ from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
-from gpumodel.reports.shares import cluster_words, share_rows, without_words
+from gpumodel.reports.shares import cluster_words, share_rows, without_slowest
 from gpumodel.reports.words import count, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step
@@ -166,7 +166,7 @@ def verdict(answer: Estimate, naming: Naming = keyword) -> str:
     advice = "; ".join(f"{change_words(one, naming)} ({', '.join(filter(None, said))})" for one, said in effects)
     parts = [
         ": ".join(decision(answer, naming)),
-        without_words(answer),
+        without_slowest(answer),
         advice_heading(answer),
         advice and f"{advice}.",
     ]
@@ -216,7 +216,7 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
     notes.sort(key=lambda note: note.kind == "range")
     figures = [wrapped(f"  {name:<9}{text}", " " * 11) for name, text in _figures(answer, details)]
     if rows := share_rows(answer):
-        figures += ["", lined_up([["", *row] for row in rows]), *filter(None, [wrapped(without_words(answer))])]
+        figures += ["", lined_up([["", *row] for row in rows]), *filter(None, [wrapped(without_slowest(answer))])]
     advice = [advice_heading(answer), *_change_lines(answer, changes, naming)]
     blocks = [
         [wrapped(": ".join(decision(answer, naming)))],

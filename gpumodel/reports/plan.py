@@ -7,22 +7,23 @@ from typing import Any
 
 from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.uncertainty import LEAST_LEAD, surely_faster
+from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.planning.plan import Plans
 from gpumodel.planning.ranking import Plan, tokens_per_sample
-from gpumodel.planning.search import ON_REQUEST, SEARCHED, effort
+from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, effort
 from gpumodel.readers.jobs import Job
-from gpumodel.reports.estimate import capacity_gib, change_cost, limit, rates, throughput
+from gpumodel.reports.estimate import capacity_gib, change_cost, limit, memory_words, rates, throughput
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.render import render
+from gpumodel.reports.shares import share_rows, without_words
 from gpumodel.reports.words import duration, lined_up, number, wrapped
 
 SHOWN_PLANS, DETAILED_PLANS = 5, 10
 _UNSAID = {"strategy": "single", "tp": 1, "pp": 1, "checkpointing": "none", "offload": "none"}
-_UNSAID |= {"local_steps": 1, "compression": "none"}
+_UNSAID |= {"local_steps": 1, "compression": "none", "balance": "equal"}
 SENTENCES = {
     "assumed_batch": "Assumed: a global batch of {samples} samples. Give yours as {@global_batch_tokens} or "
     "{@global_batch_samples}.",
@@ -55,7 +56,7 @@ def label(plan: Plan) -> str:
     parts += [f"{degree}-way {name}" for name, degree in (("TP", run.tp), ("pipeline", run.pp)) if degree > 1]
     parts += ["CPU offload"] * (run.offload != "none")
     parts += [f"{run.local_steps} local steps"] * (run.local_steps > 1) + ["PowerSGD"] * (run.compression != "none")
-    return " + ".join(parts) or "one GPU"
+    return (" + ".join(parts) or "one GPU") + ", dealt by speed" * bool(plan.cards and run.balance == "speed")
 
 
 def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
@@ -76,7 +77,7 @@ def _speed(plan: Plan, best: Plan) -> str:
 def nothing_fits(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     """A remedy names only what the user must change: the planner finds the rest."""
     ranking = plans._ranking
-    needs = f"needs {number(ranking.closest.needed_gib)} GiB of each card's {number(capacity_gib(ranking.closest))}"
+    needs = f"needs {number(ranking.closest.needed_gib)} GiB of {memory_words(ranking.closest)} {number(capacity_gib(ranking.closest))}"
     yield f"Nothing fits: the closest plan ({label(ranking.closest)}) {needs}."
     ways: dict[str, str] = {}
     for change in ranking.remedies:
@@ -90,6 +91,7 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     best = plans.recommended
     if best is None:
         yield from nothing_fits(plans, naming)
+        yield from _without_slowest(plans, plans._ranking.closest, naming)
         return
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
     yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
@@ -108,6 +110,16 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
         yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
+    yield from _without_slowest(plans, best, naming)
+
+
+def _without_slowest(plans: Plans, joined: Plan, naming: Naming) -> Iterator[str]:
+    if fewer := plans.without_slowest:
+        yield without_words(joined._step, fewer._step, fewer._scenario.cluster)
+        if not joined.fits or cluster_rate(fewer._step) > cluster_rate(joined._step):
+            yield f"  {typed({'machines': fewer._scenario.cluster.boxes} | fewer.choices, naming)}"
+    elif joined.cards and joined.fits:
+        yield "It needs all these cards: no plan fits without the slowest."
 
 
 def plan_notes(plans: Plans) -> Iterator[Note]:
@@ -146,7 +158,7 @@ def _alternatives(plans: Plans, best: Plan, naming: Naming, details: bool) -> It
 def notes(plans: Plans, naming: Naming = keyword, details: bool = False) -> list[str]:
     in_loss = (one for plan in plans[:SHOWN_PLANS] for applies, one in learning_notes(plan._scenario) if applies)
     shown = [*plan_notes(plans), *in_loss]
-    if searched := tuple(name for name in (*SEARCHED, *ON_REQUEST) if name in plans._search.free):
+    if searched := tuple(name for name in (*SEARCHED, *UNLIKE, *ON_REQUEST) if name in plans._search.free):
         shown.append(note("detail", "searched", names=searched))
     shown = [one for one in shown if details or one.kind not in ("detail", "range")]
     others = _alternatives(plans, plans.recommended, naming, details) if plans.recommended else ()
@@ -178,6 +190,7 @@ def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) ->
     count, best = DETAILED_PLANS if details else SHOWN_PLANS, plans.recommended
     blocks, said = [wrapped("\n".join(why(plans, naming)), "  ")], notes(plans, naming, details)
     if best:
+        blocks += [lined_up(share_rows(best, "needed_gib"))] if best.cards else []
         blocks.append(f"{_caption(plans, count)}\n{lined_up(table_rows(plans, count))}")
         said = [": ".join(limit(best))] * details + said
         said += ["More: --launch prints the code that runs it, --details the reasons, --json every plan."] * (
@@ -193,6 +206,7 @@ def plans_html(plans: Plans) -> str:
         lines=list(why(plans)),
         caption=_caption(plans, SHOWN_PLANS) if best else "",
         rows=table_rows(plans, SHOWN_PLANS) if best else [],
+        shares=share_rows(best, "needed_gib") if best else [],
         notes=short,
         folds={"Details": {"notes": [text for text in plans.notes if text not in short]}}
         | ({"How to run the recommended plan": {"code": best.launch_settings()}} if best else {}),

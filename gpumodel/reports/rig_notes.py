@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.planning import power
 from gpumodel.planning.buying import Entry, close_to
 from gpumodel.planning.cost import HOST_USD_PER_CARD, LISTED, PRICES, USUAL_RAM_GIB, Costs
@@ -32,7 +32,13 @@ def _once(entries: Sequence[Entry], said: Iterable[tuple[str, str]]) -> Iterator
 
 
 def building(costs: Costs) -> Iterator[tuple[str, str]]:
-    """What the machine asks of its room and its board, in a few words and in full."""
+    """What each machine asks of its room and its board, in a few words and in full."""
+    for machine in (machines := costs.machines):
+        which = f"{machine.cluster.boxes}: " if len(machines) > 1 else ""
+        yield from ((need, which + text) for need, text in _building(machine))
+
+
+def _building(costs: Costs) -> Iterator[tuple[str, str]]:
     cluster, prices = costs.cluster, costs.prices
     gpu, cards, draw_w = cluster.gpu, power.cards_per_node(cluster), costs.wall_w / cluster.nodes
     problems = []
@@ -104,12 +110,12 @@ def warnings(entry: Entry, naming: Naming = keyword) -> Iterator[str]:
     yield from (text for _, text in building(costs))
 
 
-def _listed_prices(entries: Sequence[Entry]) -> Iterator[tuple[str, Entry, Price]]:
+def _listed_prices(entries: Sequence[Entry]) -> Iterator[tuple[str, GPU, Price]]:
     """The dated prices that the answer rests on."""
     for name in LISTED:
         for entry in entries:
-            if name not in entry.given_prices and (price := listed_price(entry.costs.cluster.gpu, name)):
-                yield name, entry, price
+            cards = () if name in entry.given_prices else power.all_cards(entry.costs.cluster)
+            yield from ((name, gpu, price) for gpu in cards if (price := listed_price(gpu, name)))
 
 
 def row_words(entry: Entry) -> dict[str, str | None]:
@@ -130,7 +136,7 @@ def by_rig(entries: Sequence[Entry], naming: Naming = keyword) -> Iterator[str]:
 
 def _providers(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """The cards by who rents them, if that is several: a dear provider's rent makes its card look worse."""
-    rents = [(one.note, e.costs.cluster.gpu.name) for name, e, one in _listed_prices(entries) if name == LISTED[1]]
+    rents = [(one.note, gpu.name) for name, gpu, one in _listed_prices(entries) if name == LISTED[1]]
     return providers if len(providers := _grouped(rents)) > 1 else {}
 
 
@@ -180,8 +186,8 @@ def assumptions(entries: Sequence[Entry], naming: Naming = keyword) -> Iterator[
         if others := [one.name for one in close_to(entry, entries[place:]) if one.hours() != entry.hours()]:
             yield f"In time, the difference of {entry.name} from {listed(others)} is within the uncertainty."
     sources = _grouped(
-        (f"{name} from {price.source} ({price.date})", f"{entry.costs.cluster.gpu.name} {price.usd:g} ({price.note})")
-        for name, entry, price in _listed_prices(entries)
+        (f"{name} from {price.source} ({price.date})", f"{gpu.name} {price.usd:g} ({price.note})")
+        for name, gpu, price in _listed_prices(entries)
     )
     yield from (f"{source}: {', '.join(cards)}." for source, cards in sources.items())
     if providers := _providers(entries):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.uncertainty import LEAST_LEAD, surely_faster
+from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
 from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.timing.step import Step
 from gpumodel.reports.words import duration, gain, number
 
 
@@ -13,7 +14,7 @@ def cluster_words(cluster: Cluster) -> str:
     return str(cluster.machines or f"{nodes}{cluster.gpus_per_node} x {cluster.gpu.name}")
 
 
-def share_rows(answer: Estimate) -> list[list[str]]:
+def share_rows(answer: Estimate, memory_as: str = "device_gib") -> list[list[str]]:
     """A heading, and a row for each kind of card. Empty for like machines."""
     piped = answer._scenario.training.pp > 1
     rows = [
@@ -22,26 +23,28 @@ def share_rows(answer: Estimate) -> list[list[str]]:
     for cards in answer.cards:
         each = f"up to {cards.layers:g} a card" if piped else f"{cards.micro_batch:g} x {cards.grad_accum:g} a card"
         idle = cards.waiting_s / answer.step_time_s
-        memory = f"{number(cards.device_gib)} of {number(cards.capacity_gib)} GiB" + ", too much" * (not cards.fits)
+        memory = f"{number(getattr(cards, memory_as))} of {number(cards.capacity_gib)} GiB" + ", too much" * (not cards.fits)
         waits = f"{duration(cards.waiting_s)} ({idle:.0%} of the step)" if idle >= 0.005 else "no"
         rows.append([f"{cards.gpus} x {cards.gpu}", f"{cards.share:.0%} ({each})", waits, memory])
     return rows if answer.cards else []
 
 
-def without_words(answer: Estimate) -> str:
-    """Whether fewer machines would be faster, each card with the batch that it has on average."""
-    fewer = answer.without_slowest
-    if fewer is None:
-        return ""
-    rest = f"{cluster_words(fewer.scenario.cluster)} alone"
-    if not fewer.step.fits:
-        return f"It would not fit on {rest}, as it is set up." if answer.fits else ""
-    if not answer.fits:
+def without_words(joined: Step, fewer: Step, left: Cluster) -> str:
+    """Whether the job is faster on the cards that are `left` than on all of them."""
+    rest, ratio = f"{cluster_words(left)} alone", cluster_rate(fewer) / cluster_rate(joined)
+    if not fewer.fits:
+        return f"It would not fit on {rest}, as it is set up." if joined.fits else ""
+    if not joined.fits:
         return f"It would fit on {rest}."
-    sure = surely_faster(fewer.step, answer._step) or surely_faster(answer._step, fewer.step)
-    unsure = "" if sure else ", which is within the uncertainty"
-    if fewer.gain >= LEAST_LEAD:
-        return f"Faster without the slowest: {rest} would give {gain(fewer.gain)} in all{unsure}."
-    if fewer.gain * LEAST_LEAD > 1:
+    unsure = "" if surely_faster(fewer, joined) or surely_faster(joined, fewer) else ", which is within the uncertainty"
+    if ratio >= LEAST_LEAD:
+        return f"Faster without the slowest: {rest} would give {gain(ratio)} in all{unsure}."
+    if ratio * LEAST_LEAD > 1:
         return f"The slowest cards add nothing: {rest} would be as fast."
-    return f"Slower without the slowest: {rest} would give {fewer.gain:.0%} of this throughput{unsure}."
+    return f"Slower without the slowest: {rest} would give {ratio:.0%} of this throughput{unsure}."
+
+
+def without_slowest(answer: Estimate) -> str:
+    """Each card that is left keeps the mean card's batch."""
+    fewer = answer.without_slowest
+    return without_words(answer._step, fewer.step, fewer.scenario.cluster) if fewer else ""

@@ -12,7 +12,7 @@ import numpy as np
 from gpumodel.core.arrays import GB, Array, anywhere, minimum, where
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
-from gpumodel.core.hardware.machines import read_machines, split_counts
+from gpumodel.core.hardware.machines import Machines, Run, read_machines, split_counts
 from gpumodel.core.settings import check_settings, choice, setting, settings_class, settings_of, squeezed
 
 
@@ -78,6 +78,11 @@ class Cluster:
     @property
     def gpus(self) -> Array:
         return self.machines.gpus if self.machines else self.gpus_per_node * self.nodes
+
+    @property
+    def boxes(self) -> Machines:
+        """The machines card by card, whether they are alike or not."""
+        return self.machines or Machines.of([[Run(self.gpu, self.gpus_per_node)]] * self.nodes)
 
     @property
     def linked(self) -> GPU:
