@@ -134,6 +134,10 @@ def test_a_module_may_switch_autocast_off():
     assert {op.name: op.kind for op in ops if op.flops} == {"first": "matmul", "middle": "vector", "second": "matmul"}
 
 
+def test_weights_that_hooks_compute():
+    assert gm.trace(nn.utils.spectral_norm(nn.Linear(WIDTH, 8)), ROWS).trace.params == (WIDTH + 1) * 8
+
+
 def test_the_module_is_left_as_it_was():
     network = nn.Sequential(nn.Linear(WIDTH, 8), nn.BatchNorm1d(8), nn.Dropout()).double().eval()
     before, seed = copy.deepcopy(network.state_dict()), torch.get_rng_state()
@@ -194,6 +198,7 @@ def test_what_cannot_be_priced_or_followed_is_named_with_its_place():
     branching = gm.trace(Wrapped(lambda rows: rows * 2 if rows.sum() > 0 else rows), ROWS)
     assert gaps(branching)["branch"].place.startswith("middle (test_trace.py")
     assert "middle" in str(gm.estimate(branching, gpu="4090"))
+    assert list(gaps(gm.trace(Wrapped(lambda rows: rows * rows.argmax().item()), ROWS))) == ["branch"]
     assert list(gaps(gm.trace(nn.LSTM(4, 4, batch_first=True), torch.randn(1, 3, 4)))) == ["unfused"]
 
 

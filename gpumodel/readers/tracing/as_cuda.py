@@ -28,7 +28,7 @@ IN_HALF = {
     *("linear", "matmul", "__matmul__", "__rmatmul__", "einsum", "mm", "bmm", "mv", "multi_dot", "linalg_multi_dot"),
     *("addmm", "addmv", "addr", "addbmm", "baddbmm", "linalg_vecdot", "prelu", "scaled_dot_product_attention"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolution"),
-    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "tensordot", *RECURRENT),
+    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", *RECURRENT),
     "_grouped_mm",  # as the loop over experts that it stands for
 }
 IN_FP32 = {
@@ -38,6 +38,7 @@ IN_FP32 = {
     *("softmax", "softmin", "log_softmax", "logsumexp", "sum", "prod", "cumsum", "cumprod"),
     *("cosine_similarity", "dist", "pdist", "cdist", "cross_entropy", "binary_cross_entropy_with_logits", "kl_div"),
 }
+IN_WIDEST = {"dot", "vdot", "tensordot", "bilinear", "cross", "grid_sample", "scatter_add", "index_put"}
 
 # The same function, but one that lets a mode see the calls that it makes
 _multi_head_attention = types.FunctionType(
@@ -99,10 +100,11 @@ class AsCuda(TorchFunctionMode):
 
     def _in_precision(self, name: str, arguments: Any) -> Any:
         casts = torch.is_autocast_enabled("cpu")
-        if name in IN_HALF:
+        if casts and name in IN_HALF:
+            return _cast(arguments, HALF)
+        if name in IN_HALF or name in IN_WIDEST:  # without autocast too: the module may be written for one precision
             mixed = len({tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()}) > 1
-            if casts or mixed:  # a module that was written for one precision is traced in each
-                return _cast(arguments, HALF if casts else self.recorder.dtype)
+            return _cast(arguments, self.recorder.dtype) if mixed else arguments
         if casts and (name in IN_FP32 or name.endswith("_loss")):
             return _cast(arguments, torch.float32)
         return arguments

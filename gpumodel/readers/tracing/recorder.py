@@ -66,6 +66,7 @@ class Recorder(Shadows):
         self.block: int | None = None
         self.blocks = self.block_start = self.last_save = 0
         self.block_inputs: set[Storage] = set()
+        self.entered: set[Storage] = set()  # the inputs of the block that is running
         self.outputs: set[Storage] = set()
         self.unused: Counter[str] = Counter()
 
@@ -101,7 +102,8 @@ class Recorder(Shadows):
         self.state = storages_in(list(shadows.values()))
         twin = copy.deepcopy(module, shadows)
         for path, part in twin.named_modules():
-            part.register_forward_pre_hook(functools.partial(self._enter, path, path in blocks), with_kwargs=True)
+            enter = functools.partial(self._enter, path, path in blocks)
+            part.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
             part.register_forward_hook(functools.partial(self._leave, path in blocks))
         return twin if twin.training else twin.train()
 

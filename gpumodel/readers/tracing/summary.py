@@ -68,7 +68,8 @@ def trace_of(module: nn.Module, paths: list[str], tokens: int, found: dict[Preci
 def _gaps(runs: Runs, passes: Passes, params: int, has_experts: bool) -> Iterator[Gap]:
     recorders = list(runs.values())
     usual, everywhere = recorders[0], recorders[0].place("")
-    yield from usual.gaps
+    for gap in usual.gaps:  # a choice among things that are not experts is a branch like any other
+        yield Gap("branch", "spread evenly", gap.place) if gap.kind == "equal shares" and not has_experts else gap
     if has_experts and not any(gap.kind == "equal shares" for gap in usual.gaps):
         yield Gap("all experts", str(usual.experts), everywhere)
     for path, count in usual.unused.items():
