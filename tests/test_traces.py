@@ -134,7 +134,7 @@ def test_a_rig_keeps_the_trace_of_its_run(saved, tmp_path):
 def test_a_plan_for_a_trace_fits_and_splits_no_layer():
     best = gm.plan("sdxl-unet", gpu="4x4090", global_batch_samples=16)[0]
     assert best.fits
-    assert (best.tp, best.pp) == (1, 1)
+    assert (best.choices["tp"], best.choices["pp"]) == (1, 1)
 
 
 def places(value, path=()):
