@@ -6,7 +6,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: help lab app test lint browser oracle wheel bench traces fit notebooks
+.PHONY: help lab app site test lint browser oracle wheel bench traces fit notebooks
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
@@ -17,6 +17,9 @@ lab: .venv/.has-test ## open the notebooks in JupyterLab
 app: .venv/.has-test ## open the explorer as a web page
 	$(BIN)/gpumodel app $(ARGS)
 
+site: .venv/.has-test site/node_modules/.package-lock.json build/site-packages/.complete ## build the static site in build/site (needs Node.js)
+	$(BIN)/python site/build.py
+
 test: .venv/.has-test ## run the tests, and check every output stored in the notebooks
 	$(BIN)/pytest --nbval tests notebooks $(ARGS)
 
@@ -25,7 +28,7 @@ lint: .venv/.has-dev ## check style and types
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-browser: .venv/.has-dev ## drive the notebooks and the app in Chromium, which must be on PATH
+browser: .venv/.has-dev site ## drive the notebooks, the app and the site in Chromium, which must be on PATH
 	$(BIN)/pytest tests/browser $(ARGS)
 
 oracle: .venv-oracle/.has-torch ## check parameters, FLOPs and bytes against PyTorch
@@ -34,7 +37,7 @@ oracle: .venv-oracle/.has-torch ## check parameters, FLOPs and bytes against PyT
 wheel: .venv/.has-test ## install a wheel in a new environment, and use it away from this folder
 	$(BIN)/pytest tests/wheel $(ARGS)
 
-bench: .venv/.has-dev .venv/.has-peer ## time the model beside llm-analysis, and the explorer in Chromium
+bench: .venv/.has-dev .venv/.has-peer site ## time the model beside llm-analysis, and the explorer in Chromium
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/repaint.py
 
@@ -67,4 +70,14 @@ notebooks: .venv/.has-test ## run the notebooks and store their outputs (only so
 .venv-oracle/.has-torch: pyproject.toml | .venv-oracle/bin/pip
 	.venv-oracle/bin/python $(PIP) torch==2.13.0 transformers==5.27.1 peft==0.22.0 accelerate==1.16.0 trl==1.20.0 \
 		deepspeed==0.20.3 diffusers==0.43.0 --editable '.[test]'
+	@touch $@
+
+site/node_modules/.package-lock.json: site/package-lock.json
+	@command -v npm >/dev/null || { echo "The site needs Node.js 18 or newer, with npm." >&2; exit 1; }
+	cd site && npm ci --no-audit --no-fund --loglevel=error
+
+build/site-packages/.complete: site/requirements.txt | .venv/bin/pip
+	rm -rf $(@D)
+	$(BIN)/python $(PIP) --target $(@D) --requirement $< --require-hashes --no-deps --no-compile --only-binary :all: \
+		--python-version 3.14 --ignore-requires-python --platform pyemscripten_2026_0_wasm32 --platform manylinux2014_x86_64
 	@touch $@

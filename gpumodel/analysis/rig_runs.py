@@ -23,6 +23,7 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.step import Step
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.model_file import model_from_dict
+from gpumodel.readers.models import read_model
 from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text, single
 
 Cells = dict[str, Any]
@@ -88,6 +89,8 @@ def runs_on(rig: Rig, readings: Iterable[Reading]) -> list[Run]:
     found = []
     for cells in (cells for reading in readings if reading["kind"] == "runs" for cells in stored_runs(reading)):
         try:
+            if cells.get("model"):  # a rig may come from anyone, so it names no path and nothing on the hub
+                cells["model"] = read_model(cells["model"], files=False)
             scenario = scenario_of(cells, rig)
             scenario.step_inputs()
             found.append(Run(cells.get("row", 1), scenario, step_time_of(scenario, cells)))

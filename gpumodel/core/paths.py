@@ -1,5 +1,6 @@
 """Where the shipped files are: inside the package in a wheel, beside it in a checkout."""
 
+import sys
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -7,3 +8,5 @@ _ROOT = _PACKAGE / "_shipped" if (_PACKAGE / "_shipped").is_dir() else _PACKAGE.
 
 DATA = _ROOT / "data"
 NOTEBOOKS = _ROOT / "notebooks"
+
+ON_SITE = sys.platform == "emscripten"  # in the static site, where Python runs in a browser and pip does not

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
+from gpumodel.core.paths import ON_SITE
 from gpumodel.core.workload.model import Model
 from gpumodel.readers import model_file
 from gpumodel.readers.architectures import Settings, architectures, shape_settings
@@ -44,6 +45,8 @@ def _content(data: bytes, name: str) -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def read_hub_config(name: str) -> Model:
     """The model that the hub calls `name`. Only its config.json is downloaded."""
+    if ON_SITE:
+        raise InputError(f"model: {shown(name)} is no preset, and the hub needs the installed package. Give a config.json.")
     start = f"model: {shown(name)} is no file or folder here, and"
     try:
         from huggingface_hub import hf_hub_download
@@ -71,7 +74,8 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
             return Model(name, **_settings(text or config), text_part=text is not None)
         except NoShape as refusal:
             if not (find_spec("torch") and find_spec("transformers")):
-                raise InputError(f"{refusal} To trace the model instead, install PyTorch with {INSTALL}.") from None
+                remedy = "use the installed package, and open the trace here" if ON_SITE else f"install PyTorch with {INSTALL}"
+                raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
         return _traced(json.dumps(config), name)
     except InputError as refusal:
         raise InputError(f"{source}: {refusal}") from None

@@ -56,7 +56,7 @@ def preset_named(name: str) -> Model | None:
     return next(map(_preset, filter(None, found)), None)
 
 
-def read_model(source: object, hub: bool = True) -> Model:
+def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
     if isinstance(source, Model):
         return source
     if isinstance(source, numbers.Real):
@@ -72,9 +72,11 @@ def read_model(source: object, hub: bool = True) -> Model:
                 raise InputError(f"model: {shown(name)} is too few parameters. Give the size with its unit, as in 8B.")
             return Model(name, params=params)
     path = os.path.expanduser(name)  # noqa: PTH111
-    on_disk = name and os.path.exists(path)  # noqa: PTH110  (unlike Path.exists, it takes any text)
+    on_disk = files and name and os.path.exists(path)  # noqa: PTH110  (unlike Path.exists, it takes any text)
     if not on_disk and isinstance(source, str) and (preset := preset_named(name)):
         return preset
+    if not files:
+        raise InputError(f"model: {shown(name)} is not known. Use a preset's name, a size such as 8B, or a shape.")
     if on_disk or not isinstance(source, str) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
         from gpumodel.readers.config import read_config
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Changes, Ruling, Trial
 from gpumodel.guides.metrics import METRICS
@@ -114,6 +114,8 @@ def scorecard_text(card: Scorecard, details: bool = False) -> str:
     return "\n".join(lines)
 
 
-def claims_html(card: Scorecard, opened: bool) -> str:
+def claims_html(card: Scorecard, opened: bool, addresses: Mapping[int, Sequence[str]] | None = None) -> str:
+    """`addresses` has, by a claim's id, a link to the explorer or '' for each of its checks."""
     words = {"about": _about, "working_rows": _working_rows, "ruling_text": ruling_text, "publisher": publisher}
-    return render("claims.html", card=card, opened=opened, counts=card.counts(), colors=COLORS, **words)
+    values = {"card": card, "opened": opened, "counts": card.counts(), "addresses": addresses}
+    return render("claims.html", colors=COLORS, **values, **words)

@@ -14,6 +14,7 @@ import anywidget
 import ipywidgets
 import traitlets
 
+from gpumodel.core.paths import ON_SITE
 from gpumodel.readers.text import MAX_FILE_BYTES, check_size
 from gpumodel.reports.screens import NO_ANSWER, problem_html
 from gpumodel.views import static, theme
@@ -43,6 +44,8 @@ class Channel(ipywidgets.Widget):
 @functools.cache
 def _plotly() -> str:
     """The id of a widget, never shown, that carries plotly.js to the browser once and not once a figure."""
+    if ON_SITE:  # which serves it as a file
+        return ""
     from plotly.offline import get_plotlyjs
 
     return ipywidgets.Label(get_plotlyjs()).model_id

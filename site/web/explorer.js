@@ -1,0 +1,99 @@
+// Starts Python in a worker, joins it to the package's own widget (page.js), and keeps the address up to date.
+
+import widget from "./page.js";
+
+const ADDRESS_INTERVAL_MS = 350; // Safari allows 100 changes of the address in 30 s
+const BUSY = "Python is still working. What you see does not follow your last change yet.";
+const $ = (id) => document.getElementById(id);
+
+// A worker made from a blob is bound by this page's content security policy, so it too can reach no other host.
+const source = new Blob([`import ${JSON.stringify(new URL("worker.js", import.meta.url))}`], { type: "text/javascript" });
+const worker = new Worker(URL.createObjectURL(source), { type: "module" });
+const waiting = []; // for Python's answers, which come in order
+
+function ask(...request) {
+  worker.postMessage(request);
+  waiting.push(Promise.withResolvers());
+  return waiting.at(-1).promise;
+}
+
+function fail(reason) {
+  worker.terminate();
+  $("failure-reason").textContent = reason;
+  $("failure").hidden = false;
+  $("loading").hidden = $("copy").disabled = $("explorer").inert = true;
+  $("failure").scrollIntoView();
+}
+
+// What page.js needs of a widget's model.
+const channel = {
+  state: {},
+  listeners: {},
+  get: (name) => channel.state[name],
+  on: (event, listener) => (channel.listeners[event] = listener),
+  send: (message, _, buffers) => ask("receive", JSON.stringify(message), ...buffers),
+};
+
+let link; // to the present state: its fragment, or the problem that prevents one
+let addressTimer;
+
+// The timer keeps changes apart. A state too large for a link clears the address, which would otherwise mislead.
+function showAddress() {
+  const hash = link.fragment ? `#${link.fragment}` : "";
+  if (addressTimer || link.refused || hash === location.hash) return;
+  history.replaceState(null, "", location.pathname + location.search + hash);
+  addressTimer = setTimeout(() => {
+    addressTimer = null;
+    if (!waiting.length) showAddress();
+  }, ADDRESS_INTERVAL_MS);
+}
+
+function take(answer, buffers) {
+  if (answer.link.fragment !== link?.fragment) $("copied").replaceChildren();
+  link = { ...answer.link, refused: answer.refused };
+  $("refused").hidden = !answer.refused;
+  for (const { method, state, content } of answer.messages) {
+    if (method === "update") Object.assign(channel.state, state);
+    if (method === "update") channel.listeners.change?.();
+    else channel.listeners["msg:custom"](content, buffers);
+  }
+  waiting.shift().resolve(answer);
+  if (!waiting.length) showAddress();
+}
+
+worker.onerror = (event) => fail(event.message ?? "Its files could not be loaded.");
+worker.onmessage = ({ data: { arrived, failure, answer, buffers } }) => {
+  if (failure) fail(failure);
+  else if (answer) take(JSON.parse(answer), buffers);
+  else if (($("progress").value += arrived) >= $("progress").max) {
+    $("progress").removeAttribute("value");
+    $("doing").textContent = "Starting Python.";
+  }
+};
+
+$("copy").onclick = async () => {
+  while (waiting.length) await waiting[0].promise; // a number that was just typed belongs in the link
+  if (link.problem) return $("copied").replaceChildren(link.problem);
+  const value = new URL(`#${link.fragment}`, location).href;
+  try {
+    await navigator.clipboard.writeText(value);
+    $("copied").replaceChildren("Link copied. It holds the settings, your rig and your pin.");
+  } catch {
+    const box = Object.assign(document.createElement("input"), { value, readOnly: true, ariaLabel: "Link" });
+    $("copied").replaceChildren("This browser keeps its clipboard closed. Copy the link from here:", box);
+    box.focus();
+    box.select();
+  }
+};
+
+const openLink = () => ask("open_link", location.hash.slice(1));
+addEventListener("hashchange", openLink);
+$("for-link").hidden = !location.hash;
+globalThis.gpumodelPlotly = import("./plotly.js").then(() => window.Plotly, (error) => fail(error.message));
+
+const { setup } = await openLink();
+const model = { get: () => ({ ...setup, silence: BUSY }), widget_manager: { get_model: () => channel } };
+await widget.render({ model, el: $("explorer") });
+$("picture").remove();
+$("loading").hidden = true;
+$("copy").disabled = false;
