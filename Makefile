@@ -78,6 +78,6 @@ site/node_modules/.package-lock.json: site/package-lock.json
 
 build/site-packages/.complete: site/requirements.txt | .venv/bin/pip
 	rm -rf $(@D)
-	$(BIN)/python $(PIP) --target $(@D) --requirement $< --require-hashes --no-deps --no-compile --only-binary :all: \
+	$(BIN)/python $(PIP) --target $(@D) --requirement $< --require-hashes --no-deps --only-binary :all: \
 		--python-version 3.14 --ignore-requires-python --platform pyemscripten_2026_0_wasm32 --platform manylinux2014_x86_64
 	@touch $@

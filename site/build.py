@@ -13,13 +13,13 @@ from typing import Any
 
 import jinja2
 import nbformat
-from lessons import parts_of, title_of
 from pygments.formatters import HtmlFormatter
-from scorecard import scorecard_html
 
 from gpumodel.core.paths import DATA, NOTEBOOKS
 from gpumodel.views.display import picture
 from gpumodel.views.explorer import app
+from lessons import parts_of, title_of
+from scorecard import scorecard_html
 
 SITE = Path(__file__).resolve().parent
 PACKAGE, OUT = SITE.parent / "gpumodel", SITE.parent / "build/site"
@@ -66,7 +66,11 @@ def _stored_picture() -> str:
 def _pages(notebooks: list[Path]) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each page's name, its template and its values."""
     fetched = sum((OUT / name).stat().st_size for name in (*RUNTIME, "packages.zip", "gpumodel.zip"))
-    yield "index", "index", {"title": "How fast will it train?", "picture": _stored_picture(), "download_bytes": fetched}
+    yield (
+        "index",
+        "index",
+        {"title": "How fast will it train?", "picture": _stored_picture(), "download_bytes": fetched},
+    )
     yield "claims", "claims", {"title": "The claims scorecard", "scorecard": scorecard_html()}
     for path in notebooks:
         notebook = nbformat.read(path, as_version=4)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 
-from lessons import explorer_address
-
 from gpumodel.guides.claims import claims, listed_claims
 from gpumodel.guides.judge import Changes, Trial
 from gpumodel.readers.claims import Check
 from gpumodel.readers.scenario_file import Saved, scenario_text
 from gpumodel.reports.claims import claims_html
 from gpumodel.views.state import settings_in
+from lessons import explorer_address
 
 
 def _address(check: Check) -> str:

@@ -46,7 +46,9 @@ def _content(data: bytes, name: str) -> dict[str, Any]:
 def read_hub_config(name: str) -> Model:
     """The model that the hub calls `name`. Only its config.json is downloaded."""
     if ON_SITE:
-        raise InputError(f"model: {shown(name)} is no preset, and the hub needs the installed package. Give a config.json.")
+        raise InputError(
+            f"model: {shown(name)} is no preset, and the hub needs the installed package. Give a config.json."
+        )
     start = f"model: {shown(name)} is no file or folder here, and"
     try:
         from huggingface_hub import hf_hub_download
@@ -74,7 +76,11 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
             return Model(name, **_settings(text or config), text_part=text is not None)
         except NoShape as refusal:
             if not (find_spec("torch") and find_spec("transformers")):
-                remedy = "use the installed package, and open the trace here" if ON_SITE else f"install PyTorch with {INSTALL}"
+                remedy = (
+                    "use the installed package, and open the trace here"
+                    if ON_SITE
+                    else f"install PyTorch with {INSTALL}"
+                )
                 raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
         return _traced(json.dumps(config), name)
     except InputError as refusal:
