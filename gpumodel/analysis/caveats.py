@@ -161,7 +161,7 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         older = cluster.gpu.bf16_tflops is None and any(gpu.bf16_tflops for gpu in cluster.machines.cards)
         if older and scenario.training.precision is None:
             yield note("assumed", "no_bf16", gpu=cluster.gpu.name)
-        if cluster.nodes > 1 and len({kind.gpus_per_node for kind in cluster.machines.kinds}) > 1:
+        if cluster.machines.uneven:
             yield note("detail", "unequal_nodes")
     generation, lanes = cluster.pcie
     agreed = f"pcie{generation:.0f}x{lanes:.0f}"

@@ -190,10 +190,14 @@ class Scenario:
         split = [] if framework.model_parallel else [name for name in ("tp", "pp") if anywhere(getattr(run, name) > 1)]
         return lacked + split
 
+    def gaps(self) -> Iterator[tuple[Array, tuple[str, ...]]]:
+        """Where no library has this mix of settings ready made, and the settings that make it up."""
+        return gaps(self.training, self.dims, self.given.machines)
+
     def ready_made(self) -> Array:
         """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
         run, framework = self.training, FRAMEWORKS[self.training.framework]
-        missing = sum(found for found, _ in gaps(run, self.dims))
+        missing = sum(found for found, _ in self.gaps())
         if "framework" in self.stated:
             missing = missing + sum(getattr(run, name) in values for name, values in framework.lacks.items())
             missing = missing + (not framework.model_parallel) * (self.dims.model_parallel > 1)
@@ -312,14 +316,13 @@ class Scenario:
 
 
 def _impossible_on(machines: Machines, run: Training) -> Iterator[tuple[Array, str]]:
-    sizes = set(map(size_of, machines.boxes))
     yield (
-        math.gcd(*sizes) % run.tp != 0,
+        math.gcd(*map(size_of, machines.boxes)) % run.tp != 0,
         f"tp: {_one(run.tp)}would span unlike machines, which would then wait for each other and for the network in "
         "every layer. Use a tp that divides each machine's cards, and pp between machines.",
     )
     yield (
-        STRATEGIES[run.strategy].hybrid and len(sizes) > 1,
+        STRATEGIES[run.strategy].hybrid and machines.uneven,
         "strategy: hsdp needs as many cards in every machine, since each holds the same shards. Use fsdp or ddp.",
     )
     alike = math.gcd(*(count for box in machines.boxes for _, count in box))

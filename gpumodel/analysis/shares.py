@@ -54,6 +54,17 @@ def cards_of(step: Step) -> list[Cards]:
     return found
 
 
+def rank_shares(step: UnlikeStep) -> list[tuple[int, int]]:
+    """Each rank's samples in a step, and its micro-batches. Cards of one kind differ by at most one sample."""
+    tp, found = step.inputs.dims.tp, {}
+    for kind, share in zip(step.inputs.machines.kinds, step.shares, strict=True):
+        least, more = divmod(round(share.samples * tp), len(kind.ranks))
+        for place, rank in enumerate(kind.ranks):
+            samples = least + (place < more)
+            found[rank] = samples, min(samples, int(share.timed.micro_batches))
+    return [found[rank] for rank in sorted(found)]
+
+
 def fewer_machines(step: Step) -> Iterator[dict[str, Any]]:
     """Without the slowest cards (or the smallest, if it does not fit), without the slowest box, and the best alone."""
     if not isinstance(step, UnlikeStep):

@@ -18,7 +18,6 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import settings_of
 from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.libraries import gaps
 
 KINDS = {
     "same": (),
@@ -95,7 +94,7 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
 
 def _lacks(after: Scenario, settings: Settings) -> bool:
     """Whether these settings are part of a mix that cannot be launched. A gap that the job had before is not theirs."""
-    gaps_here = (name for where, names in gaps(after.training, after.dims) if where for name in names)
+    gaps_here = (name for where, names in after.gaps() if where for name in names)
     return not settings.keys().isdisjoint([*after.unavailable(), *gaps_here])
 
 

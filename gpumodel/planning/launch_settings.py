@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS, gaps, on_deepspeed
+from gpumodel.analysis.shares import rank_shares
+from gpumodel.core.hardware.machines import size_of
+from gpumodel.core.timing.unlike import UnlikeStep
+from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS, on_deepspeed
 from gpumodel.core.workload.strategies import STRATEGIES
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
@@ -39,6 +44,7 @@ class Launch:
         self.run, self.cluster, self.dims = self.scenario.training, self.scenario.cluster, self.scenario.dims
         inputs = self.scenario.step_inputs()
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
+        self.unlike = UnlikeStep(inputs) if self.cluster.machines else None
         self.transformer = inputs.shape.kind == "transformer"
         self.deepspeed = on_deepspeed(self.run)
         self.trainer = self.run.framework in TRAINERS
@@ -46,7 +52,7 @@ class Launch:
     @property
     def missing(self) -> list[str]:
         """The settings of a mix that the library lacks, if there is one."""
-        return next((list(names) for found, names in gaps(self.run, self.dims) if found), [])
+        return next((list(names) for found, names in self.scenario.gaps() if found), [])
 
     # Number formats
 
@@ -71,12 +77,14 @@ class Launch:
     @property
     def machines(self) -> int:
         """Those that take local steps."""
+        if self.uneven_machines:
+            return int(self.cluster.nodes)
         return int(self.dims.copy_group.ranks) if self.run.local_steps > 1 else 1
 
     @property
     def replicas(self) -> int:
         """Those that average their gradients in every step."""
-        return int(self.dims.replicas) // self.machines
+        return int(self.dims.shards) if self.uneven_machines else int(self.dims.replicas) // self.machines
 
     @property
     def shards(self) -> int:
@@ -98,6 +106,8 @@ class Launch:
     @property
     def mesh(self) -> dict[str, int]:
         """The GPUs along each axis that is used, in the order of ParallelDims."""
+        if self.uneven_machines:
+            return {"all": self.cluster.gpus}
         sizes = {"pp": self.run.pp, "machines": self.machines, "replicate": self.replicas // self.shards}
         sizes |= {"shard": self.shards, "tp": self.run.tp}
         return {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and self.fsdp)}
@@ -120,6 +130,33 @@ class Launch:
     def reentrant(self) -> bool:
         """The older kind of checkpoint repeats a whole layer. Under the newer, ZeRO-3 frees adapters too soon."""
         return self.deepspeed and self.recipe.full_recompute and (self.zero_stage == 3 or not self.recipe.stops_early)
+
+    # Unlike machines
+
+    @property
+    def uneven_machines(self) -> bool:
+        """Whether machines with different numbers of cards take local steps, for which no mesh has the shape."""
+        return bool(self.cluster.machines and self.cluster.machines.uneven and self.run.local_steps > 1)
+
+    @property
+    def machine_ranks(self) -> list[list[int]]:
+        ranks = itertools.count()
+        return [list(itertools.islice(ranks, size_of(box))) for box in self.cluster.boxes.boxes]
+
+    @functools.cached_property
+    def shares(self) -> list[tuple[int, int]]:
+        """Each rank's samples and micro-batches in a step. Empty if the usual code serves."""
+        found = rank_shares(self.unlike) if self.unlike and self.run.pp == 1 else []
+        usual = self.run.micro_batch * self.run.grad_accum, self.run.grad_accum
+        return found if self.uneven_machines or set(found) - {usual} else []
+
+    @property
+    def share_runs(self) -> list[tuple[tuple[int, int], int]]:
+        return [(share, len(list(same))) for share, same in itertools.groupby(self.shares)]
+
+    @property
+    def stage_layers(self) -> list[int]:
+        return [int(stage.layers) for stage in self.unlike.stages] if self.unlike else []
 
     # Arguments
 

@@ -101,11 +101,11 @@ class Block(nn.Module):
 class Stage(nn.Module):
     """A part of a Llama, under the whole one's names."""
 
-    def __init__(self, llama, index, count):
+    def __init__(self, llama, index, sizes):
         super().__init__()
-        body, each = llama.model, len(llama.model.layers) // count
+        body, count = llama.model, len(sizes)
         self.model = nn.ModuleDict({"embed_tokens": body.embed_tokens} if index == 0 else {})
-        layers = body.layers[index * each : (index + 1) * each]
+        layers = body.layers[sum(sizes[:index]) : sum(sizes[: index + 1])]
         self.model["blocks"] = nn.Sequential(*(Block(layer, body.rotary_emb) for layer in layers))
         if index == count - 1:
             self.model["norm"], self.lm_head = body.norm, llama.lm_head
@@ -142,7 +142,8 @@ def part_of(llama, case):
     if case["library"] == "deepspeed":
         blocks = [Block(layer, body.rotary_emb) for layer in body.layers]
         return {"layers": [body.embed_tokens, *blocks, body.norm, llama.lm_head]}
-    stage = Stage(llama, dist.get_rank() * stages // dist.get_world_size(), stages)
+    sizes = case["stage_layers"] or [len(body.layers) // stages] * stages
+    stage = Stage(llama, dist.get_rank() * stages // dist.get_world_size(), sizes)
     return {"model": stage, "layers": [block.layer for block in stage.model["blocks"]]}
 
 
@@ -193,7 +194,7 @@ def run_trainer(trainer, case, seen, recorder):
 
 def run_loop(names, case, own, seen, recorder):
     """Memory is read before the last micro-batch, when gradients are held, or else before a pipeline's update."""
-    batches = own.split(case["micro_batch"])
+    batches = own.split(names.get("sizes", case["micro_batch"]))
 
     def loss_of(model, batch):
         if batch is batches[-1]:
@@ -248,7 +249,9 @@ def observe(case):
         if isinstance(names.get("trainer"), Trainer):
             run_trainer(names["trainer"], case, seen, recorder)
         else:
-            run_loop(names, case, ids.chunk(replicas)[dist.get_rank() // case["tp"] % replicas], seen, recorder)
+            shares = [samples for samples, _ in names.get("shares", [])][:: case["tp"]]
+            parts = ids.split(shares) if shares else ids.chunk(replicas)
+            run_loop(names, case, parts[dist.get_rank() // case["tp"] % replicas], seen, recorder)
     weights = list(names["model"].parameters())
     seen["trained"] = sorted({str(weight.dtype) for weight in weights if weight.requires_grad})
     seen["frozen"] = sorted({str(weight.dtype) for weight in weights if not weight.requires_grad})

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.timing.memory import state_of
 from gpumodel.core.timing.step import Step
 from gpumodel.planning.launch_settings import Launch
@@ -20,6 +21,10 @@ KEYS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256}
 USUAL = {"gpu": "4090", "gpus_per_node": 2, "seq_len": 8, "micro_batch": 2, "grad_accum": 2}
 EXACT = {"precision": "fp32", "optimizer": "sgd"}  # such a run must also take the steps of one plain process
 FOUR, TWO_NODES, ONE = {"gpus_per_node": 4}, {"nodes": 2}, {"gpus_per_node": 1}
+SLOW, FAST = (
+    GPU(f"{speed}", fp32_tflops=speed / 100, bf16_tflops=speed / 100, memory_gib=8, memory_gb_s=speed / 100)
+    for speed in (1, 3)
+)
 LORA = {"finetune": "lora", "lora_rank": 4}
 
 PYTORCH = [
@@ -74,15 +79,25 @@ TRAINER = [
     {"strategy": "hsdp", **TWO_NODES},
     {"strategy": "zero2", "checkpointing": "full"},
 ]
-CASES = [*PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
+UNLIKE = [  # a card that is three times as slow takes a smaller share
+    {"machines": [[SLOW, FAST]], **EXACT, "grad_accum": 5},
+    {"machines": [[SLOW], [FAST]], **EXACT, "strategy": "fsdp", "micro_batch": 4},
+    {"machines": [[SLOW], [FAST]], **EXACT, "pp": 2, "layers": 5},
+    {"machines": [[SLOW], [FAST, FAST]], "local_steps": 4, "grad_accum": 4},
+]
+CASES = [*UNLIKE, *PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
 
 
 def keys_of(settings):
-    return KEYS | {"tie_word_embeddings": settings.get("tied_embeddings", False)}
+    return KEYS | {
+        "tie_word_embeddings": settings.get("tied_embeddings", False),
+        "num_hidden_layers": settings.get("layers", 2),
+    }
 
 
 def scenario_of(settings):
-    return Scenario.of(model_of(keys_of(settings), "oracle", "oracle"), **{**USUAL, **settings})
+    unlike = {"gpu": None, "gpus_per_node": None, "balance": "speed"} if "machines" in settings else {}
+    return Scenario.of(model_of(keys_of(settings), "oracle", "oracle"), **USUAL | unlike | settings)
 
 
 def case_of(settings):
@@ -94,6 +109,7 @@ def case_of(settings):
         "attention": "sdpa" if run.attention == "flash" else "eager",
         "exact": EXACT.items() <= settings.items(),
         "steps": 4 if launch.powersgd else 2,  # the last is watched. PowerSGD starts in the third
+        "stage_layers": launch.stage_layers,
         "ranks": scenario.cluster.gpus,
         "text": launch_settings(scenario),
         "keys": keys_of(settings),
@@ -153,7 +169,13 @@ def test_number_formats(settings):
     assert first["matmuls"] == names[recipe.value_bytes]
 
 
-@cases()
+@cases(lambda settings: settings in UNLIKE)
+def test_the_unlike_cases_are_uneven(settings):
+    launch = Launch(scenario_of(settings))
+    assert len(set(launch.shares or launch.stage_layers)) > 1
+
+
+@cases(lambda settings: not ("machines" in settings and "local_steps" in settings))  # the mean is not the busiest card
 def test_bytes_sent(settings):
     seen, step = run_of(settings)
     recipe, expected = step.inputs.recipe, step.times()["comm_bytes_per_gpu"]
@@ -162,7 +184,7 @@ def test_bytes_sent(settings):
     assert expected * 0.999 <= mean(seen, "sent") <= expected * 1.005 + layer
 
 
-@cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings)))
+@cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings) or settings in UNLIKE))
 def test_bytes_held(settings):
     seen, step = run_of(settings)
     state, launch = state_of(step.inputs), Launch(scenario_of(settings))

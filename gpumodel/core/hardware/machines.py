@@ -87,6 +87,16 @@ class Machines(str):
     def gpus(self) -> int:
         return sum(map(size_of, self.boxes))
 
+    @property
+    def mixed(self) -> bool:
+        """Whether some machine has unlike cards."""
+        return any(len(box) > 1 for box in self.boxes)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether the machines have different numbers of cards."""
+        return len({kind.gpus_per_node for kind in self.kinds}) > 1
+
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """What a Cluster holds for them. Its gpu is the card that can do least, since that decides the precision."""
@@ -97,7 +107,7 @@ class Machines(str):
     @functools.cached_property
     def links(self) -> GPU:
         """A card with the poorest links of any. Unlike cards in one machine have neither NVLink nor P2P."""
-        cards, mixed = self.cards, any(len(box) > 1 for box in self.boxes)
+        cards, mixed = self.cards, self.mixed
         base = min(cards, key=lambda gpu: (gpu.is_module, (gpu.nvlink_gb_s or 0) / gpu.devices))
         return dataclasses.replace(
             base,

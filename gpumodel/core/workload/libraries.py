@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpumodel.core.arrays import Array
+from gpumodel.core.hardware.machines import Machines
 from gpumodel.core.workload.parallel import ParallelDims
 from gpumodel.core.workload.strategies import STRATEGIES
 from gpumodel.core.workload.training import Training
@@ -22,7 +23,9 @@ def on_deepspeed(run: Training) -> bool:
     return run.framework == "deepspeed" or (only_there and run.framework in LAUNCHED)
 
 
-def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, ...]]]:
+def gaps(
+    run: Training, dims: ParallelDims, machines: Machines | None = None
+) -> Iterator[tuple[Array, tuple[str, ...]]]:
     """Where the library lacks a mix, and the settings that make up that mix."""
     if run.framework not in LAUNCHED:
         return
@@ -37,8 +40,12 @@ def gaps(run: Training, dims: ParallelDims) -> Iterator[tuple[Array, tuple[str, 
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
     yield run.master_weights not in (None, on_deepspeed(run)), ("master_weights", "framework")
-    if run.balance == "speed" and (on_deepspeed(run) or run.framework == "hf-trainer"):  # they have one batch size
-        yield dims.gpus > 1, ("balance", "framework" if run.framework != "pytorch" else "strategy", "offload")
+    if machines:
+        others = ("framework",) if run.framework != "pytorch" else ("offload",) if offloads else ("strategy",)
+        one_size = on_deepspeed(run) or run.framework == "hf-trainer"  # of batch, or of stage, on all ranks
+        yield one_size and run.balance == "speed", ("balance", *others)
+        # A device mesh has as many ranks in every machine
+        yield machines.uneven & (run.local_steps > 1) & (tp | (strategy.stage > 0)), ("local_steps", "strategy", "tp")
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")
