@@ -157,7 +157,7 @@ def on_the_cpu(case):
         config.get("optimizer", {}).get("params", {})["torch_adam"] = True
         Path("ds_config.json").write_text(json.dumps(config))
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-        deepspeed.ops.__compatible_ops__.clear()  # it would compile an all-reduce over shared memory
+        deepspeed.ops.__compatible_ops__ = {}  # it would compile an all-reduce over shared memory
     nn.parallel.DistributedDataParallel._check_comm_hook = lambda *_: None  # it wants NCCL for bf16
     code = code.replace("torch.cuda.set_device(device)", "device = torch.device('cpu')")
     code = code.replace("CPUOffloadPolicy()", "CPUOffloadPolicy(pin_memory=False)")

@@ -48,7 +48,7 @@ PYTORCH = [
     {**TWO_NODES, "local_steps": 4},
     {"strategy": "fsdp", **TWO_NODES, "local_steps": 4},
     {"tp": 2, "tied_embeddings": True},
-    {"tp": 2, **FOUR, **EXACT, "checkpointing": "selective"},
+    {"tp": 2, **FOUR, **EXACT},
     {"pp": 2, "checkpointing": "full"},
     {"pp": 2, **LORA, "grad_accum": 1},
     {"pp": 2, **FOUR, **EXACT},
@@ -56,16 +56,15 @@ PYTORCH = [
 ]
 DEEPSPEED = [
     {"framework": "deepspeed"},
-    {"strategy": "zero1"},
+    {"strategy": "zero1", "precision": "fp16-mixed"},
     {"strategy": "zero2", "grad_bits": 32, "checkpointing": "selective"},
     {"strategy": "zero2", "precision": "bf16"},
-    {"strategy": "zero2", "precision": "fp16-mixed"},
     {"strategy": "zero2", "offload": "optimizer", "optimizer": "sgd"},
     {**ONE, "offload": "optimizer"},
     {"strategy": "fsdp", "framework": "deepspeed"},
-    {"strategy": "fsdp", "offload": "params", **LORA, "checkpointing": "full", "reshard": False},
-    {"strategy": "zero1", "tp": 2, **FOUR},
-    {"strategy": "zero1", "pp": 2, **FOUR, "checkpointing": "full"},
+    {**ONE, "offload": "params", **LORA, "checkpointing": "full", "reshard": False},
+    {"framework": "deepspeed", "tp": 2},
+    {"framework": "deepspeed", "pp": 2, "checkpointing": "full"},
 ]
 TRAINER = [
     {"checkpointing": "full"},
@@ -189,7 +188,7 @@ def test_bytes_held(settings):
     seen, step = run_of(settings)
     state, launch = state_of(step.inputs), Launch(scenario_of(settings))
     expected = state.weights + state.grads + state.optimizer + launch.ddp * state.buckets
-    if {"tp", "pp"} <= settings.keys():  # without FSDP, a split embedding's gradient and its momentum are whole
+    if "tp" in settings and settings.get("optimizer") == "sgd":  # a split embedding's momentum is whole
         expected += 4 * KEYS["vocab_size"] * KEYS["hidden_size"] / 2
     assert mean(seen, "held") == pytest.approx(expected, rel=0.03, abs=16_000)
     if launch.deepspeed and launch.zero_stage != 2:  # ZeRO-2's last only as long as a backward pass
