@@ -21,7 +21,7 @@ EXTRAS = [
     {"offload": "optimizer", "checkpointing": "offloaded", "objective": "dpo", "mean_seq_len": 100},
     {"offload": "both", "kernels": "compiled", "precision": "fp8", "grad_bits": 32},
     {"local_steps": 8, "loss": "fused", "precision": "tf32", "overlap": False},
-    {"model": "resnet-50", "precision": "bf16", "optimizer": "sgd"},
+    {"model": "resnet-50", "finetune": "full", "precision": "bf16", "optimizer": "sgd"},
 ]
 
 

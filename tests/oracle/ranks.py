@@ -78,6 +78,7 @@ def bytes_in(value):
 
 def held():
     """The bytes of every tensor that Python can reach: DeepSpeed's buckets, and all others."""
+    dist.barrier()  # a collective that is still running holds its buffers
     gc.collect()
     tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
