@@ -1,10 +1,8 @@
 """Run notebooks and store their outputs: python -m tests.refresh_notebooks [NOTEBOOK ...] (default: all).
 
 What is stored depends on the code alone: no widget state, random ids, timings or details of this machine.
-A .py file in the percent format (`# %%`, `# %% [markdown]`) may be named instead, to start notebooks/NAME.ipynb.
 """
 
-import re
 import sys
 import tempfile
 import time
@@ -21,17 +19,6 @@ METADATA = {
     "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
 }
-
-
-def from_percent(script):
-    _, *parts = re.split(r"^# %%(.*)\n", script, flags=re.MULTILINE)
-    cells = [
-        nbformat.v4.new_markdown_cell(re.sub(r"^# ?", "", source, flags=re.MULTILINE).strip())
-        if "[markdown]" in marker
-        else nbformat.v4.new_code_cell(source.strip())
-        for marker, source in zip(parts[::2], parts[1::2], strict=True)
-    ]
-    return nbformat.v4.new_notebook(cells=cells)
 
 
 def refresh(notebook):
@@ -51,17 +38,14 @@ def refresh(notebook):
 
 def main(names):
     failed = False
-    for source in [Path(name) for name in names] or sorted(NOTEBOOKS.glob("*.ipynb")):
-        text, start = source.read_text(encoding="utf-8"), time.perf_counter()
-        is_script = source.suffix == ".py"
-        target = NOTEBOOKS / f"{source.stem}.ipynb" if is_script else source
+    for target in [Path(name) for name in names] or sorted(NOTEBOOKS.glob("*.ipynb")):
+        start = time.perf_counter()
         try:
-            notebook = refresh(from_percent(text) if is_script else nbformat.reads(text, as_version=4))
+            notebook = refresh(nbformat.read(target, as_version=4))
         except CellExecutionError as error:
-            print(f"{source} failed, and nothing was stored:\n{error}", file=sys.stderr)
+            print(f"{target} failed, and nothing was stored:\n{error}", file=sys.stderr)
             failed = True
             continue
-        target.parent.mkdir(exist_ok=True)
         partial = target.with_name(f".{target.name}.partial")
         partial.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
         partial.replace(target)

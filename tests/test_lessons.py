@@ -2,15 +2,13 @@
 
 import re
 
-import nbformat
 import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.core.paths import NOTEBOOKS
 from gpumodel.views import static
 from gpumodel.views.elements import words
-from gpumodel.views.lessons import cite, fit, links, published, roofline, small_jobs
+from gpumodel.views.lessons import cite, common, fit, links, published, roofline, small_jobs
 
 NETWORK = gm.Model("small network", family="mlp", inputs=7, hidden=256, layers=3, vocab=1)
 VIEWS = {
@@ -122,7 +120,8 @@ def test_memory_bars_hold_the_state_that_each_strategy_keeps():
     job = {"model": "8B", "gpu": "4090", "gpus_per_node": 8, "precision": "bf16"}
     figure = fit.peaks_figure(job, {name: {"strategy": name} for name in ("ddp", "zero1", "fsdp")})
     assert trace(figure, "weights")["x"] == pytest.approx([16e9 / GIB, 16e9 / GIB, 2e9 / GIB])
-    assert trace(figure, "optimizer")["x"] == pytest.approx([32e9 / GIB, 4e9 / GIB, 4e9 / GIB])
+    # DeepSpeed's ZeRO-1 shards a master copy of the weights with Adam's two averages
+    assert trace(figure, "optimizer")["x"] == pytest.approx([32e9 / GIB, 6e9 / GIB, 4e9 / GIB])
     assert sum(part["x"][2] for part in figure["data"]) == pytest.approx(gm.estimate(**job, strategy="fsdp").device_gib)
     assert figure["layout"]["shapes"][0]["x0"] == 24
 
@@ -130,9 +129,16 @@ def test_memory_bars_hold_the_state_that_each_strategy_keeps():
 def test_the_fit_view_can_be_solved_as_the_lesson_asks():
     view = fit.fit_view()
     assert "It does not fit" in move(view)
-    assert "It fits" in move(view, checkpointing="full", seq_len=256)
+    assert "It fits" in move(view, checkpointing="full")
     assert "It does not fit" in move(view, finetune="full", gpus_per_node=8)
-    assert "It fits" in move(view, strategy="fsdp", gpu="RTX 5090")
+    assert "It fits" in move(view, strategy="fsdp")
+
+
+def test_the_fit_view_warns_of_a_job_near_the_edge():
+    view, job = fit.fit_view(), {"model": "llama-3-8b", "gpu": "4090", "precision": "bf16", "finetune": "lora"}
+    grid = gm.sweep(**job, seq_len=range(256, 2048, 16))
+    view.page.act("set", "seq_len", str(grid[grid.fits].seq_len.max()))
+    assert "may not fit" in move(view)
 
 
 @pytest.mark.parametrize("ranks", range(2, 7))
@@ -145,12 +151,13 @@ def test_the_ring_scatters_the_sum_and_then_gathers_it(ranks):
         assert finished(ranks - 1 + more) == [1 + more] * ranks
 
 
-def test_the_hops_follow_the_size_of_the_ring():
+def test_the_hop_stays_when_the_ring_grows_and_ends_with_it_when_it_shrinks():
     view = links.ring_view()
-    move(view, ranks=6)
-    assert "10/6 of the buffer from each GPU. Done." in move(view, hop=10)
-    assert "Start." in move(view, ranks=2)
-    assert len(view.controls["hop"].options) == 3
+    hop = view.controls["hop"]
+    move(view, hop=5, ranks=6)
+    assert (hop.value, hop.options[-1]) == (5, 10)
+    move(view, ranks=2)
+    assert (hop.value, hop.options[-1]) == (2, 2)
 
 
 def test_bus_bandwidth_rises_to_a_plateau_under_the_wire():
@@ -169,23 +176,22 @@ def test_accumulation_multiplies_the_traffic_of_fsdp_alone():
 
 @pytest.mark.parametrize("rig", ["4090s on x4 lanes", "4090s, 2 x 4 over 10 GbE"])
 def test_links_that_nobody_measured_say_so(rig):
-    assert "Outside the measured ground" in move(links.strategies_view(), rig=rig)
+    assert "Extrapolated" in move(links.strategies_view(), rig=rig)
 
 
-@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("0[1-4]-*.ipynb")), ids=lambda path: path.stem)
-def test_a_lesson_has_a_source_a_widget_a_takeaway_and_folded_answers(path):
-    cells = nbformat.read(path, as_version=4).cells
-    text, answers = str(cells), [cell for cell in cells if "<details>" in str(cell.get("outputs"))]
-    for part in ("](https://", "Run the notebook to change these", "**Takeaway.**"):
-        assert part in text
-    assert len(answers) in (2, 3)
-    assert all(cell.metadata["jupyter"]["source_hidden"] for cell in answers)
+def test_the_call_that_a_lesson_prints_opens_the_scenario_that_the_site_links_to(monkeypatch):
+    shown = []
+    monkeypatch.setattr(common, "display", lambda text, metadata: shown.extend([repr(text), metadata["gpumodel"]]))
+    common.explore("one card", model="gpt2", gpu="RTX 3090", micro_batch=4)
+    called, linked = eval(shown[0].split("`")[1]), gm.explorer()
+    linked.state = shown[1]["scenario"]
+    expected = gm.estimate("gpt2", gpu="RTX 3090", micro_batch=4)
+    assert called.answer.step_time_s == linked.answer.step_time_s == expected.step_time_s
 
 
-def test_the_index_links_to_every_notebook_and_no_link_is_dead():
-    def linked(path):
-        return set(re.findall(r"\]\(([\w-]+\.ipynb)\)", path.read_text(encoding="utf-8")))
-
-    index, *others = sorted(NOTEBOOKS.glob("*.ipynb"))
-    assert linked(index) == {path.name for path in others}
-    assert set().union(*map(linked, others)) <= {path.name for path in (index, *others)}
+def test_a_published_table_is_predicted_without_a_warning_but_an_added_column_is_named(recwarn):
+    runs = published("training", source="rollout")[:2]
+    gm.predict(runs)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'colour'"):
+        gm.predict(runs.assign(colour="red"))

@@ -63,10 +63,11 @@ def answer(markdown: str) -> None:
 def explore(label: str, **settings: Any) -> None:
     """Display the call that opens a scenario in the explorer. The site makes a link from the output's metadata."""
     scenario = Scenario.of(**settings)
-    defaults = {name: getattr(scenario.training, name) for name in START_TRAINING}  # the explorer has its own
+    used = vars(scenario.cluster) | vars(scenario.training)
+    defaults = {name: used[name] for name in ("gpus_per_node", *START_TRAINING)}  # the explorer has its own
     call = ", ".join(f"{name}={value!r}" for name, value in (settings | defaults).items())
     saved = json.loads(scenario_text(Saved(settings_in(scenario))))
-    words = Text(f"To explore {label}, run `gm.explorer({call})`.")
+    words = Text(f"<details><summary>In the explorer: {label}</summary>\n\n`gm.explorer({call})`\n\n</details>")
     display(words, metadata={"gpumodel": {"label": label, "scenario": saved}})
 
 

@@ -80,7 +80,8 @@ def _draw_fit(**settings: Any) -> tuple[str, Figure]:
     sentence = (
         f"<b>It {fit_words(step)}:</b> {number(step.device_gib)} GiB on each {html.escape(settings['gpu'])} (80% range "
         f"{number(step.device_gib_low)} to {number(step.device_gib_high)}). The largest part at the peak: {largest}, "
-        f"{number(peak[largest])} GiB. A step {'takes' if step.fits else 'would take'} about {duration(step.step_time_s)}."
+        f"{number(peak[largest])} GiB. "
+        f"A step {'takes' if step.fits else 'would take'} about {duration(step.step_time_s)}."
     )
     return sentence, _bars(_phases(step._step), step._step, "Through one step")
 
