@@ -8,7 +8,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.views import static
 from gpumodel.views.elements import words
-from gpumodel.views.lessons import cite, common, fit, links, published, roofline, small_jobs
+from gpumodel.views.lessons import cite, common, fit, links, published, roofline, small_jobs, two_boxes
 
 NETWORK = gm.Model("small network", family="mlp", inputs=7, hidden=256, layers=3, vocab=1)
 VIEWS = {
@@ -17,6 +17,7 @@ VIEWS = {
     "fit": fit.fit_view,
     "ring": links.ring_view,
     "strategies": links.strategies_view,
+    "joining": lambda: two_boxes.joining_view({"model": "gpt2"}, {"DDP": {}, "Pipeline": {"pp": 2}}),
 }
 GIB = 2**30
 

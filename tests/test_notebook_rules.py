@@ -1,6 +1,9 @@
 """Stored notebooks are small, complete and the same on every machine. `make notebooks` stores them so."""
 
+import ast
 import re
+import symtable
+from collections import Counter
 from pathlib import Path
 
 import nbformat
@@ -62,3 +65,34 @@ def test_only_figures_escape_nbval(code_cells):
         assert "nbval-skip" not in marks, cell.id
         if "ignore-output" in marks:
             assert any("<img" in output.get("data", {}).get("text/html", "") for output in cell.outputs), cell.id
+
+
+def test_a_cell_can_be_run_again_because_no_other_cell_rebinds_what_it_reads(code_cells):
+    """Cells may share a loop's variable, if each that reads it has such a loop."""
+    bound, looped, borrowed = Counter(), Counter(), set()
+    for cell in code_cells:
+        tree, symbols = ast.parse(cell.source), symtable.symtable(cell.source, "cell", "exec").get_symbols()
+        targets = [loop.target for loop in tree.body if isinstance(loop, ast.For)]
+        bound.update(symbol.get_name() for symbol in symbols if symbol.is_assigned())
+        looped.update({name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)})
+        borrowed |= {symbol.get_name() for symbol in symbols if not symbol.is_assigned()}
+    shared = {name for name, count in bound.items() if count > 1}
+    assert {name for name in shared if name in borrowed or not looped[name]} == set()
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS[1:], ids=lambda path: path.stem)
+def test_a_lesson_has_a_source_a_takeaway_a_scenario_and_a_folded_answer_to_each_exercise(notebook, code_cells):
+    text, answers = str(notebook.cells), [cell for cell in code_cells if "<summary>Answer" in str(cell.outputs)]
+    assert "https://" in text and "**Takeaway.**" in text
+    assert any("gpumodel" in output.get("metadata", {}) for cell in code_cells for output in cell.outputs)
+    assert len(answers) == len(re.findall(r"\*\*\d\.\*\* ", text)) >= 2
+    assert all(cell.metadata["jupyter"]["source_hidden"] for cell in answers)
+
+
+def test_the_index_links_to_every_notebook_and_no_link_is_dead():
+    def linked(path):
+        return set(re.findall(r"\]\(([\w-]+\.ipynb)\)", path.read_text(encoding="utf-8")))
+
+    index, *others = NOTEBOOKS
+    assert linked(index) == {path.name for path in others}
+    assert set().union(*map(linked, others)) <= {path.name for path in NOTEBOOKS}

@@ -63,8 +63,8 @@ def answer(markdown: str) -> None:
 def explore(label: str, **settings: Any) -> None:
     """Display the call that opens a scenario in the explorer. The site makes a link from the output's metadata."""
     scenario = Scenario.of(**settings)
-    used = vars(scenario.cluster) | vars(scenario.training)
-    defaults = {name: used[name] for name in ("gpus_per_node", *START_TRAINING)}  # the explorer has its own
+    defaults = {name: getattr(scenario.training, name) for name in START_TRAINING}  # the explorer has its own
+    defaults |= {} if "machines" in settings else {"gpus_per_node": scenario.cluster.gpus_per_node}
     call = ", ".join(f"{name}={value!r}" for name, value in (settings | defaults).items())
     saved = json.loads(scenario_text(Saved(settings_in(scenario))))
     words = Text(f"<details><summary>In the explorer: {label}</summary>\n\n`gm.explorer({call})`\n\n</details>")
