@@ -23,7 +23,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
 CONTROLS = "[data-action=set]:is(select, [type=range])"
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=20_000)
 
 
 @contextlib.contextmanager
