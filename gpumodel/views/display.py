@@ -18,7 +18,6 @@ from gpumodel.views.page import Content, Page
 from gpumodel.views.selectors import choose, options_of, selector
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
-CONTROL_SIZE = {"style": {"description_width": "150px"}, "layout": {"width": "400px", "max_width": "98%"}}
 
 
 class View:

@@ -39,7 +39,7 @@ def claim_explorer(first: int = 2) -> Live:
     """One claim's working, with its assumptions under controls."""
     import ipywidgets
 
-    from gpumodel.views.display import CONTROL_SIZE, choice, live, slider
+    from gpumodel.views.display import choice, live, slider
 
     def draw(claim: int, others: str, **moved: Any) -> tuple[str]:
         settings, versus = typed_changes(word for word in others.split(",") if word.strip())
@@ -56,6 +56,6 @@ def claim_explorer(first: int = 2) -> Live:
         micro_batch=slider("Micro-batch", [stated, *(2**power for power in range(11))]),
         grad_accum=slider("Accumulation", [stated, *(2**power for power in range(8))]),
         others=ipywidgets.Text(
-            description="Any other", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False, **CONTROL_SIZE
+            description="Any other", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False
         ),
     )

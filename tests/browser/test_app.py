@@ -256,7 +256,10 @@ def test_on_a_phone_nothing_is_off_screen_or_inside_a_scroller(app):
         .map(e => e.outerHTML.slice(0, 100))"""
     for name in app.get_by_role("tab").all_inner_texts():
         tab(app, name)
-        assert app.locator(".gpumodel-page :not(.gpumodel-plot *, span), .gpumodel-plot .legend").evaluate_all(astray) == []
+        assert (
+            app.locator(".gpumodel-page :not(.gpumodel-plot *, span), .gpumodel-plot .legend").evaluate_all(astray)
+            == []
+        )
         assert harness.problems(app) == []
 
 
