@@ -32,7 +32,6 @@ class Unknowns(NamedTuple):
 class Solution(NamedTuple):
     constants: Constants
     logs: list[Array]  # of each kind of unknown, for each row
-    deviations: list[Array]
 
 
 def names_of(layer: str) -> list[str]:
@@ -102,6 +101,5 @@ def solve(
     first = np.clip(np.log([getattr(constants, name) for name in names]), least + 1e-6, most - 1e-6)
     bounds = np.append(least, extra - _FURTHEST), np.append(most, extra + _FURTHEST)
     fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=1e-4)
-    deviations = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)))
     values = dict(zip(names, np.exp(fit.x[:count]).tolist(), strict=True))
-    return Solution(constants.replace(**values), for_rows(fit.x), for_rows(deviations))
+    return Solution(constants.replace(**values), for_rows(fit.x))

@@ -23,7 +23,7 @@ from gpumodel.core.timing.step import Step
 # weak where machines differ most. Code bases have a long slow tail, so the default is their median and not their mean
 PULLS = {"speed": (0.4, 0.05), "host": (0.015, 1), "network": (0.06, 1)}
 WRONG_FIT = 0.5  # calling a fit wrongly costs as much as a peak that is off several times over
-IMPLIED_WITHIN = 25  # runs imply their host's bandwidth if its log's deviation is below this; the pull alone gives 67
+FELT = 1.1  # a run implies its host's bandwidth only if half of the default's would slow it by this much
 
 
 def _machines(row: Row, inputs: StepInputs) -> dict[str, str]:
@@ -56,11 +56,16 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
         return robust(np.log(runs.batch.map(rate)["rate"] / runs.samples_per_s), weights)
 
-    constants, (_, hosts, _), (_, deviations, _) = solve(constants, names_of("training"), residuals, unknowns)
-    implied = {}
-    for row, inputs, own, log, deviation in zip(runs.rows, runs.all_inputs, shared, hosts, deviations, strict=True):
+    constants, (_, hosts, _) = solve(constants, names_of("training"), residuals, unknowns)
+
+    def slowing(inputs: StepInputs, _: Array) -> dict[str, Array]:
+        step = Step(inputs, constants)
+        return {"felt": step.scaled(link=2).step_s > FELT * step.schedule.step_s}
+
+    implied, felt = {}, runs.batch.map(slowing)["felt"]
+    for row, inputs, own, log in compress(zip(runs.rows, runs.all_inputs, shared, hosts, strict=True), felt):
         # A hand-written trainer may bring collectives of its own, so it says nothing about NCCL
-        if own["host"] and deviation < IMPLIED_WITHIN and not inputs.recipe.native:
+        if own["host"] and inputs.fabric.nodes == 1 and not inputs.recipe.native:
             speed = pcie_speed(inputs.fabric, constants, np.exp(log)).middle
             host = Host(own["host"], family_of(row["source"]), inputs.fabric, speed)
             implied[own["host"], row["gpus_per_node"]] = host
