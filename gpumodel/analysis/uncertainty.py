@@ -54,7 +54,7 @@ def scales(step: Step) -> Scales:
     return Scales(
         gpu_slow=host * (slow * traced) ** on_gpu * waiting,
         gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
-        link_slow=link.speed.middle / link.speed.low,
+        link_slow=link.speed.middle / link.speed.low * constants.any_code_link**unknown_code,
         link_fast=link.speed.middle / link.speed.high,
     )
 

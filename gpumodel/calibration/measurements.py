@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import functools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -46,8 +46,14 @@ def equal_weights(sources: Iterable[str]) -> Array:
 
 def source_weights(rows: Sequence[Row], without: str | None = None) -> Array:
     """Equal weights for a fit, in which the family `without` weighs nothing."""
-    sources = [row["source"] for row in rows]
-    return equal_weights(sources) * [family_of(source) != without for source in sources]
+    return grouped_weights(rows, [None] * len(rows), without)
+
+
+def grouped_weights(rows: Sequence[Row], groups: Iterable[Hashable], without: str | None = None) -> Array:
+    """Weights for a fit in which each family weighs 1 in each of the groups that its rows fall into."""
+    keys = [(family_of(row["source"]), group) for row, group in zip(rows, groups, strict=True)]
+    sizes = Counter(keys)
+    return np.array([(family != without) / sizes[family, group] for family, group in keys])
 
 
 def quantile(values: Array, weights: Array, share: float) -> float:

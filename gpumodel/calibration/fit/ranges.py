@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.calibration.fit.solver import UNSEEN, names_of, pinball, solve
-from gpumodel.calibration.measurements import source_weights
+from gpumodel.calibration.measurements import grouped_weights, source_weights
 from gpumodel.calibration.published import Folds, by_row, peak_runs, timed_runs
 from gpumodel.core.arrays import Array
 from gpumodel.core.timing.constants import Constants
@@ -30,8 +30,10 @@ def _fit_memory(constants: Constants, folds: Folds, without: str | None) -> Cons
 def _fit_time(constants: Constants, folds: Folds, without: str | None) -> Constants:
     """The spreads of GPU time and of link time, carried through each run's schedule."""
     runs, names = timed_runs(), names_of("ranges")
-    weights = source_weights(runs.rows, without)
     left_out = by_row(runs.rows, folds)
+    # One GPU, one node and several nodes: the range is to hold in each
+    sizes = [(inputs.dims.gpus > 1, inputs.fabric.nodes > 1) for inputs in runs.all_inputs]
+    weights = grouped_weights(runs.rows, sizes, without)
 
     def residuals(trial: Constants) -> Array:
         def ends(inputs: Array, rows: Array) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from gpumodel.calibration.fit.links import Host, fit_hosts
 from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
-from gpumodel.calibration.measurements import Row, family_of, source_weights
+from gpumodel.calibration.measurements import Row, family_of, grouped_weights, source_weights
 from gpumodel.calibration.published import timed_runs, training_runs
 from gpumodel.core.arrays import Array
 from gpumodel.core.hardware.rig import Factors
@@ -77,9 +77,7 @@ def fit_memory(constants: Constants, without: str | None) -> Constants:
     runs = training_runs()
     known = ~np.isnan(runs.memory_gib)
     weights = source_weights(list(compress(runs.rows, known)), without)
-    all_weights = np.zeros(len(runs.rows))
-    for outcome in (runs.out_of_memory, ~runs.out_of_memory):  # a source's failures weigh as much as its successes
-        all_weights[outcome] = source_weights(list(compress(runs.rows, outcome)), without)
+    all_weights = grouped_weights(runs.rows, runs.out_of_memory, without)  # failures weigh as much as successes
 
     def residuals(trial: Constants) -> Array:
         found = runs.predicted_memory(lambda _: trial)

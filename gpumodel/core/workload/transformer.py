@@ -103,7 +103,8 @@ def _projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     rotary = elementwise(
         "rotary positions",
         tokens.queries * (width + kv_width),
-        (eager * size, traffic.EAGER_ROTARY),
+        (eager * recipe.stream_bytes, traffic.EAGER_ROTARY),  # cos and sin have the stream's format
+        (eager * recipe.autocast * CAST, traffic.ONE_CAST),
         (recipe.fused * size, traffic.FUSED_ROTARY),
     )
     # q, k, v and the output change their layout, which for q and k the rotation does on its way
