@@ -50,11 +50,13 @@ def scales(step: Step) -> Scales:
     slow = constants.gpu_spread * constants.any_code_slow**unknown_code
     fast = constants.gpu_spread * constants.any_code_fast**unknown_code
     traced = TRACED_SPREAD ** (step.inputs.shape.trace is not None)
+    # The range of a measured bus already holds what code makes of it
+    own_traffic = constants.any_code_link ** (unknown_code * (step.inputs.fabric.bus_bytes_per_s == 0))
     rated_s = count * kernels.flops / (ABOVE_RATED * step.slowest.rated_flops_per_s)
     return Scales(
         gpu_slow=host * (slow * traced) ** on_gpu * waiting,
         gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
-        link_slow=link.speed.middle / link.speed.low * constants.any_code_link**unknown_code,
+        link_slow=link.speed.middle / link.speed.low * own_traffic,
         link_fast=link.speed.middle / link.speed.high,
     )
 

@@ -16,7 +16,7 @@ PULL = 0.08  # toward each constant's starting value, so that one without eviden
 BEYOND = 0.1  # the share of runs beyond each end of a range
 # Leaving a source out tests the constants but not the formulas, which were chosen with every source in view. So ranges
 # are fitted as if each run had a further error of about this size
-UNSEEN = 0.08
+UNSEEN = 0.07
 _FURTHEST = 4  # from 0, for an unknown's log
 _STEP = 1e-5
 
