@@ -161,7 +161,8 @@ def test_flash_attention_skips_the_masked_half_and_recomputes_scores():
 
 def test_frozen_weights_need_no_weight_gradients():
     assert flops_run(step_of(**LARGE, finetune="lora")) / flops_run(step_of(**LARGE)) == pytest.approx(2 / 3, abs=0.03)
-    assert gm.estimate(**LARGE, finetune="qlora").step_time_s > gm.estimate(**LARGE, finetune="lora").step_time_s
+    qlora, lora = (gm.estimate(**LARGE | {"precision": "bf16"}, finetune=how) for how in ("qlora", "lora"))
+    assert qlora.step_time_s > lora.step_time_s  # in bf16, where no adapter casts its input
 
 
 @pytest.mark.parametrize("kernels", ["fused", "compiled"])

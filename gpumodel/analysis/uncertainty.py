@@ -14,7 +14,7 @@ from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.memory import Memory, shown_bytes
 from gpumodel.core.timing.step import Step
 
-TRACED_SPREAD = 1.2  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
+TRACED_SPREAD = 1.1  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
 RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
 LEAST_LEAD = 1.03  # a smaller gain is lost in the noise between two runs

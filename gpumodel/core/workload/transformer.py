@@ -45,7 +45,8 @@ def _norm_saved_bytes(shape: Shape, recipe: Recipe, size: Array) -> Array:
 def _norm(shape: Shape, recipe: Recipe, tokens: Array, readers: Array, kept: Array) -> Op:
     """A norm whose output `readers` matmuls read. If `kept`, that is whole under tp, and a copy each under autocast."""
     stream, tp, casts = recipe.stream_bytes, recipe.dims.tp, (1 - recipe.fused) * recipe.autocast
-    copies = where(casts * shape.rms_norm, readers, 1)  # GPT-2 makes q, k and v in one matmul
+    one_qkv = (1 - shape.rms_norm) * (shape.causal == 1)  # GPT-2 makes q, k and v in one matmul
+    copies = where(casts * (1 - one_qkv), readers, 1)
     elements = tokens * shape.hidden / tp
     op = elementwise(
         "norms",
