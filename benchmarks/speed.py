@@ -71,11 +71,11 @@ def peak_mib(who=resource.RUSAGE_SELF):
     return resource.getrusage(who).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def explorer_update_s():
+def explorer_update_s(**settings):
     """The median time from a slider's new value to new text and figures, in each round; then the best round."""
     from gpumodel.views.explorer import explorer
 
-    view = explorer()
+    view = explorer(**settings)
     moves = itertools.cycle([("micro_batch", 2), ("bus_gb_s", 5), ("micro_batch", 4), ("bus_gb_s", 15)])
 
     def move():
@@ -96,6 +96,7 @@ def main():
     rounds = [(seconds(peer, 100), seconds(estimate, 100), seconds(sweep)) for _ in range(ROUNDS)]
     peer_s, estimate_s, sweep_s = map(min, zip(*rounds, strict=True))
     sweep_ratio, estimate_ratio, update_ms = POINTS / sweep_s * peer_s, estimate_s / peer_s, 1e3 * explorer_update_s()
+    unlike_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
 
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}; best of {ROUNDS} rounds")
     print(f"One estimate: {1e6 * estimate_s:,.0f} us; in llm-analysis: {1e6 * peer_s:,.0f} us")
@@ -108,6 +109,7 @@ def main():
         ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
         ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),
         ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
+        ("Explorer: the same on unlike machines, ms", unlike_ms, "under 50", unlike_ms < 50),
     ):
         print(f"{name:<44}{value:>8,.1f}   {target:<14}{'met' if met else 'MISSED'}")
 

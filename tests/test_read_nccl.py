@@ -124,11 +124,15 @@ def test_the_json_report_is_read():
         read_nccl(json.dumps({"results": [{"out_of_place": 3}]}))
 
 
-def test_unlike_cards_are_kept_and_the_rig_names_neither():
+def test_unlike_cards_become_the_rigs_machines():
     rig = gm.rig(output(hosts=2).replace("Tesla T4", "NVIDIA L4", 1))
     assert rig.readings[0]["machines"] == [["NVIDIA L4", "Tesla T4"], ["Tesla T4", "Tesla T4"]]
-    assert "gpu" not in rig.settings
-    assert any("L4" in warning and "T4" in warning for warning in rig.warnings)
+    assert rig.settings["machines"] == "1 x L4 + 1 x T4; 2 x T4"
+    assert [(cards.gpu, cards.gpus) for cards in gm.estimate("gpt2", rig=rig).cards] == [("L4", 1), ("T4", 3)]
+    assert gm.estimate("gpt2", rig=rig, gpu="L4").cards == []
+    unknown = gm.rig(output(hosts=2).replace("Tesla T4", "NVIDIA Unheard Of", 1))
+    assert "gpu" not in unknown.settings
+    assert any("Unheard Of" in warning and "T4" in warning for warning in unknown.warnings)
 
 
 def test_split_groups_share_the_network():

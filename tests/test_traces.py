@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.calibration.validate import traced_errors
+from gpumodel.calibration.validate import unfitted_errors
 from gpumodel.core.workload.shape import shape_of
 from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
@@ -176,10 +176,10 @@ def test_a_newer_file_asks_for_an_upgrade():
 
 
 def test_the_range_holds_the_published_diffusion_runs():
-    runs = traced_errors()
+    runs = unfitted_errors("diffusion")
     assert len(runs) == 14
     assert runs["measured"].between(runs["low"], runs["high"]).all()
 
 
 def test_few_lanes_cost_what_they_did_in_the_one_published_comparison():
-    assert traced_errors().set_index("intra_link").loc[["pcie4x1", "pcie4x4"], "error"].max() < 0.25
+    assert unfitted_errors("diffusion").set_index("intra_link").loc[["pcie4x1", "pcie4x4"], "error"].max() < 0.25

@@ -31,8 +31,8 @@ def measured_rates(probe: Reading) -> Rates:
 
 
 def expected_rates(rig: Rig, probe: Reading) -> Rates | None:
-    """On the rig's card. None if it has none, or if the probe timed something else."""
-    if probe["device"] != "cuda" or "gpu" not in rig.settings:
+    """On the rig's card. None if it has no one card, or if the probe timed something else."""
+    if probe["device"] != "cuda" or "gpu" not in rig.settings or "machines" in rig.settings:
         return None
     gpu, side = GPU.named(rig.settings["gpu"]), probe["matmul_side"]
     if gpu.tflops(probe["number_format"]) is None:

@@ -134,7 +134,8 @@ class Scenario:
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
-            sizes = (*SIZE, "machines") if given.keys().isdisjoint(SIZE) else SIZE
+            counts = (str(given[name]) == str(own.get(name)) for name in SIZE[1:] if name in given)
+            sizes = (*SIZE, "machines") if "gpu" not in given and all(counts) else SIZE
             settings = {**settings, **{name: own[name] for name in sizes if name in own}, **given}
         cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else _changed(cluster, settings)
         training = (

@@ -32,6 +32,7 @@ TARGETS = {  # for the median error
     "After two of its own runs": 0.07,
     "Inference: decode": 0.12,
     "Inference: prefill": 0.20,
+    "Unlike machines": 0.25,
     "Peak memory": 0.08,
 }
 
@@ -97,17 +98,17 @@ def inference_errors() -> pd.DataFrame:
     return rates.assign(error=error(rates["predicted"], rates["measured"]))
 
 
-def traced_errors() -> pd.DataFrame:
-    """A row for each published run of a traced model. No constant is fitted on these."""
+def unfitted_errors(table: str) -> pd.DataFrame:
+    """A row for each published run in diffusion.csv or unlike.csv. No constant is fitted on these."""
     import pandas as pd
 
     rows = []
-    for row in measured_rows("diffusion"):
+    for row in measured_rows(table):
         saved = DATA / "measurements" / "traces" / f"{row['model']}.json"
         scenario = scenario_of(row | {"model": str(saved)} if saved.exists() else row)
         found = results_with_ranges(Step(scenario.step_inputs()))
         middle, low, high = (found[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
-        labels = {name: row[name] for name in ("id", "source", "url", "gpu", "model", "intra_link")}
+        labels = {name: row.get(name) for name in ("id", "source", "url", "gpu", "machines", "model", "intra_link")}
         measured = float(row["measured_samples_per_s_per_gpu"])
         rows.append({**labels, "measured": measured, "predicted": middle, "low": low, "high": high})
     return pd.DataFrame(rows).assign(error=lambda table: error(table["predicted"], table["measured"]))
@@ -184,7 +185,8 @@ class Validation:
         draws = pd.DataFrame([figures(draw) for _, draw in self.calibrated.groupby("draw")])
         rows["After two of its own runs"] = {**draws.mean().to_dict(), "rows": int(draws["rows"].max())}
         rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
-        rows["Traced diffusion models"] = figures(traced_errors())
+        rows["Traced diffusion models"] = figures(unfitted_errors("diffusion"))
+        rows["Unlike machines"] = figures(unfitted_errors("unlike"))
         peaks = self.training.dropna(subset="measured_gib")
         in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
         rows["Peak memory"] = figures(peaks.assign(**in_gib))

@@ -11,7 +11,7 @@ from typing import Any
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
-from gpumodel.core.hardware.machines import read_machines
+from gpumodel.core.hardware.machines import Machines, read_machines
 from gpumodel.core.hardware.rig import Bus, Factors, Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.readers.text import FilePath, label, read_json, write_atomic
@@ -36,6 +36,18 @@ def gpu_from_json(value: Any) -> str | GPU:
     return GPU(**{name: single(name, figure) for name, figure in value.items()})
 
 
+def machines_to_json(machines: Machines) -> Any:
+    """Their text if all cards are listed, or else each machine's cards one by one."""
+    cards = [[gpu_to_json(gpu) for gpu, count in box for _ in range(count)] for box in machines.boxes]
+    return str(machines) if machines.listed else cards
+
+
+def machines_from_json(value: Any) -> Machines:
+    if isinstance(value, list) and all(isinstance(cards, list) for cards in value):
+        value = [list(map(gpu_from_json, cards)) for cards in value]
+    return read_machines(value)
+
+
 def single(name: str, value: Any) -> Any:
     """`value`, unless it is several values."""
     if isinstance(value, list | tuple | range | dict) or getattr(value, "ndim", 0) != 0:
@@ -47,13 +59,15 @@ def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings of a Cluster, each checked and in standard form. A listed card is its name; another is a GPU."""
     checked: dict[str, Any] = {}
     refuse_unknown(settings, _HARDWARE)
+    if settings.get("machines") is not None:  # they give the card and the counts, even if a file's were edited
+        settings = {**settings, **machines_from_json(settings["machines"]).settings}
     for name, value in settings.items():
         if value is None:
             continue
         if name == "gpu":
             checked[name] = gpu_from_json(gpu_to_json(value))
         elif name == "machines":
-            checked[name] = read_machines(value)
+            checked[name] = value
         else:
             checked[name] = (
                 link_name(value) if name == "intra_link" else _HARDWARE[name].check(name, single(name, value))
@@ -63,10 +77,11 @@ def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def rig_to_dict(rig: Rig) -> dict[str, Any]:
     """The content of a rig.json."""
+    forms: dict[str, Any] = {"gpu": gpu_to_json, "machines": machines_to_json}
     return {
         "format": FORMAT,
         "version": VERSION,
-        "settings": {name: gpu_to_json(value) if name == "gpu" else value for name, value in rig.settings.items()},
+        "settings": {name: forms[name](value) if name in forms else value for name, value in rig.settings.items()},
         "factors": dataclasses.asdict(rig.factors),
         "doubts": dataclasses.asdict(rig.doubts),
         **{name: getattr(rig, name) for name in ("measured_gpu", *_SIZES)},

@@ -11,15 +11,16 @@ import json
 from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.cluster import SIZE, Cluster
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.hardware.machines import read_machines
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import parse_count, refuse_unknown, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.rig_file import rig_from_dict, rig_to_dict, single
+from gpumodel.readers.rig_file import machines_from_json, machines_to_json, rig_from_dict, rig_to_dict, single
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 
 FORMAT = "gpumodel-scenario"
@@ -68,6 +69,9 @@ def gpu_setting(gpu: GPU) -> str | GPU:
 def _content(saved: Saved) -> dict[str, Any]:
     content = {name: value for name, value in saved._asdict().items() if value != Saved._field_defaults.get(name)}
     nested = {"rig": saved.rig and rig_to_dict(saved.rig), "pinned": saved.pinned and _content(saved.pinned)}
+    if machines := saved.settings.get("machines"):  # they name the cards and the counts
+        others = {name: value for name, value in saved.settings.items() if name not in SIZE}
+        content["settings"] = others | {"machines": machines_to_json(read_machines(machines))}
     return content | {name: value for name, value in nested.items() if value}
 
 
@@ -128,10 +132,12 @@ def _fields(name: str, fields: Any, nested: tuple[str, ...] = ()) -> dict[str, A
 
 
 def _settings(fields: Any) -> dict[str, Any]:
-    settings = _fields("settings", fields, nested=("model", "gpu"))
+    settings = _fields("settings", fields, nested=("model", "gpu", "machines"))
     refuse_unknown(settings, ["model", "gpu", *DEFAULTS])
     if isinstance(settings.get("gpu"), dict):
         settings["gpu"] = GPU(**_fields("gpu", settings["gpu"]))
+    if settings.get("machines") is not None:
+        settings["machines"] = machines_from_json(settings["machines"])
     cluster = Cluster(**{name: settings[name] for name in settings_of(Cluster) if name in settings})
     training = Training(**{name: settings[name] for name in settings_of(Training) if name in settings})
     model = model_setting(_model(settings.get("model")))

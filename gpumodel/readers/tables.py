@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
-from gpumodel.readers.csv_output import csv_chunks
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
@@ -197,7 +196,3 @@ def _move_unclear(column: list[Any], title: str, numbers: list[int], errors: lis
             if isinstance(cell, Unclear):
                 errors[row] = errors[row] or f"Row {numbers[row]}, column {shown(title.strip())}: {cell.reason}"
                 column[row] = ""
-
-
-def write_csv(frame: pd.DataFrame) -> str:
-    return "".join(csv_chunks(frame))

@@ -16,7 +16,7 @@ SENTENCES = {
     "unsized_runs": "Runs that state no {@gpus_per_node} are taken to use {gpus:whole}.",
     "other_card": "The gpu is given as {given}, but the output shows the {shown}.",
     "unknown_card": "The output shows {name}, which names no one listed card. Give the gpu.",
-    "unlike_cards": "The cards are not all alike ({cards}), so the rig names none. Give the slowest as the gpu.",
+    "unlike_cards": "The cards are not all alike ({cards}), and the rig cannot name them. Give them as {@machines}.",
     "other_memory": "nvidia-smi shows {shown} GiB, and the listed {gpu} has {listed}. Give {@memory_gib} with the gpu.",
     "other_cards_test": "The output from the {cards} is not used." + _ONE_KIND,
     "no_nvlink": "A topology with NVLink is not used, since the {gpu} has none." + _ONE_KIND,

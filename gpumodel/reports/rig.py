@@ -12,6 +12,7 @@ from gpumodel.analysis.notes import Note
 from gpumodel.calibration.rigs.causes import causes_of
 from gpumodel.calibration.rigs.diagnose import Check, checks
 from gpumodel.calibration.rigs.rig import UNCERTAIN
+from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.text import label
@@ -106,12 +107,13 @@ def _size(nodes: int, gpus_per_node: int) -> str:
 
 
 def _hardware_lines(rig: Rig) -> list[str]:
-    settings = (f"{name}={value_words(getattr(value, 'name', value))}" for name, value in rig.settings.items())
+    shown = {name: value for name, value in rig.settings.items() if name not in SIZE or "machines" not in rig.settings}
+    settings = (f"{name}={value_words(getattr(value, 'name', value))}" for name, value in shown.items())
     lines = [", ".join(settings) or "No hardware settings."]
     lines += [f"On up to {_size(*bus[:2])} the bus is {bus.bus_gb_s:g} GB/s." for bus in rig.smaller_buses]
     timed, tested = any(reading["kind"] == "runs" for reading in rig.readings), "bus_gb_s" in rig.settings
     if timed or tested:
-        card = f" ({rig.measured_gpu})" if rig.measured_gpu else ""
+        card = f" ({rig.measured_gpu})" if rig.measured_gpu and "machines" not in rig.settings else ""
         size = _size(rig.measured_nodes, rig.measured_gpus_per_node)
         lines.append(f"Measured on up to {size}{card}. Beyond that, or on another card, the range widens again.")
     if not tested and rig.settings.get("gpus_per_node", 2) > 1:
@@ -163,7 +165,7 @@ def _miss(step_s: float, check: Check) -> float:
 
 def _run_line(check: Check) -> str:
     (_, scenario, measured_s), expected_s = check.run, check.before.schedule.step_s
-    size = _size(scenario.cluster.nodes, scenario.cluster.gpus_per_node)
+    size = scenario.cluster.machines or _size(scenario.cluster.nodes, scenario.cluster.gpus_per_node)
     line = f"{size}, micro_batch={scenario.training.micro_batch}: {check.status}. {duration(measured_s)}"
     line += f", expected {duration(expected_s)}"
     line += f", fitted {duration(check.fitted_s)}."

@@ -10,9 +10,11 @@ from typing import Any
 
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.scenario import RESULTS, Scenario
 from gpumodel.analysis.uncertainty import surely_faster
+from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
+from gpumodel.core.hardware.machines import Machines
 from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.csv_output import csv_text
@@ -31,7 +33,8 @@ def named_settings(scenario: Scenario) -> dict[str, Any]:
     cluster = scenario.given
     first = {"model": model_setting(scenario.model), "gpu": gpu_setting(cluster.gpu)}
     counts = {"gpus_per_node": cluster.gpus_per_node, "nodes": cluster.nodes}
-    return first | counts | stated(cluster) | first | stated(scenario.training)
+    settings = first | counts | stated(cluster) | first | stated(scenario.training)
+    return {name: value for name, value in settings.items() if not (cluster.machines and name in SIZE)}
 
 
 def _changed_figures(gpu: GPU) -> dict[str, Any] | None:
@@ -56,13 +59,16 @@ def flat_settings(scenario: Scenario) -> dict[str, Any]:
     elif isinstance(settings["model"], Model):
         shape = {name: value for name, value in stated(scenario.model).items() if name in settings_of(Model)}
         settings |= {"model": scenario.model.name or "my model", **shape}
-    settings |= {"gpu": gpu.name, **(_changed_figures(gpu) or {})}
+    if "gpu" in settings:
+        settings |= {"gpu": gpu.name, **(_changed_figures(gpu) or {})}
     return {name: label_of(name, value) if isinstance(value, bool) else value for name, value in settings.items()}
 
 
 def _source(value: Any) -> str:
     if isinstance(value, GPU) and (figures := _changed_figures(value)):
         return f"gm.GPU.named({_source(value.name)}, {_keywords(figures)})"
+    if isinstance(value, Machines) and not value.listed:
+        return _source(tuple(tuple(gpu for gpu, count in box for _ in range(count)) for box in value.boxes))
     if isinstance(value, Model) and value.trace:
         return _source(_trace_file(value))
     if isinstance(value, GPU | Model | Operator):
@@ -85,7 +91,8 @@ def python_code(scenario: Scenario) -> str:
 
 
 def command_line(scenario: Scenario) -> str:
-    if scenario.model.operators or _changed_figures(scenario.given.gpu) is None:
+    machines = scenario.given.machines
+    if scenario.model.operators or (machines and not machines.listed) or _changed_figures(scenario.given.gpu) is None:
         return "# Flags cannot describe your own operators or your own card. Use the Python."
     settings = flat_settings(scenario) | ({"rig": RIG_FILE} if scenario.rig else {})
     flags = (
@@ -114,7 +121,8 @@ def results_csv(shown: Estimate, pinned: Estimate | None = None) -> str:
     blank = dict.fromkeys(name for row in settings for name in row)
     return csv_text(
         [
-            {"label": name, "calibrated_with": _rig_used(answer, shown), **blank, **own, **answer.to_dict()}
+            {"label": name, "calibrated_with": _rig_used(answer, shown), **blank, **own}
+            | {key: getattr(answer, key) for key in RESULTS}
             | {"verdict": answer.verdict, "notes": " ".join(answer.notes)}
             for (name, answer), own in zip(answers.items(), settings, strict=True)
         ]
@@ -128,12 +136,14 @@ def _totals(answer: Estimate) -> list[float]:
 def comparison(shown: Estimate, pinned: Estimate) -> str:
     """Two answers in a table, each named by the settings in which they differ."""
     ours, theirs = named_settings(shown._scenario), named_settings(pinned._scenario)
-    differing = [name for name in LABELS if ours.get(name) != theirs.get(name)]
+    unlike = "machines" in ours | theirs  # then that names the cards of both
+    differing = [name for name in LABELS if ours.get(name) != theirs.get(name) and not (unlike and name in SIZE)]
     rigs_differ = shown._scenario.rig != pinned._scenario.rig
     rows = []
     for name, answer in (("This", shown), ("Pinned", pinned)):
         scenario = answer._scenario
         values = {**vars(scenario.cluster), **vars(scenario.training), **named_settings(scenario)}
+        values |= {"machines": scenario.cluster.boxes} if unlike else {}
         words = [labelled(key, values[key]) + f": {label_of(key, None)}" * (values[key] is None) for key in differing]
         words += [f"with {_rig_used(answer, shown)}"] * rigs_differ
         rate, low, high = map(number, _totals(answer))

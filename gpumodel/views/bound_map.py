@@ -33,7 +33,7 @@ def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     inputs = scenario.replace(bus_gb_s=_BUSES[:, None]).step_inputs()
     inputs.fabric.network_stated = False  # the axis is the whole cluster's bus, which no one network should cap
     step = Step(inputs.with_batch(micro_batches, inputs.recipe.grad_accum))
-    comm_s = np.maximum(step.communication.total(inputs.recipe.grad_accum).seconds, 1e-30)
+    comm_s = np.maximum(step.communication.total(step.micro_batches).seconds, 1e-30)
     scales = uncertainty.scales(step)
 
     def work_s(gpu: Array) -> Array:
@@ -48,8 +48,8 @@ def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     excess = np.log(comm_s / work)  # it falls as the bus gets faster; GPU and link errors are independent
     better = np.hypot(np.log(work_s(scales.gpu_slow) / work), np.log(scales.link_fast))
     worse = np.hypot(np.log(work_s(scales.gpu_fast) / work), np.log(scales.link_slow))
-    needs = np.broadcast_to(step.memory.device_bytes, micro_batches.shape)
-    largest = np.interp(inputs.device.capacity_bytes, needs, micro_batches, left=0, right=np.inf)
+    fill = np.broadcast_to(step.memory.device_bytes / step.capacity_bytes, excess.shape)[-1]
+    largest = np.interp(1, fill, micro_batches, left=0, right=np.inf)
     return Boundary(zeros(excess), zeros(excess - better), zeros(excess + worse), float(largest))
 
 

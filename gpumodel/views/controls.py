@@ -13,6 +13,7 @@ from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import FABRIC_PEERS, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.core.hardware.machines import read_machines
 from gpumodel.core.settings import parse_count, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
@@ -72,6 +73,8 @@ def checked(name: str, value: Any) -> Any:
         return _truly_named(model_setting(_one_point(read_model(value))))
     if name == "gpu":
         return gpu_setting(_one_point(GPU.named(value)))
+    if name == "machines":
+        return read_machines(value)
     if name in settings_of(Training):
         return getattr(Training(**{name: single(name, value)}), name)
     return link_name(value) if name == "intra_link" else SETTINGS[name].check(name, single(name, value))

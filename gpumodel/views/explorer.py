@@ -24,7 +24,7 @@ from gpumodel.views.bound_map import bound_map
 from gpumodel.views.controls import ungrouped
 from gpumodel.views.display import View, picture
 from gpumodel.views.page import Action, Content, File, Page
-from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING
+from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING, Question
 from gpumodel.views.scaling import scaling_figure
 from gpumodel.views.state import SIZE, State, in_effect, settings_in
 from gpumodel.views.theme import Figure
@@ -210,9 +210,15 @@ class Explorer(State, View):
 _RIVALS = {text: Saved(one.settings | one.pinned) for text, one in QUESTIONS.items() if one.pinned}
 
 
+def _asked(question: Question) -> Saved:
+    return Saved(
+        settings_in(Scenario.of(**question.settings)) if "machines" in question.settings else question.settings
+    )
+
+
 def _question(saved: Saved) -> int:
     """The number of the question that the controls still ask, or 0."""
-    asked = (number for number, one in enumerate(QUESTIONS.values(), 1) if Saved(one.settings) == in_effect(saved))
+    asked = (number for number, one in enumerate(QUESTIONS.values(), 1) if _asked(one) == in_effect(saved))
     return next(asked, 0)
 
 
@@ -222,6 +228,8 @@ def _start(model: Any = None, cluster: Any = None, training: Any = None, rig: Ri
     if "job" not in settings:
         model = START_MODEL if model is None and not settings.keys() & {"params", "hidden", "family"} else model
         size = {name: value for name, value in (measured.settings if measured else {}).items() if name in SIZE}
+        if not settings.keys().isdisjoint(SIZE):
+            size.pop("machines", None)
         start = ({} if cluster else START_CLUSTER | size) | ({} if training else START_TRAINING)
     return Saved(settings_in(Scenario.of(model, cluster, training, measured, **start | settings)), measured)
 

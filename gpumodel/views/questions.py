@@ -17,6 +17,7 @@ class Question(NamedTuple):
 _SERVER = {"model": START_MODEL, **START_CLUSTER, **START_TRAINING}
 _SMALL = {"model": "tinyllama-1.1b", "gpu": "RTX 4090", "precision": "bf16", "grad_accum": 16}
 _PAIR = {**_SMALL, "gpus_per_node": 2, "host": "desktop"}
+_BOXES = {"model": "tinyllama-1.1b", "precision": "bf16", "grad_accum": 64, "host": "direct"}
 _QLORA = {"gpu": "RTX 4090", "finetune": "qlora", "checkpointing": "full"}
 
 QUESTIONS = {
@@ -36,6 +37,10 @@ QUESTIONS = {
     "How much does the P2P driver patch help?": Question({**_SERVER, "host": "patched"}, {"host": "direct"}),
     "Is 10 Gbit/s Ethernet enough to join two machines?": Question(
         {**_SMALL, "gpus_per_node": 4, "host": "direct", "nodes": 2, "inter_gbps_per_node": 10}, {"nodes": 1}
+    ),
+    "I have a box of 3090s and a box of 4090s. Should I join them?": Question(
+        {**_BOXES, "machines": "4x3090; 4x4090", "balance": "speed", "inter_gbps_per_node": 10},
+        {"machines": "4x4090", "balance": "equal", "inter_gbps_per_node": None},
     ),
     "How does a rented 8 x H100 node compare with 8 x RTX 4090?": Question(
         {**_SERVER, "gpu": "H100 SXM", "kernels": "fused", "micro_batch": 4}, {"gpu": "RTX 4090"}

@@ -112,7 +112,10 @@ class RigPanel:
         """The job, with the model and the cluster of `settings` where nothing here names them."""
         held = self.held
         named = {*held.fields, *(held.job.settings if held.job else ())}
-        cluster = () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else ("gpu", "gpus_per_node", "nodes")
+        cluster: tuple[str, ...] = (
+            () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else ("gpu", "gpus_per_node", "nodes")
+        )
+        cluster += ("machines",) * (len(cluster) == 3 and "nodes" not in named)
         others = {name: settings[name] for name in ("model", *cluster) if name in settings and name not in named}
         return Scenario.of(job=held.job, **others, **held.fields)
 

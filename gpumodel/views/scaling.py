@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.reports.words import count, number
-from gpumodel.views.theme import BLUE, GREEN, PURPLE, VERMILION, Figure, faint, figure
+from gpumodel.views.theme import BLUE, GREEN, INK, PURPLE, VERMILION, Figure, faint, figure
 
 CARDS = {"RTX 4090": BLUE, "RTX 6000 Ada": VERMILION, "H100 SXM": GREEN}
 MOST_GPUS = 64
@@ -51,6 +52,9 @@ def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
 def _rivals(scenario: Scenario) -> Iterator[Scenario]:
     """The user's card keeps its host and rig. The others get their usual host, and any network that is stated."""
     own, size = scenario.cluster, _machine_size(scenario)
+    if own.machines:  # machines of each of its cards alone
+        yield from (scenario.replace(gpu=gpu) for gpu in own.machines.cards)
+        return
     yield scenario.replace(gpus_per_node=size)
     for name in CARDS:
         if name != own.gpu.name:
@@ -59,13 +63,16 @@ def _rivals(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def _named(cluster: Cluster) -> str:
+    if cluster.machines:
+        return "your machines"
     by_bus = cluster.nodes > 1 and cluster.bus_gb_s is not None and cluster.inter_gbps_per_node is None
     return f"{escape(cluster.gpu.name)}, {'measured bus' if by_bus else f'{number(cluster.network_gbps)} Gbit/s'}"
 
 
 def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[dict[str, Any]]:
-    name, unit = scenario.cluster.gpu.name, scenario.unit
-    color, gpus = CARDS.get(name, PURPLE), [row["gpus"] for row in rows]
+    unlike, unit = scenario.cluster.machines, scenario.unit
+    name = "your cards" if unlike else scenario.cluster.gpu.name
+    color, gpus = INK if unlike else CARDS.get(name, PURPLE), [row["gpus"] for row in rows]
     middle, low, high = (
         [round(row["gpus"] * row[f"{unit}_per_s_per_gpu{end}"], 9) for row in rows] for end in ("", "_low", "_high")
     )
@@ -86,9 +93,13 @@ def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[d
 
 def scaling_figure(scenario: Scenario) -> Figure:
     unit, traces = scenario.unit, []
-    for rival, size in zip(_rivals(scenario), (14, 8, 8, 8), strict=False):  # the user's card shows behind another
+    for rival, size in zip(
+        _rivals(scenario), (8 if scenario.cluster.machines else 14, 8, 8, 8), strict=False
+    ):  # the user's card shows behind another
         if rows := scaling_rows(rival):
             traces += _traces(rival, rows, size)
+    if scenario.cluster.machines:
+        traces += _traces(scenario, [{"gpus": scenario.cluster.gpus, **Estimate(scenario).to_dict()}], 14)
     ticks = sorted({gpus for trace in traces for gpus in trace["x"]})
     return figure(
         traces,

@@ -10,13 +10,14 @@ from typing import Any
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import with_counts
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
 from gpumodel.reports.labels import LABELS
 from gpumodel.views.controls import Control, checked
 from gpumodel.views.rig_box import RigPanel
 
-SIZE = ("gpu", "gpus_per_node", "nodes")
+SIZE = ("gpu", "gpus_per_node", "nodes", "machines")
 """The settings that a rig puts on the controls. Its others fill those that are left unstated."""
 
 
@@ -47,7 +48,7 @@ def in_effect(saved: Saved) -> Saved:
 def scenario_of(saved: Saved) -> Scenario:
     settings, rig, *_ = in_effect(saved)
     counts: dict[str, Any] = {"gpus_per_node": 1, "nodes": 1}  # or the rig would fill them in
-    return Scenario.of(rig=rig, **counts | settings)
+    return Scenario.of(rig=rig, **counts | with_counts(settings))
 
 
 class State:
@@ -96,6 +97,8 @@ class State:
     def set(self, **settings: Any) -> None:
         """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
         before = self.saved
+        if not settings.keys().isdisjoint(SIZE):  # a card or a count makes the machines alike again
+            settings = {"machines": None, **settings}
         after = settings_in(scenario_of(Saved(before.settings)).replace(**settings))
         bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
         elsewhere = "bus_gb_s" in after and bus_nodes != after.get("nodes", 1)
@@ -103,7 +106,8 @@ class State:
 
     def load(self, saved: Saved) -> None:
         """Show this state, with all other settings at their defaults. If it is refused, nothing changes."""
-        values = {name: checked(name, saved.settings.get(name)) for name in self.controls}
+        settings = with_counts(saved.settings)
+        values = {name: checked(name, settings.get(name)) for name in self.controls}
         pinned = self.pinned
         if saved.pinned is not self.saved.pinned:
             pinned = Estimate(scenario_of(saved.pinned)) if saved.pinned else None
@@ -143,7 +147,9 @@ class State:
         news = {name: value for name, value in (rig.settings if rig else {}).items() if known.get(name) != value}
         replaced = {name: before.settings[name] for name in news if name in before.settings and name not in SIZE}
         settings = {name: value for name, value in before.settings.items() if name not in replaced}
-        settings |= {name: news[name] for name in SIZE if name in news}
+        if rig and not news.keys().isdisjoint(SIZE):
+            news = news | rig.settings if "machines" in rig.settings else news | {"machines": None}
+            settings |= {name: news[name] for name in SIZE if name in news}
         bus_nodes = before.bus_nodes if "bus_gb_s" in settings else None
         self.load(before._replace(settings=settings, rig=rig, use_rig=True, bus_nodes=bus_nodes))
         self.notices = [("replaced by the rig", replaced)] if replaced else []

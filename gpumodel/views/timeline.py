@@ -69,7 +69,7 @@ class _Timeline:
 
 
 def spans_of(step: Step) -> list[Span]:
-    line, count = _Timeline(step), int(step.inputs.recipe.grad_accum)
+    line, count = _Timeline(step), int(step.micro_batches)
     for n in [1] * (count - 1) if count <= MOST_DRAWN else [count - 1]:
         line.micro_batches(n, last=False)
     line.micro_batches(1, last=True)

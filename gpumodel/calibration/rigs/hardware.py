@@ -12,8 +12,9 @@ from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster, fabric
+from gpumodel.core.hardware.cluster import FABRIC_PEERS, SIZE, Cluster, fabric
 from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.core.hardware.machines import Machines, read_machines
 from gpumodel.core.hardware.rig import Bus, Rig
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import Speed, link_of
@@ -44,11 +45,19 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
     tables = [stored_runs(one) for one in readings if one["kind"] == "runs"]
     stated = {**_agreed(tables), **given}
     listings = [one for one in readings if one["kind"] == "cards"]
-    card = _card([*listings, *tests], stated.get("gpu"), gpus, notes)
-    if "gpu" not in given:
-        tests, listings = (_on_card(kind, card, gpus, notes) for kind in (tests, listings))
-    matrix = _host(hosts, card, notes)
-    host = {**_listed(listings, card, notes), **matrix}
+    machines = stated.get("machines") or ("gpu" not in stated and _unlike([*listings, *tests], gpus))
+    if machines and (given.keys().isdisjoint(SIZE) or "machines" in given):
+        machines = read_machines(machines)
+        given, stated = {**given, **machines.settings}, stated | machines.settings
+        card, matrix = stated["gpu"], _host(hosts, machines.links, notes)
+        host = {**_listed(listings, None, notes), **matrix}
+    else:
+        stated.pop("machines", None)
+        card = _card([*listings, *tests], stated.get("gpu"), gpus, notes)
+        if "gpu" not in given:
+            tests, listings = (_on_card(kind, card, gpus, notes) for kind in (tests, listings))
+        matrix = _host(hosts, card, notes)
+        host = {**_listed(listings, card, notes), **matrix}
     buses = _tested_buses(tests, {**host, **given}, notes)
 
     settings = hardware_settings({**host, **stated, "gpu": card})
@@ -84,7 +93,7 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
 def _agreed(tables: Sequence[Sequence[Cells]]) -> dict[str, Any]:
     """The settings on which all runs agree. A table without the column has no say, nor has a run without the link."""
     agreed = {}
-    for name in ("gpu", "power_limit_w", *_HOST, *_NETWORK):
+    for name in ("gpu", "machines", "power_limit_w", *_HOST, *_NETWORK):
         runs = [run for runs in tables if any(name in run for run in runs) for run in runs]
         values = [run.get(name) for run in runs if name in run or _depends_on(run, name)]
         if values and all(value == values[0] for value in values):
@@ -102,6 +111,14 @@ def _names(reading: Reading) -> list[str]:
     """The cards that a reading shows, each once, as their driver names them."""
     machines = reading.get("machines") or [[reading.get("gpu")]]
     return list(dict.fromkeys(name for cards in machines for name in cards if name))
+
+
+def _unlike(readings: Sequence[Reading], gpus: Sequence[GPU]) -> Machines | None:
+    """The machines of the reading that shows most cards, if they are unlike and all known."""
+    shown = max((one.get("machines", []) for one in readings), key=lambda boxes: sum(map(len, boxes)), default=[])
+    with contextlib.suppress(InputError):
+        return read_machines(shown, gpus).settings["machines"]
+    return None
 
 
 def _named(reading: Reading, gpus: Sequence[GPU]) -> GPU | None:
@@ -187,7 +204,7 @@ def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], notes: lis
             groups, each = test["groups"], test["bus_gb_s"]
             test = {**test, "ranks": test["ranks"] * groups, "bus_gb_s": rounded(each * groups, 8)}
             notes.append(note("assumed", "split_groups", groups=groups, each=each, total=test["bus_gb_s"]))
-        size = (nodes, math.ceil(test["ranks"] / nodes))
+        size = (nodes, max([math.ceil(test["ranks"] / nodes), *map(len, test.get("machines", ()))]))
         earlier, best[size] = best.get(size, test), test
         rates = earlier["bus_gb_s"], test["bus_gb_s"]
         if earlier["collective"] == test["collective"] and max(rates) > 1.2 * min(rates):
@@ -235,5 +252,5 @@ def _for_whole_nodes(
 
 def modelled_speed(settings: Mapping[str, Any], gpus: int) -> Speed:
     """The bus that the model gives this many GPUs of one node, before any measurement."""
-    cluster = dataclasses.replace(Cluster(**settings), gpus_per_node=gpus, nodes=1, bus_gb_s=None)
+    cluster = dataclasses.replace(Cluster(**settings), machines=None, gpus_per_node=gpus, nodes=1, bus_gb_s=None)
     return link_of(fabric(cluster), gpus, 1, fitted()).speed

@@ -17,7 +17,7 @@ from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
 from gpumodel.calibration.rigs.runs import read_run, read_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster, fabric, with_counts
+from gpumodel.core.hardware.cluster import SIZE, Cluster, fabric, with_counts
 from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
@@ -51,7 +51,7 @@ class MeasuredRig(Rig):
             raise InputError(f"The rig has {len(self.readings)} readings. `gpumodel rig rig.json` numbers them.")
         rest = [reading for place, reading in enumerate(self.readings) if place != index]
         runs = [run for reading in rest if reading["kind"] == "runs" for run in stored_runs(reading)]
-        needed = [name for name in ("gpu", *_SIZES) if any(name not in run for run in runs)]
+        needed = [name for name in (*SIZE, "machines") if any(name not in run for run in runs)]
         given = {name: value for name, value in self.settings.items() if name in needed} | _own_settings(self, ())
         return _finished(_fitted(hardware_of(rest, given), rest))
 
@@ -87,12 +87,15 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     given = {name: value for old in earlier for name, value in _own_settings(old, own).items()}
     if any(type(one) is dict and one["kind"] == "nccl-tests" for one in found):
         given.pop("bus_gb_s", None)  # a measurement replaces a typed figure
+    if not settings.keys().isdisjoint(SIZE):  # they take the place of an earlier rig's machines
+        given.pop("machines", None)
     if "gpu" in settings:
         settings["gpu"] = GPU.named(settings["gpu"], **{name: settings[name] for name in FIGURES if name in settings})
     given |= hardware_settings({name: settings[name] for name in settings_of(Cluster) if name in settings})
 
     hardware = hardware_of(readings, given, own)
     sizes = {name: old.settings[name] for old in earlier for name in _SIZES if name in old.settings}
+    sizes = {} if "machines" in hardware.settings else sizes
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
     jobs = [*(one for one in found if isinstance(one, Job)), *jobs_of(one for one in found if isinstance(one, File))]

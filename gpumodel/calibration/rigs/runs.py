@@ -127,9 +127,9 @@ def _possible_runs(rows: dict[int, Cells], hardware: Rig, gpus: Sequence[GPU], p
     if not runs:
         return []
     # Half, because the model's FLOPs include the part of causal attention that fused kernels skip
-    flops_s = Batch(all_inputs).map(
-        lambda inputs, _: {"s": Step(inputs).model_flops / inputs.device.linear.flops_per_s}
-    )["s"]
+    flops_s = Batch(all_inputs).map(lambda inputs, _: {"s": Step(inputs).model_flops / Step(inputs).rated_flops_per_s})[
+        "s"
+    ]
     for run, least_s in zip(runs, flops_s / ABOVE_RATED / 2, strict=True):
         if run.step_time_s < least_s:
             problems[run.row] = (

@@ -93,6 +93,11 @@ class Machines(str):
         return any(len(box) > 1 for box in self.boxes)
 
     @property
+    def listed(self) -> bool:
+        """Whether the text says it all: no card is a user's own."""
+        return all(gpu in listed_gpus() for gpu in self.cards)
+
+    @property
     def uneven(self) -> bool:
         """Whether the machines have different numbers of cards."""
         return len({kind.gpus_per_node for kind in self.kinds}) > 1
