@@ -33,7 +33,7 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
     """
     refuse_unknown(settings, SETTINGS)
     for name, value in settings.items():
-        if isinstance(value, Iterable) and not isinstance(value, str):
+        if isinstance(value, Iterable) and not isinstance(value, str) and name != "machines":
             raise InputError(f"{name}: one value fills the empty cells. Put several in a column, or use sweep.")
     measured, own = as_rig(rig), own_gpus(gpus)
     settings = with_counts(settings, own)

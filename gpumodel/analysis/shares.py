@@ -76,7 +76,7 @@ def fewer_machines(step: Step) -> Iterator[dict[str, Any]]:
     others = list(machines.boxes)
     others.remove(boxes[0])
     without = [[run for run in box if run.gpu != worst] for box in machines.boxes]
-    for rest in dict.fromkeys(map(Machines.of, (without, others, boxes[-1:]))):
+    for rest in dict.fromkeys([Machines.of(without), Machines.of(others), Machines.of(boxes[-1:])]):
         if rest and rest != machines:
             stages = pp * rest.gpus / machines.gpus  # each keeps its width
             yield {"machines": rest, **({"pp": int(stages) if stages % 1 == 0 else 1} if pp > 1 else {})}

@@ -12,12 +12,13 @@ from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import Settings
-from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, memory_ends
+from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
 from gpumodel.core.arrays import GIB
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.settings import settings_of
 from gpumodel.core.timing.step import Step
+from gpumodel.core.timing.unlike import UnlikeStep
 
 KINDS = {
     "same": (),
@@ -160,7 +161,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
 def sure_fit(scenario: Scenario, step: Step) -> Change | None:
     """For a job that may not fit: the least that leaves room for the high end of its memory range."""
     found = _first_fit(scenario, _savings(scenario, ()), (), trials.usual_places(scenario), surely=True)
-    return next(tried(scenario, step, filter(None, found)), None)
+    return next((one for one in tried(scenario, step, filter(None, found)) if not may_not_fit(one.step)), None)
 
 
 def _savings(scenario: Scenario, keep: Collection[str]) -> list[Settings]:
@@ -184,6 +185,10 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
     if _lacks(after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
     step = Step(inputs)
+    if isinstance(step, UnlikeStep):  # dealing takes time, so a sure fit is judged at equal shares
+        if not surely:
+            return step.has_room
+        step = Step(dataclasses.replace(step.inputs, balanced=False))
     needed_bytes = memory_ends(step.memory, step.constants)[1][0] if surely else step.memory.needed_bytes
     return bool(needed_bytes <= step.capacity_bytes)
 

@@ -52,6 +52,11 @@ def anywhere(a: Array) -> bool:
     return bool(a.any() if isinstance(a, np.ndarray) else a)
 
 
+def unstacked(values: Array) -> list[Array]:
+    """Along the first axis, as plain numbers if that is the only one."""
+    return values.tolist() if values.ndim == 1 else list(values)
+
+
 def picked(index: Array, records: Sequence[T]) -> T:
     """records[index] at each point. A record is a number, or a dataclass or named tuple of records."""
     first: Any = records[0]

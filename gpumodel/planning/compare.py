@@ -173,11 +173,11 @@ def compare(
     """Days, energy and cost to train on `tokens` (or `samples`) on each rig, and whether to buy or to rent.
 
     `rigs` is a list of names such as "8x3090,card_price_usd=700" or "2x3090; 4x4090", Clusters, dicts of settings or
-    rig.json files; a dict of those by name; or a table. Without it, `budget_usd` lists rigs that it buys. The work is this one job,
-    unless `jobs_per_year` or `utilisation` says that there is more. `settings` (a scenario's, the global batch and
-    prices) apply to every rig that does not give its own; a price may be by card, as in {"4090": 1600}. `rig` is what
-    you measured: it applies to the rigs with its card, or else is one more. `gpus` is a table of your own cards.
-    `job` is a training config, as for `plan`.
+    rig.json files; a dict of those by name; or a table. Without it, `budget_usd` lists rigs that it buys. The work is
+    this one job, unless `jobs_per_year` or `utilisation` says that there is more. `settings` (a scenario's, the global
+    batch and prices) apply to every rig that does not give its own; a price may be by card, as in {"4090": 1600}. `rig`
+    is what you measured: it applies to the rigs with its card, or else is one more. `gpus` is a table of your own
+    cards. `job` is a training config, as for `plan`.
     """
     refuse_unknown(settings, SETTINGS | PRICES | BATCH)
     if (tokens is None) == (samples is None):

@@ -77,8 +77,9 @@ def _speed(plan: Plan, best: Plan) -> str:
 def nothing_fits(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     """A remedy names only what the user must change: the planner finds the rest."""
     ranking = plans._ranking
-    needs = f"needs {number(ranking.closest.needed_gib)} GiB of {memory_words(ranking.closest)} {number(capacity_gib(ranking.closest))}"
-    yield f"Nothing fits: the closest plan ({label(ranking.closest)}) {needs}."
+    closest = ranking.closest
+    needs = f"needs {number(closest.needed_gib)} GiB of {memory_words(closest)} {number(capacity_gib(closest))}"
+    yield f"Nothing fits: the closest plan ({label(closest)}) {needs}."
     ways: dict[str, str] = {}
     for change in ranking.remedies:
         own = {name: value for name, value in change.settings.items() if name not in plans._search.free}

@@ -23,7 +23,8 @@ def share_rows(answer: Estimate, memory_as: str = "device_gib") -> list[list[str
     for cards in answer.cards:
         each = f"up to {cards.layers:g} a card" if piped else f"{cards.micro_batch:g} x {cards.grad_accum:g} a card"
         idle = cards.waiting_s / answer.step_time_s
-        memory = f"{number(getattr(cards, memory_as))} of {number(cards.capacity_gib)} GiB" + ", too much" * (not cards.fits)
+        memory = f"{number(getattr(cards, memory_as))} of {number(cards.capacity_gib)} GiB"
+        memory += ", too much" * (not cards.fits)
         waits = f"{duration(cards.waiting_s)} ({idle:.0%} of the step)" if idle >= 0.005 else "no"
         rows.append([f"{cards.gpus} x {cards.gpu}", f"{cards.share:.0%} ({each})", waits, memory])
     return rows if answer.cards else []

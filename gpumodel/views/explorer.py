@@ -211,9 +211,8 @@ _RIVALS = {text: Saved(one.settings | one.pinned) for text, one in QUESTIONS.ite
 
 
 def _asked(question: Question) -> Saved:
-    return Saved(
-        settings_in(Scenario.of(**question.settings)) if "machines" in question.settings else question.settings
-    )
+    settings = question.settings  # `machines` also sets the controls of the card and the counts
+    return Saved(settings_in(Scenario.of(**settings)) if "machines" in settings else settings)
 
 
 def _question(saved: Saved) -> int:

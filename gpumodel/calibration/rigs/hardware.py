@@ -115,9 +115,10 @@ def _names(reading: Reading) -> list[str]:
 
 def _unlike(readings: Sequence[Reading], gpus: Sequence[GPU]) -> Machines | None:
     """The machines of the reading that shows most cards, if they are unlike and all known."""
-    shown = max((one.get("machines", []) for one in readings), key=lambda boxes: sum(map(len, boxes)), default=[])
+    listings: list[Any] = [one.get("machines", []) for one in readings]
+    largest = max(listings, key=lambda boxes: sum(map(len, boxes)), default="")
     with contextlib.suppress(InputError):
-        return read_machines(shown, gpus).settings["machines"]
+        return read_machines(largest, gpus).settings["machines"]
     return None
 
 

@@ -75,7 +75,7 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     """
     refuse_unknown(settings, SETTINGS)
     own = own_gpus(gpus)
-    settings = with_counts({name: single(name, value) for name, value in settings.items() if value is not None}, own)
+    settings = {name: single(name, value) for name, value in with_counts(settings, own).items() if value is not None}
     if not sources and not settings and job is None:
         raise InputError(f"rig: nothing to read. Give {KINDS}.")
     found = list(_read([*sources, *filter(None, [as_job(job)])]))

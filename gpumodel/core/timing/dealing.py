@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array
+from gpumodel.core.arrays import Array, unstacked
 
-HALVINGS = 24  # of the search for the finishing time
+HALVINGS = 16  # of the search for the finishing time, after which cards that finish so close together count as tied
 
 
 class Taker(NamedTuple):
@@ -34,8 +34,8 @@ def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Arra
     room = np.ceil(room - 1e-9) if whole else room
 
     def done_by(seconds: Array) -> Array:
-        units = (seconds - fixed_s) / unit_s
-        return cards * np.minimum(room, np.maximum(least, np.floor(units) if whole else units))
+        units = (seconds - fixed_s) // unit_s if whole else (seconds - fixed_s) / unit_s
+        return cards * np.minimum(room, np.maximum(least, units))
 
     early, late = 0.0, (fixed_s + (room + 1) * unit_s).max(0)
     for _ in range(HALVINGS):
@@ -43,4 +43,4 @@ def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Arra
         early = early + late * (done_by(early + late).sum(0) < total)
     sure = done_by(early)
     tied = done_by(early + late) - sure  # the units that would all finish last: the first takers get those needed
-    return list(sure + np.clip(total - sure.sum(0) - (tied.cumsum(0) - tied), 0, tied))
+    return unstacked(sure + np.clip(total - sure.sum(0) - (tied.cumsum(0) - tied), 0, tied))

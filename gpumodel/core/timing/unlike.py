@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, where
+from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, unstacked, where
 from gpumodel.core.hardware.device import Device
 from gpumodel.core.hardware.machines import Kind, Machines
 from gpumodel.core.timing.communication import Communication
-from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.dealing import Taker, deal
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import KernelTimes
@@ -37,16 +36,24 @@ class UnlikeInputs(StepInputs):
     def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
         return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)
 
+    @property
+    def by_count(self) -> Array:
+        """Whether cards may run different numbers of micro-batches. If they meet in each, only the sizes may differ."""
+        meet = maximum(self.sharding.shards_weights, self.sharding.syncs_each_micro_batch)
+        return (self.recipe.grad_accum > 1) * (1 - meet)
+
     def of_kind(self, index: int) -> StepInputs:
         """The same job if all cards were of one kind."""
-        dims, fabric, size = self.dims, self.fabric, self.machines.kinds[index].gpus_per_node
-        if anywhere(self.in_nodes):
-            dims = picked(self.in_nodes, [dims, ParallelDims.of(size, fabric.nodes, dims.tp, dims.pp, hybrid=True)])
+        recipe, fabric, size = self.recipe, self.fabric, self.machines.kinds[index].gpus_per_node
+        if anywhere(self.in_nodes) and size != fabric.gpus_per_node:
+            own = ParallelDims.of(size, fabric.nodes, self.dims.tp, self.dims.pp, hybrid=True)
+            recipe = dataclasses.replace(recipe, dims=picked(self.in_nodes, [self.dims, own]))
             fabric = dataclasses.replace(fabric, gpus_per_node=where(self.in_nodes, size, fabric.gpus_per_node))
-        recipe = dataclasses.replace(self.recipe, dims=dims)
-        return StepInputs(
-            self.shape, recipe, self.sharding, self.devices[index], fabric, self.factors, self.uncertainty
-        )
+        card = self.devices[index]
+        alike = StepInputs(self.shape, recipe, self.sharding, card, fabric, self.factors, self.uncertainty)
+        if recipe is self.recipe:
+            alike.ops = self.ops
+        return alike
 
 
 class Share(NamedTuple):
@@ -68,16 +75,28 @@ def _with_layers(inputs: StepInputs, layers: Array) -> StepInputs:
     layer_params = shape.layer_params * layers * inputs.dims.pp / shape.layers
     params = shape.params - shape.layer_params + layer_params
     deeper = dataclasses.replace(shape, layers=layers * inputs.dims.pp, layer_params=layer_params, params=params)
-    return dataclasses.replace(inputs, shape=deeper)
+    changed = dataclasses.replace(inputs, shape=deeper)
+    changed.ops = inputs.ops  # those of one layer
+    return changed
 
 
-def _room(inputs: Callable[[int], StepInputs], constants: Constants) -> Array:
-    """The most samples or layers that fit. Each phase of the step grows in a straight line with either."""
-    one, two = (Step(inputs(units), constants) for units in (2, 3))
-    spare = (one.inputs.device.capacity_bytes - one.memory.needed_bytes) / (1 + constants.allocator_slack)
-    most = one.memory.allocated_bytes + spare
-    sizes = zip(*(map(sum, step.memory.phases.values()) for step in (one, two)), strict=True)
-    return least_of((2 + (most - first) / maximum(1, second - first) for first, second in sizes))
+def _rooms(steps: Sequence[Step], units: Array, with_units: Callable[[StepInputs, Array], StepInputs]) -> list[Array]:
+    """The most samples or layers that fit on each kind of card. Each phase of a step grows in a straight line."""
+    rooms, lines = [], dict[tuple[int, bool], list[Memory]]()
+    for step in steps:
+        inputs, constants = step.inputs, step.constants
+        if (key := (id(inputs.recipe), anywhere(inputs.device.shared_memory))) not in lines:  # else they hold the same
+            lines[key] = [Step(with_units(inputs, units + more), constants).memory for more in (0, 1)]
+        one, two = lines[key]
+        most = one.allocated_bytes + (step.capacity_bytes - one.needed_bytes) / (1 + constants.allocator_slack)
+        sizes = zip(map(sum, one.phases.values()), map(sum, two.phases.values()), strict=True)
+        rooms.append(least_of(units + (most - first) / maximum(1, second - first) for first, second in sizes))
+    return rooms
+
+
+def _with_samples(inputs: StepInputs, micro_batch: Array) -> StepInputs:
+    same = not anywhere(micro_batch != inputs.recipe.micro_batch)
+    return inputs if same else inputs.with_batch(micro_batch, inputs.recipe.grad_accum)
 
 
 def _passes_s(step: Step) -> Array:
@@ -85,9 +104,15 @@ def _passes_s(step: Step) -> Array:
     return step.kernels.forward_s + step.kernels.backward_s
 
 
+def _work_s(step: Step) -> Array:
+    return maximum(step.gpu_s, step.host_s)
+
+
 def _largest(values: Sequence[Array]) -> Array:
     """The index of the largest."""
-    return np.argmax(np.broadcast_arrays(*values), axis=0)
+    if any(isinstance(value, np.ndarray) for value in values):
+        return np.argmax(np.broadcast_arrays(*values), axis=0)
+    return values.index(max(values))
 
 
 class UnlikeStep(Step):
@@ -128,8 +153,10 @@ class UnlikeStep(Step):
 
     def _step(self, index: Array, steps: Sequence[Step]) -> Step:
         """One of these steps at each point of a grid."""
-        if np.min(index) == np.max(index):
-            return steps[int(np.max(index))]
+        if not isinstance(index, np.ndarray):
+            return steps[int(index)]
+        if index.min() == index.max():
+            return steps[int(index.max())]
         return Step(picked(index, [step.inputs for step in steps]), self.constants)
 
     def _either(self, condition: Array, no: list[Share], yes: list[Share]) -> list[Share]:
@@ -141,20 +168,28 @@ class UnlikeStep(Step):
             for a, b in zip(no, yes, strict=True)
         ]
 
+    @property
+    def has_room(self) -> bool:
+        """`fits`, for one point. It is quick, since whether samples can be dealt to fit does not depend on speed."""
+        inputs, size = self.inputs, self.inputs.recipe.micro_batch
+        if not inputs.balanced or inputs.dims.pp > 1:
+            return bool(self.fits)
+        if self._fullest_of(self.alike).fits:
+            return True
+        rooms = [room // 1 for room in _rooms(self.alike, size, _with_samples)]
+        held = sum(len(kind.ranks) * room for kind, room in zip(self._kinds, rooms, strict=True))
+        return min(rooms) >= 1 and bool(inputs.by_count or held >= size * inputs.machines.gpus)
+
     def _samples_dealt(self, equal: list[Share]) -> list[Share]:
-        """Cards that meet in every micro-batch run as many, of different sizes. Others run different numbers."""
-        inputs, recipe, sharding = self.inputs, self.inputs.recipe, self.inputs.sharding
-        meet = maximum(sharding.shards_weights, sharding.syncs_each_micro_batch)
-        by_count = (recipe.grad_accum > 1) * (1 - meet)
+        inputs, recipe, by_count = self.inputs, self.inputs.recipe, self.inputs.by_count
         unit = where(by_count, 1, recipe.grad_accum)  # the samples in a step that one unit stands for
-        rooms, takers = [], []
-        for kind, (_, step, _) in zip(self._kinds, equal, strict=True):
-            rooms.append(_room(functools.partial(step.inputs.with_batch, grad_accum=recipe.grad_accum), self.constants))
+        rooms, takers = _rooms(self.alike, recipe.micro_batch, _with_samples), []
+        for kind, step, room in zip(self._kinds, self.alike, rooms, strict=True):
             unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
             fixed_s = step.kernels.optimizer_s
             if anywhere(inputs.in_nodes):  # a fuller machine waits longer for its own links
                 fixed_s = fixed_s + inputs.in_nodes * (step.schedule.busy_s - step.free.busy_s)
-            takers.append(Taker(replicas, unit_s, fixed_s, where(by_count, np.inf, rooms[-1])))
+            takers.append(Taker(replicas, unit_s, fixed_s, where(by_count, np.inf, room)))
         total = recipe.micro_batch * recipe.grad_accum * inputs.dims.replicas / unit
         shares, up = [], ceil if inputs.whole else lambda size: size
         for units, taker, room, old in zip(deal(total, takers, inputs.whole), takers, rooms, equal, strict=True):
@@ -162,10 +197,13 @@ class UnlikeStep(Step):
             size = minimum(recipe.micro_batch, maximum(1, room // 1))
             count = where(by_count, maximum(1, up(most / size)), recipe.grad_accum)
             mean = most * unit / count
-            timed, held = (Step(old.timed.inputs.with_batch(one, count), self.constants) for one in (mean, up(mean)))
+            timed = held = Step(old.timed.inputs.with_batch(mean, count), self.constants)
+            if anywhere(up(mean) != mean):
+                held = Step(timed.inputs.with_batch(up(mean), count), self.constants)
             shares.append(Share(units * unit, timed, held))
         # Small batches use a card less well, and extra micro-batches cost launches: dealing may gain nothing
-        before, after = (most_of(s.timed.schedule.step_s for s in one) for one in (equal, shares))
+        time_s = (lambda step: step.schedule.step_s) if inputs.whole else _work_s  # a curve needs no last percent
+        before, after = (most_of(time_s(share.timed) for share in one) for one in (equal, shares))
         fitted = least_of(rooms) >= recipe.micro_batch
         return self._either(fitted & (before <= after), shares, equal)
 
@@ -176,16 +214,15 @@ class UnlikeStep(Step):
         heads = [pp * step.kernels.embedding_and_head_s / one for step, one in zip(steps, layer_s, strict=True)]
         rooms, unit_s = [np.inf] * len(steps), [where(inputs.balanced, one, 1) for one in layer_s]
         if anywhere(inputs.balanced):
-            rooms = [_room(functools.partial(_with_layers, step.inputs), self.constants) for step in steps]
-            rooms = [where(inputs.balanced, room, np.inf) for room in rooms]
-        width, places, takers = inputs.machines.gpus / pp, [], []
-        for stage in range(int(np.max(pp))):
-            ends = (np.searchsorted(kind.ranks, [stage * width, (stage + 1) * width]) for kind in self._kinds)
-            places.append([last > first for first, last in ends])
-            own = list(zip(places[-1], unit_s, heads, rooms, strict=True))
-            pace_s = most_of((where(here, one, 1e-12) for here, one, _, _ in own))
-            head_s = most_of((here * one * head for here, one, head, _ in own))
-            room = least_of((where(here, room, np.inf) for here, _, _, room in own))
+            rooms = [where(inputs.balanced, room, np.inf) for room in _rooms(steps, 2, _with_layers)]
+        first_ranks = np.divide.outer(np.arange(np.max(pp) + 1) * inputs.machines.gpus, pp)
+        counts = (np.diff(np.searchsorted(kind.ranks, first_ranks), axis=0) for kind in self._kinds)
+        places, takers = list(zip(*(unstacked(count > 0) for count in counts), strict=True)), []  # by stage, then kind
+        for stage, place in enumerate(places):
+            own = list(zip(place, unit_s, heads, rooms, strict=True))
+            pace_s = most_of(where(here, one, 1e-12) for here, one, _, _ in own)
+            head_s = most_of(here * one * head for here, one, head, _ in own)
+            room = least_of(where(here, room, np.inf) for here, _, _, room in own)
             takers.append(Taker(stage < pp, pace_s, (stage == pp - 1) * head_s, room))
         dealt = deal(layers, takers)
         found, loads = [], []
@@ -203,7 +240,7 @@ class UnlikeStep(Step):
 
     @functools.cached_property
     def _pace(self) -> Array:
-        return _largest([share.timed.free.busy_s for share in self.shares])
+        return _largest([_work_s(share.timed) for share in self.shares])
 
     @property
     def slowest(self) -> Step:
@@ -219,8 +256,12 @@ class UnlikeStep(Step):
 
     @functools.cached_property
     def _fullest(self) -> Step:
-        held = [share.held for share in self.shares]
-        return self._step(_largest([one.memory.needed_bytes / one.inputs.device.capacity_bytes for one in held]), held)
+        return self._fullest_of([share.held for share in self.shares])
+
+    def _fullest_of(self, held: Sequence[Step]) -> Step:
+        if all(one.inputs.recipe is self.inputs.recipe and one.inputs.shape is self.inputs.shape for one in held):
+            return self._step(_largest([-one.capacity_bytes for one in held]), held)  # all hold the same
+        return self._step(_largest([one.memory.needed_bytes / one.capacity_bytes for one in held]), held)
 
     @functools.cached_property
     def kernels(self) -> KernelTimes:
@@ -242,8 +283,15 @@ class UnlikeStep(Step):
         return sum(len(kind.ranks) * device.linear.flops_per_s for kind, device in kinds) / self.inputs.machines.gpus
 
     def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
+        return self._together([share.timed.scaled(gpu, link) for share in self.shares])
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        return self._together([share.timed.schedule for share in self.shares])
+
+    def _together(self, own: Sequence[Schedule]) -> Schedule:
         """A micro-batch passes through every stage once. While the slowest stage works, the others are hidden."""
-        recipe, own = self.inputs.recipe, [share.timed.scaled(gpu, link) for share in self.shares]
+        recipe = self.inputs.recipe
         busy_s, bubble_s = most_of(one.busy_s for one in own), 0.0
         if self.stages:
             passes_s = [one.forward_s + one.backward_s for one in own]
