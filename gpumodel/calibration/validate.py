@@ -183,7 +183,8 @@ class Validation:
         timed = self.training.dropna(subset="measured")
         rows = {name: figures(group) for name, group in in_groups(timed).items()}
         draws = pd.DataFrame([figures(draw) for _, draw in self.calibrated.groupby("draw")])
-        rows["After two of its own runs"] = {**draws.mean().to_dict(), "rows": int(draws["rows"].max())}
+        rows["After two of its own runs"] = {str(name): draws[name].mean() for name in draws}
+        rows["After two of its own runs"]["rows"] = int(draws["rows"].max())
         rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
         rows["Traced diffusion models"] = figures(unfitted_errors("diffusion"))
         rows["Unlike machines"] = figures(unfitted_errors("unlike"))

@@ -61,15 +61,16 @@ def recomputed(op: Op, inputs: StepInputs, selective_share: Array) -> Array:
 def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
     shape, recipe, stages = inputs.shape, inputs.recipe, inputs.dims.pp
     times = KernelTimes(roof(inputs.device, recipe, constants, inputs.factors))
-    python_us = where(recipe.fused, constants.fused_launch_us, constants.launch_us)
-    launch_s = 1e-6 * where(recipe.native, NATIVE_LAUNCH_US, python_us) * inputs.factors.host_overhead
+    own_us = where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
+    elementwise_us = where(recipe.fused * (1 - recipe.native), constants.fused_launch_us, own_us)
+    launch_s, elementwise_launch_s = (1e-6 * us * inputs.factors.host_overhead for us in (own_us, elementwise_us))
     for op in (*inputs.ops, *_weight_ops(inputs)):
         forward, backward = cost(op, times.roof, constants)
         count, repeats = runs(op, shape) / stages, recomputed(op, inputs, constants.selective_recompute)
         forwards = 1 + recipe.dpo * op.in_reference
         forward_s = count * forwards * forward.seconds
         backward_s = count * (backward.seconds + repeats * forward.seconds)
-        launches_s = count * op.launches * launch_s
+        launches_s = count * op.launches * (elementwise_launch_s if op.kind == "elementwise" else launch_s)
         times.forward_s = times.forward_s + forward_s
         times.backward_s = times.backward_s + backward_s
         times.launch_forward_s = times.launch_forward_s + launches_s * forwards
