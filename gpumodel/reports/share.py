@@ -23,6 +23,7 @@ from gpumodel.reports.answer import answer_html
 from gpumodel.reports.estimate import decision, rates, title
 from gpumodel.reports.labels import LABELS, label_of, labelled
 from gpumodel.reports.screens import screen
+from gpumodel.reports.shares import cluster_words
 from gpumodel.reports.words import duration, number
 
 RIG_FILE = "rig.json"
@@ -143,7 +144,7 @@ def comparison(shown: Estimate, pinned: Estimate) -> str:
     for name, answer in (("This", shown), ("Pinned", pinned)):
         scenario = answer._scenario
         values = {**vars(scenario.cluster), **vars(scenario.training), **named_settings(scenario)}
-        values |= {"machines": scenario.cluster.boxes} if unlike else {}
+        values |= {"machines": cluster_words(scenario.cluster)} if unlike else {}
         words = [labelled(key, values[key]) + f": {label_of(key, None)}" * (values[key] is None) for key in differing]
         words += [f"with {_rig_used(answer, shown)}"] * rigs_differ
         rate, low, high = map(number, _totals(answer))

@@ -175,13 +175,14 @@ class Explorer(State, View):
             parts, figures = {"summary": problem_html(error)}, {}
         in_rig_box = self.page.last_action in self.rig_box.actions
         measured = saved.rig.settings if saved.rig and saved.use_rig else {}
+        hidden = set(SIZE) - {"machines"} if "machines" in saved.settings else ()  # it takes their place
         questions = ["My own settings", *QUESTIONS]
         html = screen(
             "explorer",
             is_app=self._is_app,
             question=Field("", "Start from a question", "list", "", questions, _question(saved)),
             groups={
-                title: [field_html(self.controls[name].field()) for name in group] for title, group in GROUPS.items()
+                title: [field_html(self.controls[name].field()) for name in group if name not in hidden] for title, group in GROUPS.items()
             },
             exact=field_html(
                 Field("", "Setting", "list", "", (*_EXACT.values(),), [*_EXACT].index(self._exact)), "exact"

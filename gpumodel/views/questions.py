@@ -40,7 +40,7 @@ QUESTIONS = {
     ),
     "I have a box of 3090s and a box of 4090s. Should I join them?": Question(
         {**_BOXES, "machines": "4x3090; 4x4090", "balance": "speed", "inter_gbps_per_node": 10},
-        {"machines": "4x4090", "balance": "equal", "inter_gbps_per_node": None},
+        {"machines": "4x4090"},
     ),
     "How does a rented 8 x H100 node compare with 8 x RTX 4090?": Question(
         {**_SERVER, "gpu": "H100 SXM", "kernels": "fused", "micro_batch": 4}, {"gpu": "RTX 4090"}

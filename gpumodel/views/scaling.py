@@ -103,8 +103,8 @@ def scaling_figure(scenario: Scenario) -> Figure:
     ticks = sorted({gpus for trace in traces for gpus in trace["x"]})
     return figure(
         traces,
-        title="Adding GPUs (bands: 80% range; hollow: does not fit)",
-        x=f"GPUs ({_machine_size(scenario)} to a machine, the same batch on each)",
+        title="Adding GPUs with the same batch on each (bands: 80% range; hollow: does not fit)",
+        x=f"GPUs ({_machine_size(scenario)} to a machine)",
         y=f"All GPUs together ({unit}/s)",
         log_x=True,
         log_y=True,
