@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -16,11 +15,10 @@ from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import SIZE, Cluster, fabric, with_counts
 from gpumodel.core.hardware.device import device_of
 from gpumodel.core.hardware.gpu import FIGURES, GPU
-from gpumodel.core.hardware.machines import Machines, size_of
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.unlike import UnlikeInputs
+from gpumodel.core.timing.unlike_inputs import UnlikeInputs, impossible_on
 from gpumodel.core.workload import traced
 from gpumodel.core.workload.frameworks import FRAMEWORKS
 from gpumodel.core.workload.libraries import gaps
@@ -313,24 +311,7 @@ class Scenario:
             idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
             yield self.dims.replicas > 1, idle
         if self.cluster.machines:
-            yield from _impossible_on(self.cluster.machines, run)
-
-
-def _impossible_on(machines: Machines, run: Training) -> Iterator[tuple[Array, str]]:
-    yield (
-        math.gcd(*map(size_of, machines.boxes)) % run.tp != 0,
-        f"tp: {_one(run.tp)}would span unlike machines, which would then wait for each other and for the network in "
-        "every layer. Use a tp that divides each machine's cards, and pp between machines.",
-    )
-    yield (
-        STRATEGIES[run.strategy].hybrid and machines.uneven,
-        "strategy: hsdp needs as many cards in every machine, since each holds the same shards. Use fsdp or ddp.",
-    )
-    alike = math.gcd(*(count for box in machines.boxes for _, count in box))
-    yield (
-        (run.balance == "speed") & (run.pp == 1) & (alike % run.tp != 0),
-        "balance: unlike cards in one tp group take equal parts of every layer. Use balance=equal, or a smaller tp.",
-    )
+            yield from impossible_on(self.cluster.machines, run)
 
 
 def _one(value: Array) -> str:

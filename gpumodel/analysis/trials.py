@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.strategies import STRATEGIES
 
@@ -20,7 +20,8 @@ FULL_NODE = 8  # GPUs
 def _micro_batch(scenario: Scenario, size: int) -> Settings:
     """Another micro-batch, with the accumulation that keeps the global batch, if there is one."""
     samples = scenario.training.micro_batch * scenario.training.grad_accum
-    return {"micro_batch": size, **({"grad_accum": samples // size} if samples % size == 0 else {})}
+    keeps = samples % size == 0 and samples // size <= SETTINGS["grad_accum"].most
+    return {"micro_batch": size, **({"grad_accum": samples // size} if keeps else {})}
 
 
 def _new(scenario: Scenario, trials: Iterable[Settings]) -> list[Settings]:

@@ -42,5 +42,6 @@ def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Arra
         late = late / 2
         early = early + late * (done_by(early + late).sum(0) < total)
     sure = done_by(early)
-    tied = done_by(early + late) - sure  # the units that would all finish last: the first takers get those needed
+    # These units would all finish last, give or take rounding. The first takers get as many as are needed
+    tied = done_by(early + 2 * late) - sure
     return unstacked(sure + np.clip(total - sure.sum(0) - (tied.cumsum(0) - tied), 0, tied))

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, unstacked, where
-from gpumodel.core.hardware.device import Device
-from gpumodel.core.hardware.machines import Kind, Machines
+from gpumodel.core.hardware.machines import Kind
 from gpumodel.core.timing.communication import Communication
 from gpumodel.core.timing.dealing import Taker, deal
 from gpumodel.core.timing.inputs import StepInputs
@@ -20,40 +19,7 @@ from gpumodel.core.timing.kernels import KernelTimes
 from gpumodel.core.timing.memory import Memory
 from gpumodel.core.timing.schedule import Schedule
 from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.parallel import ParallelDims
-
-
-@dataclasses.dataclass(kw_only=True)
-class UnlikeInputs(StepInputs):
-    """The job as it was asked: its batch is the mean card's, and its fabric has the slowest links."""
-
-    machines: Machines
-    devices: list[Device]  # one for each of machines.kinds
-    balanced: Array
-    in_nodes: Array  # each machine is a group of its own, as under HSDP and local steps
-    whole: bool = True  # samples are dealt whole
-
-    def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
-        return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)
-
-    @property
-    def by_count(self) -> Array:
-        """Whether cards may run different numbers of micro-batches. If they meet in each, only the sizes may differ."""
-        meet = maximum(self.sharding.shards_weights, self.sharding.syncs_each_micro_batch)
-        return (self.recipe.grad_accum > 1) * (1 - meet)
-
-    def of_kind(self, index: int) -> StepInputs:
-        """The same job if all cards were of one kind."""
-        recipe, fabric, size = self.recipe, self.fabric, self.machines.kinds[index].gpus_per_node
-        if anywhere(self.in_nodes) and size != fabric.gpus_per_node:
-            own = ParallelDims.of(size, fabric.nodes, self.dims.tp, self.dims.pp, hybrid=True)
-            recipe = dataclasses.replace(recipe, dims=picked(self.in_nodes, [self.dims, own]))
-            fabric = dataclasses.replace(fabric, gpus_per_node=where(self.in_nodes, size, fabric.gpus_per_node))
-        card = self.devices[index]
-        alike = StepInputs(self.shape, recipe, self.sharding, card, fabric, self.factors, self.uncertainty)
-        if recipe is self.recipe:
-            alike.ops = self.ops
-        return alike
+from gpumodel.core.timing.unlike_inputs import UnlikeInputs
 
 
 class Share(NamedTuple):
@@ -102,6 +68,11 @@ def _with_samples(inputs: StepInputs, micro_batch: Array) -> StepInputs:
 def _passes_s(step: Step) -> Array:
     """One micro-batch. Launches are a floor that more samples do not raise, so they are left out."""
     return step.kernels.forward_s + step.kernels.backward_s
+
+
+def _once_a_step_s(step: Step) -> Array:
+    """The optimizer and the wait for gradients, which also grow with a stage's layers."""
+    return step.schedule.busy_s - step.micro_batches * (step.schedule.forward_s + step.schedule.backward_s)
 
 
 def _work_s(step: Step) -> Array:
@@ -212,8 +183,10 @@ class UnlikeStep(Step):
         inputs, pp, layers = self.inputs, self.inputs.dims.pp, self.inputs.shape.layers
         layer_s = [pp * (_passes_s(step) - step.kernels.embedding_and_head_s) / layers for step in steps]
         heads = [pp * step.kernels.embedding_and_head_s / one for step, one in zip(steps, layer_s, strict=True)]
-        rooms, unit_s = [np.inf] * len(steps), [where(inputs.balanced, one, 1) for one in layer_s]
+        rooms, unit_s = [np.inf] * len(steps), [1] * len(steps)
         if anywhere(inputs.balanced):
+            once_s = (pp * _once_a_step_s(step) / layers / inputs.recipe.grad_accum for step in steps)
+            unit_s = [where(inputs.balanced, each + once, 1) for each, once in zip(layer_s, once_s, strict=True)]
             rooms = [where(inputs.balanced, room, np.inf) for room in _rooms(steps, 2, _with_layers)]
         first_ranks = np.divide.outer(np.arange(np.max(pp) + 1) * inputs.machines.gpus, pp)
         counts = (np.diff(np.searchsorted(kind.ranks, first_ranks), axis=0) for kind in self._kinds)
