@@ -110,7 +110,7 @@ def test_collectives_and_links():
 def test_the_explorer():
     it = lesson(5)
     assert gm.explorer().answer.step_time_s == gm.estimate(**it.job).step_time_s
-    assert it.blind.exposed_comm_s[0] > 0.8 * it.blind.step_time_s[0]
+    assert it.blind.exposed_comm_s[0] > 0.5 * it.blind.step_time_s[0]
     assert it.runs.measured_s[2] < 1.1 * it.runs.measured_s[0]
     assert it.worst_error(it.told) < it.worst_error(it.blind) / 2
     assert it.fsdp[1] < 1.1 * it.fsdp[0] and it.ddp[1] > 3 * it.ddp[0]

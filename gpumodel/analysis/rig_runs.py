@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.rig_probe import probed
-from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.scenario import SETTINGS, Scenario, model_from
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Factors, Rig
@@ -23,7 +23,6 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.step import Step
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.model_file import model_from_dict
-from gpumodel.readers.models import read_model
 from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text, single
 
 Cells = dict[str, Any]
@@ -90,7 +89,7 @@ def runs_on(rig: Rig, readings: Iterable[Reading]) -> list[Run]:
     for cells in (cells for reading in readings if reading["kind"] == "runs" for cells in stored_runs(reading)):
         try:
             if cells.get("model"):  # a rig may come from anyone, so it names no path and nothing on the hub
-                cells["model"] = read_model(cells["model"], files=False)
+                cells["model"] = model_from(cells, files=False)
             scenario = scenario_of(cells, rig)
             scenario.step_inputs()
             found.append(Run(cells.get("row", 1), scenario, step_time_of(scenario, cells)))

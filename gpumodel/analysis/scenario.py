@@ -73,24 +73,24 @@ def _changed(cluster: Cluster, settings: Mapping[str, Any]) -> Cluster:
     return changed(cluster, settings)
 
 
-def model_from(settings: Mapping[str, Any]) -> Model:
+def model_from(settings: Mapping[str, Any], files: bool = True) -> Model:
     """`model` is a label where the shape is given. Otherwise it names a model, which shape settings may change."""
     name, shape = settings.get("model"), _among(settings, settings_of(Model))
     shape = {key: value for key, value in shape.items() if value is not None}
     whole = {"layers", "hidden"} <= shape.keys() or shape.get("family") == "resnet"
-    label = isinstance(name, str) and whole and ("family" in shape or not _is_model(name))
+    label = isinstance(name, str) and whole and ("family" in shape or not _is_model(name, files))
     if name is None or label:
         if not shape:
             raise InputError("model: missing. Name a preset such as llama-3-8b, a size such as 8B, or a config.json.")
         return Model(name or "", **shape)
-    if isinstance(name, str) and "params" in shape and not _is_model(name):
+    if isinstance(name, str) and "params" in shape and not _is_model(name, files):
         return Model(name, **shape)
-    return changed(read_model(name), shape)
+    return changed(read_model(name, files=files), shape)
 
 
-def _is_model(name: str) -> bool:
+def _is_model(name: str, files: bool) -> bool:
     try:
-        return not read_model(name, hub=False).shape_assumed
+        return not read_model(name, hub=False, files=files).shape_assumed
     except InputError:
         return False
 

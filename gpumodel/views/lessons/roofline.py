@@ -99,7 +99,7 @@ def _draw_layer(gpu: str, number_format: str, tokens: int, width: int) -> tuple[
         + (
             "Hover over a dot to see its shape. Small matmuls cannot fill the card, and fall far under the roof."
             if len(rows)
-            else f"<i>The package holds no measured {number_format} matmul for this card.</i>"
+            else f"<i>gpumodel has no measured {number_format} matmul for this card.</i>"
         )
     )
     layer = dots("your layer", [intensity], [tflops], GREEN, HOVER, symbol="diamond", size=16)

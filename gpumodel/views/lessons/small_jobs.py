@@ -93,7 +93,7 @@ def race_view(network: Model) -> Live:
         "BERT-base, 32 tokens": {"model": "bert-base-uncased", "seq_len": 32},
         "GPT-2, 512 tokens": {"model": "gpt2", "seq_len": 512},
     }
-    loaders = {"never late": 1e12} | {number(rate): rate for rate in (1e6, 1e5, 2e4, 5000, 1000, 200, 50)}
+    loaders = {"no limit": 1e12} | {number(rate): rate for rate in (1e6, 1e5, 2e4, 5000, 1000, 200, 50)}
     return live(
         _draw_race,
         job=choice("Job", jobs),
