@@ -204,6 +204,8 @@ def _found(question: Crossover, value: float, others: list[float], batch: float 
     split = scenario.dims.model_parallel
     more_nodes = split // math.gcd(split, scenario.cluster.gpus_per_node)  # the fewest that tp x pp divides
     moved, inputs = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
-    notes = caveats.notes_of(moved, Step(inputs), on_link=math.hypot(*moves[2:]) >= math.hypot(*moves[:2]))
-    step = Step(_at(scenario, over, value, batch)[1])
+    step = Step(inputs)
+    notes = caveats.notes_of(moved, step, on_link=math.hypot(*moves[2:]) >= math.hypot(*moves[:2]))
+    if over == "nodes":
+        step = Step(_at(scenario, over, value, batch)[1])
     return dataclasses.replace(question, value=value, low=low, high=high, step=step, typed_notes=tuple(notes))

@@ -158,7 +158,7 @@ class UnlikeStep(Step):
         for kind, step, room in zip(self._kinds, self.alike, rooms, strict=True):
             unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
             fixed_s = step.kernels.optimizer_s
-            if anywhere(inputs.in_nodes):  # a fuller machine waits longer for its own links
+            if inputs.whole and anywhere(inputs.in_nodes):  # a fuller machine waits longer for its own links
                 fixed_s = fixed_s + inputs.in_nodes * (step.schedule.busy_s - step.free.busy_s)
             takers.append(Taker(replicas, unit_s, fixed_s, where(by_count, np.inf, room)))
         total = recipe.micro_batch * recipe.grad_accum * inputs.dims.replicas / unit
@@ -169,11 +169,13 @@ class UnlikeStep(Step):
             count = where(by_count, maximum(1, up(most / size)), recipe.grad_accum)
             mean = most * unit / count
             timed = held = Step(old.timed.inputs.with_batch(mean, count), self.constants)
+            if not anywhere(mean != recipe.micro_batch):
+                timed.inputs.ops = old.timed.inputs.ops
             if anywhere(up(mean) != mean):
                 held = Step(timed.inputs.with_batch(up(mean), count), self.constants)
             shares.append(Share(units * unit, timed, held))
         # Small batches use a card less well, and extra micro-batches cost launches: dealing may gain nothing
-        time_s = (lambda step: step.schedule.step_s) if inputs.whole else _work_s  # a curve needs no last percent
+        time_s = operator.attrgetter("schedule.step_s") if inputs.whole else _work_s
         before, after = (most_of(time_s(share.timed) for share in one) for one in (equal, shares))
         fitted = least_of(rooms) >= recipe.micro_batch
         return self._either(fitted & (before <= after), shares, equal)
@@ -185,7 +187,7 @@ class UnlikeStep(Step):
         heads = [pp * step.kernels.embedding_and_head_s / one for step, one in zip(steps, layer_s, strict=True)]
         rooms, unit_s = [np.inf] * len(steps), [1] * len(steps)
         if anywhere(inputs.balanced):
-            once_s = (pp * _once_a_step_s(step) / layers / inputs.recipe.grad_accum for step in steps)
+            once_s = (pp * _once_a_step_s(step) / layers / step.micro_batches if inputs.whole else 0 for step in steps)
             unit_s = [where(inputs.balanced, each + once, 1) for each, once in zip(layer_s, once_s, strict=True)]
             rooms = [where(inputs.balanced, room, np.inf) for room in _rooms(steps, 2, _with_layers)]
         first_ranks = np.divide.outer(np.arange(np.max(pp) + 1) * inputs.machines.gpus, pp)
@@ -238,13 +240,15 @@ class UnlikeStep(Step):
 
     @functools.cached_property
     def kernels(self) -> KernelTimes:
-        return self.slowest.kernels
+        if not isinstance(self._pace, np.ndarray):
+            return self.slowest.kernels
+        return picked(self._pace, [share.timed.kernels for share in self.shares])  # with the first kind's operators
 
     @functools.cached_property
     def communication(self) -> Communication:
         steps = [share.timed for share in self.shares]
         seconds = [step.communication.total(step.micro_batches).seconds for step in steps]
-        return self._step(_largest(seconds), steps).communication
+        return picked(_largest(seconds), [step.communication for step in steps])
 
     @functools.cached_property
     def memory(self) -> Memory:

@@ -23,7 +23,7 @@ class UnlikeInputs(StepInputs):
     devices: list[Device]  # one for each of machines.kinds
     balanced: Array
     in_nodes: Array  # each machine is a group of its own, as under HSDP and local steps
-    whole: bool = True  # samples are dealt whole
+    whole: bool = True  # False along a curve of batches: samples are then divisible, and dealt without regard to links
 
     def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
         return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)
