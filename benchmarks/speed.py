@@ -36,7 +36,12 @@ def sweep():
 
 
 def estimate():
-    gm.estimate(model, cluster, training)
+    return gm.estimate(model, cluster, training)
+
+
+def estimate_with_ranges():
+    """The peer gives no range, and ours are worked out when one is first read."""
+    return estimate().tokens_per_s_per_gpu_low
 
 
 def peer_estimate():
@@ -93,25 +98,28 @@ def main():
     memory = peak_mib()  # before anything else is loaded
     peer = peer_estimate()
     # In turns, so that a busy machine slows both alike; the best round is the least disturbed
-    rounds = [(seconds(peer, 100), seconds(estimate, 100), seconds(sweep)) for _ in range(ROUNDS)]
-    peer_s, estimate_s, sweep_s = map(min, zip(*rounds, strict=True))
+    rounds = [
+        (*(seconds(one, 100) for one in (peer, estimate, estimate_with_ranges)), seconds(sweep)) for _ in range(ROUNDS)
+    ]
+    peer_s, estimate_s, ranges_s, sweep_s = map(min, zip(*rounds, strict=True))
     sweep_ratio, estimate_ratio, update_ms = POINTS / sweep_s * peer_s, estimate_s / peer_s, 1e3 * explorer_update_s()
     unlike_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
 
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}; best of {ROUNDS} rounds")
     print(f"One estimate: {1e6 * estimate_s:,.0f} us; in llm-analysis: {1e6 * peer_s:,.0f} us")
+    print(f"With its ranges: {1e6 * ranges_s:,.0f} us, {ranges_s / peer_s:.1f} times the peer's")
     print(f"A sweep of {POINTS:,} points: {sweep_s:.3f} s\n")
     for name, value, target, met in (
-        ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 600", sweep_ratio >= 600),
+        ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 1,500", sweep_ratio >= 1500),
         ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
-        ("Estimate: time, over the peer's", estimate_ratio, "at most 8", estimate_ratio <= 8),
+        ("Estimate: time, over the peer's", estimate_ratio, "at most 1.5", estimate_ratio <= 1.5),
         ("Widest plan, 8 GPUs: CPU time, s", plan_8_s, "under 3", plan_8_s < 3),
         ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
         ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),
         ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
         ("Explorer: the same on unlike machines, ms", unlike_ms, "under 50", unlike_ms < 50),
     ):
-        print(f"{name:<44}{value:>8,.1f}   {target:<14}{'met' if met else 'MISSED'}")
+        print(f"{name:<44}{value:>8,.1f}   {target:<16}{'met' if met else 'MISSED'}")
 
 
 if __name__ == "__main__":

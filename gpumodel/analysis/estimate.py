@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.shares import Cards, cards_of, fewer_machines
-from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.analysis.uncertainty import range_ends
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
 from gpumodel.core.arrays import Array
 from gpumodel.core.errors import InputError
@@ -23,7 +23,7 @@ from gpumodel.readers.jobs import JobLike
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
     """Results as plain numbers, or as arrays of one shape, with the one called `bottleneck` in words."""
-    if any(isinstance(value, np.ndarray) for value in results.values()):
+    if np.ndarray in map(type, results.values()):
         arrays = dict(zip(results, np.broadcast_arrays(*results.values()), strict=True))
         return {**arrays, bottleneck: np.array(BOTTLENECKS)[arrays[bottleneck]]}
     numbers = {name: float(value) for name, value in results.items()}
@@ -58,8 +58,18 @@ class Estimate:
 
     def __init__(self, scenario: Scenario) -> None:
         self._scenario, self._step = scenario, Step(scenario.step_inputs())
-        vars(self).update(readable(results_with_ranges(self._step), "bottleneck"))
+        vars(self).update(readable(self._step.results(), "bottleneck"))
         self._is_grid = isinstance(self.fits, np.ndarray)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            """The ranges take five more passes through the schedule, so they wait until one is read."""
+            if name not in RESULTS:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            for end, value in range_ends(self._step, vars(self)).items():
+                vars(self)[end] = np.broadcast_to(value, self.fits.shape) if self._is_grid else float(value)
+            return vars(self)[name]
 
     def to_dict(self) -> dict[str, Any]:
         """The results by name. Unlike machines add `cards`."""

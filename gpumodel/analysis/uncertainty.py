@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum
+from gpumodel.core.arrays import GIB, Array, anywhere, log, maximum, minimum
 from gpumodel.core.hardware.cluster import Fabric
 from gpumodel.core.timing.constants import Constants
 from gpumodel.core.timing.memory import Memory, shown_bytes
@@ -35,7 +35,7 @@ class Scales(NamedTuple):
 
 def combined(*log_errors: Array) -> Array:
     """The ratio that independent errors come to. Each is the log of a ratio, and their squares add."""
-    return np.e ** sum(error * error for error in log_errors) ** 0.5
+    return np.exp(np.sqrt(sum(error * error for error in log_errors)))
 
 
 def scales(step: Step) -> Scales:
@@ -65,8 +65,8 @@ def shifts(step: Step, ends: Scales | None = None) -> Scales:
     """The log of the step's time at each of the four scales, over its estimate."""
     step_s, ends = step.schedule.step_s, ends or scales(step)
     sends = anywhere(step.communication.link.ranks > 1)
-    gpu = (np.log(step.scaled(gpu=scale).step_s / step_s) for scale in ends[:2])
-    link = (np.log(step.scaled(link=scale).step_s / step_s) if sends else 0.0 for scale in ends[2:])
+    gpu = (log(step.scaled(gpu=scale).step_s / step_s) for scale in ends[:2])
+    link = (log(step.scaled(link=scale).step_s / step_s) if sends else 0.0 for scale in ends[2:])
     return Scales(*gpu, *link)
 
 
@@ -100,11 +100,17 @@ def may_not_fit(step: Step) -> Array:
 
 def results_with_ranges(step: Step) -> dict[str, Array]:
     """Every named result of a step, with the ends of its ranges."""
-    results, (low, high) = step.results(), rate_range(step)
+    results = step.results()
+    return results | range_ends(step, results)
+
+
+def range_ends(step: Step, results: Mapping[str, Array]) -> dict[str, Array]:
+    """The results that end in _low and _high."""
+    ends, (low, high) = {}, rate_range(step)
     for rate in ("tokens_per_s_per_gpu", "samples_per_s_per_gpu"):
-        results[f"{rate}_low"], results[f"{rate}_high"] = results[rate] * low, results[rate] * high
-    results["device_gib_low"], results["device_gib_high"] = (end / GIB for end in memory_range(step))
-    return results
+        ends[f"{rate}_low"], ends[f"{rate}_high"] = results[rate] * low, results[rate] * high
+    ends["device_gib_low"], ends["device_gib_high"] = (end / GIB for end in memory_range(step))
+    return ends
 
 
 def range_around(middle: float, moves: Sequence[float]) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy import ndarray
 
 Array: TypeAlias = Any
 """A number, or a NumPy array that broadcasts against the others. Flags are 0 or 1."""
@@ -23,17 +24,25 @@ GIB = 2**30
 
 
 def where(condition: Array, yes: Array, no: Array) -> Array:
-    if isinstance(condition, np.ndarray):
+    if type(condition) is ndarray:
         return np.where(condition, yes, no)
     return yes if condition else no
 
 
 def maximum(a: Array, b: Array) -> Array:
-    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+    if type(a) is ndarray or type(b) is ndarray:
+        return np.maximum(a, b)
+    return b if b > a else a  # a call of max takes longer than all of this
 
 
 def minimum(a: Array, b: Array) -> Array:
-    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)
+    if type(a) is ndarray or type(b) is ndarray:
+        return np.minimum(a, b)
+    return b if b < a else a
+
+
+def log(a: Array) -> Array:
+    return np.log(a) if type(a) is ndarray else math.log(a)
 
 
 def most_of(values: Iterable[Array]) -> Array:
@@ -45,11 +54,11 @@ def least_of(values: Iterable[Array]) -> Array:
 
 
 def ceil(a: Array) -> Array:
-    return np.ceil(a) if isinstance(a, np.ndarray) else float(math.ceil(a))
+    return np.ceil(a) if type(a) is ndarray else float(math.ceil(a))
 
 
 def anywhere(a: Array) -> bool:
-    return bool(a.any() if isinstance(a, np.ndarray) else a)
+    return bool(a.any()) if type(a) is ndarray else bool(a)
 
 
 def unstacked(values: Array) -> list[Array]:

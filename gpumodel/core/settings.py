@@ -128,7 +128,7 @@ class Setting:
             good &= np.isin(values, self.choices)
         if not good.all():
             self._check_number(name, values[~good].flat[0].item())
-        return values.astype(float)
+        return np.array(values, dtype=float)  # a plain array, whatever subclass was given
 
     def _allowed(self, name: str) -> str:
         if self.choices:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
-from gpumodel.core.arrays import Array, minimum
+from gpumodel.core.arrays import Array, log, minimum
 from gpumodel.core.timing.links import Link
 
 
@@ -37,7 +35,7 @@ def all_reduce(payload_bytes: Array, link: Link, calls: Array = 1) -> Transfer:
     """A reduce-scatter, then an all-gather. On many nodes NCCL's tree has fewer hops, at half the bandwidth."""
     sent = 2 * payload_bytes * (link.ranks - 1) / link.ranks
     wire_s = sent / link.bytes_per_s
-    tree_s = 2 * ((link.ranks / link.nodes - 1) * link.hop_s + np.log2(link.nodes) * link.network_hop_s)
+    tree_s = 2 * ((link.ranks / link.nodes - 1) * link.hop_s + log(link.nodes) / log(2) * link.network_hop_s)
     slower_s = minimum(calls * 2 * _ring_latency_s(link), calls * tree_s + wire_s)
     return Transfer(calls * (link.ranks > 1) * link.start_s + wire_s + slower_s, sent)
 

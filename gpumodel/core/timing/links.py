@@ -35,7 +35,9 @@ class Link(NamedTuple):
 
 
 def _either(condition: Array, yes: Speed, no: Speed) -> Speed:
-    return Speed(*(where(condition, a, b) for a, b in zip(yes, no, strict=True)))
+    return Speed(
+        where(condition, yes.middle, no.middle), where(condition, yes.low, no.low), where(condition, yes.high, no.high)
+    )
 
 
 def _slower(one: Speed, other: Speed) -> Speed:

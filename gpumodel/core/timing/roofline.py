@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from gpumodel.core.arrays import Array, maximum, minimum, where
@@ -69,28 +70,32 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
     return Roof(rates, memory, traffic, device.cache_bytes)
 
 
-class Cost(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Cost:
     """One pass of one operator."""
 
     arithmetic_s: Array
     traffic_s: Array
     seconds: Array
-
-    @property
-    def compute_s(self) -> Array:
-        """Its time, if arithmetic is what limits it."""
-        return self.seconds * (self.arithmetic_s > self.traffic_s)
+    compute_s: Array  # its time, if arithmetic is what limits it
 
 
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
     """The forward and the backward pass."""
-    s_per_byte = (roof.traffic * _uncached(op, roof, constants) if op.kind == "elementwise" else 1) / roof.bytes_per_s
-    s_per_flop = 0 if op.kind == "elementwise" else _padding(op, constants) / roof.flops_per_s[op.kind]
+    start_s = op.launches * constants.kernel_us * 1e-6
+    if op.kind == "elementwise":  # it has no arithmetic to speak of, and no tiles to drain
+        s_per_byte, start_s = roof.traffic * _uncached(op, roof, constants) / roof.bytes_per_s, start_s / 2
+        forward_s, backward_s = op.bytes * s_per_byte, op.backward_bytes * s_per_byte
+        return Cost(0, forward_s, start_s + forward_s, 0), Cost(
+            0, backward_s, op.backward_ratio * start_s + backward_s, 0
+        )
+    s_per_flop = _padding(op, constants) / roof.flops_per_s[op.kind]
     backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
-    start_s = op.launches * constants.kernel_us * 1e-6 / (1 + (op.kind == "elementwise"))  # they have no tiles to drain
     return (
-        _longer(op.flops * s_per_flop, op.bytes * s_per_byte, start_s),
-        _longer(op.backward_flops * backward_s_per_flop, op.backward_bytes * s_per_byte, op.backward_ratio * start_s),
+        _longer(op.flops * s_per_flop, op.bytes / roof.bytes_per_s, start_s),
+        _longer(
+            op.backward_flops * backward_s_per_flop, op.backward_bytes / roof.bytes_per_s, op.backward_ratio * start_s
+        ),
     )
 
 
@@ -101,11 +106,15 @@ def _uncached(op: Op, roof: Roof, constants: Constants) -> Array:
 
 
 def _longer(arithmetic_s: Array, traffic_s: Array, start_s: Array) -> Cost:
-    return Cost(arithmetic_s, traffic_s, start_s + maximum(arithmetic_s, traffic_s))
+    seconds = start_s + maximum(arithmetic_s, traffic_s)
+    return Cost(arithmetic_s, traffic_s, seconds, seconds * (arithmetic_s > traffic_s))
 
 
 def _padding(op: Op, constants: Constants) -> Array:
     """Arithmetic done over arithmetic needed."""
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]
-    return 1 + sum(constants.tile_side / (side + constants.tile_side) for side in op.sides)
+    padding, tile = 1, constants.tile_side
+    for side in op.sides:
+        padding = padding + tile / (side + tile)
+    return padding

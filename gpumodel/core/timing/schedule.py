@@ -51,20 +51,15 @@ def schedule_of(
     gather_wait_s = wait_s(communication.gather.seconds, computing_s(forward_s, communication.forward.seconds))
     beside_s = computing_s(backward_s, communication.backward.seconds)
     last_wait_s = backward_wait_s = wait_s(communication.regather.seconds + communication.reduce.seconds, beside_s)
-    if anywhere(
-        communication.reductions < count
-    ):  # only the last backward pass has gradients to send, and to hide them
-        backward_wait_s = where(
-            communication.reductions < count, wait_s(communication.regather.seconds, beside_s), last_wait_s
-        )
+    deferred = communication.reductions < count
+    if anywhere(deferred):  # only the last backward pass has gradients to send, and to hide them
+        backward_wait_s = where(deferred, wait_s(communication.regather.seconds, beside_s), last_wait_s)
 
     after_s = gpu * (kernels.optimizer_s + kernels.offload_s)
-    busy_s = (
-        (count * passes_s + after_s)
-        + count * gather_wait_s
-        + last_wait_s
-        + link * (communication.update.seconds + communication.exchange.seconds)
-    )
+    busy_s = (count * passes_s + after_s) + count * gather_wait_s + last_wait_s
+    updates_s = communication.update.seconds + communication.exchange.seconds
+    if anywhere(updates_s):
+        busy_s = busy_s + link * updates_s
     if anywhere(count > 1):
         busy_s = busy_s + (count - 1) * backward_wait_s
     if anywhere(kernels.copies_s):  # copies share the lanes, so they hide only where no transfer already does
@@ -80,7 +75,9 @@ def schedule_of(
             (recipe.dims.pp > 1) * maximum(0.0, fullest_s - passes_s),
         )
         bubble_s = (recipe.dims.pp - 1) * passes_s + (count - 1) * behind_s
-    step_s = maximum(busy_s + bubble_s, recipe.loader_s)
+    step_s = busy_s + bubble_s if anywhere(bubble_s) else busy_s
+    if anywhere(recipe.loader_s):
+        step_s = maximum(step_s, recipe.loader_s)
     return Schedule(forward_s, backward_s, gather_wait_s, backward_wait_s, last_wait_s, busy_s, bubble_s, step_s)
 
 
@@ -93,6 +90,5 @@ def _fullest_stage_s(inputs: StepInputs, kernels: KernelTimes) -> tuple[Array, A
     fullest = minimum(
         *(maximum(last + head, ceil((layers - last) / maximum(1, stages - 1))) for last in (even, even + 1))
     )
-    return fullest * layer_s, (
-        kernels.launch_forward_s + kernels.launch_backward_s
-    ) * inputs.stage_layers * stages / layers
+    launches_s = stages * (kernels.launch_forward_s + kernels.launch_backward_s)
+    return fullest * layer_s, launches_s * inputs.stage_layers / layers

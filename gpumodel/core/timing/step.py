@@ -11,7 +11,7 @@ from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.kernels import KernelTimes, kernel_times
 from gpumodel.core.timing.memory import Memory, memory_of
 from gpumodel.core.timing.schedule import Schedule, schedule_of
-from gpumodel.core.workload.operators import forward_flops, operators, runs
+from gpumodel.core.workload.operators import operators, runs
 from gpumodel.core.workload.recipe import Recipe
 
 BOTTLENECKS = ("communication", "bubble", "overhead", "compute", "memory")
@@ -91,8 +91,9 @@ class Step:
             flops = (runs(op, shape) * ((1 + recipe.dpo) * op.flops + op.backward_flops) for op in ops)
             return self.samples_per_gpu * sum(flops)
         passes = 3 - (recipe.lora_rank > 0) + recipe.dpo  # the reference model's is a forward pass
-        sequences = self.samples_per_gpu * (1 + recipe.dpo)
-        return sequences * forward_flops(shape, recipe.seq_len, recipe.target_len) * passes
+        own = (op for op in self.inputs.ops if op.in_reference and op.kind != "elementwise")  # not the adapters
+        forward = sum(runs(op, shape) * (op.flops + op.masked_flops) for op in own)
+        return recipe.grad_accum * passes * forward / recipe.dims.pp
 
     @property
     def fits(self) -> Array:

@@ -55,6 +55,7 @@ def attention_ops(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     if anywhere(recipe.flash):  # it skips what is masked, and saves q, k, v and one sum a row
         flops, qkv_bytes = flops_per_key * seen_keys, q_bytes + 2 * size * tokens.keys * shape.kv_width / tp
         fused = Op("fused attention", "attention", flops, qkv_bytes + q_bytes, sides=(seen_keys,), launches=3)
+        fused.masked_flops = flops_per_key * all_keys - flops
         fused.backward_flops = 5 / 2 * flops  # two gradients for each matmul, and q.k again
         fused.backward_bytes = 3 * qkv_bytes  # q, k and v, their gradients, and about as much for the output and its
         ops.append(amended(fused, count=shape.attentions * recipe.flash, saved_bytes=qkv_bytes + FP32 * rows))

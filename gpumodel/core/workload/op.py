@@ -32,6 +32,7 @@ class Op:
     in_layers: bool = True
     makes_scores: bool = False  # what selective checkpointing recomputes first
     repeated: Array = 1  # whether full checkpointing runs it again
+    masked_flops: Array = 0.0  # that it skips, and that MFU counts all the same
     in_reference: bool = True  # whether DPO's reference model runs it too
 
 

@@ -26,11 +26,9 @@ def runs(op: Op, shape: Shape) -> Array:
     return op.count * shape.layers if op.in_layers else op.count
 
 
-def forward_flops(shape: Shape, seq_len: Array, target_len: Array = None) -> Array:
+def forward_flops(shape: Shape, seq_len: Array) -> Array:
     """One sample's matmuls, at 2 FLOPs a multiply-add, with the full attention square."""
-    return sum(
-        runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, target_len=target_len, flash=False))
-    )
+    return sum(runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, flash=False)))
 
 
 def _resnet_ops(shape: Shape, recipe: Recipe) -> list[Op]:
