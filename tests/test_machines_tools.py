@@ -13,6 +13,7 @@ from gpumodel.calibration.validate import TARGETS, figures, unfitted_errors
 from gpumodel.core.timing.step import Step
 from gpumodel.reports.launch import launch_settings
 from gpumodel.reports.share import python_code
+from gpumodel.views.bound_map import boundary
 from gpumodel.views.explorer import TABS, explorer
 
 BOXES = "2x3090; 4x4090"
@@ -114,6 +115,13 @@ def test_the_explorers_controls_switch_between_like_and_unlike_machines():
     view.rig_box.load(gm.rig(machines="3090+4090"))
     view._take_rig(view.rig_box.rig)
     assert view.scenario.cluster.machines == "1 x RTX 3090 + 1 x RTX 4090"
+
+
+@pytest.mark.parametrize("cards", ["4090", "3090+4090", BOXES])
+def test_the_map_shows_where_the_smallest_card_runs_out_of_memory(cards):
+    sizes = gm.sweep("gpt2", machines=cards, micro_batch=range(1, 40))
+    found = boundary(Scenario.of("gpt2", machines=cards), sizes.micro_batch.to_numpy(float))
+    assert int(found.largest_micro_batch) == sizes[sizes.fits].micro_batch.max()
 
 
 def test_published_runs_on_unlike_cards():
