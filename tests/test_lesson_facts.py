@@ -133,7 +133,7 @@ def test_validation(monkeypatch):
     it = run(6)
     median = it.found.summary()["median"]
     assert median["One GPU"] < min(median["Several GeForce cards"], median["Several nodes"])
-    assert it.known < it.unknown
+    assert it.known < it.unknown and it.framework < it.custom
     assert "minitrain" in it.found.sources()["median"].nlargest(10)
     measured, blind = it.run.measured_tokens_per_s_per_gpu[0], it.blind.tokens_per_s_per_gpu
     assert abs(measured - it.told.tokens_per_s_per_gpu) < (measured - blind) / 2
