@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpumodel.analysis import uncertainty
-from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.notes import Kind, Note, note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
-from gpumodel.core.hardware.cluster import HOSTS, Cluster, Fabric
+from gpumodel.core.hardware.cluster import HOST_SETTINGS, HOSTS, NETWORK_SETTINGS, Cluster, Fabric
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.memory import offloaded_bytes
@@ -124,8 +124,7 @@ def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Caveats:
     yield rig.is_of_another_card(given.gpu), note("extrapolated", "rig_of_another_card", gpu=str(rig.measured_gpu))
     odd = rig.factors.odd()
     yield bool(odd), note("warning", "odd_rig", factor=odd)
-    links = ["host", "intra_link", "p2p", "gpus_per_uplink", "sockets"]
-    links += ["inter_gbps_per_node", "rdma"] * (rig.bus_nodes > 1)
+    links = HOST_SETTINGS + NETWORK_SETTINGS * (rig.bus_nodes > 1)
     unused = tuple(name for name in links if name not in rig.settings and getattr(given, name) is not None)
     if unused and given.bus_gb_s is None:
         yield uses_bus, note("warning", "rig_overrides", names=unused)
@@ -146,7 +145,7 @@ def shape_notes(model: Model, shape: Shape) -> Iterator[Note]:
     if model.text_part:
         yield note("assumed", "text_part")
     for gap in model.trace.gaps if model.trace else ():
-        kind = "assumed" if gap.kind == "equal shares" else "warning"
+        kind: Kind = "assumed" if gap.kind == "equal shares" else "warning"
         yield note(kind, "trace_" + gap.kind.replace(" ", "_"), what=gap.what, place=gap.place)
 
 

@@ -156,9 +156,8 @@ def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float 
         inputs.fabric.bus_nodes = 1  # one node's figure must not hide the network
     if over == "nodes":  # each replica gets fewer micro-batches, and then a smaller one
         own = run.micro_batch * run.grad_accum * scenario.step_inputs().dims.replicas
-        samples = (
-            own if global_batch_tokens is None else global_batch_tokens / scenario.seq_len
-        ) / inputs.dims.replicas
+        whole = own if global_batch_tokens is None else global_batch_tokens / scenario.seq_len
+        samples = whole / inputs.dims.replicas
         inputs = inputs.with_batch(np.minimum(samples, run.micro_batch), np.maximum(1, samples / run.micro_batch))
     return moved, inputs
 
@@ -205,7 +204,7 @@ def _found(question: Crossover, value: float, others: list[float], batch: float 
     more_nodes = split // math.gcd(split, scenario.cluster.gpus_per_node)  # the fewest that tp x pp divides
     moved, inputs = _at(scenario, over, value + (over == "nodes") * more_nodes, batch)
     step = Step(inputs)
-    notes = caveats.notes_of(moved, step, on_link=math.hypot(*moves[2:]) >= math.hypot(*moves[:2]))
+    notes = caveats.notes_of(moved, step, on_link=uncertainty.combined(*moves[2:]) >= uncertainty.combined(*moves[:2]))
     if over == "nodes":
         step = Step(_at(scenario, over, value, batch)[1])
     return dataclasses.replace(question, value=value, low=low, high=high, step=step, typed_notes=tuple(notes))

@@ -10,12 +10,11 @@ from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import applying
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import with_counts
-from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.settings import refuse_unknown
 from gpumodel.core.timing.step import BOTTLENECKS, Step
-from gpumodel.readers.gpus import read_gpus
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
@@ -57,15 +56,6 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
         return answers
 
     return answered_table(table, {name: declared.kind for name, declared in SETTINGS.items()}, answer, RESULTS)
-
-
-def own_gpus(gpus: Any) -> Sequence[GPU]:
-    """A user's cards, from a table or a list."""
-    if gpus is None:
-        return ()
-    if isinstance(gpus, int | range) or (isinstance(gpus, list | tuple) and any(isinstance(n, int) for n in gpus)):
-        raise InputError(f"gpus: {shown(gpus)} is not a table of your own cards. For a count, use gpus_per_node.")
-    return gpus if isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus) else read_gpus(gpus)
 
 
 def answered_table(

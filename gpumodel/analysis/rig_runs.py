@@ -15,7 +15,7 @@ from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.rig_probe import probed
 from gpumodel.analysis.scenario import SETTINGS, Scenario, model_from
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import InputError, refused_in
 from gpumodel.core.hardware.gpu import GPU
 from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.core.settings import Setting, refuse_unknown
@@ -23,7 +23,8 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.step import Step
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.model_file import model_from_dict
-from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text, single
+from gpumodel.readers.rig_file import gpu_from_json, rig_from_dict, rig_text
+from gpumodel.readers.values import single
 
 Cells = dict[str, Any]
 
@@ -50,7 +51,7 @@ class Run(NamedTuple):
 def step_time_of(scenario: Scenario, measured: Mapping[str, Any]) -> float:
     """The step time that a measured time or rate means. If there are several, they must agree."""
     run = scenario.training
-    samples = run.micro_batch * run.grad_accum / run.tp / run.pp
+    samples = run.micro_batch * run.grad_accum / scenario.dims.model_parallel
     length = (scenario.seq_len if run.mean_seq_len is None else run.mean_seq_len) * (1 + (run.objective == "dpo"))
     work = dict(zip(MEASURES, (None, samples * length, samples), strict=True))
     given = {name: single(name, measured[name]) for name in MEASURES if measured.get(name) is not None}
@@ -87,14 +88,12 @@ def runs_on(rig: Rig, readings: Iterable[Reading]) -> list[Run]:
     """The runs of these readings, with the rig filled in."""
     found = []
     for cells in (cells for reading in readings if reading["kind"] == "runs" for cells in stored_runs(reading)):
-        try:
+        with refused_in(f"The rig's run of row {cells.get('row', 1)}"):
             if cells.get("model"):  # a rig may come from anyone, so it names no path and nothing on the hub
                 cells["model"] = model_from(cells, files=False)
             scenario = scenario_of(cells, rig)
             scenario.step_inputs()
             found.append(Run(cells.get("row", 1), scenario, step_time_of(scenario, cells)))
-        except InputError as refusal:
-            raise InputError(f"The rig's run of row {cells.get('row', 1)}: {refusal}") from None
     return found
 
 

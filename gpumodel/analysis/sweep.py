@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.caveats import caveats
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
@@ -22,6 +21,7 @@ from gpumodel.core.settings import Setting, refuse_unknown, settings_of
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.progress import with_progress
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.core.hardware.cluster import USUAL_NODE
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.strategies import STRATEGIES
 
@@ -14,7 +15,6 @@ Settings = dict[str, Any]
 BETTER_HOST = {"host": "direct", "gpus_per_uplink": 1, "intra_link": "pcie5x16", "p2p": True, "bus_gb_s": None}
 NVLINK_BRIDGE = {"intra_link": "nvlink-bridge", "bus_gb_s": None}
 FAST_LOADER = {"loader_samples_per_s": None}
-FULL_NODE = 8  # GPUs
 
 
 def _micro_batch(scenario: Scenario, size: int) -> Settings:
@@ -128,9 +128,8 @@ def bases(scenario: Scenario) -> list[list[Settings]]:
     run = scenario.training
     half = {"precision": "bf16"} if scenario.cluster.gpu.bf16_tflops is not None else {}
     small = {"optimizer": "adamw8bit"} if run.optimizer in ("adam", "adamw") else {}
-    groups = [[small, half, half | small], [{"finetune": "lora"}]] * (run.finetune == "full") + [
-        [{"finetune": "qlora"}]
-    ]
+    short_of_qlora: list[list[Settings]] = [[small, half, half | small], [{"finetune": "lora"}]]
+    groups = [*short_of_qlora * (run.finetune == "full"), [{"finetune": "qlora"}]]
     return [new for group in groups if (new := _new(scenario, group))]
 
 
@@ -141,7 +140,7 @@ def shorter(scenario: Scenario) -> list[Settings]:
 def more_gpus(scenario: Scenario) -> list[Settings]:
     """Fuller machines, then more of them."""
     cluster = scenario.cluster
-    sizes = [{"gpus_per_node": size} for size in (2, 4, FULL_NODE) if size > cluster.gpus_per_node]
-    full = max(FULL_NODE, cluster.gpus_per_node)
+    sizes = [{"gpus_per_node": size} for size in (2, 4, USUAL_NODE) if size > cluster.gpus_per_node]
+    full = max(USUAL_NODE, cluster.gpus_per_node)
     sizes += [{"gpus_per_node": full, "nodes": cluster.nodes * times} for times in (2, 4, 8, 16, 32, 64)]
     return _new(scenario, [{**size, "strategy": "fsdp"} for size in sizes])

@@ -20,7 +20,8 @@ from torch.multiprocessing.spawn import ProcessException
 
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.errors import InputError
-from gpumodel.readers.machine import Reading, rounded
+from gpumodel.readers.machine import Reading
+from gpumodel.readers.values import rounded
 
 MIB = 2**20
 ROUNDS = 5  # of each measurement; the median counts

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.cli.usage import RareFlag
 from gpumodel.core.errors import InputError, shown
@@ -20,8 +19,10 @@ from gpumodel.core.settings import Setting, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.csv_output import csv_chunks
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.jobs import Job, Named, read_job
 from gpumodel.readers.jobs.logs import MAX_LOG_BYTES
+from gpumodel.reports.naming import flag
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,10 +31,6 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 COMMON = {"model", "gpu", "seq_len", "micro_batch", "grad_accum", "strategy", "finetune", "checkpointing", "bus_gb_s"}
 """The settings of a scenario that --help explains. It names the others."""
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def add_flags(parser: Any, settings: Mapping[str, Setting], rare: bool = False, **keywords: Any) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpumodel.core.other_names import meant_by
 
@@ -15,6 +16,15 @@ class InputError(ValueError):
     def _render_traceback_(self) -> list[str]:
         """IPython prints this in place of a traceback."""
         return [f"gpumodel: {self}"]
+
+
+@contextlib.contextmanager
+def refused_in(place: str) -> Iterator[None]:
+    """Start the message of any refusal with the file, the row or the claim that it is about."""
+    try:
+        yield
+    except InputError as refusal:
+        raise InputError(f"{place}: {refusal}") from None
 
 
 def printable(text: str) -> str:

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import RigLike, as_rig
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, refused_in, shown
 from gpumodel.core.paths import DATA
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
 from gpumodel.guides.results import Judgement, Scorecard
 from gpumodel.guides.subject import Settings, Subject, checked
 from gpumodel.readers.claims import COMPARISONS, Claim, claim_of, read_claims
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.text import FilePath, label
 
@@ -75,10 +75,8 @@ def claims(
     changes = _changes(settings, versus, rig, gpus)
     card = Scorecard()
     for claim in _chosen(listed_claims() if file is None else read_claims(file), ids):
-        try:
+        with refused_in(f"claim {claim.id}" if file is None else f"{label(file)}: claim {claim.id}"):
             card.append(_judged(claim, changes))
-        except InputError as refusal:
-            raise InputError(f"{'' if file is None else label(file) + ': '}claim {claim.id}: {refusal}") from None
     return card
 
 

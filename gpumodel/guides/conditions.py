@@ -12,7 +12,7 @@ from gpumodel.core.errors import InputError, shown
 from gpumodel.core.settings import refuse_unknown
 from gpumodel.guides.subject import CLAIM_SETTINGS, Settings, Subject, checked
 from gpumodel.readers.claims import Check
-from gpumodel.readers.machine import rounded
+from gpumodel.readers.values import rounded
 
 BEST_BUS = 0.8  # of the PCIe wire: the best published hosts, which have the P2P patch
 SPANS = {"micro_batch": (1, 1024), "grad_accum": (1, 1024), "batch": (1, 1024), "seq_len": (16, 32768)}

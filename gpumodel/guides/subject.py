@@ -16,14 +16,14 @@ from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.analysis.what_if import helpful_changes
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import FABRIC_PEERS, Cluster
+from gpumodel.core.hardware.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
 from gpumodel.core.hardware.device import FORMAT_BITS
 from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import Setting, refuse_unknown, settings_of
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.model import Model, Operator
-from gpumodel.planning.power import PSU_EFFICIENCY
+from gpumodel.planning.cost import PRICES
 
 Settings = Mapping[str, Any]
 
@@ -34,17 +34,15 @@ CLAIM_SETTINGS: dict[str, Setting] = {
     **_CARD,
     "number_format": Setting(str, "The format of a rated figure. Default: fp16", tuple(FORMAT_BITS)),
     "card_price_usd": Setting(float, "One card's price. Default: data/prices.csv"),
-    "host_w": Setting(float, "What a node draws besides its cards", least=0, most=1e5),
-    "psu_efficiency": Setting(float, f"The power supply's. Default: {PSU_EFFICIENCY}", least=0.1, most=1),
+    **{name: PRICES[name] for name in ("host_w", "psu_efficiency")},
     "rack_units": Setting(float, "A node's height", most=100),
     "global_batch_tokens": Setting(int, "Tokens in one optimizer step, over all GPUs", most=1e15),
     "cpu_slowdown": Setting(float, "How many times longer the host takes than a usual one", least=0.01, most=100),
 }
 
-_HOST = ("host", "intra_link", "p2p", "sockets", "gpus_per_uplink")
 _BELONGS_TO = (  # settings that lose their meaning when one of these changes
     (("gpu",), (*_CARD, "card_price_usd")),
-    (("gpu", "gpus_per_node", "nodes", *_HOST), ("bus_gb_s",)),
+    ((*SIZE, *HOST_SETTINGS), ("bus_gb_s",)),
     (("model",), (*settings_of(Model), "operators")),
 )
 
@@ -119,7 +117,7 @@ class Subject:
     def rig(self) -> Rig | None:
         """A rig says nothing of other cards, or of a host that the claim describes itself."""
         rig = self.measured_rig
-        if rig is None or self._among(_HOST) or rig.is_of_another_card(self.gpu):
+        if rig is None or self._among(HOST_SETTINGS) or rig.is_of_another_card(self.gpu):
             return None
         return rig
 

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, as_rig
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import with_counts
@@ -21,6 +20,7 @@ from gpumodel.planning.plan import BATCH, one_value, plan
 from gpumodel.planning.ranking import tokens_per_sample
 from gpumodel.planning.rig_names import read_rigs
 from gpumodel.planning.shortlist import best_of, rigs_within
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.jobs import JobLike, as_job
 from gpumodel.readers.progress import with_progress
 

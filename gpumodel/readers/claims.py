@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, refused_in, shown
 from gpumodel.readers.text import FilePath, decode, label, read_bytes
 
 if TYPE_CHECKING:
@@ -48,10 +48,8 @@ class Claim:
 
 def read_claims(path: FilePath) -> list[Claim]:
     text = decode(read_bytes(path, MAX_BYTES), str(path))
-    try:
+    with refused_in(label(path)):
         return _claims_of(_parse(text))
-    except InputError as refusal:
-        raise InputError(f"{label(path)}: {refusal}") from None
 
 
 def _parse(text: str) -> Table:
@@ -73,12 +71,10 @@ def _claims_of(document: Table) -> list[Claim]:
     tables = checked(ClaimsFile, fields).claim if "claim" in fields else [fields]
     claims: dict[int, Claim] = {}
     for position, table in enumerate(tables, 1):
-        try:
+        with refused_in(f"claim {shown(table.get('id', position))}"):
             claim = claim_of(table, position)
             if claims.setdefault(claim.id, claim) is not claim:
                 raise InputError(f"id: {claim.id} stands twice. Give each claim its own.")
-        except InputError as refusal:
-            raise InputError(f"claim {shown(table.get('id', position))}: {refusal}") from None
     return list(claims.values())
 
 

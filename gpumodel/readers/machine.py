@@ -6,12 +6,10 @@ import re
 from typing import Any
 
 from gpumodel.readers.cards import read_cards
-from gpumodel.readers.nccl import looks_like_nccl, read_nccl, rounded
+from gpumodel.readers.nccl import looks_like_nccl, read_nccl
 from gpumodel.readers.nccl_log import TYPE_BYTES, json_as_lines
 from gpumodel.readers.text import terminal_lines
 from gpumodel.readers.topo import read_topo
-
-__all__ = ["Reading", "machine_readings", "rounded"]
 
 Reading = dict[str, Any]  # rig_schema.py has the keys of each kind
 _LONGEST_LINE = 10_000

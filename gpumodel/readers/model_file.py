@@ -12,6 +12,7 @@ from typing import Any
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.text import FilePath, label
+from gpumodel.readers.values import non_default, plain_fields
 
 FORMAT = "gpumodel-trace"
 VERSION = 1
@@ -23,14 +24,13 @@ def model_to_dict(record: Any) -> Any:
         return [model_to_dict(item) for item in record]
     if not dataclasses.is_dataclass(record):
         return record
-    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: model_to_dict(value) for field, value in values if value != field.default}
+    return {name: model_to_dict(value) for name, value in non_default(record).items()}
 
 
 def model_from_dict(fields: Any) -> Model:
-    plain = _plain("model", fields, nested=("operators", "trace"))
+    plain = plain_fields("model", fields, nested=("operators", "trace"))
     if isinstance(plain.get("operators"), list):
-        plain["operators"] = [Operator(**_plain("operators", op)) for op in plain["operators"]]
+        plain["operators"] = [Operator(**plain_fields("operators", op)) for op in plain["operators"]]
     if "trace" in plain:
         from gpumodel.readers.trace_schema import checked_trace
 
@@ -38,23 +38,10 @@ def model_from_dict(fields: Any) -> Model:
     return Model(**plain)
 
 
-def _plain(name: str, fields: Any, nested: tuple[str, ...] = ()) -> dict[str, Any]:
-    if not isinstance(fields, Mapping):
-        raise InputError(f'{name}: {shown(fields)} is not allowed. Use {{"name": value, ...}}.')
-    if not isinstance(fields.get("name", ""), str):
-        raise InputError(f"name: {shown(fields['name'])} is not allowed. Use text.")
-    for key, value in fields.items():
-        if key not in nested and isinstance(value, list | dict):
-            raise InputError(f"{label(key)}: {shown(value)} is not allowed here. Give a single value.")
-    return dict(fields)
-
-
 def save_trace(model: Model, path: FilePath) -> None:
     """Write a traced model as JSON. The file works wherever a model is named, without PyTorch."""
     if not isinstance(model, Model) or model.trace is None:
-        raise InputError(
-            "model: it is not traced, so there is no trace to save. A shape needs no PyTorch."
-        )
+        raise InputError("model: it is not traced, so there is no trace to save. A shape needs no PyTorch.")
     text = json.dumps({"format": FORMAT, "version": VERSION, "model": model_to_dict(model)}, separators=(",", ":"))
     try:
         Path(path).write_text(re.sub(r'(?={"(name|precision|kind)":)', "\n", text) + "\n", encoding="utf-8")

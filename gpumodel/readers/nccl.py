@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError
 from gpumodel.readers.nccl_log import Line, Run, is_header, is_row, read_runs
+from gpumodel.readers.values import rounded
 
 COMMAND = "all_reduce_perf -b 8 -e 1G -f 2 -g <GPUs>"
 _MIB = 2**20
@@ -20,10 +21,6 @@ class _Identified(NamedTuple):
     collective: str
     ranks: int
     warnings: list[str]
-
-
-def rounded(value: float, figures: int = 4) -> float:
-    return float(f"{value:.{figures}g}")
 
 
 def bus_factor(collective: str, ranks: int) -> float:

@@ -8,13 +8,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, refused_in, shown
 from gpumodel.core.hardware.cluster import Cluster, link_name
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.hardware.machines import Machines, read_machines
 from gpumodel.core.hardware.rig import Bus, Factors, Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.readers.text import FilePath, label, read_json, write_atomic
+from gpumodel.readers.values import single
 
 FORMAT, VERSION = "gpumodel-rig", 1
 _LINE = 110
@@ -46,13 +47,6 @@ def machines_from_json(value: Any) -> Machines:
     if isinstance(value, list) and all(isinstance(cards, list) for cards in value):
         value = [list(map(gpu_from_json, cards)) for cards in value]
     return read_machines(value)
-
-
-def single(name: str, value: Any) -> Any:
-    """`value`, unless it is several values."""
-    if isinstance(value, list | tuple | range | dict) or getattr(value, "ndim", 0) != 0:
-        raise InputError(f"{name}: {shown(value)} is not allowed here. Give a single value.")
-    return value
 
 
 def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,10 +96,8 @@ def rig_from_dict(data: Any, name: str = "rig") -> Rig:
             "Upgrade gpumodel." if isinstance(version, int | float) and version > VERSION else f"Set it to {VERSION}."
         )
         raise InputError(f"{label(name)}: version {shown(version)} is not the one read here ({VERSION}). {remedy}")
-    try:
+    with refused_in(label(name)):
         return _rig(data)
-    except InputError as refusal:
-        raise InputError(f"{label(name)}: {refusal}") from None
 
 
 def _rig(data: dict[str, Any]) -> Rig:

@@ -6,11 +6,10 @@ alone: reading it opens no other file.
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from typing import Any, NamedTuple
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, refused_in, shown
 from gpumodel.core.hardware.cluster import SIZE, Cluster
 from gpumodel.core.hardware.gpu import GPU, listed_gpus
 from gpumodel.core.hardware.machines import read_machines
@@ -20,8 +19,9 @@ from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.rig_file import machines_from_json, machines_to_json, rig_from_dict, rig_to_dict, single
+from gpumodel.readers.rig_file import machines_from_json, machines_to_json, rig_from_dict, rig_to_dict
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
+from gpumodel.readers.values import non_default, plain_fields
 
 FORMAT = "gpumodel-scenario"
 VERSION = 2
@@ -39,12 +39,6 @@ class Saved(NamedTuple):
     use_rig: bool = True
     bus_nodes: int | None = None  # the machines on which bus_gb_s was stated, if not those of the settings
     pinned: Saved | None = None
-
-
-def stated(record: Any) -> dict[str, Any]:
-    """The fields of a dataclass that differ from their defaults."""
-    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
-    return {name: value for name, value in values.items() if value != getattr(type(record), name)}
 
 
 def _named_model(name: str) -> Model | None:
@@ -89,11 +83,9 @@ def parse_scenario(data: bytes, name: str) -> Saved:
     """What a scenario file holds, checked."""
     check_size(len(data), MAX_JSON_BYTES, name)
     content = parse_json(decode(data, name), name)
-    try:
+    with refused_in(label(name)):
         _check_format(content.pop("format", None), content.pop("version", None))
         return _saved(content)
-    except InputError as error:
-        raise InputError(f"{label(name)}: {error}") from None
 
 
 def _check_format(kind: Any, version: Any) -> None:
@@ -123,25 +115,17 @@ def _saved(content: Any, within: str = "") -> Saved:
     return Saved(_settings(form.settings), rig, form.use_rig, form.bus_nodes, pinned)
 
 
-def _fields(name: str, fields: Any, nested: tuple[str, ...] = ()) -> dict[str, Any]:
-    if not isinstance(fields, dict):
-        raise InputError(f'{name}: {shown(fields)} is not allowed. Use {{"name": value, ...}}.')
-    if not isinstance(fields.get("name", ""), str):
-        raise InputError(f"name: {shown(fields['name'])} is not allowed. Use text.")
-    return {key: value if key in nested else single(label(key), value) for key, value in fields.items()}
-
-
 def _settings(fields: Any) -> dict[str, Any]:
-    settings = _fields("settings", fields, nested=("model", "gpu", "machines"))
+    settings = plain_fields("settings", fields, nested=("model", "gpu", "machines"))
     refuse_unknown(settings, ["model", "gpu", *DEFAULTS])
     if isinstance(settings.get("gpu"), dict):
-        settings["gpu"] = GPU(**_fields("gpu", settings["gpu"]))
+        settings["gpu"] = GPU(**plain_fields("gpu", settings["gpu"]))
     if settings.get("machines") is not None:
         settings["machines"] = machines_from_json(settings["machines"])
     cluster = Cluster(**{name: settings[name] for name in settings_of(Cluster) if name in settings})
     training = Training(**{name: settings[name] for name in settings_of(Training) if name in settings})
     model = model_setting(_model(settings.get("model")))
-    return {"model": model, **stated(cluster), "gpu": gpu_setting(cluster.gpu), **stated(training)}
+    return {"model": model, **non_default(cluster), "gpu": gpu_setting(cluster.gpu), **non_default(training)}
 
 
 def _model(value: Any) -> Model:

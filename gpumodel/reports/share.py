@@ -18,7 +18,8 @@ from gpumodel.core.hardware.machines import Machines
 from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model, Operator
 from gpumodel.readers.csv_output import csv_text
-from gpumodel.readers.scenario_file import gpu_setting, model_setting, stated
+from gpumodel.readers.scenario_file import gpu_setting, model_setting
+from gpumodel.readers.values import non_default
 from gpumodel.reports.answer import answer_html
 from gpumodel.reports.estimate import decision, rates, title
 from gpumodel.reports.labels import LABELS, label_of, labelled
@@ -34,7 +35,7 @@ def named_settings(scenario: Scenario) -> dict[str, Any]:
     cluster = scenario.given
     first = {"model": model_setting(scenario.model), "gpu": gpu_setting(cluster.gpu)}
     counts = {"gpus_per_node": cluster.gpus_per_node, "nodes": cluster.nodes}
-    settings = first | counts | stated(cluster) | first | stated(scenario.training)
+    settings = first | counts | non_default(cluster) | first | non_default(scenario.training)
     return {name: value for name, value in settings.items() if not (cluster.machines and name in SIZE)}
 
 
@@ -58,7 +59,7 @@ def flat_settings(scenario: Scenario) -> dict[str, Any]:
     if isinstance(settings["model"], Model) and scenario.model.trace:
         settings["model"] = _trace_file(scenario.model)
     elif isinstance(settings["model"], Model):
-        shape = {name: value for name, value in stated(scenario.model).items() if name in settings_of(Model)}
+        shape = {name: value for name, value in non_default(scenario.model).items() if name in settings_of(Model)}
         settings |= {"model": scenario.model.name or "my model", **shape}
     if "gpu" in settings:
         settings |= {"gpu": gpu.name, **(_changed_figures(gpu) or {})}
@@ -73,7 +74,7 @@ def _source(value: Any) -> str:
     if isinstance(value, Model) and value.trace:
         return _source(_trace_file(value))
     if isinstance(value, GPU | Model | Operator):
-        return f"gm.{type(value).__name__}({_keywords(stated(value))})"
+        return f"gm.{type(value).__name__}({_keywords(non_default(value))})"
     if isinstance(value, tuple):
         return f"[{', '.join(map(_source, value))}]"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

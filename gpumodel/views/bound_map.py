@@ -12,6 +12,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.measurements import Row, measured_rows
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.timing.step import Step
+from gpumodel.readers.values import rounded
 from gpumodel.reports.words import number
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure
 
@@ -46,9 +47,9 @@ def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
 
     work = work_s(1.0)
     excess = np.log(comm_s / work)  # it falls as the bus gets faster; GPU and link errors are independent
-    better = np.hypot(np.log(work_s(scales.gpu_slow) / work), np.log(scales.link_fast))
-    worse = np.hypot(np.log(work_s(scales.gpu_fast) / work), np.log(scales.link_slow))
-    fill = np.broadcast_to(step.memory.device_bytes / step.capacity_bytes, (len(_BUSES), len(micro_batches)))[-1]
+    better = np.log(uncertainty.combined(np.log(work_s(scales.gpu_slow) / work), np.log(scales.link_fast)))
+    worse = np.log(uncertainty.combined(np.log(work_s(scales.gpu_fast) / work), np.log(scales.link_slow)))
+    fill = np.broadcast_to(step.memory.device_bytes / step.capacity_bytes, excess.shape)[-1]
     largest = np.interp(1, fill, micro_batches, left=0, right=np.inf)
     return Boundary(zeros(excess), zeros(excess - better), zeros(excess + worse), float(largest))
 
@@ -97,18 +98,18 @@ def _you(step: Step, x: float, unit: str) -> dict[str, Any]:
 
 
 def _curves(x: Array, found: Boundary, unit: str) -> list[dict[str, Any]]:
-    def rounded(values: Array) -> list[float]:
-        return [float(f"{value:.4g}") for value in values]
+    def short(values: Array) -> list[float]:
+        return [rounded(value) for value in values]
 
-    line = {"x": rounded(x), "mode": "lines"}
+    line = {"x": short(x), "mode": "lines"}
     edge = {**line, "line": {"width": 0}, "hoverinfo": "skip", "showlegend": False}
     hover = f"At %{{x:,.3~r}} {unit} a GPU, the links set the pace below %{{y:,.3~r}} GB/s<extra></extra>"
     fill = {"fill": "tonexty", "fillcolor": faint(_LINK, 0.16)}
     return [
-        {**edge, "x": rounded(x[[0, -1]]), "y": [_BUSES[0]] * 2},
-        {**edge, **fill, "y": rounded(found.low)},
-        {**edge, **fill, "y": rounded(found.high), "fillcolor": faint(_LINK, 0.35)},
-        {**line, "y": rounded(found.bus_gb_s), "name": "boundary", "hovertemplate": hover}
+        {**edge, "x": short(x[[0, -1]]), "y": [_BUSES[0]] * 2},
+        {**edge, **fill, "y": short(found.low)},
+        {**edge, **fill, "y": short(found.high), "fillcolor": faint(_LINK, 0.35)},
+        {**line, "y": short(found.bus_gb_s), "name": "boundary", "hovertemplate": hover}
         | {"line": {"color": _LINK, "width": 2.5}},
     ]
 

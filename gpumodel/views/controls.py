@@ -18,8 +18,8 @@ from gpumodel.core.settings import parse_count, settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.rig_file import single
 from gpumodel.readers.scenario_file import DEFAULTS, gpu_setting, model_setting
+from gpumodel.readers.values import single
 from gpumodel.reports.labels import LABELS, SIZES, hint_of, label_of
 from gpumodel.reports.screens import Field
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.roots import root
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with, tried
 from gpumodel.core.arrays import GB, Array
@@ -18,6 +17,7 @@ from gpumodel.core.hardware.cluster import HOSTS, Fabric
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import BEST_STAGED
 from gpumodel.core.timing.step import Step
+from gpumodel.readers.values import rounded
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
 FAR_FETCHED = 0.05  # a bus below this share of the expected one is the last cause to look for
@@ -74,7 +74,7 @@ class _Gap(NamedTuple):
     def solve(self, steps: Callable[[Array], Step], first: float, last: float) -> float | None:
         """The value between the two at which the step takes the measured time, if there is one."""
         found = root(lambda values: steps(values).schedule.step_s - self.measured_s, first, last)
-        return found and float(f"{found:.3g}")
+        return found and rounded(found, 3)
 
     def solve_setting(self, name: str, first: float, last: float, **others: Any) -> float | None:
         return self.solve(lambda values: step_with(self.scenario, {name: values, **others}), first, last)
@@ -211,4 +211,4 @@ def _host_and_gpu(gap: _Gap) -> Iterator[Cause]:
         if watts := gap.solve_setting("power_limit_w", max(10, most / 4), most):
             yield _cause("power_limit_w", watts)
     if gap.slow:
-        yield _cause("loader_samples_per_s", float(f"{run.micro_batch * run.grad_accum / gap.measured_s:.3g}"))
+        yield _cause("loader_samples_per_s", rounded(run.micro_batch * run.grad_accum / gap.measured_s, 3))

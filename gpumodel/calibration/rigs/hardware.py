@@ -12,22 +12,28 @@ from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.rig_runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import FABRIC_PEERS, SIZE, Cluster, fabric
+from gpumodel.core.hardware.cluster import (
+    COUNTS,
+    FABRIC_PEERS,
+    HOST_SETTINGS,
+    NETWORK_SETTINGS,
+    SIZE,
+    USUAL_NODE,
+    Cluster,
+    fabric,
+)
 from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
 from gpumodel.core.hardware.machines import Machines, read_machines
 from gpumodel.core.hardware.rig import Bus, Rig
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import Speed, link_of
-from gpumodel.readers.machine import Reading, rounded
+from gpumodel.readers.machine import Reading
 from gpumodel.readers.probe import as_tools
 from gpumodel.readers.rig_file import hardware_settings
+from gpumodel.readers.values import rounded
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
-USUAL_NODE = 8
 _TRAINING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
-_SIZES = ("gpus_per_node", "nodes")
-_HOST = ("host", "intra_link", "p2p", "sockets", "gpus_per_uplink")
-_NETWORK = ("inter_gbps_per_node", "rdma")
 
 
 def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU] = ()) -> Rig:
@@ -62,7 +68,7 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
 
     settings = hardware_settings({**host, **stated, "gpu": card})
     sized = [run for runs in tables for run in runs]
-    for name in _SIZES:
+    for name in COUNTS:
         seen = [getattr(bus, name) for bus in buses] + ([host[name]] if name in host else [])
         if all(name in run for run in sized):  # else a larger size would change what the other runs mean
             seen += [run[name] for run in sized]
@@ -93,7 +99,7 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
 def _agreed(tables: Sequence[Sequence[Cells]]) -> dict[str, Any]:
     """The settings on which all runs agree. A table without the column has no say, nor has a run without the link."""
     agreed = {}
-    for name in ("gpu", "machines", "power_limit_w", *_HOST, *_NETWORK):
+    for name in ("gpu", "machines", "power_limit_w", *HOST_SETTINGS, *NETWORK_SETTINGS):
         runs = [run for runs in tables if any(name in run for run in runs) for run in runs]
         values = [run.get(name) for run in runs if name in run or _depends_on(run, name)]
         if values and all(value == values[0] for value in values):
@@ -102,9 +108,9 @@ def _agreed(tables: Sequence[Sequence[Cells]]) -> dict[str, Any]:
 
 
 def _depends_on(run: Cells, name: str) -> bool:
-    if name in _NETWORK:
+    if name in NETWORK_SETTINGS:
         return bool(run.get("nodes", 1) > 1)
-    return name not in _HOST or run.get("gpus_per_node") != 1 or run.get("nodes", 1) > 1
+    return name not in HOST_SETTINGS or run.get("gpus_per_node") != 1 or run.get("nodes", 1) > 1
 
 
 def _names(reading: Reading) -> list[str]:

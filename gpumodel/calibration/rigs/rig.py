@@ -9,32 +9,30 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.predict import own_gpus
 from gpumodel.analysis.rig_probe import probed
 from gpumodel.analysis.rig_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
 from gpumodel.calibration.rigs.runs import read_run, read_runs
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import SIZE, Cluster, fabric, with_counts
+from gpumodel.core.errors import InputError, refused_in
+from gpumodel.core.hardware.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
 from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.settings import refuse_unknown, settings_of
 from gpumodel.core.timing.constants import fitted
+from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.jobs import Job, JobLike, as_job, files_in, jobs_of
 from gpumodel.readers.jobs.facts import File
 from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, ascii_text
-from gpumodel.readers.machine import Reading, machine_readings, rounded
-from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, single, write_rig
+from gpumodel.readers.machine import Reading, machine_readings
+from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, write_rig
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import FilePath, decode, parse_json
-
-__all__ = ["KINDS", "UNCERTAIN", "MeasuredRig", "Named", "rig", "with_probe"]
+from gpumodel.readers.values import rounded, single
 
 KINDS = "nccl-tests output, `nvidia-smi` output, a training config and its log, a table of runs or a rig.json"
 UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
-_SIZES = ("gpus_per_node", "nodes")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -94,7 +92,7 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     given |= hardware_settings({name: settings[name] for name in settings_of(Cluster) if name in settings})
 
     hardware = hardware_of(readings, given, own)
-    sizes = {name: old.settings[name] for old in earlier for name in _SIZES if name in old.settings}
+    sizes = {name: old.settings[name] for old in earlier for name in COUNTS if name in old.settings}
     sizes = {} if "machines" in hardware.settings else sizes
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
@@ -132,10 +130,8 @@ def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
 
 def _read_text(name: str, content: bytes, has_header: bool) -> Sequence[Rig | Reading | Named]:
     text = decode(content, name)
-    try:
+    with refused_in(name):
         readings = machine_readings(text[:1_000_000] if has_header else text)
-    except InputError as refusal:
-        raise InputError(f"{name}: {refusal}") from None
     if not readings and text.lstrip().startswith("{"):
         return [rig_from_dict(parse_json(text, name), name)]
     if has_header:
@@ -209,11 +205,11 @@ def _with_node_link(made: Rig) -> Rig:
     bus = max(inside)
     modelled = modelled_speed(made.settings, bus.gpus_per_node)
     speed = rounded(made.factors.bus_speed * bus.bus_gb_s * GB / modelled.middle, 3)
-    doubt = math.log(fitted().bus_slow) / math.log(modelled.middle / modelled.low)
+    left_open = math.log(fitted().bus_slow) / math.log(modelled.middle / modelled.low)
     return dataclasses.replace(
         made,
         factors=dataclasses.replace(made.factors, link_speed=speed),
-        doubts=dataclasses.replace(made.doubts, link_speed=min(1.0, round(doubt, 2))),
+        doubts=dataclasses.replace(made.doubts, link_speed=min(1.0, round(left_open, 2))),
     )
 
 

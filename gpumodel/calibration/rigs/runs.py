@@ -21,10 +21,11 @@ from gpumodel.core.hardware.rig import Rig
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.model import presets
 from gpumodel.readers.jobs import Job
-from gpumodel.readers.machine import Reading, rounded
+from gpumodel.readers.machine import Reading
 from gpumodel.readers.model_file import model_to_dict
 from gpumodel.readers.progress import with_progress
 from gpumodel.readers.rig_file import gpu_to_json
+from gpumodel.readers.values import rounded
 
 MOST_RUNS = 200  # that a rig keeps of one table: plenty for its few factors, and the file stays small
 UNLIKE = 1.3  # times further apart than this are not repeats of one job, if a column went unread

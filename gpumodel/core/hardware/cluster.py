@@ -36,8 +36,11 @@ HOSTS = {
 FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
 """How many peers a GPU must talk to at once to use all of its links."""
 
-_COUNTED = ("nodes", "gpus_per_node")
-SIZE = ("gpu", *_COUNTED)  # what `machines` takes the place of
+COUNTS = ("nodes", "gpus_per_node")
+SIZE = ("gpu", *COUNTS)  # what `machines` takes the place of
+HOST_SETTINGS = ("host", "intra_link", "p2p", "gpus_per_uplink", "sockets")
+NETWORK_SETTINGS = ("inter_gbps_per_node", "rdma")
+USUAL_NODE = 8  # GPUs in a full server
 
 
 @settings_class()
@@ -67,7 +70,7 @@ class Cluster:
         machines = self.machines  # as given: checking would make plain text of it
         check_settings(self)
         if isinstance(self.gpu, str) or machines is not None:
-            counts = {name: getattr(self, name) for name in _COUNTED if anywhere(getattr(self, name) != 1)}
+            counts = {name: getattr(self, name) for name in COUNTS if anywhere(getattr(self, name) != 1)}
             vars(self).update(with_counts({"gpu": self.gpu, "machines": machines, **counts}))
         if self.gpu is None:
             raise InputError("gpu: missing. Name one, such as 'RTX 4090'; `gpumodel gpus` lists all.")
@@ -133,7 +136,7 @@ def with_counts(settings: Mapping[str, Any], own: Sequence[GPU] = ()) -> dict[st
     if not is_own and re.search("[;+]", text):
         return _with_machines(found | {"gpu": None, "machines": text}, own)
     *counts, found["gpu"] = (None, None, text) if is_own else split_counts(text)
-    for name, digits in zip(_COUNTED, counts, strict=True):
+    for name, digits in zip(COUNTS, counts, strict=True):
         if digits is not None:
             declared, given = settings_of(Cluster)[name], settings.get(name)
             found[name] = declared.check(name, digits)

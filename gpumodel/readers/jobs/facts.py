@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.cluster import USUAL_NODE, Cluster
 from gpumodel.core.settings import Setting, settings_of
 from gpumodel.core.workload.adapters import target_names
 from gpumodel.core.workload.strategies import STRATEGIES
@@ -16,7 +16,6 @@ from gpumodel.core.workload.training import Training
 
 Facts = dict[str, Any]
 
-USUAL_NODE = 8
 LAUNCHER, TRAINER, LOG = 1, 2, 4  # ranks, as in data/tools.toml. A log shows what ran, so it is above any config
 _SETTINGS = {"model": Setting(str, ""), **settings_of(Cluster), **settings_of(Training)}
 _FACTS = {  # what tools say, and no single setting does

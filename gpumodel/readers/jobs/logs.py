@@ -13,7 +13,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import refused_in
 from gpumodel.readers.jobs.facts import LOG, File, checked, parse_facts
 
 MAX_LOG_BYTES = 128_000_000
@@ -68,13 +68,11 @@ def read_log(data: bytes, name: str) -> File | None:
     """None if it is no log that is known."""
     text = ascii_text(data)
     log = File(name, "", LOG)
-    try:
+    with refused_in(name):
         for line, meaning in _STATEMENTS.items():
             if found := _last(line, text, 1):
                 number = {} if "=" in meaning else {meaning: checked(meaning, _number(found[0][1]), meaning)}
                 log.stated |= number or parse_facts(meaning)
-    except InputError as refusal:
-        raise InputError(f"{name}: {refusal}") from None
     readers: dict[str, Callable[[str, File], bool]] = {
         "nanochat log": _nanochat,
         "nanoGPT log": _nanogpt,
