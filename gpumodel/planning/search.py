@@ -20,6 +20,7 @@ from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB, Array, stack
 from gpumodel.core.errors import InputError
 from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.core.timing.step import Step
 from gpumodel.core.workload.libraries import on_deepspeed
 from gpumodel.core.workload.shape import shape_of
@@ -37,6 +38,7 @@ TRIED = {  # where that is not every choice
     "local_steps": (1, 8, 32, 128),
 }
 NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
+WORTH_OFFLOADING = 0.25  # of a card. What frees less seems faster only through DeepSpeed's 16-bit weights
 ROUND_SIZES = np.outer([1, 3], 2 ** np.arange(16)).ravel()
 AT_ONCE = 20_000  # candidates in one call: more are slower, as their arrays outgrow the CPU's cache
 
@@ -50,6 +52,7 @@ CANDIDATE = np.dtype(
         ("needed_gib", "f4"),
         ("fits", "?"),
         ("surely_fits", "?"),
+        ("frees_little", "?"),
         ("effort", "i1"),
     ]
 )
@@ -154,6 +157,10 @@ def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
     return possible & scenario.ready_made() if ready_made else possible
 
 
+def _freed_share(step: Step) -> Array:
+    return offloaded_bytes(step.inputs) / step.inputs.fabric.gpus_per_node / step.capacity_bytes
+
+
 def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
     """Points are the rows and mixes the columns, until those that cannot run are dropped."""
     numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
@@ -172,6 +179,7 @@ def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: b
         "needed_gib": step.memory.needed_bytes / GIB,
         "fits": step.fits,
         "surely_fits": step.fits & ~may_not_fit(step),
+        "frees_little": mixes[0]["offload"] != "none" and _freed_share(step.fullest) < WORTH_OFFLOADING,
     }
     for name, column in columns.items():
         found[name] = column
@@ -187,7 +195,9 @@ def _timed(search: Search) -> tuple[list[Mix], Array]:
         parts.append(_timed_block(search.scenario, mixes, points, ready_made))
         parts[-1]["mix"] += len(all_mixes)
         all_mixes += mixes
-    found = np.concatenate(parts)
+    found, without = np.concatenate(parts), np.array([mix["offload"] == "none" for mix in all_mixes])
+    if found["surely_fits"][without[found["mix"]]].any():
+        found = found[~found["frees_little"]]
     return all_mixes, found[np.lexsort((found["effort"], -found["samples_per_s_per_gpu"]))]
 
 
