@@ -162,3 +162,14 @@ def test_a_slow_run_is_not_normal_by_a_rig_that_was_fitted_to_it():
 
 def test_every_cause_that_is_tried_has_words():
     assert {f"{name}={value}" for name, values in OFTEN_MISTAKEN.items() for value in values} <= CAUSES.keys()
+
+
+@pytest.mark.parametrize(("gpu", "fits"), [("A100 SXM 80GB", True), ("4090", False)])
+def test_a_run_of_short_samples_is_judged_by_their_memory(gpu, fits):
+    job = {"model": "qwen3-14b", "gpu": gpu, "finetune": "lora", "checkpointing": "full", "micro_batch": 2}
+    found = with_fault(job | {"seq_len": 32768, "mean_seq_len": 300})
+    short = gm.estimate(**job, seq_len=300)
+    assert (found.expected.fits, short.fits) == (False, fits)
+    for text in (found.verdict, repr(found), found._repr_html_()):
+        assert f"{short.device_gib:.3g} GiB" in text
+        assert ("not fit" not in text) == fits

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from gpumodel.calibration.rigs.diagnose import Diagnosis
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.calibration.rigs.diagnose import Diagnosis, as_it_ran
+from gpumodel.core.arrays import GIB
+from gpumodel.core.timing.step import Step
 from gpumodel.reports import estimate, palette
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword
@@ -38,7 +41,7 @@ def decision(found: Diagnosis) -> tuple[str, str]:
         "fast": "Faster than expected",
         "normal": "Inside the range, but well below its middle" if found.causes else "Normal",
     }[found.status]
-    ratio, expected = found.speed_ratio, found.expected
+    ratio = found.speed_ratio
     speed = f"{ratio:.0%} of" if 0.01 <= ratio < 2 else f"{number(ratio)} times"
     said = [
         f"a step took {duration(found.measured_step_time_s)}, against an expected {duration(found.step_time_s)} (80% "
@@ -46,26 +49,40 @@ def decision(found: Diagnosis) -> tuple[str, str]:
         "expected speed.",
         *sentences(found.remarks, own=_SENTENCES),
     ]
-    if not expected.fits:
-        job = expected._scenario.job
-        capped = expected._scenario.training.mean_seq_len is not None or (job and job.capped)
-        why = "no sample reached the cap, a setting differs," if capped else "a setting differs,"
-        said.append(
-            f"But as described the job does not fit: it needs {number(expected.device_gib)} GiB of each card's "
-            f"{number(estimate.capacity_gib(expected))}. If it ran, {why} or the driver spills into the host's "
-            "memory, as it does on Windows, which is very slow."
-        )
     return opening, " ".join(said)
 
 
+def memory_remark(scenario: Scenario, step: Step) -> str:
+    """Of a job that has run, though by its settings it should not fit."""
+    if step.fits:
+        return ""
+    ran, mean = as_it_ran(scenario, step), scenario.training.mean_seq_len
+    needs = f"{number(ran.results()['device_gib'])} GiB of each card's {number(ran.capacity_bytes / GIB)}"
+    if ran.fits:
+        return (
+            f"Samples of the mean length, {number(mean)} tokens, need {needs}. A batch that reached the cap would "
+            f"need {number(step.results()['device_gib'])} and run out of memory."
+        )
+    capped = mean is None and scenario.job is not None and scenario.job.capped
+    length = " if samples reach the cap" if capped else " even at the samples' mean length" * (mean is not None)
+    return (
+        f"As described, the job does not fit: it needs {needs}{length}. So {'they are shorter, ' * capped}the cards or "
+        "a setting differ, or the driver spills into the host's memory, as on Windows, which is very slow."
+    )
+
+
+def _memory(found: Diagnosis) -> str:
+    return memory_remark(found.expected._scenario, found.expected._step)
+
+
 def verdict(found: Diagnosis) -> str:
-    return ": ".join(decision(found))
+    return f"{': '.join(decision(found))} {_memory(found)}".strip()
 
 
 def _figures(found: Diagnosis) -> dict[str, str]:
     expected = found.expected
-    memory = f"{number(expected.device_gib)} of {number(estimate.capacity_gib(expected))} GiB a GPU"
-    return {"job": found.scenario, "expected": f"{estimate.limit_words(expected)} It needs {memory}."}
+    memory = f" It needs {number(expected.device_gib)} of {number(estimate.capacity_gib(expected))} GiB a GPU."
+    return {"job": found.scenario, "expected": estimate.limit_words(expected) + memory * expected.fits}
 
 
 def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
@@ -75,10 +92,7 @@ def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
 
 def all_notes(found: Diagnosis) -> list[str]:
     limit, parts = estimate.limit(found.expected)
-    described = (
-        f"As described, the job {'' if found.expected.fits else 'does not fit, and '}is {limit.lower()}: {parts}"
-    )
-    return [described, *_notes(found, keyword, details=True)]
+    return [f"As described, the job is {limit.lower()}: {parts}", *_notes(found, keyword, details=True)]
 
 
 def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
@@ -103,7 +117,8 @@ def diagnosis_text(found: Diagnosis, naming: Naming = keyword, details: bool = F
     more = [f"{len(causes)} of {len(found.causes)} causes are shown."] * (len(causes) < len(found.causes))
     more = [" ".join([*more, f"More: {where}."])] * (not details)
     blocks = [
-        [wrapped(verdict(found))],
+        [wrapped(": ".join(decision(found)))],
+        [wrapped(_memory(found))] * (not found.expected.fits),
         help_,
         [wrapped(f"  {name:<10}{text}", " " * 12) for name, text in _figures(found).items()],
         [*(wrapped(text, "  ") for text in _notes(found, naming, details)), *more],
@@ -117,6 +132,7 @@ def diagnosis_html(found: Diagnosis, naming: Naming = keyword) -> str:
         "diagnosis.html",
         title=found.scenario,
         decision=decision(found),
+        memory=_memory(found),
         color=palette.GREEN if found.normal and found.expected.fits else palette.ORANGE,
         heading=_CAUSES,
         causes=found.causes,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpumodel.analysis.notes import Note
 from gpumodel.calibration.rigs.causes import causes_of
-from gpumodel.calibration.rigs.diagnose import Check, checks
+from gpumodel.calibration.rigs.diagnose import Check, as_it_ran, checks
 from gpumodel.calibration.rigs.rig import UNCERTAIN
 from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.hardware.rig import Factors, Rig
@@ -169,8 +169,8 @@ def _run_line(check: Check) -> str:
     line = f"{size}, micro_batch={scenario.training.micro_batch}: {check.status}. {duration(measured_s)}"
     line += f", expected {duration(expected_s)}"
     line += f", fitted {duration(check.fitted_s)}."
-    if not check.before.fits:
-        line += f" But as described it does not fit: it needs {number(check.before.results()['device_gib'])} GiB."
+    if not (ran := as_it_ran(scenario, check.before)).fits:
+        line += f" But as described it does not fit: it needs {number(ran.results()['device_gib'])} GiB."
     causes = [] if check.status == "normal" else causes_of(scenario, check.before, measured_s)
     return line + (f" Possible cause: {causes[0].words[0].lower()}{causes[0].words[1:]}." if causes else "")
 

@@ -91,6 +91,14 @@ def status_of(step: Step, measured_s: float) -> str:
     return "slow" if ratio < low else "fast" if ratio > high else "normal"
 
 
+def as_it_ran(scenario: Scenario, step: Step) -> Step:
+    """The step whose memory a run shows to have fitted. If a cap does not fit, the samples may all be shorter."""
+    mean = scenario.training.mean_seq_len
+    if step.fits or mean is None:
+        return step
+    return step_with(scenario, {"seq_len": math.ceil(mean), "mean_seq_len": None})
+
+
 class Check(NamedTuple):
     """One of a rig's runs, against the rig before and after its factors were fitted."""
 
