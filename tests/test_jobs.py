@@ -144,3 +144,26 @@ rig = gm.rig("qlora.yml", "train.log", "model,measured_step_time_s\\ngpt2,0.3\\n
 rig._repr_html_(), gm.diagnose(job=["qlora.yml", "train.log"], rig=rig)._repr_html_()"""
     root = gm.__path__[0].removesuffix("gpumodel")
     subprocess.run([sys.executable, "-c", f"import sys; sys.path.insert(0, {root!r})\n{code}"], check=True)
+
+
+def test_qlora_beside_a_job_replaces_its_8_bit_base():
+    eight_bits = AXOLOTL.replace("qlora", "lora").replace("4bit", "8bit")
+    found = gm.estimate(job=eight_bits, gpu="4090", finetune="qlora")
+    assert found.to_dict() == gm.estimate(gpu="4090", **TYPED).to_dict()
+
+
+def test_a_launchers_flag_is_not_advised_as_a_key():
+    assert gm.read_job(AXOLOTL).spelled("gpus_per_node", 2) is None
+
+
+@pytest.mark.parametrize("words", [["diagnose"], ["estimate", "--model"]])
+def test_a_config_in_the_wrong_place_is_pointed_to_its_flag(words, tmp_path, capsys):
+    (tmp_path / "job.yml").write_text(AXOLOTL)
+    assert main([*words, str(tmp_path / "job.yml"), "--gpu", "4090"]) == 2
+    assert "--job" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["whisper-small", "smollm2-135m", "gpt2-medium"])
+def test_a_model_with_room_to_spare_is_not_offloaded(model):
+    plans = gm.plan(model, gpu="4090")
+    assert plans.recommended.choices["offload"] == plans[0].choices["offload"] == "none"

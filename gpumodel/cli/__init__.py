@@ -38,6 +38,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _remedy(word: str, command: argparse.ArgumentParser, commands: Any) -> str:
     """The commands that do take a flag, or the flag that was probably meant."""
     flag = word.partition("=")[0]
+    if not word.startswith("-") and "--job" in command._option_string_actions and os.path.isfile(word):  # noqa: PTH113
+        return " Put --job before each config or log. Tables are for `gpumodel predict` and `gpumodel rig`."
     others = [f"`{other.prog}`" for other in commands.choices.values() if flag in other._option_string_actions]
     near = suggestion(flag, command._option_string_actions) if flag.startswith("--") else ""
     if others and not (near and meant_by(flag)):

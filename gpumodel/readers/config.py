@@ -39,6 +39,8 @@ def parse_model(data: bytes, name: str) -> Model:
 
 
 def _content(data: bytes, name: str) -> dict[str, Any]:
+    if name.lower().endswith((".yml", ".yaml")):
+        raise InputError(f"{label(name)}: a model's config is JSON. Give a training config as the job (--job).")
     return parse_json(decode(data, name), name, infinity=True)  # as Python writes it, in keys that a shape never uses
 
 

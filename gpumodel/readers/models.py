@@ -61,6 +61,8 @@ def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
         return source
     if isinstance(source, numbers.Real):
         return Model(params=source)
+    if hasattr(source, "named_parameters"):
+        raise InputError("model: a PyTorch module must be traced first. Give gpumodel.trace(module, example_input).")
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"model: {shown(source)} is not allowed. Use a name, a path or a gpumodel.Model.")
     name = os.fspath(source).strip()

@@ -3,6 +3,7 @@
 import copy
 import re
 import resource
+from pathlib import Path
 
 import pytest
 import torch
@@ -167,6 +168,22 @@ def test_adapters_that_peft_added():
     )
     found = gm.trace(adapted, input_ids=ids(16), attention_mask=ids(16), labels=ids(16)).trace
     assert (found.params - found.frozen_params, found.params) == adapted.get_nb_trainable_parameters()
+
+
+def test_the_manuals_way_to_trace_lora(tmp_path, monkeypatch):
+    section = (Path(__file__).parents[2] / "docs/models.md").read_text().partition("### LoRA")[2]
+    config = config_of(tiny("llama", num_hidden_layers=2))
+    config.save_pretrained(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(section.partition("```py")[2].partition("```")[0], {})
+    found = gm.estimate("lora.json", gpu="4090")._scenario.model.trace
+    adapted = get_peft_model(transformers.LlamaForCausalLM(config), LoraConfig(r=16, target_modules="all-linear"))
+    assert (found.params - found.frozen_params, found.params) == adapted.get_nb_trainable_parameters()
+
+
+def test_a_module_in_a_models_place_is_sent_to_the_tracer():
+    with pytest.raises(gm.InputError, match=r"gpumodel\.trace"):
+        gm.estimate(nn.Linear(4, 4), gpu="4090")
 
 
 class Mixture(nn.Module):

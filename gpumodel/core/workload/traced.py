@@ -73,7 +73,8 @@ def refusals(trace: Trace, run: Training) -> Iterator[tuple[Array, str]]:
         yield getattr(run, name) > 1, f"{name}: a trace does not say how to split the model. Use {name}=1, and fsdp."
     yield (
         run.finetune != "full",
-        f"finetune: {run.finetune} cannot be added to a trace. Use full, or trace the module with its adapters in.",
+        f"finetune: {run.finetune} cannot be added to a traced model. Trace it with peft's adapters in, as "
+        "docs/models.md shows, or for a rough answer name a similar model whose shape is known, such as qwen3-32b.",
     )
     for name, traced in (("kernels", "eager"), ("loss", "eager"), ("attention", "flash")):
         yield (

@@ -90,7 +90,10 @@ class Job(dict[str, Any]):
     def beside(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         """The settings that the user has not `chosen`. Some choices change what the tool does with the others."""
         leading = [name for name in ("finetune", "strategy", "framework") if name in chosen]
-        settings = settings_from(self.facts | {name: checked(name, chosen[name], name) for name in leading})
+        facts = self.facts | {name: checked(name, chosen[name], name) for name in leading}
+        if "finetune" in chosen and facts["finetune"] == "qlora":  # four bits, whatever the file says
+            facts.pop("bits", None)
+        settings = settings_from(facts)
         guessed = {"nodes"} & self.assumed if "gpus_per_node" in chosen else ()
         return {name: value for name, value in settings.items() if name not in chosen and name not in guessed}
 

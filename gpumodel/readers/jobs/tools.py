@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.paths import DATA
 from gpumodel.readers.jobs.documents import flattened
 from gpumodel.readers.jobs.facts import LAUNCHER, File, checked, parse_facts
@@ -116,6 +117,6 @@ def spelling(tool: str, name: str, value: Any) -> str | None:
     key = next((key for key in reversed(table.keys) if table.keys[key] == name), None)
     if advice := table.advice.get(f"{name}={value}"):
         return advice.replace("{key}", key or "")
-    if key is None or "." in key or isinstance(value, str):
+    if key is None or "." in key or isinstance(value, str) or name in SIZE:  # a launcher's flag is no key
         return None
     return f'"{key}": {value:g}' if tool == "deepspeed" else f"{key}: {value:g}"

@@ -27,7 +27,7 @@ SHORT = 16  # tokens, which show as much of such a loop
 def traced_model(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Model:
     first = next((tensor for tensor in tensors_in((args, kwargs)) if tensor.dim()), None)
     if first is None or not first.numel():
-        raise InputError("trace: no example input. Give the tensors that the module takes, with the batch first.")
+        raise InputError("trace: no example input. Give the torch tensors that it takes, with the batch first.")
     tokens = first.shape[1] if first.dim() == 2 and first.dtype in (torch.int64, torch.int32) else 0
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
         module = _module(source)
