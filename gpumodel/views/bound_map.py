@@ -49,7 +49,7 @@ def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     excess = np.log(comm_s / work)  # it falls as the bus gets faster; GPU and link errors are independent
     better = np.log(uncertainty.combined(np.log(work_s(scales.gpu_slow) / work), np.log(scales.link_fast)))
     worse = np.log(uncertainty.combined(np.log(work_s(scales.gpu_fast) / work), np.log(scales.link_slow)))
-    fill = np.broadcast_to(step.memory.device_bytes / step.capacity_bytes, excess.shape)[-1]
+    fill = np.broadcast_to(step.memory.device_bytes / step.capacity_bytes, (len(_BUSES), len(micro_batches)))[-1]
     largest = np.interp(1, fill, micro_batches, left=0, right=np.inf)
     return Boundary(zeros(excess), zeros(excess - better), zeros(excess + worse), float(largest))
 
