@@ -117,7 +117,7 @@ def test_the_explorers_controls_switch_between_like_and_unlike_machines():
     assert view.scenario.cluster.machines == "1 x RTX 3090 + 1 x RTX 4090"
 
 
-@pytest.mark.parametrize("cards", ["4090", "3090+4090", BOXES])
+@pytest.mark.parametrize("cards", ["1x4090", "3090+4090", BOXES])
 def test_the_map_shows_where_the_smallest_card_runs_out_of_memory(cards):
     sizes = gm.sweep("gpt2", machines=cards, micro_batch=range(1, 40))
     found = boundary(Scenario.of("gpt2", machines=cards), sizes.micro_batch.to_numpy(float))

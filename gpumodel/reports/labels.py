@@ -102,7 +102,7 @@ _WORDS: dict[str, dict[Any, str]] = {
 _HINTS = {
     "model": "What is trained. For another, open 'Your own model'",
     "nodes": "How many machines there are, all alike",
-    "machines": "Unlike cards, in place of the GPU and its counts: put ; between machines, and + between the cards in one",
+    "machines": "Unlike cards, in place of the GPU: put ; between machines, and + between the cards in one",
     "bus_gb_s": "How fast the cards exchange data: the all-reduce bus bandwidth, measured on this many machines",
     "strategy": "How the GPUs share the model: DDP keeps a whole copy on each, and the others split more and more",
     "checkpointing": "Saves memory by computing activations twice",

@@ -182,7 +182,8 @@ class Explorer(State, View):
             is_app=self._is_app,
             question=Field("", "Start from a question", "list", "", questions, _question(saved)),
             groups={
-                title: [field_html(self.controls[name].field()) for name in group if name not in hidden] for title, group in GROUPS.items()
+                title: [field_html(self.controls[name].field()) for name in group if name not in hidden]
+                for title, group in GROUPS.items()
             },
             exact=field_html(
                 Field("", "Setting", "list", "", (*_EXACT.values(),), [*_EXACT].index(self._exact)), "exact"
