@@ -96,11 +96,8 @@ def fit_factors(
     """
     constants = constants or fitted()
     start, open_before = (np.array(dataclasses.astuple(part)) for part in prior)
-    batch, spreads, bounds = (
-        Batch(all_inputs),
-        np.log(_spreads(all_inputs, constants)),
-        np.log(dataclasses.astuple(FURTHEST)),
-    )
+    batch = Batch(all_inputs)
+    spreads, bounds = np.log(_spreads(all_inputs, constants)), np.log(dataclasses.astuple(FURTHEST))
 
     def errors(logs: Array) -> Array:
         """For each row of the factors' logs, the log of each run's modelled time over its measured one."""

@@ -33,6 +33,7 @@ MEASURES = {
     "measured_tokens_per_s_per_gpu": Setting(float, "The job's tokens a second, over its GPUs", least=1e-6, most=1e12),
     "measured_samples_per_s_per_gpu": Setting(float, "The same in samples", least=1e-9, most=1e12),
 }
+_STORED = {"row": Setting(int, ""), **SETTINGS, **MEASURES}  # the keys of a run in a rig
 POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted, keeps the default ranges
 NO_FIT = 1.0  # and above this, the default factors too
 _REFERENCE_JOBS: tuple[Cells, ...] = (  # their times move with most changes to the model's formulas
@@ -73,14 +74,12 @@ def stored_runs(reading: Reading) -> list[Cells]:
     """Each run of a reading with all its stated settings, checked, since a file may have been edited."""
     runs = [{**reading["shared"], **run} for run in reading["runs"]]
     for run in runs:
-        refuse_unknown(run, {"row", *SETTINGS, *MEASURES})
+        refuse_unknown(run, _STORED)
         for name, value in run.items():
             if name in ("gpu", "model") and isinstance(value, dict):
                 run[name] = gpu_from_json(value) if name == "gpu" else model_from_dict(value)
             else:
-                run[name] = (SETTINGS.get(name) or MEASURES.get(name) or Setting(int, "")).check(
-                    name, single(name, value)
-                )
+                run[name] = _STORED[name].check(name, single(name, value))
     return runs
 
 

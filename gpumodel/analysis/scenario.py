@@ -12,7 +12,7 @@ import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum
 from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import SIZE, Cluster, fabric, with_counts
+from gpumodel.core.hardware.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
 from gpumodel.core.hardware.device import device_of
 from gpumodel.core.hardware.gpu import FIGURES, GPU
 from gpumodel.core.hardware.rig import Rig
@@ -132,7 +132,7 @@ class Scenario:
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
             own = {} if measured is None else measured.settings
-            counts = (str(given[name]) == str(own.get(name)) for name in SIZE[1:] if name in given)
+            counts = (str(given[name]) == str(own.get(name)) for name in COUNTS if name in given)
             sizes = (*SIZE, "machines") if "gpu" not in given and all(counts) else SIZE
             settings = {**settings, **{name: own[name] for name in sizes if name in own}, **given}
         cluster = Cluster(**_among(settings, settings_of(Cluster))) if cluster is None else _changed(cluster, settings)
@@ -180,14 +180,16 @@ class Scenario:
         """The cluster's and the training's settings that the user chose. All others are defaults, or the rig's."""
         return stated(self.given) | stated(self.training)
 
-    def unavailable(self) -> list[str]:
-        """The settings whose values the stated framework cannot run. Without one, some framework runs them."""
-        if "framework" not in self.stated:
-            return []
+    def _lacked(self) -> Iterator[tuple[Array, str]]:
+        """Where the stated framework cannot run a setting's value. Without one, some framework runs it."""
         run, framework = self.training, FRAMEWORKS[self.training.framework]
-        lacked = [name for name, values in framework.lacks.items() if getattr(run, name) in values]
-        split = [] if framework.model_parallel else [name for name in ("tp", "pp") if anywhere(getattr(run, name) > 1)]
-        return lacked + split
+        if "framework" in self.stated:
+            yield from ((getattr(run, name) in values, name) for name, values in framework.lacks.items())
+            yield from ((getattr(run, name) > 1, name) for name in ("tp", "pp") if not framework.model_parallel)
+
+    def unavailable(self) -> list[str]:
+        """The settings whose values the stated framework cannot run."""
+        return [name for lacked, name in self._lacked() if anywhere(lacked)]
 
     def gaps(self) -> Iterator[tuple[Array, tuple[str, ...]]]:
         """Where no library has this mix of settings ready made, and the settings that make it up."""
@@ -195,12 +197,7 @@ class Scenario:
 
     def ready_made(self) -> Array:
         """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
-        run, framework = self.training, FRAMEWORKS[self.training.framework]
-        missing = sum(found for found, _ in self.gaps())
-        if "framework" in self.stated:
-            missing = missing + sum(getattr(run, name) in values for name, values in framework.lacks.items())
-            missing = missing + (not framework.model_parallel) * (self.dims.model_parallel > 1)
-        return missing == 0
+        return sum(missing for missing, _ in (*self.gaps(), *self._lacked())) == 0
 
     @property
     def precision(self) -> str:
@@ -251,10 +248,8 @@ class Scenario:
         if self.rig is not None:
             inputs.factors, inputs.uncertainty = self.rig.factors_for(cluster), self.rig.uncertainty_for(cluster)
             if self.given.bus_gb_s is None:
-                inputs.fabric.bus_gpus_per_node, inputs.fabric.bus_nodes = (
-                    self.rig.bus_gpus_per_node,
-                    self.rig.bus_nodes,
-                )
+                inputs.fabric.bus_gpus_per_node = self.rig.bus_gpus_per_node
+                inputs.fabric.bus_nodes = self.rig.bus_nodes
         if not cluster.machines:
             return inputs
         form, kinds = self.precision.removesuffix("-mixed"), cluster.machines.kinds

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.arrays import Array
-from gpumodel.core.paths import DATA
+from gpumodel.core.paths import data_rows
 
 Row = dict[str, str]
 
@@ -19,8 +19,7 @@ Row = dict[str, str]
 @functools.cache
 def measured_rows(table: str) -> list[Row]:
     """The rows of training, kernels, collectives, inference or related."""
-    with (DATA / "measurements" / f"{table}.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+    return data_rows(f"measurements/{table}.csv")
 
 
 @functools.cache
@@ -68,6 +67,11 @@ def column(rows: Sequence[Row], name: str) -> Array:
     return np.array([float(row[name] or "nan") for row in rows])
 
 
+def settings_in(row: Row, names: Collection[str]) -> dict[str, Any]:
+    """The cells that are settings, and are filled in."""
+    return {name: cell for name, cell in row.items() if cell and name in names}
+
+
 def scenario_of(row: Row) -> Scenario:
     """A published run, from its settings alone."""
-    return Scenario.of(**{name: cell for name, cell in row.items() if cell and name in SETTINGS})  # type: ignore[arg-type]
+    return Scenario.of(**settings_in(row, SETTINGS))

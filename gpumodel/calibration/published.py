@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -13,9 +12,9 @@ import numpy as np
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.analysis.uncertainty import memory_ends
-from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of
+from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of, settings_in
 from gpumodel.core.arrays import GIB, Array, stack
-from gpumodel.core.paths import DATA
+from gpumodel.core.paths import data_rows
 from gpumodel.core.timing.constants import Constants, fitted
 from gpumodel.core.timing.inputs import StepInputs
 from gpumodel.core.timing.memory import memory_of, shown_bytes
@@ -43,7 +42,7 @@ def stored_folds(subject: str = "training") -> Folds:
     """Inference's stand on training's, which leave the family out too if it has training runs."""
     below = stored_folds("training") if subject == "inference" else {}
     folds = {}
-    for row in csv.DictReader((DATA / FILES[subject].left_out).read_text(encoding="utf-8").splitlines()):
+    for row in data_rows(FILES[subject].left_out):
         family = row.pop("without")
         folds[family] = below.get(family, fitted()).replace(**{name: float(value) for name, value in row.items()})
     return folds
@@ -94,8 +93,7 @@ class TrainingRuns:
 class InferenceRuns:
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
-        settings = ({name: cell for name, cell in row.items() if cell and name in INFERENCE_SETTINGS} for row in rows)
-        self._inputs = stack([serving_inputs(*parsed(one)) for one in settings])
+        self._inputs = stack([serving_inputs(*parsed(settings_in(row, INFERENCE_SETTINGS))) for row in rows])
         self.tokens_per_s = {phase: column(rows, f"measured_{phase}_tokens_per_s") for phase in ("prefill", "decode")}
 
     def predicted(self, constants: ConstantsFor) -> dict[str, Array]:

@@ -13,7 +13,7 @@ from gpumodel.guides.claims import claims
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.guides.subject import typed_changes
-from gpumodel.reports.claims import FEW, scorecard_text
+from gpumodel.reports.claims import command_text
 
 
 def register(commands: options.Commands) -> None:
@@ -48,14 +48,7 @@ def _claims(args: argparse.Namespace) -> int:
         return options.print_answer(args, helps, "\n".join(f"{name:<33}{text}" for name, text in helps.items()))
     settings, versus = typed_changes(args.set)
     card = claims(*args.ids, file=args.file, versus=versus, rig=args.rig, gpus=args.gpu_table, **settings)
-    if args.ids or len(card) == 1:
-        text = "\n\n".join(one.explain() for one in card)
-    elif args.details or len(card) <= FEW:
-        text = (
-            f"{scorecard_text(card, details=True)}\n\nBrackets hold the 80% range. A claim's number gives its working."
-        )
-    else:
-        text = f"{scorecard_text(card)}\nMore: --details for the figures, or a claim's number for its working."
+    text = command_text(card, chosen=bool(args.ids), details=args.details)
     return options.print_answer(args, [one.to_dict() for one in card], text)
 
 

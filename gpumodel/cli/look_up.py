@@ -7,25 +7,14 @@ import argparse
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
-from gpumodel.core.hardware.gpu import GPU, find_gpu
+from gpumodel.core.hardware.gpu import find_gpu
 from gpumodel.core.settings import settings_of
 from gpumodel.core.workload.model import Model
 from gpumodel.readers.csv_output import csv_text
 from gpumodel.readers.model_file import save_trace
 from gpumodel.readers.models import preset_names
 from gpumodel.reports.describe import model_report
-
-_SHOWN = {  # figure -> its heading
-    "fp32_tflops": "FP32",
-    "fp16_tflops": "FP16",
-    "bf16_tflops": "BF16",
-    "fp8_tflops": "FP8",
-    "memory_gib": "GiB",
-    "memory_gb_s": "GB/s",
-    "nvlink_gb_s": "NVLink",
-    "p2p": "P2P",
-    "tdp_w": "Watts",
-}
+from gpumodel.reports.gpus import gpu_text, gpus_text
 
 
 def register(commands: options.Commands) -> None:
@@ -45,35 +34,16 @@ def register(commands: options.Commands) -> None:
     model.set_defaults(run=_model)
 
 
-def _cell(gpu: GPU, name: str) -> str:
-    """A figure, starred if no source confirms it."""
-    value = getattr(gpu, name)
-    if isinstance(value, bool):
-        text = "yes" if value else "no"
-    else:
-        text = "-" if value is None else str(value).removesuffix(".0")
-    return text + ("*" if name in gpu.unverified.split(";") else " ")
-
-
 def _gpus(args: argparse.Namespace) -> int:
     gpus = options.known_gpus(args)
     if args.name is not None:
         gpus = [find_gpu(args.name, gpus)]
     if args.json:
         options.print_json([vars(gpu) for gpu in gpus])
-        return 0
-    if args.csv:
+    elif args.csv:
         print(csv_text([vars(gpu) for gpu in gpus]), end="")
-        return 0
-    if args.name is not None:
-        print("\n".join(f"{name:<20}{_cell(gpus[0], name)}" for name in settings_of(GPU) if name != "unverified"))
     else:
-        width = max(len(gpu.name) for gpu in gpus)
-        print(f"{'name':<{width}}{'PCIe':>5}" + "".join(f"{title:>8} " for title in _SHOWN.values()))
-        for gpu in gpus:
-            cells = "".join(f"{_cell(gpu, name):>9}" for name in _SHOWN)
-            print(f"{gpu.name:<{width}}{f'{gpu.pcie_gen}x{gpu.pcie_lanes}':>5}{cells}")
-    print("\nDense TFLOP/s with FP32 accumulation; NVLink in GB/s one way. * No cited source confirms this figure.")
+        print(gpus_text(gpus) if args.name is None else gpu_text(gpus[0]))
     return 0
 
 

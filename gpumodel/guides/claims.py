@@ -26,9 +26,8 @@ def _judged(claim: Claim, changes: Changes) -> Judgement:
     except InputError as refusal:
         if changes == Changes():
             raise
-        judgement(
-            claim, changes, *judge(claim.checks, Changes(gpus=changes.gpus))
-        )  # the claim's own mistake is refused
+        # Without the changes, a mistake of the claim's own is refused
+        judgement(claim, changes, *judge(claim.checks, Changes(gpus=changes.gpus)))
         point = Point(claim.checks[0], (), missing=f"a scenario that is possible after the change. {refusal}")
         return judgement(claim, changes, Ruling(UNJUDGED, unsure=(point,)), [])
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.infer import infer
 from gpumodel.analysis.serving import INFERENCE_SETTINGS
-from gpumodel.calibration.measurements import Row, measured_rows, scenario_of
+from gpumodel.calibration.measurements import Row, measured_rows, scenario_of, settings_in
 from gpumodel.core.errors import InputError, shown
 
 TABLES = ("training", "inference", "collectives", "kernels")
@@ -37,8 +37,7 @@ def _by_id() -> dict[str, tuple[str, Row]]:
 def _predicted(table: str, row: Row, result: str) -> float | None:
     if table == "training":
         return getattr(Estimate(scenario_of(row)), result)
-    settings: dict[str, Any] = {name: cell for name, cell in row.items() if cell and name in INFERENCE_SETTINGS}
-    return getattr(infer(**settings), result) if table == "inference" else None
+    return getattr(infer(**settings_in(row, INFERENCE_SETTINGS)), result) if table == "inference" else None
 
 
 @functools.lru_cache(maxsize=256)

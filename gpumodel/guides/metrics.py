@@ -11,7 +11,6 @@ import numpy as np
 from gpumodel.analysis import crossover, uncertainty
 from gpumodel.core.arrays import GB, GIB, Array
 from gpumodel.core.errors import InputError, shown, suggestion
-from gpumodel.core.hardware.cluster import Cluster
 from gpumodel.core.timing.step import Step
 from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.planning import power
@@ -136,16 +135,12 @@ def _ridge_batch(subject: Subject) -> float:
     return _rated_tflops(subject) * 1e12 / (subject.gpu.memory_gb_s * GB) * weight_bytes / 2
 
 
-def _cards(cluster: Cluster) -> float:
-    return power.cards_per_node(cluster) * cluster.nodes
-
-
 def _price_usd(subject: Subject) -> float:
     listed = listed_price(subject.gpu)
     usd = subject.settings.get("card_price_usd", None if listed is None else listed.usd)
     if usd is None:
         raise MissingError(f"a price for the {subject.gpu.name}. Give card_price_usd.")
-    return usd * _cards(subject.cluster)
+    return usd * power.all_cards(subject.cluster).total()
 
 
 def _wall_w(subject: Subject) -> float:
@@ -168,7 +163,7 @@ METRICS: dict[str, Metric] = {
     )._replace(on_links=False, about=""),
     "tokens_per_joule": _timed(
         "Training tokens a second for each watt of the cards' rating or cap",
-        lambda s, *t: _all_tokens(s, *t) / power.card_w(s.cluster) / _cards(s.cluster),
+        lambda s, *t: _all_tokens(s, *t) / power.card_w(s.cluster) / power.all_cards(s.cluster).total(),
     ),
     "usd_per_token_per_s": _timed(
         "The cards' price for each token a second", lambda s, *t: _price_usd(s) / _all_tokens(s, *t)

@@ -41,10 +41,9 @@ class Plans(Sequence[Plan]):
         self._ranking = Ranking(search, fixed, exact)
         if not self and "checkpointing" in search.free:  # few tools have this, so it is the last resort
             last = search.fixing(checkpointing="offloaded")
-            if "checkpointing" not in last.scenario.unavailable() and len(
-                (found := Ranking(last, fixed, exact)).listed
-            ):
-                self._ranking = found
+            if "checkpointing" not in last.scenario.unavailable():
+                found = Ranking(last, fixed, exact)
+                self._ranking = found if len(found.listed) else self._ranking
 
     def __len__(self) -> int:
         return len(self._ranking.listed)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 from typing import NamedTuple
 
 from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.paths import DATA
+from gpumodel.core.paths import data_rows
 
 
 class Price(NamedTuple):
@@ -20,11 +19,10 @@ class Price(NamedTuple):
 @functools.cache
 def listed_prices() -> dict[tuple[str, str], Price]:
     """By the card's name and the setting that the price fills."""
-    with (DATA / "prices.csv").open(encoding="utf-8", newline="") as file:
-        return {
-            (row["gpu"], row["setting"]): Price(float(row["usd"]), row["date"], row["note"], row["source"])
-            for row in csv.DictReader(file)
-        }
+    return {
+        (row["gpu"], row["setting"]): Price(float(row["usd"]), row["date"], row["note"], row["source"])
+        for row in data_rows("prices.csv")
+    }
 
 
 def listed_price(gpu: GPU | str, setting: str = "card_price_usd") -> Price | None:

@@ -16,7 +16,7 @@ from gpumodel.core.arrays import GB, GIB
 from gpumodel.reports import crossover, estimate
 from gpumodel.reports.job import job_notes
 from gpumodel.reports.naming import Naming, keyword
-from gpumodel.reports.notes import LABELS, sentence
+from gpumodel.reports.notes import LABELS, sentence, unlabelled
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.shares import share_rows, without_slowest
@@ -111,9 +111,9 @@ def _tiles(answer: Estimate, found: Crossover | None, naming: Naming) -> Iterato
 def _note_lines(notes: Iterable[Note | str], naming: Naming) -> list[tuple[str, str]]:
     """Each note's label, which is set in bold, and the rest of it."""
     labelled = (
-        (LABELS.get(one.kind, ""), sentence(one, naming)) if isinstance(one, Note) else ("", one) for one in notes
+        (LABELS.get(one.kind, ""), unlabelled(one, naming)) if isinstance(one, Note) else ("", one) for one in notes
     )
-    return [(label, text.removeprefix(label)) for label, text in dict.fromkeys(labelled)]
+    return list(dict.fromkeys(labelled))
 
 
 def notes_html(notes: Iterable[Note | str], naming: Naming = keyword) -> str:

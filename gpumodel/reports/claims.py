@@ -51,10 +51,14 @@ def judgement(claim: Claim, changes: Changes, ruling: Ruling, trials: Sequence[T
     )
 
 
-def ruling_text(judged: Judgement | Working) -> str:
+def _after_verdict(judged: Judgement | Working) -> str:
     if judged.missing:
-        return f"{judged.verdict}. Missing: {judged.missing}"
-    return f"{judged.verdict} {judged.condition}" if judged.condition else judged.verdict
+        return f". Missing: {judged.missing}"
+    return f" {judged.condition}" if judged.condition else ""
+
+
+def ruling_text(judged: Judgement | Working) -> str:
+    return judged.verdict + _after_verdict(judged)
 
 
 def _about(judged: Judgement) -> list[tuple[str, str]]:
@@ -81,7 +85,7 @@ def _line(text: str, start: str = "", indent: str = "    ") -> str:
 
 
 def _heading(judged: Judgement) -> list[str]:
-    verdict = judged.verdict.upper() + ruling_text(judged).removeprefix(judged.verdict)
+    verdict = judged.verdict.upper() + _after_verdict(judged)
     return [_line(judged.claim, f"{judged.id:>2}. ", ""), *map(_line, [*judged.changed, verdict])]
 
 
@@ -112,6 +116,16 @@ def scorecard_text(card: Scorecard, details: bool = False) -> str:
         for one in (one for one in card if one.verdict == verdict):
             lines.append(_line(one.title + (f": if {one.condition}" if one.condition else ""), f"{one.id:>4}  ", ""))
     return "\n".join(lines)
+
+
+def command_text(card: Scorecard, chosen: bool, details: bool) -> str:
+    """What `gpumodel claims` prints. Claims that were `chosen` by number show their working."""
+    if chosen or len(card) == 1:
+        return "\n\n".join(one.explain() for one in card)
+    if details or len(card) <= FEW:
+        more = "Brackets hold the 80% range. A claim's number gives its working."
+        return f"{scorecard_text(card, details=True)}\n\n{more}"
+    return f"{scorecard_text(card)}\nMore: --details for the figures, or a claim's number for its working."
 
 
 def claims_html(card: Scorecard, opened: bool, addresses: Mapping[int, Sequence[str]] | None = None) -> str:

@@ -19,14 +19,14 @@ def explanation(step: Step, results: dict[str, Any]) -> str:
 
 
 def _operators(step: Step) -> Iterator[str]:
-    job, card, roof = step.inputs.recipe, step.inputs.device, step.kernels.roof
-    batch = f"{job.micro_batch:g} x {job.seq_len:g}"
+    recipe, device, roof = step.inputs.recipe, step.inputs.device, step.kernels.roof
+    batch = f"{recipe.micro_batch:g} x {recipe.seq_len:g}"
     yield f"1. Operators: {count(step.inputs.shape.params)} parameters, micro-batches of {batch}"
     yield "   Each takes max(FLOPs / rate, bytes / bandwidth), plus the time to start its kernels."
     yield (
         f"   Large matmuls reach {number(roof.flops_per_s['linear'] / 1e12)} of the rated "
-        f"{number(card.linear.flops_per_s / 1e12)} TFLOP/s, and memory "
-        f"{number(roof.bytes_per_s / GB)} of {number(card.bytes_per_s / GB)} GB/s."
+        f"{number(device.linear.flops_per_s / 1e12)} TFLOP/s, and memory "
+        f"{number(roof.bytes_per_s / GB)} of {number(device.bytes_per_s / GB)} GB/s."
     )
     line = "   {:<32.31}{:>8}{:>8}{:>12}{:>10}{:>7}{:>23}".format
     yield line("one forward run", "GFLOP", "MB", "arithmetic", "traffic", "runs", "all runs, both passes")
@@ -60,16 +60,16 @@ def _traffic(step: Step) -> Iterator[str]:
 
 
 def _schedule(step: Step, results: dict[str, Any]) -> Iterator[str]:
-    work, schedule, traffic = step.kernels, step.schedule, step.communication
+    kernels, schedule, traffic = step.kernels, step.schedule, step.communication
     yield f"3. Schedule: {step.micro_batches:g} x (forward + backward), then the optimizer"
     for name, kernels_s, waits, launches_s, pass_s in (
-        ("forward ", work.forward_s, traffic.forward, work.launch_forward_s, schedule.forward_s),
-        ("backward", work.backward_s, traffic.backward, work.launch_backward_s, schedule.backward_s),
+        ("forward ", kernels.forward_s, traffic.forward, kernels.launch_forward_s, schedule.forward_s),
+        ("backward", kernels.backward_s, traffic.backward, kernels.launch_backward_s, schedule.backward_s),
     ):
         sent = f" + activations sent {duration(waits.seconds)}" if waits.bytes else ""
         terms = f"kernels {duration(kernels_s)}{sent}, launches {duration(launches_s)}"
         yield f"   {name} = max({terms}) = {duration(pass_s)}"
-    yield f"   optimizer = {duration(work.optimizer_s)} on the GPU + {duration(work.offload_s)} offloaded"
+    yield f"   optimizer = {duration(kernels.optimizer_s)} on the GPU + {duration(kernels.offload_s)} offloaded"
     if step.inputs.recipe.loader_s:
         yield f"   the data loader needs {duration(step.inputs.recipe.loader_s)} a step, which is a floor"
     if traffic.reduce.bytes:

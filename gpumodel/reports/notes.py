@@ -114,10 +114,14 @@ def filled(template: str, values: Mapping[str, Any], naming: Naming = keyword) -
     return re.sub(r"\{(?P<setting>@)?(?P<name>\w+)(?:[:=](?P<more>[\w-]+))?\}", field, template)
 
 
-def sentence(note: Note, naming: Naming = keyword, own: Mapping[str, str] | None = None) -> str:
+def unlabelled(note: Note, naming: Naming = keyword, own: Mapping[str, str] | None = None) -> str:
     """`own` has the sentences of a caller's own topics."""
     template = own[note.topic] if own and note.topic in own else SENTENCES[note.topic]
-    return LABELS.get(note.kind, "") + filled(template, dict(note.values), naming)
+    return filled(template, dict(note.values), naming)
+
+
+def sentence(note: Note, naming: Naming = keyword, own: Mapping[str, str] | None = None) -> str:
+    return LABELS.get(note.kind, "") + unlabelled(note, naming, own)
 
 
 def sentences(notes: Iterable[Note], naming: Naming = keyword, own: Mapping[str, str] | None = None) -> list[str]:

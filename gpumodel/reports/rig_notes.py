@@ -172,9 +172,8 @@ def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:
         said.append(f"The listed {when} are rough{mixed}: check today's.")
     forms = {"lifetime_years": "a life of {} years", "electricity_usd_per_kwh": "${} a kWh"}
     assumed = [forms[name].format(values[0]) for name, values in _defaults(entries, forms).items()]
-    assumed += [f"hosts at ${HOST_USD_PER_CARD:g} a card"] * bool(
-        _defaults(entries, ["host_price_usd"])
-    ) + _assumed_batch(entries)
+    assumed += [f"hosts at ${HOST_USD_PER_CARD:g} a card"] * bool(_defaults(entries, ["host_price_usd"]))
+    assumed += _assumed_batch(entries)
     if not any(entry.has_other_work for entry in entries):
         assumed.insert(0, f"just this one job ({naming('jobs_per_year', None)} for more)")
     return said + ([f"Assumed: {listed(assumed)}."] if assumed else []) + _about_job(entries[0], naming)

@@ -11,6 +11,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis
 from gpumodel.calibration.rigs.rig import MeasuredRig, rig
 from gpumodel.core.errors import InputError
+from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.jobs import Job, is_job, read_job
 from gpumodel.readers.rig_file import rig_text
@@ -112,10 +113,8 @@ class RigPanel:
         """The job, with the model and the cluster of `settings` where nothing here names them."""
         held = self.held
         named = {*held.fields, *(held.job.settings if held.job else ())}
-        cluster: tuple[str, ...] = (
-            () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else ("gpu", "gpus_per_node", "nodes")
-        )
-        cluster += ("machines",) * (len(cluster) == 3 and "nodes" not in named)
+        cluster: tuple[str, ...] = () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else SIZE
+        cluster += ("machines",) * (cluster == SIZE and "nodes" not in named)
         others = {name: settings[name] for name in ("model", *cluster) if name in settings and name not in named}
         return Scenario.of(job=held.job, **others, **held.fields)
 

@@ -12,7 +12,7 @@ import numpy as np
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.core.hardware.cluster import Cluster
+from gpumodel.core.hardware.cluster import USUAL_NODE, Cluster
 from gpumodel.core.timing.step import BOTTLENECKS, Step
 from gpumodel.reports.words import count, number
 from gpumodel.views.theme import BLUE, GREEN, INK, PURPLE, VERMILION, Figure, faint, figure
@@ -24,7 +24,7 @@ _RATES = [factor * 10.0**power for power in range(-3, 12) for factor in (1, 3)] 
 
 def _machine_size(scenario: Scenario) -> int:
     """The user's own, unless that is a single card alone."""
-    return 8 if scenario.cluster.gpus == 1 else scenario.cluster.gpus_per_node
+    return USUAL_NODE if scenario.cluster.gpus == 1 else scenario.cluster.gpus_per_node
 
 
 def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
@@ -93,9 +93,8 @@ def _traces(scenario: Scenario, rows: list[dict[str, Any]], size: int) -> list[d
 
 def scaling_figure(scenario: Scenario) -> Figure:
     unit, traces = scenario.unit, []
-    for rival, size in zip(
-        _rivals(scenario), (8 if scenario.cluster.machines else 14, 8, 8, 8), strict=False
-    ):  # the user's card shows behind another
+    marker_sizes = (8 if scenario.cluster.machines else 14, 8, 8, 8)  # the user's card shows behind another
+    for rival, size in zip(_rivals(scenario), marker_sizes, strict=False):
         if rows := scaling_rows(rival):
             traces += _traces(rival, rows, size)
     if scenario.cluster.machines:

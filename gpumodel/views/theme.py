@@ -14,16 +14,8 @@ import numpy as np
 
 from gpumodel.reports.palette import BLUE, COLORS, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
 
-__all__ = [
-    "BLUE",
-    "COLORS",
-    "GREEN",
-    "GREY",
-    "ORANGE",
-    "PURPLE",
-    "SKY",
-    "VERMILION",
-]  # figures take their colours from here
+# Figures take their colours from here
+__all__ = ["BLUE", "COLORS", "GREEN", "GREY", "ORANGE", "PURPLE", "SKY", "VERMILION"]
 
 Figure = dict[str, Any]
 

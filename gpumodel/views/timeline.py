@@ -46,13 +46,13 @@ class _Timeline:
         self.gpu("waits", seconds, WAIT)
 
     def micro_batches(self, n: int, last: bool) -> None:
-        work, traffic, schedule = self.step.kernels, self.step.communication, self.step.schedule
+        kernels, traffic, schedule = self.step.kernels, self.step.communication, self.step.schedule
         times = f" x {n}" if n > 1 else ""
         self.link("Links", f"gather weights{times}", self.now, n * traffic.gather.seconds)
         self.gpu("waits", n * schedule.gather_wait_s, WAIT)
-        self.one_pass(f"forward{times}", n * (schedule.forward_s - traffic.forward.seconds), n * work.forward_s)
+        self.one_pass(f"forward{times}", n * (schedule.forward_s - traffic.forward.seconds), n * kernels.forward_s)
         self.blocked("tp, pp", "activations", n * (traffic.forward.seconds + traffic.backward.seconds))
-        self.one_pass(f"backward{times}", n * (schedule.backward_s - traffic.backward.seconds), n * work.backward_s)
+        self.one_pass(f"backward{times}", n * (schedule.backward_s - traffic.backward.seconds), n * kernels.backward_s)
         self.gpu("waits", n * (schedule.last_wait_s if last else schedule.backward_wait_s), WAIT)
         reduces = last or traffic.reductions >= self.step.inputs.recipe.grad_accum
         regather_s, reduce_s = n * traffic.regather.seconds, n * reduces * traffic.reduce.seconds
@@ -60,8 +60,8 @@ class _Timeline:
         self.link("Links", f"gradients{times}", self.now - reduce_s, reduce_s)
 
     def finish(self) -> None:
-        work, update_s, schedule = self.step.kernels, self.step.communication.update.seconds, self.step.schedule
-        self.gpu("optimizer", work.optimizer_s, WORK)
+        kernels, update_s, schedule = self.step.kernels, self.step.communication.update.seconds, self.step.schedule
+        self.gpu("optimizer", kernels.optimizer_s, WORK)
         self.blocked("Links", "new weights", update_s)
         self.gpu("offload", schedule.busy_s - self.now, HOST)
         self.gpu("bubble", schedule.bubble_s, COLORS["bubble"])

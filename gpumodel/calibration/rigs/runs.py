@@ -40,20 +40,21 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
 
     table = read_table(source, {key: declared.kind for key, declared in (SETTINGS | MEASURES).items()}, name=name)
     problems = {number: error for number, error in zip(table.row_numbers, table.errors, strict=True) if error}
-    sound = {}
+    sound, reasons = {}, dict[int, str]()
     for number, cells in zip(table.row_numbers, table.rows, strict=True):
         try:
             if number not in problems:
                 sound[number] = with_counts(cells, gpus)
         except InputError as refusal:
-            problems[number] = f"Row {number}: {refusal}"
+            reasons[number] = str(refusal)
     timed = [(number, {**fill, **row}) for number, row in sound.items() if _is_timed(row)]
     repeats: dict[object, list[tuple[int, Cells, float]]] = {}  # runs with the same settings
     for start in with_progress(range(0, len(timed), _CHUNK_ROWS), "Checking the runs"):
         rows = dict(timed[start : start + _CHUNK_ROWS])
-        for run in _possible_runs(rows, hardware, gpus, problems):
+        for run in _possible_runs(rows, hardware, gpus, reasons):
             key = tuple(item for item in sound[run.row].items() if item[0] in SETTINGS)
             repeats.setdefault(key, []).append((run.row, rows[run.row], run.step_time_s))
+    problems |= {number: f"Row {number}: {reason}" for number, reason in reasons.items()}
     refusals = [problems[number] for number in sorted(problems)]
     if not repeats:
         no_times = f"no row has a measurement. Name the column that holds it {' or '.join(MEASURES)}."
@@ -87,18 +88,18 @@ def read_run(job: Job, settings: Mapping[str, Any], hardware: Rig, gpus: Sequenc
     """A config and its log, as a table of one run."""
     from gpumodel.reports.job import job_warnings
 
-    problems: dict[int, str] = {}
+    reasons: dict[int, str] = {}
     try:
         scenario = Scenario.of(rig=hardware, gpus=gpus, job=job, **settings)
     except InputError as refusal:
-        problems[1] = str(refusal)
+        reasons[1] = str(refusal)
     else:
         model = scenario.model.name if presets().get(scenario.model.name) == scenario.model else scenario.model
         size = {"gpus_per_node": scenario.cluster.gpus_per_node}
         cells = {"model": model, **scenario.stated, **size, **measurement(scenario)}
-        for run in _possible_runs({1: cells}, hardware, gpus, problems):
+        for run in _possible_runs({1: cells}, hardware, gpus, reasons):
             return _reading([_stored([(1, cells, run.step_time_s)], hardware, gpus)], 1, 0, job_warnings(scenario))
-    raise InputError(f"{', '.join(file.name for file in job.files)}: {problems[1].removeprefix('Row 1: ')}")
+    raise InputError(f"{', '.join(file.name for file in job.files)}: {reasons[1]}")
 
 
 def _reading(kept: list[Cells], count: int, refused: int, warnings: list[str]) -> Reading:
@@ -113,31 +114,29 @@ def _is_timed(row: Mapping[str, Any]) -> bool:
     return any(str(row[name]).upper() != "OOM" for name in row.keys() & MEASURES.keys())
 
 
-def _possible_runs(rows: dict[int, Cells], hardware: Rig, gpus: Sequence[GPU], problems: dict[int, str]) -> list[Run]:
-    """The rows that describe a run that can have happened. The others are added to `problems`."""
+def _possible_runs(rows: dict[int, Cells], hardware: Rig, gpus: Sequence[GPU], reasons: dict[int, str]) -> list[Run]:
+    """The rows that describe a run that can have happened. Why each other cannot is added to `reasons`."""
     runs, all_inputs = [], []
     for number, cells in rows.items():
         try:
             scenario = scenario_of(cells, hardware, gpus)
             inputs, seconds = scenario.step_inputs(), step_time_of(scenario, cells)
         except InputError as refusal:
-            problems[number] = f"Row {number}: {refusal}"
+            reasons[number] = str(refusal)
         else:
             runs.append(Run(number, scenario, seconds))
             all_inputs.append(inputs)
     if not runs:
         return []
     # Half, because the model's FLOPs include the part of causal attention that fused kernels skip
-    flops_s = Batch(all_inputs).map(lambda inputs, _: {"s": Step(inputs).model_flops / Step(inputs).rated_flops_per_s})[
-        "s"
-    ]
-    for run, least_s in zip(runs, flops_s / ABOVE_RATED / 2, strict=True):
+    rated = Batch(all_inputs).map(lambda inputs, _: {"s": Step(inputs).model_flops / Step(inputs).rated_flops_per_s})
+    for run, least_s in zip(runs, rated["s"] / ABOVE_RATED / 2, strict=True):
         if run.step_time_s < least_s:
-            problems[run.row] = (
-                f"Row {run.row}: a step of {run.step_time_s:.3g} s is faster than the card's rated arithmetic allows. "
+            reasons[run.row] = (
+                f"a step of {run.step_time_s:.3g} s is faster than the card's rated arithmetic allows. "
                 "Give a rate for one GPU, the time of a whole optimizer step, or unpacked samples' mean_seq_len."
             )
-    return [run for run in runs if run.row not in problems]
+    return [run for run in runs if run.row not in reasons]
 
 
 def _spread(groups: list[list[tuple[int, Cells, float]]]) -> list[list[tuple[int, Cells, float]]]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import csv
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 
 from gpumodel.core.arrays import Array
-from gpumodel.core.paths import DATA
+from gpumodel.core.paths import data_rows
 
 FILES = ("constants.csv", "inference_constants.csv")
 
@@ -25,7 +24,7 @@ class Constants(SimpleNamespace):
 
 
 def constant_rows(files: Sequence[str] = FILES) -> list[dict[str, str]]:
-    return [row for name in files for row in csv.DictReader((DATA / name).read_text(encoding="utf-8").splitlines())]
+    return [row for name in files for row in data_rows(name)]
 
 
 @functools.cache
