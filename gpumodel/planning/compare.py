@@ -54,13 +54,13 @@ class Comparison(Sequence[dict[str, Any]]):
     @functools.cached_property
     def notes(self) -> list[str]:
         """The close calls, the prices with their sources, and what was assumed."""
-        from gpumodel.reports.rig_notes import assumptions
+        from gpumodel.reports.compare_notes import assumptions
 
         return list(assumptions(self._entries))
 
     @functools.cached_property
     def _rows(self) -> list[dict[str, Any]]:
-        from gpumodel.reports.rig_notes import row_words
+        from gpumodel.reports.compare_notes import row_words
 
         rows, rented = [], least(self._entries, "rent_usd")
         for entry in self._entries:

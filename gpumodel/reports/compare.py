@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpumodel.planning.buying import Decision, Entry, close_to, least
 from gpumodel.planning.compare import Comparison
-from gpumodel.reports import rig_notes
+from gpumodel.reports import compare_notes
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.plan import label
 from gpumodel.reports.render import render
@@ -175,9 +175,9 @@ def comparison_text(comparison: Comparison, naming: Naming = keyword, details: b
     if details:
         starts = range(0, len(entries), RIGS_ABREAST)
         blocks += [_fitted(detailed_rows(entries[at : at + RIGS_ABREAST], comparison.unit)) for at in starts]
-        said = [*rig_notes.by_rig(entries, naming), *rig_notes.assumptions(entries, naming)]
+        said = [*compare_notes.by_rig(entries, naming), *compare_notes.assumptions(entries, naming)]
     else:
-        said = rig_notes.in_short(entries, naming)
+        said = compare_notes.in_short(entries, naming)
         said += ["More: --details for each rig's settings, warnings and prices."] * (naming is flag)
     return "\n\n".join([*blocks, wrapped("\n".join(said), "  ")])
 
@@ -189,10 +189,10 @@ def comparison_html(comparison: Comparison) -> str:
         lines=list(summary(comparison)),
         caption="",
         rows=short_rows(comparison),
-        notes=rig_notes.in_short(entries),
+        notes=compare_notes.in_short(entries),
         folds={
             "Speed, energy and cost": {"rows": detailed_rows(entries, comparison.unit)},
-            "Each rig's settings and warnings": {"notes": list(rig_notes.by_rig(entries))},
+            "Each rig's settings and warnings": {"notes": list(compare_notes.by_rig(entries))},
             "Close calls, prices and assumptions": {"notes": comparison.notes},
         },
     )
