@@ -167,3 +167,10 @@ def test_a_config_in_the_wrong_place_is_pointed_to_its_flag(words, tmp_path, cap
 def test_a_model_with_room_to_spare_is_not_offloaded(model):
     plans = gm.plan(model, gpu="4090")
     assert plans.recommended.choices["offload"] == plans[0].choices["offload"] == "none"
+
+
+def test_an_8_bit_job_that_does_not_fit_is_offered_qlora():
+    job = AXOLOTL.replace("qlora", "lora").replace("4bit", "8bit").replace("Meta-Llama-3-8B", "Qwen3-32B")
+    answer = gm.estimate(job=job, gpu="5090")
+    assert any({"finetune": "qlora", "base_bits": 4}.items() <= one.settings.items() for one in answer.changes)
+    assert "load_in_8bit: false" in repr(answer)

@@ -107,8 +107,11 @@ STARTS |= {"deepspeed": DEEPSPEED, "run_clm": "block_size: 512\n"}
 )
 def test_advice_in_a_tools_keys_reads_back_as_its_setting(tool, name, value):
     start = yaml.safe_load(STARTS[tool]) | ({"dtype": "float32"} if value == "bf16-mixed" else {})
+    if name == "base_bits":  # it is advised together with qlora, to a job in 8 bits
+        start |= {"quantization_bit": 8} if tool == "llamafactory" else {"load_in_8bit": True}
+        start |= yaml.safe_load(f"{{{spelling(tool, 'finetune', 'qlora')}}}")
     job = gm.read_job(json.dumps(start | yaml.safe_load(f"{{{spelling(tool, name, value)}}}")))
-    found = {"loss": job["settings"].get("kernels")} | job.facts | job["settings"]
+    found = {"loss": job["settings"].get("kernels"), "base_bits": job.facts.get("bits")} | job.facts | job["settings"]
     assert str(found.get(name, "ddp")).replace("True", "yes") == str(value).replace("True", "yes")
     assert job["ignored"] == []
 

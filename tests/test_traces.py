@@ -183,3 +183,10 @@ def test_the_range_holds_the_published_diffusion_runs():
 
 def test_few_lanes_cost_what_they_did_in_the_one_published_comparison():
     assert unfitted_errors("diffusion").set_index("intra_link").loc[["pcie4x1", "pcie4x4"], "error"].max() < 0.25
+
+
+@pytest.mark.parametrize("job", [{"model": "whisper-small", "micro_batch": 64}, {"model": TEXT, "gpus_per_node": 8}])
+def test_a_trace_that_does_not_fit_gets_remedies_that_do(job):
+    answer = gm.estimate(gpu="4090", **job)
+    assert not answer.fits
+    assert gm.estimate(gpu="4090", **job | answer.changes[0].settings).fits

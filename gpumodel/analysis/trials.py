@@ -81,11 +81,13 @@ def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
 def activation_savings(scenario: Scenario) -> list[Settings]:
     """The cheapest first."""
     run = scenario.training
-    savings: list[Settings] = [*by_speed(scenario), {"attention": "flash"}]
-    savings += [{"loss": "fused"}] * (scenario.unit == "tokens")
-    savings += [{"kernels": "fused"}] * (run.kernels == "eager")
+    savings, trace = by_speed(scenario), scenario.model.trace
+    if trace is None:  # a trace runs its own kernels
+        savings += [{"attention": "flash"}, *[{"loss": "fused"}] * (scenario.unit == "tokens")]
+        savings += [{"kernels": "fused"}] * (run.kernels == "eager")
     savings += [_micro_batch(scenario, size) for size in dict.fromkeys((max(1, run.micro_batch // 2), 1))]
-    savings += [{"checkpointing": "full"}, {"checkpointing": "offloaded"}] * (run.checkpointing != "offloaded")
+    if run.checkpointing != "offloaded" and (trace is None or trace.blocks):
+        savings += [{"checkpointing": "full"}, {"checkpointing": "offloaded"}]
     return _new(scenario, savings)
 
 
@@ -129,7 +131,8 @@ def bases(scenario: Scenario) -> list[list[Settings]]:
     half = {"precision": "bf16"} if scenario.cluster.gpu.bf16_tflops is not None else {}
     small = {"optimizer": "adamw8bit"} if run.optimizer in ("adam", "adamw") else {}
     short_of_qlora: list[list[Settings]] = [[small, half, half | small], [{"finetune": "lora"}]]
-    groups = [*short_of_qlora * (run.finetune == "full"), [{"finetune": "qlora"}]]
+    qlora: Settings = {"finetune": "qlora", **({"base_bits": 4} if run.base_bits else {})}
+    groups = [*short_of_qlora * (run.finetune == "full"), [qlora]]
     return [new for group in groups if (new := _new(scenario, group))]
 
 
