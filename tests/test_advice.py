@@ -11,7 +11,7 @@ from gpumodel.analysis.notes import note
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes
 from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.reports.estimate import estimate_text
+from gpumodel.reports.estimate import estimate_text, shown_changes
 from gpumodel.reports.naming import flag
 from gpumodel.reports.notes import sentence, sentences
 from gpumodel.reports.words import duration, money
@@ -65,6 +65,28 @@ def test_an_answer_fits_a_screen(job):
     lines = estimate_text(gm.estimate(**job), flag).splitlines()
     assert len(lines) <= 28
     assert max(map(len, lines)) <= 120
+
+
+def test_remedies_are_shown_fastest_first_under_the_mildest():
+    answer = gm.estimate(**TINY)
+    gains = [change.gain for change in shown_changes(answer)]
+    assert gains == sorted(gains, reverse=True)
+    assert gains[0] > answer.changes[0].gain
+    assert "--strategy zero1" in estimate_text(answer, flag).splitlines()[0]
+
+
+@pytest.mark.parametrize("gpu", ["4090", "4x4090", "3090+4090"])
+def test_a_remedy_leaves_room_where_the_usual_savings_can(gpu):
+    changes = gm.estimate("llama-3-8b", gpu=gpu).changes
+    assert {"method", "same"} <= {change.kind for change in changes}
+    assert not any(may_not_fit(change.step) for change in changes if change.kind != "hardware")
+
+
+@pytest.mark.parametrize("gpu", ["4090", "4x4090"])
+def test_local_steps_on_one_machine_bring_no_remedy_that_cannot_run(gpu):
+    changes = gm.estimate("llama-3-8b", gpu=gpu, local_steps=8).changes
+    assert changes
+    assert all(change.scenario.ready_made() for change in changes)
 
 
 def test_sharding_the_optimizer_is_offered_before_anything_that_changes_what_is_learned():

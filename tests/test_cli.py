@@ -121,6 +121,8 @@ def test_model(run):
         (f"estimate {FLAGS} --bus-gb-s -3", "bus_gb_s: '-3'"),
         (f"estimate {FLAGS} --seq-len nan --json", "seq_len: 'nan'"),
         (f"estimate {FLAGS} --micro-bacth 2", "Did you mean --micro-batch"),
+        (f"estimat {FLAGS}", "Did you mean estimate"),
+        ("estimate --model gpt2 --gpu 4009", "Did you mean RTX 4090"),
         (f"estimate {FLAGS} --nodes", "--nodes"),
         (f"estimate {FLAGS} --rig none.json", "none.json: no such file"),
         (f"crossover {FLAGS} --over speed", "over: 'speed'"),

@@ -53,9 +53,9 @@ def test_each_remedy_fits_and_is_the_mildest_of_its_kind():
     served = gm.infer(**job)
     remedies = {name: value for remedy in served.remedies() for name, value in remedy.items()}
     assert not served.fits and remedies.keys() == {"weight_format", "gpus_per_node", "prompt_tokens"}
-    assert all(gm.infer(**job | {name: value}).fits for name, value in remedies.items())
+    assert all(repr(gm.infer(**job | {name: value})).startswith("Fits") for name, value in remedies.items())
     assert remedies["gpus_per_node"] == 2
-    assert not gm.infer(**job | {"prompt_tokens": round(1.11 * remedies["prompt_tokens"])}).fits
+    assert not repr(gm.infer(**job | {"prompt_tokens": round(1.11 * remedies["prompt_tokens"])})).startswith("Fits")
     assert repr(served).index("fit") < repr(served).index("tokens/s")
 
 

@@ -208,6 +208,14 @@ def test_a_plan_that_surely_fits_is_preferred_and_one_that_may_not_says_so():
     assert "may not fit" in repr(gm.compare("gpt2", tokens="1B", **job))
 
 
+@pytest.mark.parametrize("gpu", ["4x3090", "4x4090", "2x4090"])
+@pytest.mark.parametrize("finetune", ["full", "lora"])
+def test_no_risk_is_recommended_while_a_plan_surely_fits(gpu, finetune):
+    best = gm.plan("llama-3-8b", gpu=gpu, finetune=finetune, bus_gb_s=15).recommended
+    assert best.surely_fits
+    assert best._scenario.ready_made()
+
+
 def test_exact_ties_go_to_the_simplest():
     plans = gm.plan("gpt2", global_batch_samples=64, loader_samples_per_s=0.01, tp=1, pp=1, **FOUR)  # all wait alike
     tied = [plan.settings["strategy"] for plan in plans if plan.step_time_s == plans[0].step_time_s]

@@ -16,7 +16,7 @@ from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import Rows, answered_table, own_gpus
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
-from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.arrays import GIB, Array, anywhere
 from gpumodel.core.errors import InputError, shown
 from gpumodel.core.hardware.cluster import Cluster, with_counts
 from gpumodel.core.settings import changed, refuse_unknown
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 GGUF_LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")  # the usual files, widest first
+NEAR_THE_EDGE = 0.95  # of the card. Engines' own buffers are not counted, and take about the rest
 MOST_CARDS = 16  # that a remedy puts in a machine
 
 
@@ -70,7 +71,7 @@ class Served:
         return note_sentences(self)
 
     def remedies(self) -> list[dict[str, Any]]:
-        """Changes that would each make it fit: the widest format, the fewest cards, the longest prompt or batch."""
+        """Changes that would each leave room: the widest format, the fewest cards, the longest prompt or batch."""
         scenario, run, serving = self._scenario, self._run, self._inputs.serving
 
         def first(trials: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -110,9 +111,10 @@ def _fits(scenario: Scenario, run: Inference, trial: dict[str, Any]) -> bool:
     elif "weight_format" in trial:
         run = changed(run, {"weight_bits": None})
     try:
-        return bool(serving_memory(serving_inputs(scenario, changed(run, trial)), fitted())["fits"])
+        inputs = serving_inputs(scenario, changed(run, trial))
     except InputError:
         return False
+    return bool(serving_memory(inputs, fitted())["device_gib"] * GIB <= NEAR_THE_EDGE * inputs.device.capacity_bytes)
 
 
 def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterator[Note]:

@@ -148,7 +148,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     if found and not any(_fits(scenario, trial, surely=True) for trial in found):
         found += first_fit(places, surely=True)
     for *milder, base in trials.bases(scenario):
-        alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=False)]
+        alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=True)]
         found += alone if milder and alone == milder else [*alone, *first_fit({**base, **place} for place in places)]
     found = found or first_fit(trials.shorter(scenario))
     kept: list[Change] = []
@@ -196,7 +196,10 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
 def _first_fit(
     scenario: Scenario, savings: list[Settings], keep: Collection[str], starts: Iterable[Settings], surely: bool = False
 ) -> list[Settings]:
-    """The first start that can be made to fit, with only the savings that it needs. Empty if there is none."""
+    """The first start that can be made to fit, with only the savings that it needs. Empty if there is none.
+
+    It gets a sure fit wherever the usual savings give one. Few tools can offload checkpoints.
+    """
 
     def merged(start: Settings, parts: list[Settings]) -> Settings:
         return {name: value for part in (start, *parts) for name, value in _beside(scenario, start, part).items()}
@@ -207,6 +210,8 @@ def _first_fit(
     start = next((start for start in starts if start.keys().isdisjoint(keep) and fits(start, savings)), None)
     if start is None:
         return []
+    usual = [saving for saving in savings if saving.get("checkpointing") != "offloaded"]
+    surely = surely or _fits(scenario, merged(start, usual), surely=True)
     needed = savings[: bisect.bisect(range(len(savings)), False, key=lambda count: fits(start, savings[:count]))]
     for saving in reversed(needed[:-1]):  # the costliest goes first
         if fits(start, others := [other for other in needed if other is not saving]):

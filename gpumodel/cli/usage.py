@@ -6,7 +6,7 @@ import argparse
 import textwrap
 from typing import Any, NoReturn
 
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import InputError, shown, suggestion
 
 WIDTH = 110
 EXAMPLES = {
@@ -55,6 +55,11 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.dest == "command" and value not in (names := action.choices or ()):
+            raise InputError(f"{shown(value)} is not a command.{suggestion(value, names) or ' See --help.'}")
+        super()._check_value(action, value)
 
     def format_help(self, everything: bool = False) -> str:
         page = argparse.HelpFormatter(self.prog, max_help_position=30, width=WIDTH)

@@ -111,18 +111,12 @@ class Ranking:
         return rows[rows["needed_gib"] <= NEAR * rows["needed_gib"].min()]
 
     def _choice(self, rows: Array) -> Plan | None:
-        """Plain DDP or FSDP, unless a safe plan is surely faster. Then, the simplest of those that is about as fast."""
-        safe, plain = self._safest(rows), rows[rows["effort"] == 0]
-        rivals = [self.plan(safe[index]) for index in np.unique(safe["effort"], return_index=True)[1]]
-        # After the safest plain plan come the faster ones, from the least memory up: each is a greater risk
-        by_memory = plain[np.argsort(plain["needed_gib"], kind="stable")]
-        speeds = by_memory["samples_per_s_per_gpu"]
-        riskier = by_memory[(speeds == np.maximum.accumulate(speeds)) & ~by_memory["surely_fits"]]
-        for row in (*self._safest(plain)[:1], *riskier):
-            ahead = [rival for rival in rivals if surely_faster(rival._step, self.plan(row)._step)]
-            if not ahead:
-                return self.plan(row)
-        rivals = ahead if len(plain) else rivals
+        """Of the safest: plain DDP or FSDP, unless others are surely faster. Then the simplest that is about as fast."""
+        safe = self._safest(rows)
+        efforts, fastest = np.unique(safe["effort"], return_index=True)
+        rivals = [self.plan(safe[index]) for index in fastest]
+        if 0 in efforts:
+            rivals = [rival for rival in rivals if surely_faster(rival._step, rivals[0]._step)] or rivals[:1]
         top = max((rival.samples_per_s_per_gpu for rival in rivals), default=0)
         return next((rival for rival in rivals if rival.samples_per_s_per_gpu * RATIO_SPREAD >= top), None)
 

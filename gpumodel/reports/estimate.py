@@ -112,7 +112,8 @@ def decision(answer: Estimate, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
     needs = f"{number(answer.device_gib)} GiB of {memory_words(answer)} {number(capacity_gib(answer))}"
     if not answer.fits:
-        return "Does not fit", f"it needs {needs}."
+        fix = f" The mildest fix is {change_words(answer.changes[0], naming)}." if answer.changes else ""
+        return "Does not fit", f"it needs {needs}.{fix}"
     if not may_not_fit(answer._step):
         return limit(answer)
     safer = answer.sure_fit
@@ -139,14 +140,14 @@ def change_cost(change: Change) -> str:
     return ", ".join(filter(None, [_COSTS[change.kind], ram, tight]))
 
 
-def shown_changes(answer: Estimate) -> list[Change]:
-    """The best few. Of the remedies for a job that does not fit, the best of each kind has a place."""
+def shown_changes(answer: Estimate, most: int | None = SHOWN) -> list[Change]:
+    """The best few, fastest first. Of the remedies, each kind has a place, and more GPUs come last."""
     changes = answer.changes
     if answer.fits:
-        return changes[:SHOWN]
+        return changes[:most]
     firsts = {change.kind: index for index, change in reversed(list(enumerate(changes)))}.values()
-    chosen = list(dict.fromkeys([*firsts, *range(len(changes))]))[:SHOWN]
-    return [changes[index] for index in sorted(chosen)]
+    chosen = [changes[index] for index in dict.fromkeys([*firsts, *range(len(changes))])][:most]
+    return sorted(chosen, key=lambda change: (change.kind == "hardware", -change.gain))
 
 
 def advice_heading(answer: Estimate) -> str:
@@ -211,7 +212,7 @@ def _change_lines(answer: Estimate, changes: Sequence[Change], naming: Naming) -
 
 
 def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = False) -> str:
-    changes = answer.changes if details else shown_changes(answer)
+    changes = shown_changes(answer, None if details else SHOWN)
     notes = [note for note in notes_with(answer, changes) if details or note.kind != "detail"]
     notes.sort(key=lambda note: note.kind == "range")
     figures = [wrapped(f"  {name:<9}{text}", " " * 11) for name, text in _figures(answer, details)]
@@ -222,7 +223,8 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
         [wrapped(": ".join(decision(answer, naming)))],
         *([figures, advice] if answer.fits else [advice, figures]),
     ]
-    more = ["More: --details, or --explain for the formulas."] * (naming is flag and not details)
+    planner = "" if answer.fits else " These speeds keep your batch: `gpumodel plan` searches larger ones too."
+    more = [f"More: --details, or --explain for the formulas.{planner}"] * (naming is flag and not details)
     said = [*job_notes(answer._scenario, naming), *sentences(notes, naming)]
     blocks.append([*(wrapped(text, "  ") for text in said), *more])
     return "\n\n".join("\n".join(lines) for lines in blocks)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from gpumodel.analysis.infer import Served
+from gpumodel.analysis.infer import NEAR_THE_EDGE, Served
 from gpumodel.core.arrays import GIB
 from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number, wrapped
 
-NEAR_THE_EDGE = 0.95  # of the card. Engines' own buffers are not counted, and take about the rest
 _BITS = "{bits} bits a weight in the layers, and {outer} in the embedding and head; {@weight_bits} sets it."
 SENTENCES = {
     "beyond_context": "the prompt and the new tokens are beyond the length that the model was built for.",

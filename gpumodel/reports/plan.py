@@ -99,15 +99,15 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     job = plans._scenario.job
     yield f"  {typed(best.choices, naming) if job is None else _edits(best.choices, job, naming)}"
     fastest, safe, plain = plans[0], plans._ranking.fastest_safe, plans._ranking.plain
-    if not best.surely_fits and safe:
-        yield f"It may not fit. A plan that surely does is {_speed(safe, best)}: {typed(safe.choices, naming)}"
-    elif not best.surely_fits:
+    if not best.surely_fits:
         yield "It may not fit, and no plan surely does: try it before you buy."
     elif safe and safe.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
         lead = "" if surely_faster(safe._step, best._step) else ", and its lead is within the uncertainty"
-        yield f"{label(safe)} is {_speed(safe, best)}, but takes more setting up{lead}."
+        name = label(safe) if label(safe) != label(best) else f"With {_instead(safe, best, naming)} it"
+        yield f"{name} is {_speed(safe, best)}, but takes more setting up{lead}."
     if not fastest.surely_fits and fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
-        yield f"The fastest plan is {_speed(fastest, best)}, but may not fit."
+        risk = f"may need {number(fastest.device_gib_high)} GiB"
+        yield f"With {_instead(fastest, best, naming)} it is {_speed(fastest, best)}, but {risk}."
     if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
         yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"

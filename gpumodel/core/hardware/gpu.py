@@ -172,6 +172,7 @@ def _near(name: str, gpus: Sequence[GPU]) -> str:
         return ""
     numbers = [(" ".join(sorted(_chip(_words(gpu.name)) or _words(gpu.name))), gpu.name) for gpu in gpus]
     typed = " ".join(sorted(_chip(_words(name)) or _words(name)))
-    nearest = difflib.get_close_matches(typed, [number for number, _ in numbers], n=1, cutoff=0.75)
+    swapped = [number for number, _ in numbers if sorted(number) == sorted(typed)]
+    nearest = difflib.get_close_matches(typed, swapped or [number for number, _ in numbers], n=1, cutoff=0.75)
     near = [card for number, card in numbers if number in nearest]
     return f" Did you mean {' or '.join(near)}?" if near else ""
