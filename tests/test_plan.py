@@ -60,7 +60,8 @@ def test_no_single_estimate_beats_the_best_plan():
         step = gm.estimate(
             "tinyllama-1.1b", strategy=strategy, tp=tp, pp=pp, checkpointing=checkpointing, **batch, **FOUR
         )
-        speeds.append(step.tokens_per_s_per_gpu * step.fits)
+        replicated = tp * pp < 4 or strategy == "ddp"  # ZeRO-1 on one replica only names another library
+        speeds.append(step.tokens_per_s_per_gpu * step.fits * replicated)
     assert best.tokens_per_s_per_gpu >= max(speeds) > 0
 
 
@@ -183,9 +184,15 @@ def is_plain(plan):
 
 
 @pytest.mark.parametrize("finetune", ["lora", "qlora"])
-def test_adapters_on_one_machine_get_plain_data_parallelism(finetune):
-    plans = gm.plan("llama-3-8b", finetune=finetune, global_batch_samples=64, **FOUR)
+@pytest.mark.parametrize("samples", [64, 256])
+def test_adapters_on_one_machine_get_plain_data_parallelism(finetune, samples):
+    plans = gm.plan("llama-3-8b", finetune=finetune, global_batch_samples=samples, **FOUR)
     assert is_plain(plans.recommended)
+
+
+@pytest.mark.parametrize("gpu", ["4090", "3090", "H100 SXM"])
+def test_a_small_model_is_not_offloaded(gpu):
+    assert gm.plan("gpt2", gpu=gpu).recommended.settings["offload"] == "none"
 
 
 def test_a_pipeline_is_recommended_where_it_is_surely_faster():

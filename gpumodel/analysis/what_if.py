@@ -79,7 +79,7 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
             timed = Step(after.step_inputs())
         except InputError:
             continue
-        if not _lacks(after, settings):
+        if not _lacks(scenario, after, settings):
             kinds = [kind for kind, names in KINDS.items() if not settings.keys().isdisjoint(names)]
             kinds += ["batch"] * (_global_batch(timed) > _global_batch(step))
             kind = max(kinds, key=list(KINDS).index, default="same")
@@ -93,10 +93,10 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
             )
 
 
-def _lacks(after: Scenario, settings: Settings) -> bool:
+def _lacks(before: Scenario, after: Scenario, settings: Settings) -> bool:
     """Whether these settings are part of a mix that cannot be launched. A gap that the job had before is not theirs."""
-    gaps_here = (name for where, names in after.gaps() if where for name in names)
-    return not settings.keys().isdisjoint([*after.unavailable(), *gaps_here])
+    lacked = [*after.unavailable(), *(name for where, names in after.gaps() if where for name in names)]
+    return bool(lacked and (settings.keys() & lacked or before.ready_made()))
 
 
 def _global_batch(step: Step) -> float:
@@ -166,7 +166,7 @@ def sure_fit(scenario: Scenario, step: Step) -> Change | None:
 
 def _savings(scenario: Scenario, keep: Collection[str]) -> list[Settings]:
     savings = (saving for saving in trials.activation_savings(scenario) if saving.keys().isdisjoint(keep))
-    return [saving for saving in savings if not _lacks(scenario.replace(**saving), saving)]
+    return [saving for saving in savings if not _lacks(scenario, scenario.replace(**saving), saving)]
 
 
 def _beats(remedy: Change, other: Change) -> bool:
@@ -182,7 +182,7 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
         inputs = after.step_inputs()
     except InputError:
         return False
-    if _lacks(after, settings) or inputs.shape.heads % inputs.dims.tp:
+    if _lacks(scenario, after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
     step = Step(inputs)
     if isinstance(step, UnlikeStep):  # dealing takes time, so a sure fit is judged at equal shares

@@ -17,6 +17,8 @@ from gpumodel.core.errors import InputError
 from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.planning.search import NEAR, POINT, SEARCHED, Search, effort
 
+SPLIT_GAIN = 1.4  # a judgement of what tp or pp must gain over plain DDP or FSDP
+
 
 def tokens_per_sample(scenario: Scenario) -> float:
     """On average, and for DPO in both answers of a pair."""
@@ -60,6 +62,13 @@ class Plan(Estimate):
         return Report(launch_settings(self._scenario))
 
 
+def _worth_it(plan: Plan, plain: Plan) -> bool:
+    """Other code must be surely faster, and by enough to repay setting it up: most of all a model split by hand."""
+    least_gain = SPLIT_GAIN if plan._scenario.dims.model_parallel > 1 else RATIO_SPREAD
+    gain = plan.samples_per_s_per_gpu / plain.samples_per_s_per_gpu
+    return bool(gain > least_gain) and surely_faster(plan._step, plain._step)
+
+
 class Ranking:
     """Candidates stay rows of an array, fastest first. A row becomes a Plan only when it is read."""
 
@@ -76,6 +85,9 @@ class Ranking:
                     f"grad_accum: {run.grad_accum} with micro_batch={run.micro_batch} cannot make a global batch of "
                     f"{search.samples:,.0f} samples on these GPUs. Leave one of the two out, or change the batch."
                 )
+        on_card = self._all[np.array([mix["offload"] == "none" for mix in self._mixes])[self._all["mix"]]]
+        if search.scenario.cluster.gpus == 1 and on_card["surely_fits"].any():
+            self._all = on_card  # offloading would only seem faster, through DeepSpeed's 16-bit weights
         self._fitting = self._all[self._all["fits"]]
         self._on_target = self._near_batch(self._fitting)
 
@@ -111,12 +123,12 @@ class Ranking:
         return rows[rows["needed_gib"] <= NEAR * rows["needed_gib"].min()]
 
     def _choice(self, rows: Array) -> Plan | None:
-        """Of the safest: plain DDP or FSDP, unless others are surely faster. Then the simplest that is about as fast."""
+        """Of the safest: plain DDP or FSDP, unless others are worth it. Then the simplest that is about as fast."""
         safe = self._safest(rows)
         efforts, fastest = np.unique(safe["effort"], return_index=True)
         rivals = [self.plan(safe[index]) for index in fastest]
         if 0 in efforts:
-            rivals = [rival for rival in rivals if surely_faster(rival._step, rivals[0]._step)] or rivals[:1]
+            rivals = [rival for rival in rivals if _worth_it(rival, rivals[0])] or rivals[:1]
         top = max((rival.samples_per_s_per_gpu for rival in rivals), default=0)
         return next((rival for rival in rivals if rival.samples_per_s_per_gpu * RATIO_SPREAD >= top), None)
 

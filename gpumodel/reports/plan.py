@@ -110,7 +110,7 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
         yield f"With {_instead(fastest, best, naming)} it is {_speed(fastest, best)}, but {risk}."
     if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
-        yield f"Plain {label(plain)} is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
+        yield f"The plain plan ({label(plain)}) is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
     yield from _without_slowest(plans, best, naming)
 
 
