@@ -1,4 +1,4 @@
-"""How fast the explorer follows a slider: the kernel's CPU time, and from move to repaint in Chromium."""
+"""How fast the explorer follows a slider: the kernel's CPU time, and from move to repaint in the app and the site."""
 
 import os
 import statistics
@@ -10,10 +10,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import gpumodel as gm
 from gpumodel.views.explorer import TABS
-from tests.browser import harness
+from tests.browser import harness, site_server
 
 MOVES = 30
-KERNEL_TARGET_MS, REPAINT_TARGET_MS = 50, 200
+KERNEL_TARGET_MS, REPAINT_TARGET_MS, SITE_TARGET_MS = 50, 200, 150
 
 # Move the slider, wait until the answer and every figure in view are redrawn, and then for the paint.
 MOVE = """async (slider, step) => {
@@ -69,6 +69,12 @@ def main():
         if not page.locator(".gpumodel-verdict").count():
             sys.exit(f"The app did not start: {page.inner_text('body')}\n{(server.home / 'server.log').read_text()}")
         met += [report(f"Slider to repaint, {tab}", repaint_ms(page, tab), REPAINT_TARGET_MS) for tab in tabs]
+    with site_server.serve() as server, harness.chromium() as browser, harness.new_page(browser) as page:
+        start = time.perf_counter()
+        page.goto(server.url + "index.html")
+        site_server.wait_for_python(page)
+        print(f"The site's first live answer, over loopback: {time.perf_counter() - start:.1f} s")
+        met += [report(f"On the site, {tab}", repaint_ms(page, tab), SITE_TARGET_MS) for tab in tabs]
     return 0 if all(met) else 1
 
 

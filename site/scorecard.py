@@ -17,7 +17,8 @@ def _address(check: Check) -> str:
     """The scenario that the working shows. The other scenario of a ratio is pinned beside it."""
     trial = Trial(check, Changes())
     subjects = trial.at(None if trial.open is None or trial.open.is_span else trial.open.values[0]).subjects
-    if not all(one.trains and "cpu_slowdown" not in one.settings for one in subjects):  # no control slows the CPU
+    asked = all("scenario" in vars(one) for one in subjects)  # whether the metric needed a training scenario
+    if not asked or any("cpu_slowdown" in one.settings for one in subjects):  # no control slows the CPU
         return ""
     first, *versus = (Saved(settings_in(one.scenario)) for one in subjects)
     return explorer_address(json.loads(scenario_text(first._replace(pinned=next(iter(versus), None)))))

@@ -67,7 +67,7 @@ worker.onmessage = ({ data: { arrived, failure, answer, buffers } }) => {
   else if (answer) take(JSON.parse(answer), buffers);
   else if (($("progress").value += arrived) >= $("progress").max) {
     $("progress").removeAttribute("value");
-    $("doing").textContent = "Starting Python.";
+    $("doing").textContent = "Starting Python";
   }
 };
 
