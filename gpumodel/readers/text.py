@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import json
 import math
 import os
@@ -84,7 +85,8 @@ def parse_json(text: str, name: str, infinity: bool = False) -> dict[str, Any]:
     """A JSON object whose keys have one value each, and whose numbers are all finite unless `infinity` is allowed."""
     check_size(len(text), MAX_JSON_BYTES, name)
     name = label(name)
-    too_deep = InputError(f"{name}: nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file.")
+    if _depth(text) > MAX_JSON_DEPTH:
+        raise InputError(f"{name}: nested more than {MAX_JSON_DEPTH} levels deep. Check that it is the right file.")
     try:
         value = json.loads(
             text.lstrip("\ufeff"),
@@ -98,12 +100,8 @@ def parse_json(text: str, name: str, infinity: bool = False) -> dict[str, Any]:
         raise InputError(f"{name}: not valid JSON at {where} ({error.msg}). Correct it there.") from None
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
-    except RecursionError:
-        raise too_deep from None
     if not isinstance(value, dict):
         raise InputError(f'{name}: not a JSON object. It must look like {{"name": value, ...}}.')
-    if _depth(value) > MAX_JSON_DEPTH:
-        raise too_deep
     return value
 
 
@@ -122,12 +120,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+def _depth(text: str) -> int:
+    """Counted before parsing: in a browser the parser's recursion would end Python, and raise nothing."""
+    brackets = re.sub(r'"(?:[^"\\]++|\\.)*+"?|[^][{}"]+', "", text)
+    return max(itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
 
 
 def write_atomic(path: FilePath, text: str) -> None:
