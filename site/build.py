@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import zipfile
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -41,16 +42,16 @@ _UNUSED = re.compile(
 )
 
 
-def _files(folder: Path, prefix: str = "") -> dict[str, Path]:
+def _files(folder: Path, prefix: str = "") -> dict[str, bytes]:
     found = {prefix + path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {name: path for name, path in found.items() if not _UNUSED.search(name)}
+    return {name: path.read_bytes() for name, path in found.items() if not _UNUSED.search(name)}
 
 
-def _archive(name: str, files: Mapping[str, Path]) -> None:
+def _archive(name: str, files: Mapping[str, bytes]) -> None:
     """Without dates, so that the same sources give the same bytes."""
     with zipfile.ZipFile(OUT / name, "w") as archive:
-        for inside, path in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(inside), path.read_bytes(), zipfile.ZIP_DEFLATED)
+        for inside, content in sorted(files.items()):
+            archive.writestr(zipfile.ZipInfo(inside), content, zipfile.ZIP_DEFLATED)
 
 
 def _stored_picture() -> str:
@@ -102,6 +103,7 @@ def main() -> None:
         shutil.copyfile(path, OUT / name)
     _archive("packages.zip", _files(WHEELS))
     shipped = _files(PACKAGE, "gpumodel/") | _files(DATA, "gpumodel/_shipped/data/")
+    shipped["gpumodel.dist-info/METADATA"] = f"Name: gpumodel\nVersion: {version('gpumodel')}\n".encode()
     _archive("gpumodel.zip", shipped | _files(SITE / "python"))
     _write_pages(notebooks)
     print(f"Built {OUT}. To look at it: python3 -m http.server --bind 127.0.0.1 --directory build/site")
