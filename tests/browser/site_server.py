@@ -15,6 +15,8 @@ class Handler(SimpleHTTPRequestHandler):
     def send_head(self):
         if self.path.endswith("packages.zip"):
             self.server.open.wait(harness.PATIENCE_S)
+        if Path(self.path).name == self.server.missing:
+            return self.send_error(404)
         return super().send_head()
 
     def guess_type(self, path):
@@ -30,11 +32,14 @@ class Handler(SimpleHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serve():
-    """The server has the site's `url`, and what it was `asked`. Python cannot load while its event `open` is clear."""
+    """The server has the site's `url`, and what it was `asked`.
+
+    Python cannot load while its event `open` is clear, and the file that `missing` names is not found.
+    """
     assert (BUILT / "index.html").exists(), "There is no site yet. Run `make site`."
     with ThreadingHTTPServer((harness.HOST, 0), functools.partial(Handler, directory=BUILT.parent)) as server:
         server.url, server.asked = f"http://{harness.HOST}:{server.server_port}/{BUILT.name}/", []
-        server.open = threading.Event()
+        server.open, server.missing = threading.Event(), None
         server.open.set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -39,12 +39,13 @@ def server():
 
 @contextlib.contextmanager
 def watched_page(browser, server):
-    """It must raise no error, and ask only for this site's files, which all exist. Its worker's requests count too."""
+    """It must raise no error, and ask only for this site's files, which all exist."""
     with harness.new_page(browser) as page:
         wanted, errors = [], []
         page.context.on("request", lambda request: wanted.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+        page.wanted = wanted
         yield page
         assert [url for url in wanted if not url.startswith((server.url, "blob:", "data:"))] == []
         assert [one for one in server.asked if one[0] != "GET" or "?" in one[1] or one[2] >= 400] == []
@@ -227,7 +228,7 @@ def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp
     workbook.save(book)
     paste(site, NCCL.read_text())
     control(site, "Upload files").set_input_files([TOPO, table, book])
-    expect(site.get_by_role("listitem").filter(has_text="1.6 s")).to_be_visible()
+    expect(site.get_by_role("button", name=re.compile("^Remove.*1.6 s"))).to_be_visible()
     saved = tmp_path / "rig.json"
     saved.write_text(download(site, "Your rig"))
     made = gm.rig(NCCL, TOPO, table, book)
@@ -298,14 +299,15 @@ def test_the_scorecard_has_the_commands_verdicts_and_leads_to_the_explorer(reade
 def test_the_worker_is_barred_from_other_hosts(page):
     """The other host is a second server of this test. `no-cors` would let a request go, but for the page's policy."""
     ask = "url => fetch(url, {mode: 'no-cors'}).catch(() => {}).then(() => {})"
+    assert any(url.endswith("packages.zip") for url in page.wanted)  # so its requests are watched too
     with site_server.serve() as other:
         page.workers[0].evaluate(ask, other.url + "LICENSE")
         assert other.asked == []
 
 
-def test_a_download_that_fails_is_announced(browser, server):
-    with harness.new_page(browser) as page:
-        page.context.route("**/packages.zip", lambda route: route.fulfill(status=503))
+def test_a_download_that_fails_is_announced(browser):
+    with site_server.serve() as server, harness.new_page(browser) as page:
+        server.missing = "packages.zip"
         page.goto(server.url + "index.html")
-        expect(page.get_by_role("alert")).to_contain_text(re.compile("packages.zip: 503"))
+        expect(page.get_by_role("alert")).to_contain_text("packages.zip: 404")
         expect(page.get_by_role("progressbar")).to_be_hidden()
