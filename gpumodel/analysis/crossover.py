@@ -155,8 +155,7 @@ def _at(scenario: Scenario, over: str, value: Array, global_batch_tokens: float 
     if over == "nodes" and scenario.cluster.nodes == 1 and scenario.given.bus_gb_s is not None:
         inputs.fabric.bus_nodes = 1  # one node's figure must not hide the network
     if over == "nodes":  # each replica gets fewer micro-batches, and then a smaller one
-        own = run.micro_batch * run.grad_accum * scenario.step_inputs().dims.replicas
-        whole = own if global_batch_tokens is None else global_batch_tokens / scenario.seq_len
+        whole = scenario.global_batch if global_batch_tokens is None else global_batch_tokens / scenario.seq_len
         samples = whole / inputs.dims.replicas
         inputs = inputs.with_batch(np.minimum(samples, run.micro_batch), np.maximum(1, samples / run.micro_batch))
     return moved, inputs

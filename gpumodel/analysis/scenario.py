@@ -200,6 +200,11 @@ class Scenario:
         return sum(missing for missing, _ in (*self.gaps(), *self._lacked())) == 0
 
     @property
+    def global_batch(self) -> Array:
+        """Samples in one optimizer step, over all replicas."""
+        return self.training.micro_batch * self.training.grad_accum * self.dims.replicas
+
+    @property
     def precision(self) -> str:
         return self.training.precision or ("fp16-mixed" if self.cluster.gpu.bf16_tflops is None else "bf16-mixed")
 

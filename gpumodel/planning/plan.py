@@ -112,8 +112,7 @@ def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float | None:
     if samples is not None:
         return float(one_value("global_batch_samples", samples, BATCH))
     if tokens is None:
-        run, implied = scenario.training, {"micro_batch", "grad_accum"} <= scenario.stated.keys()
-        return float(run.micro_batch * run.grad_accum * scenario.dims.replicas) if implied else None
+        return float(scenario.global_batch) if {"micro_batch", "grad_accum"} <= scenario.stated.keys() else None
     if scenario.model.family == "resnet":  # its seq_len is the image's side
         raise InputError("global_batch_tokens: a resnet model has no tokens. Give global_batch_samples, in images.")
     size = tokens_per_sample(scenario)

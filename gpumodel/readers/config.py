@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.core.errors import InputError, refused_in, shown
 from gpumodel.core.paths import ON_SITE
 from gpumodel.core.workload.model import Model
 from gpumodel.readers import model_file
@@ -70,7 +70,7 @@ def read_hub_config(name: str) -> Model:
 
 def model_of(config: dict[str, Any], name: str, source: str) -> Model:
     """`name` is what a config's model is called, and `source` is what a refusal starts with."""
-    try:
+    with refused_in(source):
         if config.get("format") == model_file.FORMAT:
             return model_file.saved_model(config)
         try:
@@ -85,8 +85,6 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
                 )
                 raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
         return _traced(json.dumps(config), name)
-    except InputError as refusal:
-        raise InputError(f"{source}: {refusal}") from None
 
 
 @functools.lru_cache(maxsize=32)

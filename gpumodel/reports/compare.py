@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpumodel.planning.buying import Decision, Entry, close_to, least
 from gpumodel.planning.compare import Comparison
+from gpumodel.readers.values import rounded
 from gpumodel.reports import compare_notes
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.plan import label
@@ -22,7 +23,7 @@ def _days(days: float) -> str:
 
 
 def _about(value: float) -> str:
-    return number(float(f"{value:.2g}"))
+    return number(rounded(value, 2))
 
 
 def _if_ram(entry: Entry) -> str:

@@ -53,15 +53,13 @@ def test_line(test: Reading) -> str:
     return line + (" (wrong values: not used)." if test["wrong_values"] else ".")
 
 
-def cards_lines(rig: Rig) -> list[str]:
-    lines = [_cards_line(reading) for reading in rig.readings if reading["kind"] == "cards"]
+def p2p_hint(rig: Rig) -> list[str]:
     on_pcie = any(len(reading["nvlink_groups"]) > 1 for reading in rig.readings if reading["kind"] == "topology")
-    if on_pcie and "p2p" not in rig.settings:
-        lines.append("To show whether P2P works, add the output of `nvidia-smi topo -p2p r`.")
-    return lines
+    unknown = on_pcie and "p2p" not in rig.settings
+    return ["To show whether P2P works, add the output of `nvidia-smi topo -p2p r`."] * unknown
 
 
-def _cards_line(cards: Reading) -> str:
+def cards_line(cards: Reading) -> str:
     parts = [machines_words(cards.get("machines", [])) or f"{cards['gpus']} GPUs"]
     if "power_limit_w" in cards:
         parts.append(f"capped at {cards['power_limit_w']:g} W")

@@ -17,7 +17,7 @@ from gpumodel.core.hardware.rig import Factors, Rig
 from gpumodel.readers.machine import Reading
 from gpumodel.readers.text import label
 from gpumodel.reports import palette
-from gpumodel.reports.hardware import cards_lines, test_line
+from gpumodel.reports.hardware import cards_line, p2p_hint, test_line
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.probe import probe_lines
@@ -64,9 +64,8 @@ def reading_title(reading: Reading) -> str:
         return str(reading["kind"]).capitalize()
     model = reading["shared"].get("model", "")
     name = label(model.get("name", "") if isinstance(model, dict) else model)
-    return (f"Timed runs ({reading['count']:,})" if reading["count"] > 1 else "A timed run") + f" of {name}" * bool(
-        name
-    )
+    runs = f"Timed runs ({reading['count']:,})" if reading["count"] > 1 else "A timed run"
+    return f"{runs} of {name}" if name else runs
 
 
 def _sections(rig: Rig) -> list[Section]:
@@ -118,9 +117,7 @@ def _hardware_lines(rig: Rig) -> list[str]:
         lines.append(f"Measured on up to {size}{card}. Beyond that, or on another card, the range widens again.")
     if not tested and rig.settings.get("gpus_per_node", 2) > 1:
         lines.append("Add the output of `gpumodel probe` or nccl-tests to measure the bus.")
-    lines += cards_lines(
-        dataclasses.replace(rig, readings=tuple(one for one in rig.readings if one["kind"] != "cards"))
-    )
+    lines += p2p_hint(rig)
     if not timed:
         lines.append("Add a timed run to narrow the GPU's part of the range.")
     return lines
@@ -153,7 +150,7 @@ def _runs_lines(rig: Rig, table: Reading) -> list[str]:
 _LINES: dict[str, Callable[[Rig, Reading], list[str]]] = {
     "nccl-tests": lambda _, test: [test_line(test)],
     "topology": _host_lines,
-    "cards": lambda rig, cards: cards_lines(dataclasses.replace(rig, readings=(cards,))),
+    "cards": lambda _, cards: [cards_line(cards)],
     "runs": _runs_lines,
     "probe": probe_lines,
 }

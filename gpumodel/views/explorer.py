@@ -10,7 +10,7 @@ from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster, with_counts
+from gpumodel.core.hardware.cluster import SIZE, Cluster, with_counts
 from gpumodel.core.workload.training import Training
 from gpumodel.readers.config import parse_model
 from gpumodel.readers.rig_file import rig_text
@@ -26,7 +26,7 @@ from gpumodel.views.display import View, picture
 from gpumodel.views.page import Action, Content, File, Page
 from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING, Question
 from gpumodel.views.scaling import scaling_figure
-from gpumodel.views.state import SIZE, State, in_effect, settings_in
+from gpumodel.views.state import CARD_SETTINGS, State, in_effect, settings_in
 from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline
 
@@ -175,7 +175,7 @@ class Explorer(State, View):
             parts, figures = {"summary": problem_html(error)}, {}
         in_rig_box = self.page.last_action in self.rig_box.actions
         measured = saved.rig.settings if saved.rig and saved.use_rig else {}
-        hidden = set(SIZE) - {"machines"} if "machines" in saved.settings else ()  # it takes their place
+        hidden = SIZE if "machines" in saved.settings else ()  # it takes their place
         questions = ["My own settings", *QUESTIONS]
         html = screen(
             "explorer",
@@ -198,7 +198,7 @@ class Explorer(State, View):
             overruled={
                 name: value
                 for name, value in measured.items()
-                if name not in SIZE and saved.settings.get(name, value) != value
+                if name not in CARD_SETTINGS and saved.settings.get(name, value) != value
             },
             answered=answer is not None,
             shown=parts,
@@ -228,8 +228,8 @@ def _start(model: Any = None, cluster: Any = None, training: Any = None, rig: Ri
     start: dict[str, Any] = {}
     if "job" not in settings:
         model = START_MODEL if model is None and not settings.keys() & {"params", "hidden", "family"} else model
-        size = {name: value for name, value in (measured.settings if measured else {}).items() if name in SIZE}
-        if not settings.keys().isdisjoint(SIZE):
+        size = {name: value for name, value in (measured.settings if measured else {}).items() if name in CARD_SETTINGS}
+        if not settings.keys().isdisjoint(CARD_SETTINGS):
             size.pop("machines", None)
         start = ({} if cluster else START_CLUSTER | size) | ({} if training else START_TRAINING)
     return Saved(settings_in(Scenario.of(model, cluster, training, measured, **start | settings)), measured)

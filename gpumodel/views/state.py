@@ -10,14 +10,14 @@ from typing import Any
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import with_counts
+from gpumodel.core.hardware.cluster import SIZE, with_counts
 from gpumodel.core.hardware.rig import Rig
 from gpumodel.readers.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
 from gpumodel.reports.labels import LABELS
 from gpumodel.views.controls import Control, checked
 from gpumodel.views.rig_box import RigPanel
 
-SIZE = ("gpu", "gpus_per_node", "nodes", "machines")
+CARD_SETTINGS = (*SIZE, "machines")
 """The settings that a rig puts on the controls. Its others fill those that are left unstated."""
 
 
@@ -97,7 +97,7 @@ class State:
     def set(self, **settings: Any) -> None:
         """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
         before = self.saved
-        if not settings.keys().isdisjoint(SIZE):  # a card or a count makes the machines alike again
+        if not settings.keys().isdisjoint(CARD_SETTINGS):  # a card or a count makes the machines alike again
             settings = {"machines": None, **settings}
         after = settings_in(scenario_of(Saved(before.settings)).replace(**settings))
         bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
@@ -145,11 +145,13 @@ class State:
         before = self.saved
         known = before.rig.settings if before.rig and before.use_rig else {}
         news = {name: value for name, value in (rig.settings if rig else {}).items() if known.get(name) != value}
-        replaced = {name: before.settings[name] for name in news if name in before.settings and name not in SIZE}
+        replaced = {
+            name: before.settings[name] for name in news if name in before.settings and name not in CARD_SETTINGS
+        }
         settings = {name: value for name, value in before.settings.items() if name not in replaced}
-        if rig and not news.keys().isdisjoint(SIZE):
+        if rig and not news.keys().isdisjoint(CARD_SETTINGS):
             news = news | rig.settings if "machines" in rig.settings else news | {"machines": None}
-            settings |= {name: news[name] for name in SIZE if name in news}
+            settings |= {name: news[name] for name in CARD_SETTINGS if name in news}
         bus_nodes = before.bus_nodes if "bus_gb_s" in settings else None
         self.load(before._replace(settings=settings, rig=rig, use_rig=True, bus_nodes=bus_nodes))
         self.notices = [("replaced by the rig", replaced)] if replaced else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.notes import Note, note
@@ -90,7 +90,9 @@ class _Gap(NamedTuple):
         return self.solve(steps, first, last)
 
 
-def causes_of(scenario: Scenario, step: Step, measured_s: float, typed: str = "time rate") -> list[Cause]:
+def causes_of(
+    scenario: Scenario, step: Step, measured_s: float, typed: Collection[str] = ("time", "rate")
+) -> list[Cause]:
     """The usual ones first. The GPU's and the loader's speed can explain almost any gap, so they come last.
 
     `typed` says what the user may have worked out by hand, and so miscounted: a time, a rate, or neither.
@@ -126,7 +128,7 @@ def _short_samples(gap: _Gap) -> Iterator[Cause]:
         yield _cause("mean_seq_len", float(round(length)), cap=scenario.seq_len)
 
 
-def _miscounts(gap: _Gap, typed: str) -> Iterator[Cause]:
+def _miscounts(gap: _Gap, typed: Collection[str]) -> Iterator[Cause]:
     """The figure, not the run, is off. The factor is exact, so the run need only come to lie in the range."""
     expected_s, (low, high) = gap.step.schedule.step_s, rate_range(gap.step)
     for measure, name, factor, near in (

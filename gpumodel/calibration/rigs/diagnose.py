@@ -152,7 +152,7 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     expected, remarks = _judged(scenario, measured_s)
     step, step_s = expected._step, expected.step_time_s
     (low, high), status, ratio = rate_range(step), status_of(step, measured_s), step_s / measured_s
-    typed = "time" if "measured_step_time_s" in given else "rate" if given else ""
+    typed = ["time"] if "measured_step_time_s" in given else ["rate"] if given else []
     causes = causes_of(expected._scenario, step, measured_s, typed) if status != "normal" or ratio < WELL_BELOW else []
     if status != "normal" and low / NEAR < ratio < high * NEAR:
         remarks.append(note("detail", "near_the_range"))

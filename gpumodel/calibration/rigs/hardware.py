@@ -27,8 +27,7 @@ from gpumodel.core.hardware.machines import Machines, read_machines
 from gpumodel.core.hardware.rig import Bus, Rig
 from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.links import Speed, link_of
-from gpumodel.readers.machine import Reading
-from gpumodel.readers.probe import as_tools
+from gpumodel.readers.machine import Reading, as_tools
 from gpumodel.readers.rig_file import hardware_settings
 from gpumodel.readers.values import rounded
 

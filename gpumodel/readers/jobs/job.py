@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from gpumodel.core.errors import InputError, shown
 from gpumodel.readers.jobs.facts import TRAINER, Facts, File, checked, is_stated, settings_from
 from gpumodel.readers.jobs.tools import spelling
+from gpumodel.readers.values import rounded
 
 UNLIKE = 1.5  # step times further apart than this are not of one run
 _OF_SHARDING = ("strategy", "offload", "reshard", "overlap", "grad_bits")
@@ -76,7 +77,7 @@ class Job(dict[str, Any]):
             if one.steady == other.steady and times[1] > UNLIKE * times[0]:
                 both = f"{one.name} and {other.name} give steps of {times[0]:.3g} s and {times[1]:.3g} s"
                 raise InputError(f"{both}. Give the logs of one run.")
-        measured = {name: float(f"{value:.6g}") for log in logs for name, value in log.measured.items()}
+        measured = {name: rounded(value, 6) for log in logs for name, value in log.measured.items()}
         counts = {name: self.facts[name] for name in ("samples_per_step", "tokens_per_step") if name in self.facts}
         measured = counts | measured if measured else {}
         if measured.keys() >= {"samples_per_step", "tokens_per_step"}:

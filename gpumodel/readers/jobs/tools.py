@@ -8,7 +8,7 @@ import tomllib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpumodel.core.errors import InputError
+from gpumodel.core.errors import InputError, refused_in
 from gpumodel.core.hardware.cluster import SIZE
 from gpumodel.core.paths import DATA
 from gpumodel.readers.jobs.documents import flattened
@@ -65,11 +65,9 @@ def read_config(document: dict[str, Any], name: str, tool: str = "") -> Iterator
     file = File(name, table.label, table.rank, tool, None, parse_facts(table.states), parse_facts(table.defaults))
     # A section's own rule comes before those of the keys inside it
     for key in sorted((key for key in table.keys if key in values), key=lambda key: "." in key):
-        try:
+        with refused_in(name):
             if not _read_key(file, key, values[key], table.keys[key]):
                 file.ignored[key] = values[key]
-        except InputError as refusal:
-            raise InputError(f"{name}: {refusal}") from None
     for key, value in values.items():
         if not (key in table.keys or isinstance(value, dict) or _is_off(value) or table.harmless.fullmatch(key)):
             file.ignored[key] = value

@@ -14,6 +14,7 @@ from gpumodel.core.workload.trace import Gap, KernelKind, Kernels, Passes, Polyn
 from gpumodel.core.workload.traced import terms_of, value
 from gpumodel.readers.tracing.blocks import expert_params
 from gpumodel.readers.tracing.recorder import Launch, Recorder, total
+from gpumodel.readers.values import rounded
 
 NAMED_GROUPS = 10  # of those with the most arithmetic. The rest are merged, to keep an estimate quick
 MISFIT = 0.05  # of a pass's FLOPs or bytes, beyond which the fit is reported
@@ -173,7 +174,7 @@ def _fit(sizes: Sequence[Size], values: Sequence[float]) -> Polynomial:
     weights = np.array([100 if size.tokens == sizes[0].tokens else 1 for size in sizes])  # the example's length first
     scaled, _ = nnls(weights[:, None] * terms / terms[0], weights * np.array(values) / max(values))
     factors = np.where(scaled > 1e-9, scaled * max(values) / terms[0], 0)
-    return tuple(float(f"{factor:.7g}") for factor in np.trim_zeros(factors, "b"))
+    return tuple(rounded(factor, 7) for factor in np.trim_zeros(factors, "b"))
 
 
 def _fits(passes: Passes, runs: Runs) -> bool:
