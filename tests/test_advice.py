@@ -91,7 +91,7 @@ def test_local_steps_on_one_machine_bring_no_remedy_that_cannot_run(gpu):
 
 def test_sharding_the_optimizer_is_offered_before_anything_that_changes_what_is_learned():
     first = gm.estimate(**TINY).changes[0]
-    assert (first.settings, first.changes_learning) == ({"strategy": "zero1"}, False)
+    assert (first.settings, first.kind) == ({"strategy": "zero1"}, "same")
 
 
 @pytest.mark.parametrize("gpu", ["4090", "2x4090", "8x3090"])

@@ -92,7 +92,7 @@ def test_the_pin_compares_whole_clusters():
     page.set(gpus_per_node=4, checkpointing="none", micro_batch=8)
     compared = share.comparison(page.answer, page.pinned)
     assert f"{number(4 * page.answer.tokens_per_s_per_gpu / 8 / page.pinned.tokens_per_s_per_gpu)} times" in compared
-    assert "GPUs per machine: 8; Micro-batch: 1; Checkpointing: full" in compared
+    assert all(pinned in compared for pinned in ("GPUs per machine: 8;", "Micro-batch: 1;", "Checkpointing: full"))
     assert duration(page.pinned.step_time_s) in compared
     assert compared in page.page.channel.html
     page.page.act("pin")

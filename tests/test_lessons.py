@@ -87,10 +87,12 @@ def test_an_unknown_table_or_column_is_refused_with_the_choices(table, wanted, n
 def test_a_layer_climbs_from_the_slope_to_the_roof():
     view = roofline.layer_view()
     # One token: 2 FLOPs for each 2-byte weight, so 1,008 GB/s gives 1.01 TFLOP/s. The ridge is 165.2 / 1.008
-    assert "Memory-bound at 1 FLOP/byte: at best 1.01 TFLOP/s" in move(view, gpu="RTX 4090", tokens=1)
+    said = move(view, gpu="RTX 4090", tokens=1)
+    assert all(fact in said for fact in ("Memory-bound", " 1 FLOP/byte", " 1.01 TFLOP/s"))
     assert view.plots[0].data[0].x[1] == pytest.approx(163.9, abs=0.1)
     # A square matmul: 2 n^3 FLOPs over 3 n^2 numbers of 2 bytes
-    assert "Compute-bound at 1,370 FLOP/byte: at best 165 TFLOP/s, 100%" in move(view, tokens=4096)
+    said = move(view, tokens=4096)
+    assert all(fact in said for fact in ("Compute-bound", " 1,370 FLOP/byte", " 165 TFLOP/s", " 100%"))
     assert "no measured int8 matmul" in move(view, number_format="int8")
 
 

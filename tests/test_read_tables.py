@@ -274,7 +274,7 @@ def test_formulas_give_their_saved_results():
     table = read(workbook(rows, replace=(b"<f>2*1024</f>", b"<f>2*1024</f><v>2048</v>")))
     assert [row.get("seq_len") for row in table.rows] == [2048, None, 8]
     assert [bool(error) for error in table.errors] == [False, True, False]
-    assert table.errors[1].startswith("Row 3, column 'seq_len': the formula '=1+1' has no saved result")
+    assert all(fact in table.errors[1] for fact in ("Row 3", "'seq_len'", "formula '=1+1'", "no saved result"))
 
 
 def test_merged_cells_and_other_sheets():

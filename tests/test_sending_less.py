@@ -65,4 +65,4 @@ def test_they_are_offered_only_where_the_network_is_the_limit(gbps, offered):
     found = gm.estimate("gpt2", machines="2x3090; 2x4090", micro_batch=4, grad_accum=8, inter_gbps_per_node=gbps)
     changes = [one for one in found.changes if one.settings.keys() & {"local_steps", "compression"}]
     assert len(changes) == 2 * offered
-    assert all(one.changes_learning and one.notes for one in changes)
+    assert all(one.kind == "method" and one.notes for one in changes)

@@ -13,7 +13,7 @@ import numpy as np
 from gpumodel.analysis.caveats import shape_notes
 from gpumodel.analysis.estimate import readable
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.predict import Rows, answered_table, own_gpus
+from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.core.arrays import GIB, Array, anywhere
@@ -24,6 +24,7 @@ from gpumodel.core.timing.constants import fitted
 from gpumodel.core.timing.inference import ServingInputs, serving_memory
 from gpumodel.core.workload.inference import Inference, engine_named, engine_of
 from gpumodel.core.workload.weight_formats import format_named
+from gpumodel.readers.gpus import own_gpus
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -48,10 +48,6 @@ class Change:
         return float(self.step.memory.device_bytes / GIB)
 
     @property
-    def changes_learning(self) -> bool:
-        return self.kind in ("rounding", "batch", "method")
-
-    @property
     def notes(self) -> list[Note]:
         """What it is known to cost in loss."""
         return [note for applies, note in learning_notes(self.scenario) if applies]

@@ -38,7 +38,7 @@ class Plan(Estimate):
         self.unit = scenario.unit
         self.needed_gib = float(self._step.memory.needed_bytes / GIB)  # device_gib less PyTorch's cache
         self.surely_fits = bool(self.fits and not may_not_fit(self._step))
-        self.global_batch_samples = int(run.micro_batch * run.grad_accum * self._scenario.dims.replicas)
+        self.global_batch_samples = int(self._scenario.global_batch)
 
     @functools.cached_property
     def global_batch_tokens(self) -> float:
@@ -85,9 +85,6 @@ class Ranking:
                     f"grad_accum: {run.grad_accum} with micro_batch={run.micro_batch} cannot make a global batch of "
                     f"{search.samples:,.0f} samples on these GPUs. Leave one of the two out, or change the batch."
                 )
-        on_card = self._all[np.array([mix["offload"] == "none" for mix in self._mixes])[self._all["mix"]]]
-        if search.scenario.cluster.gpus == 1 and on_card["surely_fits"].any():
-            self._all = on_card  # offloading would only seem faster, through DeepSpeed's 16-bit weights
         self._fitting = self._all[self._all["fits"]]
         self._on_target = self._near_batch(self._fitting)
 

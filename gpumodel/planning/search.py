@@ -157,8 +157,10 @@ def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
     return possible & scenario.ready_made() if ready_made else possible
 
 
-def _freed_share(step: Step) -> Array:
-    return offloaded_bytes(step.inputs) / step.inputs.fabric.gpus_per_node / step.capacity_bytes
+def _frees_little(step: Step) -> Array:
+    """Such offloading is left out where a plan surely fits without any. On one GPU, all offloading is."""
+    freed_bytes = offloaded_bytes(step.inputs) / step.inputs.fabric.gpus_per_node
+    return freed_bytes / step.capacity_bytes < WORTH_OFFLOADING
 
 
 def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
@@ -179,7 +181,7 @@ def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: b
         "needed_gib": step.memory.needed_bytes / GIB,
         "fits": step.fits,
         "surely_fits": step.fits & ~may_not_fit(step),
-        "frees_little": mixes[0]["offload"] != "none" and _freed_share(step.fullest) < WORTH_OFFLOADING,
+        "frees_little": mixes[0]["offload"] != "none" and (fixed.cluster.gpus == 1 or _frees_little(step.fullest)),
     }
     for name, column in columns.items():
         found[name] = column

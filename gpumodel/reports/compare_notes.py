@@ -91,9 +91,10 @@ def _about_prices(entry: Entry, naming: Naming) -> Iterator[str]:
 
 def _about_plan(entry: Entry, naming: Naming, kinds: Sequence[str]) -> Iterator[str]:
     if entry.plan is None:
-        first, heading, *ways = plan.nothing_fits(entry.plans, naming)
-        ways = ways if "detail" in kinds else ways[:3]
-        yield f"{first} {heading} {'; '.join(' '.join(way.split()) for way in ways)}".strip() + "." * bool(ways)
+        closest, heading, costs = plan.nothing_fits(entry.plans, naming)
+        ways = [words + f" ({cost})" * bool(cost) for words, cost in costs.items()]
+        shown = "; ".join(ways if "detail" in kinds else ways[:3])
+        yield f"{closest} {heading}" + f" {shown}." * bool(shown)
     yield from ["It may not fit."] * bool("detail" in kinds and entry.plan and not entry.plan.surely_fits)
     notes = [one for one in plan.plan_notes(entry.plans) if one.kind in kinds and one.topic != "assumed_batch"]
     yield from sentences(notes, naming, plan.SENTENCES)

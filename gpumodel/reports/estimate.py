@@ -150,10 +150,14 @@ def shown_changes(answer: Estimate, most: int | None = SHOWN) -> list[Change]:
     return sorted(chosen, key=lambda change: (change.kind == "hardware", -change.gain))
 
 
+def remedies_heading(found: bool) -> str:
+    return "It would fit with:" if found else "It needs larger cards, or a smaller model."
+
+
 def advice_heading(answer: Estimate) -> str:
     if answer.fits:
         return "What would help most:" if answer.changes else f"No usual change would gain {LEAST_LEAD - 1:.0%}."
-    return "It would fit with:" if answer.changes else "It needs larger cards, or a smaller model."
+    return remedies_heading(bool(answer.changes))
 
 
 def change_effect(answer: Estimate, change: Change) -> str:

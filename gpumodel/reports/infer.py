@@ -6,6 +6,7 @@ from gpumodel.analysis.infer import NEAR_THE_EDGE, Served
 from gpumodel.core.arrays import GIB
 from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import sentences
+from gpumodel.reports.shares import cluster_words
 from gpumodel.reports.words import listed, number, wrapped
 
 _BITS = "{bits} bits a weight in the layers, and {outer} in the embedding and head; {@weight_bits} sets it."
@@ -35,8 +36,7 @@ def note_sentences(served: Served, naming: Naming = keyword) -> list[str]:
 
 def _decision(served: Served, naming: Naming) -> str:
     cluster, capacity_gib = served._scenario.cluster, served._inputs.device.capacity_bytes / GIB
-    nodes = f"{cluster.nodes} nodes of " if cluster.nodes > 1 else ""
-    cards = f"{nodes}{cluster.gpus_per_node} x {cluster.gpu.name}"
+    cards = cluster_words(cluster)
     parts = f"weights {number(served.weights_gib)}, KV cache {number(served.kv_cache_gib)}"
     memory = f"{number(served.device_gib)} of each card's {number(capacity_gib)} GiB ({parts})"
     if served.fits:

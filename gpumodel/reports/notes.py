@@ -12,7 +12,7 @@ from typing import Any
 
 from gpumodel.analysis.notes import Note
 from gpumodel.reports.naming import Naming, keyword, settings_words
-from gpumodel.reports.words import count, duration, listed, money, number
+from gpumodel.reports.words import count, duration, listed, number
 
 LABELS = {"warning": "Warning: ", "extrapolated": "Extrapolated: "}
 FORMS: dict[str, Callable[[Any, Naming], str]] = {
@@ -21,7 +21,6 @@ FORMS: dict[str, Callable[[Any, Naming], str]] = {
     "percent": lambda value, _: f"{value:.0%}",
     "count": lambda value, _: count(value),
     "duration": lambda value, _: duration(value),
-    "money": lambda value, _: money(value),
     "names": lambda names, naming: listed(naming(name, None) for name in names),
     "settings": lambda pairs, naming: settings_words(dict(pairs), naming),
 }

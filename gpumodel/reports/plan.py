@@ -13,7 +13,15 @@ from gpumodel.planning.plan import Plans
 from gpumodel.planning.ranking import Plan, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, effort
 from gpumodel.readers.jobs import Job
-from gpumodel.reports.estimate import capacity_gib, change_cost, limit, memory_words, rates, throughput
+from gpumodel.reports.estimate import (
+    capacity_gib,
+    change_cost,
+    limit,
+    memory_words,
+    rates,
+    remedies_heading,
+    throughput,
+)
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
@@ -74,24 +82,27 @@ def _speed(plan: Plan, best: Plan) -> str:
     return f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
 
 
-def nothing_fits(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
-    """A remedy names only what the user must change: the planner finds the rest."""
+def nothing_fits(plans: Plans, naming: Naming = keyword) -> tuple[str, str, dict[str, str]]:
+    """The closest plan, a heading, and each remedy with what it costs.
+
+    A remedy names only what the user must change: the planner finds the rest.
+    """
     ranking = plans._ranking
     closest = ranking.closest
     needs = f"needs {number(closest.needed_gib)} GiB of {memory_words(closest)} {number(capacity_gib(closest))}"
-    yield f"Nothing fits: the closest plan ({label(closest)}) {needs}."
     ways: dict[str, str] = {}
     for change in ranking.remedies:
         own = {name: value for name, value in change.settings.items() if name not in plans._search.free}
         ways.setdefault(settings_words(own or change.settings, naming), change_cost(change))
-    yield "It would fit with:" if ways else "It needs larger cards, or a smaller model."
-    yield from (f"  {words}" + f"  ({cost})" * bool(cost) for words, cost in ways.items())
+    return f"Nothing fits: the closest plan ({label(closest)}) {needs}.", remedies_heading(bool(ways)), ways
 
 
 def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
     best = plans.recommended
     if best is None:
-        yield from nothing_fits(plans, naming)
+        *opening, ways = nothing_fits(plans, naming)
+        yield from opening
+        yield from (f"  {words}" + f"  ({cost})" * bool(cost) for words, cost in ways.items())
         yield from _without_slowest(plans, plans._ranking.closest, naming)
         return
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
