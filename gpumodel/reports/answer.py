@@ -19,7 +19,7 @@ from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import LABELS, sentence, unlabelled
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
-from gpumodel.reports.shares import share_rows, without_slowest
+from gpumodel.reports.unlike import share_rows, without_slowest
 from gpumodel.reports.words import duration, number
 
 TIME_PARTS = {  # result: its label, its colour, and what it means

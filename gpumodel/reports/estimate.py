@@ -15,7 +15,7 @@ from gpumodel.core.timing.memory import offloaded_bytes
 from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
-from gpumodel.reports.shares import cluster_words, share_rows, without_slowest
+from gpumodel.reports.unlike import cluster_words, share_rows, without_slowest
 from gpumodel.reports.words import count, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step

@@ -6,7 +6,7 @@ from gpumodel.analysis.infer import NEAR_THE_EDGE, Served
 from gpumodel.core.arrays import GIB
 from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import sentences
-from gpumodel.reports.shares import cluster_words
+from gpumodel.reports.unlike import cluster_words
 from gpumodel.reports.words import listed, number, wrapped
 
 _BITS = "{bits} bits a weight in the layers, and {outer} in the embedding and head; {@weight_bits} sets it."

@@ -26,7 +26,7 @@ from gpumodel.reports.job import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.render import render
-from gpumodel.reports.shares import share_rows, without_words
+from gpumodel.reports.unlike import share_rows, without_words
 from gpumodel.reports.words import duration, lined_up, number, wrapped
 
 SHOWN_PLANS, DETAILED_PLANS = 5, 10

@@ -24,7 +24,7 @@ from gpumodel.reports.answer import answer_html
 from gpumodel.reports.estimate import decision, rates, title
 from gpumodel.reports.labels import LABELS, label_of, labelled
 from gpumodel.reports.screens import screen
-from gpumodel.reports.shares import cluster_words
+from gpumodel.reports.unlike import cluster_words
 from gpumodel.reports.words import duration, number
 
 RIG_FILE = "rig.json"
