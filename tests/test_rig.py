@@ -251,7 +251,8 @@ def test_oom_in_place_of_a_time_is_no_measurement():
 def test_compare_applies_a_rig_to_its_own_card():
     rig = Rig({"gpu": "4090"}, Factors(kernel_speed=0.5, memory_speed=0.5, host_overhead=2), measured_gpu="RTX 4090")
     plain, measured = (gm.compare("gpt2", ["4090", "3090"], tokens="1B", rig=one) for one in (None, rig))
-    assert measured[0]["days"] == pytest.approx(2 * plain[0]["days"], rel=0.01)
+    assert measured.plans["4090"].recommended.choices == plain.plans["4090"].recommended.choices
+    assert 1.95 < measured[0]["days"] / plain[0]["days"] <= 2  # no factor scales the fixed start of each kernel
     assert measured[1]["days"] == plain[1]["days"]
     assert [row["name"] for row in gm.compare("gpt2", ["3090"], tokens="1B", rig=rig)] == ["3090", "your rig"]
 
