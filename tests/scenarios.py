@@ -13,7 +13,7 @@ PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
-WORDS += ("finetune", "offload", "framework", "host", "grad_bits", "base_bits", "loss", "train_embeddings")
+WORDS += ("finetune", "offload", "framework", "host", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
     **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),

@@ -32,7 +32,10 @@ RTX_4090 = "NVIDIA GeForce RTX 4090"
         (smi(RTX_4090, RTX_4090), {"gpu": "RTX 4090", "gpus_per_node": 2, "power_limit_w": 300}),
         (smi(RTX_4090, watts=450), {"gpu": "RTX 4090", "gpus_per_node": 1}),
         (smi("NVIDIA GeForce RTX 4060 Ti", mib=8188), {"gpu": "RTX 4060 Ti 8GB", "gpus_per_node": 1}),
-        (smi(RTX_4090, "NVIDIA GeForce RTX 3090"), {"gpus_per_node": 2}),
+        (
+            smi(RTX_4090, "NVIDIA GeForce RTX 3090"),
+            {"machines": "1 x RTX 4090 + 1 x RTX 3090", "gpu": "RTX 3090", "gpus_per_node": 2, "nodes": 1},
+        ),
         (
             smi("NVIDIA GeForce ...") + f"GPU 0: {RTX_4090} (UUID: GPU-1)",
             {"gpu": "RTX 4090", "gpus_per_node": 1, "power_limit_w": 300},

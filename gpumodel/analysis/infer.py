@@ -115,7 +115,7 @@ def _fits(scenario: Scenario, run: Inference, trial: dict[str, Any]) -> bool:
         inputs = serving_inputs(scenario, changed(run, trial))
     except InputError:
         return False
-    return bool(serving_memory(inputs, fitted())["device_gib"] * GIB <= NEAR_THE_EDGE * inputs.device.capacity_bytes)
+    return bool(serving_memory(inputs)["device_gib"] * GIB <= NEAR_THE_EDGE * inputs.device.capacity_bytes)
 
 
 def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterator[Note]:

@@ -113,5 +113,5 @@ def serving_results(inputs: ServingInputs, constants: Constants) -> dict[str, Ar
         **_rates("prefill", serving.batch * serving.prompt_tokens, first, constants.prefill_spread**power),
         **_rates("decode", serving.batch, each, constants.decode_spread**power),
         "decode_bottleneck": where(each.comm_s > maximum(gpu_s, overhead_s), 0, on_gpu),
-        **serving_memory(inputs, constants),
+        **serving_memory(inputs),
     }

@@ -20,6 +20,7 @@ from gpumodel.core.workload.recipe import Recipe
 from gpumodel.core.workload.shape import Shape
 from gpumodel.core.workload.traffic import FP32, HALF
 
+CONTEXT_GIB = 0.5  # a bare CUDA context, as assumed: training's fitted one includes PyTorch's and NCCL's workspaces
 PREFILL_TOKENS = 2048  # engines bound their working memory by prefilling about this many tokens at once
 _EXPERTS = ("MLP up", "activation", "MLP down", "expert dispatch")  # the operators that run once for each expert
 
@@ -180,7 +181,7 @@ def decode(inputs: ServingInputs, constants: Constants) -> Pass:
     return one._replace(overhead_s=one.overhead_s + between_s, rated_s=_rated_s(inputs, serving.batch, cache_bytes))
 
 
-def serving_memory(inputs: ServingInputs, constants: Constants) -> dict[str, Array]:
+def serving_memory(inputs: ServingInputs) -> dict[str, Array]:
     """Of the fullest GPU, at the end of generation."""
     shape, serving, dims = inputs.shape, inputs.serving, inputs.serving.dims
     share = ceil(shape.layers / dims.pp) / shape.layers
@@ -191,7 +192,7 @@ def serving_memory(inputs: ServingInputs, constants: Constants) -> dict[str, Arr
     at_once = minimum(minimum(serving.batch * length, PREFILL_TOKENS), serving.chunk_tokens)
     # One layer's input, q, k and v; its MLP's gate, up and their product; and each request's logits
     working = at_once * HALF * (4 * shape.hidden + 3 * shape.ffn * shape.active_experts)
-    device = weights + cache + working + FP32 * serving.batch * shape.vocab + constants.context_gib * GIB
+    device = weights + cache + working + FP32 * serving.batch * shape.vocab + CONTEXT_GIB * GIB
     return {
         "weights_gib": weights / GIB,
         "kv_cache_gib": cache / GIB,

@@ -42,7 +42,7 @@ def gaps(
     yield run.master_weights not in (None, on_deepspeed(run)), ("master_weights", "framework")
     if machines:
         others = ("framework",) if run.framework != "pytorch" else ("offload",) if offloads else ("strategy",)
-        one_size = on_deepspeed(run) or run.framework == "hf-trainer"  # of batch, or of stage, on all ranks
+        one_size = on_deepspeed(run) or run.framework in TRAINERS  # of batch, or of stage, on all ranks
         yield one_size and run.balance == "speed", ("balance", *others)
         # A device mesh has as many ranks in every machine
         yield machines.uneven & (run.local_steps > 1) & (tp | (strategy.stage > 0)), ("local_steps", "strategy", "tp")
