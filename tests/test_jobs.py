@@ -174,3 +174,16 @@ def test_an_8_bit_job_that_does_not_fit_is_offered_qlora():
     answer = gm.estimate(job=job, gpu="5090")
     assert any({"finetune": "qlora", "base_bits": 4}.items() <= one.settings.items() for one in answer.changes)
     assert "load_in_8bit: false" in repr(answer)
+
+
+def test_a_plan_for_a_job_names_no_setting_in_keywords():
+    job = LLAMA_FACTORY + "finetuning_type: full\ngradient_accumulation_steps: 32\n"
+    plans = gm.plan(job=job, model="qwen3-1.7b", gpu="4x4090")
+    assert plans.recommended.choices != plans._ranking.plain.choices
+    assert "strategy=" not in repr(plans).partition("Read from")[0]
+
+
+def test_a_host_that_only_just_limits_is_given_its_time():
+    job = {"model": "gpt2", "gpu": "4090", "micro_batch": 8}
+    host_s = 1.05 * gm.estimate(**job).step_time_s
+    assert f"host needs {1000 * host_s:.3g} ms" in gm.estimate(**job, loader_samples_per_s=8 / host_s).verdict

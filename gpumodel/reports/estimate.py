@@ -101,6 +101,8 @@ def limit(answer: Estimate) -> tuple[str, str]:
     if answer.bottleneck == "communication":
         work_s = answer.compute_s + answer.memory_s + answer.overhead_s
         return "Communication-bound", f"{parts} The links need {duration(answer.comm_s)}, the work {duration(work_s)}."
+    if answer.bottleneck == "overhead" and largest != "overhead_s":  # the shares alone would not show it
+        parts += f" The host needs {duration(step.host_s)}, the GPU {duration(step.gpu_s)}."
     return "Overhead-bound" if answer.bottleneck == "overhead" else _LIMITS[largest], parts
 
 

@@ -121,7 +121,8 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
         yield f"With {_instead(fastest, best, naming)} it is {_speed(fastest, best)}, but {risk}."
     if effort(best._scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
-        yield f"The plain plan ({label(plain)}) is {_speed(plain, best)}{risk}: {typed(plain.choices, naming)}"
+        how = f": {typed(plain.choices, naming)}" if job is None else f". {_edits(plain.choices, job, naming)}"
+        yield f"The plain plan ({label(plain)}) is {_speed(plain, best)}{risk}{how}"
     yield from _without_slowest(plans, best, naming)
 
 
