@@ -33,7 +33,6 @@ class MemoryBreakdown(NamedTuple):
 class Memory(NamedTuple):
     phases: dict[str, MemoryBreakdown]
     allocated_bytes: Array
-    reserved_bytes: Array
     device_bytes: Array  # what nvidia-smi would show
     needed_bytes: Array  # the smallest card that would do
     state_bytes: Array  # weights and optimizer state, which every code base holds alike
@@ -177,8 +176,7 @@ def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
     freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
     cached = pytorch * minimum(freed * constants.allocator_cache, allocated * constants.most_cached)
     device = shown_bytes(needed, cached, inputs.device.capacity_bytes)
-    reserved = device - constants.context_gib * GIB
-    return Memory(phases, allocated, reserved, device, needed, state.weights + state.optimizer, cached)
+    return Memory(phases, allocated, device, needed, state.weights + state.optimizer, cached)
 
 
 def shown_bytes(needed: Array, cached: Array, capacity: Array) -> Array:
