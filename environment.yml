@@ -24,7 +24,6 @@ dependencies:
   - hypothesis>=6.100
   - nbval>=0.11
   - pytest>=8
-  - pytest-xdist>=3.6
   - pip
   - pip:
       - -e .

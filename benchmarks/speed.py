@@ -85,9 +85,9 @@ def explorer_update_s(**settings):
 
     def move():
         name, value = next(moves)
-        before = view.summary.value
+        before = view.answer
         view.controls[name].value = value
-        assert view.answer is not None and view.summary.value != before
+        assert view.answer is not None and view.answer is not before and not view.page.problem
 
     return min(statistics.median(seconds(move) for _ in range(8)) for _ in range(ROUNDS))
 
@@ -97,17 +97,17 @@ def main():
     sweep()
     memory = peak_mib()  # before anything else is loaded
     peer = peer_estimate()
-    # In turns, so that a busy machine slows both alike; the best round is the least disturbed
-    rounds = [
-        (*(seconds(one, 100) for one in (peer, estimate, estimate_with_ranges)), seconds(sweep)) for _ in range(ROUNDS)
-    ]
-    peer_s, estimate_s, ranges_s, sweep_s = map(min, zip(*rounds, strict=True))
-    sweep_ratio, estimate_ratio, update_ms = POINTS / sweep_s * peer_s, estimate_s / peer_s, 1e3 * explorer_update_s()
+    # In turns, so that a machine whose speed drifts slows both alike. Each ratio is the median of the rounds' own
+    calls = (peer, estimate, estimate_with_ranges)
+    rounds = np.array([[*(seconds(one, 100) for one in calls), seconds(sweep)] for _ in range(3 * ROUNDS)])
+    peer_s, estimate_s, ranges_s, sweep_s = np.median(rounds, axis=0)
+    _, estimate_ratio, ranges_ratio, sweep_over_peer = np.median(rounds / rounds[:, :1], axis=0)
+    sweep_ratio, update_ms = POINTS / sweep_over_peer, 1e3 * explorer_update_s()
     unlike_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
 
-    print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}; best of {ROUNDS} rounds")
+    print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}")
     print(f"One estimate: {1e6 * estimate_s:,.0f} us; in llm-analysis: {1e6 * peer_s:,.0f} us")
-    print(f"With its ranges: {1e6 * ranges_s:,.0f} us, {ranges_s / peer_s:.1f} times the peer's")
+    print(f"With its ranges: {1e6 * ranges_s:,.0f} us, {ranges_ratio:.2f} times the peer's")
     print(f"A sweep of {POINTS:,} points: {sweep_s:.3f} s\n")
     for name, value, target, met in (
         ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 1,500", sweep_ratio >= 1500),
@@ -119,7 +119,7 @@ def main():
         ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
         ("Explorer: the same on unlike machines, ms", unlike_ms, "under 50", unlike_ms < 50),
     ):
-        print(f"{name:<44}{value:>8,.1f}   {target:<16}{'met' if met else 'MISSED'}")
+        print(f"{name:<44}{value:>9,.2f}   {target:<16}{'met' if met else 'MISSED'}")
 
 
 if __name__ == "__main__":

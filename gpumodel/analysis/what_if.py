@@ -38,10 +38,18 @@ NETWORK_LIMIT = 1.25  # the network is the limit if all but doing without it gai
 class Change:
     settings: Settings
     kind: str  # of KINDS
-    gain: float  # all GPUs' throughput, after over before
     scenario: Scenario  # after
     step: Step
-    changes_memory: bool
+    before: Step
+
+    @functools.cached_property
+    def gain(self) -> float:
+        """All GPUs' throughput, after over before."""
+        return float(cluster_rate(self.step) / cluster_rate(self.before))
+
+    @property
+    def changes_memory(self) -> bool:
+        return bool(self.step.memory.needed_bytes != self.before.memory.needed_bytes)
 
     @property
     def device_gib(self) -> float:
@@ -79,14 +87,7 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
             kinds = [kind for kind, names in KINDS.items() if not settings.keys().isdisjoint(names)]
             kinds += ["batch"] * (_global_batch(timed) > _global_batch(step))
             kind = max(kinds, key=list(KINDS).index, default="same")
-            yield Change(
-                settings,
-                kind,
-                float(cluster_rate(timed) / cluster_rate(step)),
-                after,
-                timed,
-                timed.memory.needed_bytes != step.memory.needed_bytes,
-            )
+            yield Change(settings, kind, after, timed, step)
 
 
 def _lacks(before: Scenario, after: Scenario, settings: Settings) -> bool:
@@ -111,8 +112,9 @@ def speed_ups(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> lis
         changes += tried(scenario, step, [*trials.less_traffic(scenario, step), *trials.better_links(scenario, step)])
         changes += _network_changes(scenario, step)
     best: dict[str, Change] = {}
-    for change in sorted(changes, key=lambda change: -change.gain):
-        if change.gain >= LEAST_LEAD and change.step.fits and change.settings.keys().isdisjoint(keep):
+    possible = (change for change in changes if change.settings.keys().isdisjoint(keep) and change.step.has_room)
+    for change in sorted(possible, key=lambda change: -change.gain):
+        if change.gain >= LEAST_LEAD and change.step.fits:
             best.setdefault(next(iter(change.settings)), change)
     return list(best.values())
 
@@ -181,12 +183,11 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
     if _lacks(scenario, after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
     step = Step(inputs)
+    if not surely:
+        return step.has_room
     if isinstance(step, UnlikeStep):  # dealing takes time, so a sure fit is judged at equal shares
-        if not surely:
-            return step.has_room
         step = Step(dataclasses.replace(step.inputs, balanced=False))
-    needed_bytes = memory_ends(step.memory, step.constants)[1][0] if surely else step.memory.needed_bytes
-    return bool(needed_bytes <= step.capacity_bytes)
+    return bool(memory_ends(step.memory, step.constants)[1][0] <= step.capacity_bytes)
 
 
 def _first_fit(

@@ -100,6 +100,11 @@ class Step:
         return self.memory.device_bytes <= self.capacity_bytes
 
     @property
+    def has_room(self) -> bool:
+        """`fits`, for one point. On unlike machines it is known before the work is dealt."""
+        return bool(self.fits)
+
+    @property
     def host_s(self) -> Array:
         """All that the host does, hidden or not. The loader works beside the rest."""
         kernels, count = self.kernels, self.micro_batches
