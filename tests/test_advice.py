@@ -217,3 +217,8 @@ def test_durations_and_money_are_in_everyday_units():
         *("340 ms", "46.2 s", "16 min", "5 h", "2.1 days")
     ]
     assert list(map(money, (0.272, 70.4, 9203))) == ["$0.27", "$70", "$9,200"]
+
+
+def test_lora_is_offered_before_qlora_where_it_fits():
+    changes = gm.estimate("tinyllama-1.1b", gpu="4x4090", grad_accum=8).changes
+    assert next(change.settings["finetune"] for change in changes if "finetune" in change.settings) == "lora"

@@ -106,3 +106,12 @@ def test_an_estimate_takes_arrays_too():
     assert grid.step_time_s[1] == pytest.approx(gm.estimate(**JOB, micro_batch=8).step_time_s)
     with pytest.raises(gm.InputError, match="sweep"):
         grid.explain()
+
+
+def test_a_row_near_the_edge_of_memory_is_warned_of_in_sweeps_and_tables():
+    job = {"model": "gpt2", "gpu": "4090", "seq_len": 256}
+    swept = gm.sweep(**job, micro_batch=range(1, 120, 3))
+    tight = swept.fits & (swept.device_gib_high > 24)
+    assert tight.any() and not swept.fits.all()
+    for table in (swept, gm.predict(swept[["micro_batch"]], **job)):
+        assert table.caveats.str.contains("may not fit").tolist() == tight.tolist()

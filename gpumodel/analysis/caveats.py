@@ -33,6 +33,9 @@ def applying(scenario: Scenario, inputs: StepInputs) -> list[Note]:
     return [found for applies, found in caveats(scenario, inputs) if anywhere(applies)]
 
 
+MAY_NOT_FIT = note("warning", "may_not_fit")  # for a table's row; other answers lead with it
+
+
 def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
     yield from _extrapolations(scenario, inputs.fabric)
     yield from _idle_settings(scenario, inputs)

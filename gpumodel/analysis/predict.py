@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.caveats import applying
+from gpumodel.analysis.caveats import MAY_NOT_FIT, applying
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
-from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import with_counts
 from gpumodel.core.settings import refuse_unknown
@@ -48,14 +48,22 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
             except InputError as refusal:
                 answers[index]["error"] = str(refusal)
         if all_inputs:
-            columns = Batch(list(all_inputs.values())).map(lambda inputs, _: results_with_ranges(Step(inputs)))
-            for index, *values in zip(all_inputs, *(columns[name].tolist() for name in RESULTS), strict=True):
+            columns = Batch(list(all_inputs.values())).map(lambda inputs, _: _results(Step(inputs)))
+            for index, tight, *values in zip(
+                all_inputs, *(columns[name].tolist() for name in ("tight", *RESULTS)), strict=True
+            ):
                 found = answers[index]
+                if tight:
+                    found["caveats"] = f"{MAY_NOT_FIT} {found['caveats']}".rstrip()
                 found.update(zip(RESULTS, values, strict=True))
                 found.update(bottleneck=BOTTLENECKS[int(found["bottleneck"])], fits=bool(found["fits"]))
         return answers
 
     return answered_table(table, {name: declared.kind for name, declared in SETTINGS.items()}, answer, RESULTS)
+
+
+def _results(step: Step) -> dict[str, Any]:
+    return {**results_with_ranges(step), "tight": may_not_fit(step)}
 
 
 def answered_table(

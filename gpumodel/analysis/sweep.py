@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.caveats import caveats
+from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
-from gpumodel.analysis.uncertainty import results_with_ranges
+from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.errors import InputError
 from gpumodel.core.hardware.cluster import Cluster, link_name, with_counts
@@ -168,9 +168,11 @@ class _Grid:
         inputs = scenario.unchecked_inputs()
         if tokens is not None:
             inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
-        for name, values in results_with_ranges(Step(inputs)).items():
+        step = Step(inputs)
+        for name, values in results_with_ranges(step).items():
             self.results[name][index] = values
-        warnings = [(applies, str(note)) for applies, note in caveats(scenario, inputs) if anywhere(applies)]
+        notes = [(may_not_fit(step), MAY_NOT_FIT), *caveats(scenario, inputs)]
+        warnings = [(applies, str(note)) for applies, note in notes if anywhere(applies)]
         mixes = np.asarray(sum(applies * 2**bit for bit, (applies, _) in enumerate(warnings)))
         for mix in np.unique(mixes[mixes > 0]):
             text = " ".join(text for bit, (_, text) in enumerate(warnings) if mix >> bit & 1)

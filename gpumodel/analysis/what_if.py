@@ -149,6 +149,8 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
         alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=True)]
         found += alone if milder and alone == milder else [*alone, *first_fit({**base, **place} for place in places)]
     found = found or first_fit(trials.shorter(scenario))
+    # Where LoRA fits as it stands, quantising the base too is needless
+    found = [trial for trial in found if trial.get("finetune") != "qlora" or trial | {"finetune": "lora"} not in found]
     kept: list[Change] = []
     for remedy in sorted(tried(scenario, step, found), key=lambda one: (list(KINDS).index(one.kind), -one.gain)):
         if remedy.kind == "same" or all(_beats(remedy, milder) for milder in kept):

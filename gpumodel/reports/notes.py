@@ -53,6 +53,7 @@ SENTENCES = {
     "power_above_rated": "{@power_limit_w}: no effect, since it is above the card's rated power.",
     "rig_overrides": "the rig's measured bus overrides {names:names}. To try other links, leave the rig out.",
     # Warnings
+    "may_not_fit": "it may not fit, since the high end of its memory range is more than the card has.",
     "unavailable": "{framework} cannot run {settings:settings}. It is timed as other frameworks run it.",
     "beyond_max_seq_len": "{@seq_len} is beyond the limit that the model was built for.",
     "uneven_heads": "{@tp} does not divide the heads, which most frameworks refuse.",
