@@ -170,7 +170,8 @@ def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
     assert main([*words, "--json"]) == 0
     small, unpriced, large = json.loads(capsys.readouterr().out)
     assert (small["fits"], small["days"]) == (False, None)
-    assert "finetune=qlora" in small["warnings"]
+    assert "finetune=lora, loss=fused" in small["warnings"]
+    assert gm.plan("llama-3-8b", gpu="4090", offload="none", finetune="lora", loss="fused")[0].fits
     assert (unpriced["fits"], unpriced["own_usd"]) == (True, None)
     assert "give card_price_usd" in unpriced["warnings"]
     assert large["days"] < unpriced["days"]
