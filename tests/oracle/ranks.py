@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import threading
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -77,8 +78,14 @@ def bytes_in(value):
 
 
 def held():
+    """gloo's threads let go of a collective's buffers some time after it ends, so the least of a few looks counts."""
+    return min((reachable() for _ in range(3)), key=lambda found: found["held"])
+
+
+def reachable():
     """The bytes of every tensor that Python can reach: DeepSpeed's buckets, and all others."""
-    dist.barrier()  # a collective that is still running holds its buffers
+    dist.barrier()
+    time.sleep(0.02)
     gc.collect()
     tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
     tensors += [one.grad for one in tensors if one.is_leaf and one.grad is not None]
