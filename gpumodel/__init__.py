@@ -4,25 +4,25 @@ from typing import TYPE_CHECKING
 
 from gpumodel.analysis.crossover import crossover
 from gpumodel.analysis.estimate import estimate
-from gpumodel.analysis.infer import infer, infer_table
 from gpumodel.analysis.predict import predict
 from gpumodel.analysis.sweep import sweep
 from gpumodel.calibration.rigs.diagnose import diagnose
 from gpumodel.calibration.rigs.rig import rig
 from gpumodel.calibration.validate import validate
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.workload.model import Model, Operator
-from gpumodel.core.workload.training import Training
+from gpumodel.errors import InputError
 from gpumodel.guides.claims import check_claim, claims
 from gpumodel.guides.spec_sheet import explain_spec
+from gpumodel.inference.infer import infer, infer_table
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import Model, Operator
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import read_job
 from gpumodel.planning.compare import compare
 from gpumodel.planning.plan import plan
 from gpumodel.readers.gpus import read_gpus
-from gpumodel.readers.jobs import read_job
 from gpumodel.readers.model_file import save_trace
-from gpumodel.readers.tracing import trace
+from gpumodel.tracing import trace
 
 if TYPE_CHECKING:
     from gpumodel.views.explorer import explorer

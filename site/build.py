@@ -16,7 +16,7 @@ import jinja2
 import nbformat
 from pygments.formatters import HtmlFormatter
 
-from gpumodel.core.paths import DATA, NOTEBOOKS
+from gpumodel.paths import DATA, NOTEBOOKS
 from gpumodel.views.display import picture
 from gpumodel.views.explorer import app
 from lessons import parts_of, title_of

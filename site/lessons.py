@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
-from gpumodel.readers.link import fragment_of
+from gpumodel.views.link import fragment_of
 
 
 class Part(NamedTuple):

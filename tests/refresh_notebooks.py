@@ -12,7 +12,7 @@ import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
 
-from gpumodel.core.paths import NOTEBOOKS
+from gpumodel.paths import NOTEBOOKS
 from gpumodel.views.display import WIDGET_MIME
 
 METADATA = {

@@ -5,9 +5,9 @@ import random
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.core.hardware.gpu import listed_gpus
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.model import presets
+from gpumodel.core.step import Step
+from gpumodel.inputs.gpu import listed_gpus
+from gpumodel.inputs.model import presets
 
 PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])

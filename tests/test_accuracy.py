@@ -8,18 +8,19 @@ import pandas as pd
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.fit import SUBJECTS
 from gpumodel.calibration.fit.kernels import kernel_ratios
 from gpumodel.calibration.fit.links import collective_ratios
 from gpumodel.calibration.measurements import family_of, measured_rows, scenario_of, source_weights
 from gpumodel.calibration.published import FILES, stored_folds
+from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.calibration.validate import TARGETS, error, figures
 from gpumodel.cli import main
-from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.core.paths import DATA
-from gpumodel.core.timing.constants import constant_rows, fitted
+from gpumodel.core.constants import constant_rows, fitted
+from gpumodel.core.factors import Factors
+from gpumodel.inputs.rig import Rig
+from gpumodel.paths import DATA
 
 ROOT = Path(__file__).resolve().parents[1]
 MISSED = {"Peak memory": 0.09, "Inference: decode": 0.14}  # targets that are not met, and what is

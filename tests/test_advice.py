@@ -7,13 +7,14 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis import roots
+from gpumodel.analysis.estimate_text import estimate_text, shown_changes
+from gpumodel.analysis.note_text import sentence, sentences
 from gpumodel.analysis.notes import note
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes
-from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.reports.estimate import estimate_text, shown_changes
+from gpumodel.core.factors import Factors
+from gpumodel.inputs.rig import Rig
 from gpumodel.reports.naming import flag
-from gpumodel.reports.notes import sentence, sentences
 from gpumodel.reports.words import duration, money
 
 TINY = {"model": "tinyllama-1.1b", "gpu": "4x4090", "grad_accum": 8}

@@ -11,9 +11,8 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.reports import share
 from gpumodel.reports.words import duration, number
-from gpumodel.views import launch
+from gpumodel.views import launch, share
 from gpumodel.views.explorer import app
 from gpumodel.views.page import File
 from gpumodel.views.questions import QUESTIONS

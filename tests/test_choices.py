@@ -6,11 +6,11 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.settings import settings_of
-from gpumodel.core.workload.families import FAMILIES, Family
-from gpumodel.core.workload.frameworks import FRAMEWORKS, Framework
-from gpumodel.core.workload.parallel import ParallelDims
-from gpumodel.core.workload.strategies import STRATEGIES, Strategy
+from gpumodel.core.parallel import ParallelDims
+from gpumodel.inputs.families import FAMILIES, Family
+from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
+from gpumodel.inputs.settings import settings_of
+from gpumodel.inputs.strategies import STRATEGIES, Strategy
 
 LAYER = {"layers": 2, "hidden": 256, "vocab": 1000}
 

@@ -10,15 +10,15 @@ from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.calibration.measurements import measured_rows
 from gpumodel.cli import main
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.paths import DATA
 from gpumodel.guides.check import Value, outcome_of, value_of
+from gpumodel.guides.claims_file import claim_of
 from gpumodel.guides.conditions import Open
 from gpumodel.guides.judge import Solved
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.subject import Subject, checked
-from gpumodel.readers.claims import claim_of
-from gpumodel.reports.working import solved_words
+from gpumodel.guides.working import solved_words
+from gpumodel.inputs.rig import Rig
+from gpumodel.paths import DATA
 
 FSDP = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
 

@@ -14,7 +14,7 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import main
 from gpumodel.cli.usage import EXAMPLES
-from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.inputs.gpu import listed_gpus
 
 FLAGS = "--model llama-3-8b --gpu 4090 --gpus-per-node 8 --strategy fsdp --checkpointing full"
 JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}

@@ -7,10 +7,10 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
+from gpumodel.calibration.rigs.rig_file import write_rig
 from gpumodel.cli import main
-from gpumodel.core.hardware.rig import Rig
+from gpumodel.inputs.rig import Rig
 from gpumodel.planning.prices import listed_price
-from gpumodel.readers.rig_file import write_rig
 from gpumodel.views.buying import money_spent
 
 PRICES = {

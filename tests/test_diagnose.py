@@ -4,7 +4,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.calibration.rigs.causes import OFTEN_MISTAKEN
-from gpumodel.reports.causes import CAUSES
+from gpumodel.calibration.rigs.causes_text import CAUSES
 from tests.rig_inputs import JOB, NCCL, nccl, runs
 
 ONE_GPU = {**JOB, "gpus_per_node": 1}

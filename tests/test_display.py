@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
 from gpumodel.views import display, static
 from gpumodel.views.display import WIDGET_MIME, Text, choice, live, slider
 from gpumodel.views.theme import BLUE, ORANGE, faint, figure, themed

@@ -11,15 +11,15 @@ import plotly.graph_objects as go
 import pytest
 
 import gpumodel as gm
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import settings_of
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import settings_of
 from gpumodel.readers.models import TRACES
-from gpumodel.reports.labels import relabelled
-from gpumodel.reports.screens import suggested
 from gpumodel.reports.words import number
 from gpumodel.views import explorer
+from gpumodel.views.labels import relabelled
 from gpumodel.views.page import File
 from gpumodel.views.scaling import scaling_rows
+from gpumodel.views.screens import suggested
 from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO
 
 START = {"model": "llama-3-8b", "gpu": "RTX 4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}

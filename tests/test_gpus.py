@@ -3,8 +3,8 @@
 import pytest
 
 import gpumodel as gm
-from gpumodel.core.hardware.device import device_of
-from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.core.device import device_of
+from gpumodel.inputs.gpu import listed_gpus
 from tests.scenarios import step_of
 
 OWN = {"fp32_tflops": 50, "bf16_tflops": 100, "memory_gib": 20, "memory_gb_s": 800}

@@ -9,9 +9,9 @@ import pytest
 import gpumodel as gm
 from gpumodel.calibration.published import inference_runs
 from gpumodel.cli import main
-from gpumodel.core.paths import DATA
-from gpumodel.core.timing.constants import fitted
-from gpumodel.core.workload.weight_formats import format_named
+from gpumodel.core.constants import fitted
+from gpumodel.inference.weight_formats import format_named
+from gpumodel.paths import DATA
 
 GIB = 2**30
 

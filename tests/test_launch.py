@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpumodel.core import paths
-from gpumodel.core.errors import InputError
+from gpumodel import paths
+from gpumodel.errors import InputError
 from gpumodel.views import launch
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -8,9 +8,9 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS
-from gpumodel.core.workload.strategies import STRATEGIES
-from gpumodel.reports.launch import launch_settings
+from gpumodel.inputs.libraries import LAUNCHED, TRAINERS
+from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.planning.launch import launch_settings
 
 RIG = {"model": "llama-3.2-1b", "gpu": "4090", "gpus_per_node": 4, "nodes": 2, "micro_batch": 2, "grad_accum": 4}
 EXTRAS = [

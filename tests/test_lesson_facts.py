@@ -15,7 +15,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.calibration import validate
-from gpumodel.core.paths import NOTEBOOKS
+from gpumodel.paths import NOTEBOOKS
 from gpumodel.planning.prices import listed_price
 from gpumodel.views import buying
 from gpumodel.views.display import Live

@@ -3,9 +3,9 @@
 import pytest
 
 import gpumodel as gm
-from gpumodel.core.hardware.cluster import HOSTS, fabric, link_name
-from gpumodel.core.timing.collectives import all_gather, all_reduce, send
-from gpumodel.core.timing.links import Link, Speed
+from gpumodel.core.collectives import all_gather, all_reduce, send
+from gpumodel.core.links import Link, Speed
+from gpumodel.inputs.cluster import HOSTS, fabric, link_name
 from tests.scenarios import step_of
 
 JOB = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 8}

@@ -10,11 +10,11 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.validate import TARGETS, figures, unfitted_errors
-from gpumodel.core.timing.step import Step
-from gpumodel.reports.launch import launch_settings
-from gpumodel.reports.share import python_code
+from gpumodel.core.step import Step
+from gpumodel.planning.launch import launch_settings
 from gpumodel.views.bound_map import boundary
 from gpumodel.views.explorer import TABS, explorer
+from gpumodel.views.share import python_code
 
 BOXES = "2x3090; 4x4090"
 JOB = {"model": "tinyllama-1.1b", "precision": "bf16", "seq_len": 1024}

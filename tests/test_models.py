@@ -7,8 +7,8 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.core.workload.model import presets
-from gpumodel.core.workload.shape import shape_of, with_assumed_shape
+from gpumodel.core.shape import shape_of, with_assumed_shape
+from gpumodel.inputs.model import presets
 from gpumodel.readers.models import read_model
 from tests.scenarios import MLP, step_of
 

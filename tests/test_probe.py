@@ -6,10 +6,11 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.rig_probe import expected_rates
+from gpumodel.calibration.rigs.probe_factors import expected_rates
 from gpumodel.calibration.rigs.rig import with_probe
 from gpumodel.cli import main
-from gpumodel.core.hardware.rig import Factors, Rig
+from gpumodel.core.factors import Factors
+from gpumodel.inputs.rig import Rig
 
 CARD = "NVIDIA GeForce RTX 4090"
 PROBE = {

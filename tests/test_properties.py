@@ -10,7 +10,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import ABOVE_RATED
-from gpumodel.core.hardware.gpu import FIGURES, GPU
+from gpumodel.inputs.gpu import FIGURES, GPU
 from tests.scenarios import OPTIONS, PARTS, RARE, scenarios, step_of
 
 MANY, FEW = scenarios(400), scenarios(400)[:90]

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.core.workload.model import presets
-from gpumodel.core.workload.shape import shape_of
+from gpumodel.core.shape import shape_of
+from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of, read_config, read_hub_config
 from gpumodel.readers.models import read_model

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 import gpumodel as gm
-from gpumodel.readers.jobs import Named
-from gpumodel.readers.jobs.tools import spelling, tools
+from gpumodel.jobs import Named
+from gpumodel.jobs.tools import spelling, tools
 from tests.job_files import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, TRAINER, TRL, bar, header, trainer_log
 
 BARE = "base_model: gpt2\n"

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.core.errors import InputError
-from gpumodel.readers.machine import machine_readings
+from gpumodel.calibration.rigs.readings import machine_readings
+from gpumodel.errors import InputError
 from gpumodel.readers.text import decode
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.analysis.infer import INFERENCE_SETTINGS
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.calibration.rigs.runs import MEASURES
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
+from gpumodel.inference.infer import INFERENCE_SETTINGS
 from gpumodel.readers.csv_output import csv_chunks
 from gpumodel.readers.tables import read_table
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
 from gpumodel.readers import text
 from gpumodel.readers.text import decode, parse_json, read_bytes, read_json, write_atomic
 

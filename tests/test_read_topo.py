@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.core.errors import InputError
-from gpumodel.readers.machine import machine_readings
+from gpumodel.calibration.rigs.readings import machine_readings
+from gpumodel.errors import InputError
 
 SAMPLE = (Path(__file__).parent / "fixtures" / "topo_switched.txt").read_text()
 P2P = "\tGPU0\tGPU1\n GPU0\tX\tCNS\n GPU1\tCNS\tX\n"

@@ -9,10 +9,11 @@ import pytest
 import scipy.stats
 
 import gpumodel as gm
-from gpumodel.analysis.rig_fit import TAILS, t_quantile
+from gpumodel.calibration.rigs.factors import TAILS, t_quantile
 from gpumodel.calibration.rigs.runs import MOST_RUNS
-from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.core.paths import DATA
+from gpumodel.core.factors import Factors
+from gpumodel.inputs.rig import Rig
+from gpumodel.paths import DATA
 from tests.rig_inputs import JOB, NCCL, TOPO, nccl, runs, topo
 
 

@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 import pytest
 
 import gpumodel as gm
-from gpumodel.reports.screens import FIELDS_HINT
-from gpumodel.reports.topology import topology_svg, topology_text
+from gpumodel.calibration.rigs.topology import topology_svg, topology_text
 from gpumodel.views.page import File
 from gpumodel.views.rig_box import rig_box
+from gpumodel.views.screens import FIELDS_HINT
 from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO, topo
 
 

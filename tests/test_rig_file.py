@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.readers.rig_file import read_rig, rig_from_dict, rig_to_dict
+from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_to_dict
 from tests.rig_inputs import JOB, NCCL, RIG, TOPO, runs
 
 

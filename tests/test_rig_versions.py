@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.readers.rig_file import read_rig
+from gpumodel.calibration.rigs.rig_file import read_rig
 from tests.rig_inputs import FIXTURES, JOB
 
 RELEASED = FIXTURES / "rig_fitted_by_release.json"  # by `gpumodel rig` of version 0.1.0, from these made-up runs

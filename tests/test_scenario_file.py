@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.readers.scenario_file import VERSION, Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.views.scenario_file import VERSION, Saved, parse_scenario, read_scenario, scenario_text
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "scenario_v1.json"
 GOOD = {"format": "gpumodel-scenario", "version": 1, "settings": {"model": "gpt2", "gpu": "RTX 4090"}}

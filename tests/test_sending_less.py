@@ -4,7 +4,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.timing.memory import state_of
+from gpumodel.core.memory import state_of
 
 LAYERS, HIDDEN, FFN, VOCAB = 4, 512, 2048, 8000
 SHAPE = {"family": "llama", "layers": LAYERS, "hidden": HIDDEN, "heads": 8, "kv_heads": 8, "ffn": FFN, "vocab": VOCAB}

@@ -6,7 +6,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.core.hardware.gpu import listed_gpus
+from gpumodel.inputs.gpu import listed_gpus
 
 
 def test_330_on_a_4090_has_three_meanings_and_none_is_the_training_rate():

@@ -7,7 +7,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.timing.step import Step
+from gpumodel.core.step import Step
 from gpumodel.views.bound_map import bound_map, boundary, measured_hosts
 from gpumodel.views.scaling import scaling_figure, scaling_rows
 from gpumodel.views.timeline import WAIT, spans_of

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.calibration.validate import unfitted_errors
-from gpumodel.core.workload.shape import shape_of
+from gpumodel.core.shape import shape_of
 from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
-from gpumodel.readers.scenario_file import Saved, parse_scenario, scenario_text
+from gpumodel.views.scenario_file import Saved, parse_scenario, scenario_text
 
 VIT, TEXT = "vit-base-patch32-224", "gemma-4-26b-a4b"
 PARAMS = {  # counted by transformers and diffusers; of a multimodal model, the text part
@@ -106,7 +106,7 @@ def test_infer_refuses_a_trace_by_name():
 
 
 def test_without_torch_tracing_says_how_to_get_it(monkeypatch):
-    monkeypatch.setattr("gpumodel.readers.tracing.find_spec", lambda _: None)
+    monkeypatch.setattr("gpumodel.tracing.find_spec", lambda _: None)
     with pytest.raises(gm.InputError, match=r"gpumodel\[trace\]"):
         gm.trace(None)
 

@@ -6,11 +6,11 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.core.timing.collectives import all_gather, all_reduce
-from gpumodel.core.workload.shape import shape_of
+from gpumodel.analysis.describe_text import model_report
+from gpumodel.core.collectives import all_gather, all_reduce
+from gpumodel.core.shape import shape_of
 from gpumodel.readers.config import model_of
 from gpumodel.readers.models import read_model
-from gpumodel.reports.describe import model_report
 from tests.scenarios import step_of
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from gpumodel.core.arrays import Array, stack
-from gpumodel.core.timing.inputs import StepInputs
+from gpumodel.core.step_inputs import StepInputs
 
 
 class Batch:

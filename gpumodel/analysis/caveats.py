@@ -1,6 +1,6 @@
 """An estimate's notes: its warnings, where it extrapolates, what it assumed, and what makes its range wide.
 
-To add one, yield it here and give its topic a sentence in reports/notes.py.
+To add one, yield it here and give its topic a sentence in analysis/note_text.py.
 """
 
 from __future__ import annotations
@@ -11,14 +11,16 @@ from gpumodel.analysis import uncertainty
 from gpumodel.analysis.notes import Kind, Note, note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
-from gpumodel.core.hardware.cluster import HOST_SETTINGS, HOSTS, NETWORK_SETTINGS, Cluster, Fabric
-from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.memory import offloaded_bytes
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.frameworks import FRAMEWORKS
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.shape import Shape
+from gpumodel.core.factors import Factors
+from gpumodel.core.links import Fabric
+from gpumodel.core.memory import offloaded_bytes
+from gpumodel.core.shape import Shape
+from gpumodel.core.step import Step
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.inputs.cluster import HOST_SETTINGS, HOSTS, NETWORK_SETTINGS, Cluster
+from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.rig import Rig
 
 Caveats = Iterator[tuple[Array, Note]]
 """Notes, each with where it applies. These work on grids too."""

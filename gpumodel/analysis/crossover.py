@@ -12,13 +12,13 @@ from gpumodel.analysis import caveats, roots, uncertainty
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
 from gpumodel.core.arrays import Array
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.settings import Setting
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.training import Training
-from gpumodel.readers.jobs import JobLike
+from gpumodel.core.step import Step
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.settings import Setting
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import JobLike
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),
@@ -60,19 +60,19 @@ class Crossover:
 
     @property
     def reason(self) -> str | None:
-        from gpumodel.reports.crossover import reason
+        from gpumodel.analysis.crossover_text import reason
 
         return reason(self)
 
     @property
     def verdict(self) -> str:
-        from gpumodel.reports.crossover import verdict
+        from gpumodel.analysis.crossover_text import verdict
 
         return verdict(self)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        from gpumodel.reports.crossover import notes
+        from gpumodel.analysis.crossover_text import notes
 
         return tuple(notes(self))
 
@@ -81,7 +81,7 @@ class Crossover:
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
-        from gpumodel.reports.crossover import crossover_text
+        from gpumodel.analysis.crossover_text import crossover_text
 
         return crossover_text(self)
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gpumodel.core.errors import InputError
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.operators import forward_flops
-from gpumodel.core.workload.shape import shape_of
-from gpumodel.core.workload.traced import refusals
-from gpumodel.core.workload.training import Training
+from gpumodel.core.operators import forward_flops
+from gpumodel.core.shape import shape_of
+from gpumodel.core.traced import refusals
+from gpumodel.errors import InputError
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.training import Training
 
 
 def model_figures(model: Model, seq_len: int) -> dict[str, int]:

@@ -10,15 +10,15 @@ import numpy as np
 from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
-from gpumodel.analysis.shares import Cards, cards_of, fewer_machines
 from gpumodel.analysis.uncertainty import range_ends
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
 from gpumodel.core.arrays import Array
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.timing.step import BOTTLENECKS, Step
-from gpumodel.core.workload.training import Training
-from gpumodel.readers.jobs import JobLike
+from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.errors import InputError
+from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import JobLike
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
@@ -116,32 +116,32 @@ class Estimate:
     @functools.cached_property
     def verdict(self) -> str:
         """What limits the step, and the changes that would help most."""
-        from gpumodel.reports.estimate import verdict
+        from gpumodel.analysis.estimate_text import verdict
 
         return verdict(self)
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """What makes the range wide, what was assumed, and any warnings."""
-        from gpumodel.reports.job import job_notes
+        from gpumodel.jobs.job_text import job_notes
 
         return [*map(str, self.typed_notes), *job_notes(self._scenario)]
 
     def explain(self) -> str:
         """Each formula with its numbers put in."""
-        from gpumodel.reports.explain import explanation
+        from gpumodel.analysis.explain import explanation
 
         self._one_point()
         return explanation(self._step, self.to_dict())
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""
-        from gpumodel.reports.answer import answer_html
+        from gpumodel.analysis.answer_html import answer_html
 
         return None if self._is_grid else answer_html(self)
 
     def __repr__(self) -> str:
-        from gpumodel.reports.estimate import estimate_text
+        from gpumodel.analysis.estimate_text import estimate_text
 
         return f"Estimate of {self.step_time_s.size} scenarios" if self._is_grid else estimate_text(self)
 

@@ -1,4 +1,4 @@
-"""What an answer says beside its figures, as data. reports/notes.py has a sentence for each topic."""
+"""What an answer says beside its figures, as data. analysis/note_text.py has a sentence for each topic."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Note(NamedTuple):
     values: tuple[tuple[str, Any], ...] = ()
 
     def __str__(self) -> str:
-        from gpumodel.reports.notes import sentence
+        from gpumodel.analysis.note_text import sentence
 
         return sentence(self)
 

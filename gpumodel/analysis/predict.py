@@ -10,10 +10,10 @@ from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import MAY_NOT_FIT, applying
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import with_counts
-from gpumodel.core.settings import refuse_unknown
-from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import with_counts
+from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.progress import with_progress
 

@@ -10,25 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from gpumodel.core import traced
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
-from gpumodel.core.hardware.device import device_of
-from gpumodel.core.hardware.gpu import FIGURES, GPU
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import Setting, changed, refuse_unknown, settings_of, stated
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.unlike_inputs import UnlikeInputs, impossible_on
-from gpumodel.core.workload import traced
-from gpumodel.core.workload.frameworks import FRAMEWORKS
-from gpumodel.core.workload.libraries import gaps
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.parallel import ParallelDims
-from gpumodel.core.workload.recipe import recipe_of, sharding_of
-from gpumodel.core.workload.shape import shape_of
-from gpumodel.core.workload.strategies import STRATEGIES
-from gpumodel.core.workload.training import Training
-from gpumodel.readers.jobs import Job, JobLike, as_job
+from gpumodel.core.device import device_of
+from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.recipe import recipe_of, sharding_of
+from gpumodel.core.shape import shape_of
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.errors import InputError, shown
+from gpumodel.heterogeneous.step_inputs import UnlikeInputs, impossible_on
+from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
+from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.gpu import FIGURES, GPU
+from gpumodel.inputs.libraries import gaps
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_of, stated
+from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import Job, JobLike, as_job
 from gpumodel.readers.models import read_model
 
 ModelLike = Model | str | os.PathLike[str]
@@ -56,8 +56,8 @@ def as_rig(rig: RigLike) -> Rig | None:
     """Every rig comes through here, so one that another version saved is brought up to date."""
     if rig is None:
         return None
-    from gpumodel.analysis.rig_runs import up_to_date
-    from gpumodel.readers.rig_file import read_rig
+    from gpumodel.calibration.rigs.rig_file import read_rig
+    from gpumodel.calibration.rigs.stored_runs import up_to_date
 
     return up_to_date(rig if isinstance(rig, Rig) else read_rig(rig))
 
@@ -125,7 +125,7 @@ class Scenario:
                 )
         measured, settings = as_rig(rig), with_counts(settings, gpus)
         if files := as_job(job):
-            from gpumodel.analysis.from_job import scenario_of_job
+            from gpumodel.jobs.scenario import scenario_of_job
 
             objects = {"model": model, "cluster": cluster, "training": training, "rig": measured}
             return scenario_of_job(files, objects | settings)

@@ -13,14 +13,14 @@ from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster, link_name, with_counts
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.hardware.machines import read_machines
-from gpumodel.core.settings import Setting, refuse_unknown, settings_of
-from gpumodel.core.timing.step import BOTTLENECKS, Step
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.training import Training
+from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import Cluster, link_name, with_counts
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.machines import read_machines
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
+from gpumodel.inputs.training import Training
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.progress import with_progress

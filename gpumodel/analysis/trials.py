@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.core.hardware.cluster import USUAL_NODE
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.core.step import Step
+from gpumodel.inputs.cluster import USUAL_NODE
+from gpumodel.inputs.strategies import STRATEGIES
 
 Settings = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumodel.core.arrays import GIB, Array, anywhere, log, maximum, minimum
-from gpumodel.core.hardware.cluster import Fabric
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.memory import Memory, shown_bytes
-from gpumodel.core.timing.step import Step
+from gpumodel.core.constants import Constants
+from gpumodel.core.links import Fabric
+from gpumodel.core.memory import Memory, shown_bytes
+from gpumodel.core.step import Step
 
 TRACED_SPREAD = 1.1  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate

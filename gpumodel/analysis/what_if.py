@@ -14,11 +14,11 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
 from gpumodel.core.arrays import GIB
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.settings import settings_of
-from gpumodel.core.timing.step import Step
-from gpumodel.core.timing.unlike import UnlikeStep
+from gpumodel.core.step import Step
+from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.settings import settings_of
 
 KINDS = {
     "same": (),

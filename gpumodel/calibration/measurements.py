@@ -11,7 +11,7 @@ import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.arrays import Array
-from gpumodel.core.paths import data_rows
+from gpumodel.paths import data_rows
 
 Row = dict[str, str]
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.rig_fit import fit_factors
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
+from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.core.arrays import Array
-from gpumodel.core.paths import DATA
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.core.constants import Constants
+from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.paths import DATA
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -226,12 +226,12 @@ class Validation:
 
     def headline(self) -> str:
         """The summary as a Markdown table."""
-        from gpumodel.reports.validation import headline
+        from gpumodel.calibration.validate_text import headline
 
         return headline(self)
 
     def __repr__(self) -> str:
-        from gpumodel.reports.validation import report
+        from gpumodel.calibration.validate_text import report
 
         return report(self)
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from gpumodel.cli import claims, infer, job, lab, look_up, plan, probe, rig, steps, validate
 from gpumodel.cli.usage import Parser
-from gpumodel.core.errors import InputError, shown, suggestion
-from gpumodel.core.other_names import meant_by
+from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.inputs.other_names import meant_by
 
 MODULES = (steps, job, probe, rig, plan, infer, look_up, claims, validate, lab)
 

@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Sequence
 
 from gpumodel.cli import options
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.gpu import GPU, find_gpu
+from gpumodel.errors import InputError
 from gpumodel.guides.claims import claims
+from gpumodel.guides.claims_text import command_text
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.guides.subject import typed_changes
-from gpumodel.reports.claims import command_text
+from gpumodel.inputs.gpu import GPU, find_gpu
 
 
 def register(commands: options.Commands) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 
-from gpumodel.analysis.infer import infer, infer_table
-from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.cli import options
-from gpumodel.core.errors import InputError
-from gpumodel.core.settings import settings_of
-from gpumodel.core.workload.inference import Inference
-from gpumodel.reports.infer import served_text
+from gpumodel.errors import InputError
+from gpumodel.inference.infer import infer, infer_table
+from gpumodel.inference.infer_text import served_text
+from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.inference.settings import Inference
+from gpumodel.inputs.settings import settings_of
 from gpumodel.reports.naming import flag
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from gpumodel.cli import options
-from gpumodel.readers.jobs import read_job
+from gpumodel.jobs import read_job
 
 
 def register(commands: options.Commands) -> None:

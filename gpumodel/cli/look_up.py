@@ -5,16 +5,16 @@ from __future__ import annotations
 import argparse
 
 from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.describe_text import model_report
+from gpumodel.analysis.gpus_text import gpu_text, gpus_text
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
-from gpumodel.core.hardware.gpu import find_gpu
-from gpumodel.core.settings import settings_of
-from gpumodel.core.workload.model import Model
+from gpumodel.inputs.gpu import find_gpu
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.settings import settings_of
 from gpumodel.readers.csv_output import csv_text
 from gpumodel.readers.model_file import save_trace
 from gpumodel.readers.models import preset_names
-from gpumodel.reports.describe import model_report
-from gpumodel.reports.gpus import gpu_text, gpus_text
 
 
 def register(commands: options.Commands) -> None:

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.cli.usage import RareFlag
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import with_counts
-from gpumodel.core.hardware.gpu import FIGURES, GPU, listed_gpus
-from gpumodel.core.settings import Setting, settings_of
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.training import Training
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import with_counts
+from gpumodel.inputs.gpu import FIGURES, GPU, listed_gpus
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.settings import Setting, settings_of
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import Job, Named, read_job
+from gpumodel.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.csv_output import csv_chunks
 from gpumodel.readers.gpus import own_gpus
-from gpumodel.readers.jobs import Job, Named, read_job
-from gpumodel.readers.jobs.logs import MAX_LOG_BYTES
 from gpumodel.reports.naming import flag
 
 if TYPE_CHECKING:

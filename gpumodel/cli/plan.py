@@ -8,12 +8,12 @@ import sys
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import options
 from gpumodel.planning.compare import WORK, compare
+from gpumodel.planning.compare_text import comparison_text
 from gpumodel.planning.cost import PRICES
 from gpumodel.planning.plan import BATCH, plan
+from gpumodel.planning.plan_text import plans_text
 from gpumodel.planning.search import ON_REQUEST
-from gpumodel.reports.compare import comparison_text
 from gpumodel.reports.naming import flag
-from gpumodel.reports.plan import plans_text
 
 
 def register(commands: options.Commands) -> None:

@@ -7,14 +7,14 @@ import importlib.util
 import os
 from pathlib import Path
 
+from gpumodel.calibration.rigs.probe_text import show_progress
 from gpumodel.calibration.rigs.rig import with_probe
+from gpumodel.calibration.rigs.rig_file import read_rig
+from gpumodel.calibration.rigs.rig_text import saved_words
 from gpumodel.cli import options
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.readers.rig_file import read_rig
+from gpumodel.errors import InputError
+from gpumodel.inputs.rig import Rig
 from gpumodel.readers.text import label
-from gpumodel.reports.probe import show_progress
-from gpumodel.reports.rig import saved_words
 
 
 def register(commands: options.Commands) -> None:
@@ -40,7 +40,7 @@ def _probe(args: argparse.Namespace) -> int:
     earlier = _earlier(args.out) if os.environ.get("RANK", "0") == "0" else Rig()
     if importlib.util.find_spec("torch") is None:
         raise InputError("probe: PyTorch is not installed here. Install gpumodel where your training runs.")
-    from gpumodel.calibration.probe import probe
+    from gpumodel.calibration.rigs.probe import probe
 
     reading = probe(args.device, show_progress)
     if reading is not None:

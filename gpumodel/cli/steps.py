@@ -9,12 +9,12 @@ from typing import Any
 
 from gpumodel.analysis.crossover import AXES as CROSSOVER_AXES
 from gpumodel.analysis.crossover import solve
+from gpumodel.analysis.crossover_text import crossover_text
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.estimate_text import estimate_text
 from gpumodel.analysis.predict import predict
 from gpumodel.analysis.sweep import AXES, sweep
 from gpumodel.cli import options
-from gpumodel.reports.crossover import crossover_text
-from gpumodel.reports.estimate import estimate_text
 from gpumodel.reports.naming import flag
 
 

@@ -6,7 +6,7 @@ import argparse
 import textwrap
 from typing import Any, NoReturn
 
-from gpumodel.core.errors import InputError, shown, suggestion
+from gpumodel.errors import InputError, shown, suggestion
 
 WIDTH = 110
 EXAMPLES = {

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpumodel.analysis.uncertainty import Scales, likeness, range_around, ratio_moves
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
+from gpumodel.guides.claims_file import Check
 from gpumodel.guides.metrics import Trials, metric_named
 from gpumodel.guides.subject import MissingError, Subject
-from gpumodel.readers.claims import Check
 
 ABOUT = 1.1  # "about" allows this factor between the figure and the estimate, for rounding
 TOO_WIDE = 3.0  # a range whose ends differ by more than this factor confirms nothing that it only touches

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import RigLike, as_rig
-from gpumodel.core.errors import InputError, refused_in, shown
-from gpumodel.core.paths import DATA
+from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.guides.claims_file import COMPARISONS, Claim, claim_of, read_claims
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
 from gpumodel.guides.results import Judgement, Scorecard
 from gpumodel.guides.subject import Settings, Subject, checked
-from gpumodel.readers.claims import COMPARISONS, Claim, claim_of, read_claims
+from gpumodel.paths import DATA
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.text import FilePath, label
 
 
 def _judged(claim: Claim, changes: Changes) -> Judgement:
-    from gpumodel.reports.claims import judgement
+    from gpumodel.guides.claims_text import judgement
 
     try:
         return judgement(claim, changes, *judge(claim.checks, changes))

@@ -8,10 +8,10 @@ from typing import Any
 
 from gpumodel.analysis import roots
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.settings import refuse_unknown
+from gpumodel.errors import InputError, shown
+from gpumodel.guides.claims_file import Check
 from gpumodel.guides.subject import CLAIM_SETTINGS, Settings, Subject, checked
-from gpumodel.readers.claims import Check
+from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.values import rounded
 
 BEST_BUS = 0.8  # of the PCIe wire: the best published hosts, which have the P2P patch

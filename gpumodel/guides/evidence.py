@@ -6,10 +6,10 @@ import functools
 from typing import NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.infer import infer
-from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.calibration.measurements import Row, measured_rows, scenario_of, settings_in
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
+from gpumodel.inference.infer import infer
+from gpumodel.inference.serving import INFERENCE_SETTINGS
 
 TABLES = ("training", "inference", "collectives", "kernels")
 RESULTS = (  # a row's figure is the first of these that it has

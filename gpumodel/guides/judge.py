@@ -7,14 +7,14 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.hardware.rig import Rig
+from gpumodel.errors import InputError
 from gpumodel.guides.check import Outcome, Value, outcome_of, refuse_mismatch, value_of
+from gpumodel.guides.claims_file import Check
 from gpumodel.guides.conditions import Open, case_for, hosts, open_setting
 from gpumodel.guides.metrics import metric_named
 from gpumodel.guides.subject import MissingError, Settings, Subject, checked, overlaid
-from gpumodel.readers.claims import Check
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.rig import Rig
 
 VERDICTS = HOLDS, ONLY_IF, UNJUDGED, FAILS = ("holds", "holds only if", "cannot be judged", "does not hold")
 """From best to worst: a claim gets the worst of its checks'."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpumodel.analysis import crossover, uncertainty
 from gpumodel.core.arrays import GB, GIB, Array
-from gpumodel.core.errors import InputError, shown, suggestion
-from gpumodel.core.timing.step import Step
+from gpumodel.core.step import Step
+from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.planning import power
 from gpumodel.planning.prices import listed_price

@@ -1,4 +1,4 @@
-"""What `claims` returns. reports/claims.py fills in the words."""
+"""What `claims` returns. guides/claims_text.py fills in the words."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class Judgement:
 
     def explain(self) -> str:
         """The working: each check's scenario, its figures and the published ones."""
-        from gpumodel.reports.claims import working_text
+        from gpumodel.guides.claims_text import working_text
 
         return working_text(self)
 
@@ -75,7 +75,7 @@ class Judgement:
         return str(self.explain())
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.claims import claims_html
+        from gpumodel.guides.claims_text import claims_html
 
         return claims_html(Scorecard([self]), opened=True)
 
@@ -90,11 +90,11 @@ class Scorecard(list[Judgement]):
         return "; ".join(f"{verdict}: {count}" for verdict, count in self.counts().items())
 
     def __repr__(self) -> str:
-        from gpumodel.reports.claims import scorecard_text
+        from gpumodel.guides.claims_text import scorecard_text
 
         return scorecard_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.claims import claims_html
+        from gpumodel.guides.claims_text import claims_html
 
         return claims_html(self, opened=False)

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import pcie_bytes_per_s
-from gpumodel.core.hardware.gpu import GPU
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import pcie_bytes_per_s
+from gpumodel.inputs.gpu import GPU
 
 ROUNDING = 0.025  # data sheets and their readers round: PCIe's 63 GB/s is quoted as 64
 ARITHMETIC, BANDWIDTH = "TFLOP/s", "GB/s"
@@ -101,7 +101,7 @@ def _parse(figure: float | str) -> tuple[float, str | None]:
 
 def explain_spec(gpu: GPU | str, figure: float | str) -> SpecReading:
     """Say what a quoted figure is, as in `explain_spec("4090", 330)` or `explain_spec("H100 SXM", "900 GB/s")`."""
-    from gpumodel.reports.spec_sheet import spec_lines
+    from gpumodel.guides.spec_sheet_text import spec_lines
 
     card, (value, unit) = GPU.named(gpu), _parse(figure)
     candidates = [meaning for meaning in quotable(card) if unit in (None, meaning.unit)]

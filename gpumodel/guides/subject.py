@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis import caveats
-from gpumodel.analysis.infer import Served, infer
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.analysis.serving import INFERENCE_SETTINGS
 from gpumodel.analysis.what_if import helpful_changes
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
-from gpumodel.core.hardware.device import FORMAT_BITS
-from gpumodel.core.hardware.gpu import FIGURES, GPU, find_gpu, listed_gpus
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import Setting, refuse_unknown, settings_of
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.model import Model, Operator
+from gpumodel.core.device import FORMAT_BITS
+from gpumodel.core.step import Step
+from gpumodel.errors import InputError, shown
+from gpumodel.inference.infer import Served, infer
+from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
+from gpumodel.inputs.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.inputs.model import Model, Operator
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
 from gpumodel.planning.cost import PRICES
 
 Settings = Mapping[str, Any]

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, as_rig
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import with_counts
-from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import Setting, refuse_unknown
-from gpumodel.core.workload.training import Training
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import with_counts
+from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import Setting, refuse_unknown
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import JobLike, as_job
 from gpumodel.planning.buying import Entry, buy_or_rent, close_to, least
 from gpumodel.planning.cost import PRICES, as_typed, prices_on
 from gpumodel.planning.plan import BATCH, one_value, plan
@@ -21,7 +22,6 @@ from gpumodel.planning.ranking import tokens_per_sample
 from gpumodel.planning.rig_names import read_rigs
 from gpumodel.planning.shortlist import best_of, rigs_within
 from gpumodel.readers.gpus import own_gpus
-from gpumodel.readers.jobs import JobLike, as_job
 from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
@@ -47,20 +47,20 @@ class Comparison(Sequence[dict[str, Any]]):
     @functools.cached_property
     def summary(self) -> str:
         """Whether to buy or rent, the fastest and the cheapest rigs, and what the budget gets."""
-        from gpumodel.reports.compare import summary
+        from gpumodel.planning.compare_text import summary
 
         return "\n".join(summary(self, details=True))
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """The close calls, the prices with their sources, and what was assumed."""
-        from gpumodel.reports.compare_notes import assumptions
+        from gpumodel.planning.compare_notes import assumptions
 
         return list(assumptions(self._entries))
 
     @functools.cached_property
     def _rows(self) -> list[dict[str, Any]]:
-        from gpumodel.reports.compare_notes import row_words
+        from gpumodel.planning.compare_notes import row_words
 
         rows, rented = [], least(self._entries, "rent_usd")
         for entry in self._entries:
@@ -103,12 +103,12 @@ class Comparison(Sequence[dict[str, Any]]):
         return cost_against_time(self)
 
     def __repr__(self) -> str:
-        from gpumodel.reports.compare import comparison_text
+        from gpumodel.planning.compare_text import comparison_text
 
         return comparison_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.compare import comparison_html
+        from gpumodel.planning.compare_text import comparison_html
         from gpumodel.views.display import picture
 
         return comparison_html(self) + picture(self.figure())

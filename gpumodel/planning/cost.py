@@ -8,10 +8,10 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.settings import check_settings, parse_count, setting, settings_class, settings_of
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.settings import check_settings, parse_count, setting, settings_class, settings_of
 from gpumodel.planning import power
 from gpumodel.planning.prices import listed_price
 

@@ -8,11 +8,11 @@ import itertools
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.shares import rank_shares
-from gpumodel.core.hardware.machines import size_of
-from gpumodel.core.timing.unlike import UnlikeStep
-from gpumodel.core.workload.libraries import LAUNCHED, TRAINERS, on_deepspeed
-from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.heterogeneous.shares import rank_shares
+from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.inputs.libraries import LAUNCHED, TRAINERS, on_deepspeed
+from gpumodel.inputs.machines import size_of
+from gpumodel.inputs.strategies import STRATEGIES
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
 NO_LIMIT = 10**15  # parameters

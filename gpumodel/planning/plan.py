@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
-from gpumodel.analysis.shares import fewer_machines
 from gpumodel.analysis.uncertainty import cluster_rate
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import FIGURES, listed_gpus
-from gpumodel.core.settings import Setting, settings_of, stated
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.training import Training
+from gpumodel.errors import InputError, shown
+from gpumodel.heterogeneous.shares import fewer_machines
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import FIGURES, listed_gpus
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.settings import Setting, settings_of, stated
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import JobLike
 from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, Search
-from gpumodel.readers.jobs import JobLike
 from gpumodel.readers.progress import with_progress
 
 if TYPE_CHECKING:
@@ -74,14 +74,14 @@ class Plans(Sequence[Plan]):
     @functools.cached_property
     def why(self) -> str:
         """What to run, and what else comes close; or what is closest to fitting, and what would make it fit."""
-        from gpumodel.reports.plan import why
+        from gpumodel.planning.plan_text import why
 
         return "\n".join(why(self))
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """What to watch in the recommended plan, what it assumed, and what was searched."""
-        from gpumodel.reports.plan import notes
+        from gpumodel.planning.plan_text import notes
 
         return notes(self, details=True)
 
@@ -95,12 +95,12 @@ class Plans(Sequence[Plan]):
         return pd.DataFrame(self._dicts())
 
     def __repr__(self) -> str:
-        from gpumodel.reports.plan import plans_text
+        from gpumodel.planning.plan_text import plans_text
 
         return plans_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.plan import plans_html
+        from gpumodel.planning.plan_text import plans_html
 
         return plans_html(self)
 

@@ -8,10 +8,10 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.hardware.machines import Machines
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.machines import Machines
 
 # Assumptions: round figures for ordinary parts, not measurements
 HOST_W_PER_SOCKET = 200.0  # a CPU that feeds GPUs, with its board, memory, disks and fans

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.paths import data_rows
+from gpumodel.inputs.gpu import GPU
+from gpumodel.paths import data_rows
 
 
 class Price(NamedTuple):

@@ -13,8 +13,8 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import RATIO_SPREAD, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import Change, fit_remedies
 from gpumodel.core.arrays import GIB, Array
-from gpumodel.core.errors import InputError
-from gpumodel.core.timing.memory import offloaded_bytes
+from gpumodel.core.memory import offloaded_bytes
+from gpumodel.errors import InputError
 from gpumodel.planning.search import NEAR, POINT, SEARCHED, Search, effort
 
 SPLIT_GAIN = 1.4  # a judgement of what tp or pp must gain over plain DDP or FSDP
@@ -56,7 +56,7 @@ class Plan(Estimate):
 
     def launch_settings(self) -> str:
         """The PyTorch code, Trainer arguments or DeepSpeed JSON that runs this plan."""
-        from gpumodel.reports.launch import launch_settings
+        from gpumodel.planning.launch import launch_settings
         from gpumodel.reports.words import Report
 
         return Report(launch_settings(self._scenario))

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import refuse_unknown
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.planning.cost import PRICES
 
 MOST_RIGS = 50

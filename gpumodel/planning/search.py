@@ -18,13 +18,13 @@ import numpy as np
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB, Array, stack
-from gpumodel.core.errors import InputError
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.memory import offloaded_bytes
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.libraries import on_deepspeed
-from gpumodel.core.workload.shape import shape_of
-from gpumodel.core.workload.strategies import STRATEGIES
+from gpumodel.core.memory import offloaded_bytes
+from gpumodel.core.shape import shape_of
+from gpumodel.core.step import Step
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.errors import InputError
+from gpumodel.inputs.libraries import on_deepspeed
+from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.readers.progress import with_progress
 
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")

@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.gpu import GPU, listed_gpus
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.planning.buying import Entry
 from gpumodel.planning.cost import Costs, Prices, prices_for
 

@@ -9,8 +9,8 @@ import functools
 import tomllib
 from typing import Any
 
-from gpumodel.core.paths import DATA
-from gpumodel.core.workload.families import FAMILIES
+from gpumodel.inputs.families import FAMILIES
+from gpumodel.paths import DATA
 from gpumodel.readers.config_keys import Keys
 
 Settings = dict[str, Any]

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpumodel.core.errors import shown
-from gpumodel.core.settings import without_unit
+from gpumodel.errors import shown
+from gpumodel.inputs.settings import without_unit
 from gpumodel.readers.text import MAX_DIGITS
 
 Value = int | float | str

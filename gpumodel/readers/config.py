@@ -13,14 +13,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gpumodel.core.errors import InputError, refused_in, shown
-from gpumodel.core.paths import ON_SITE
-from gpumodel.core.workload.model import Model
+from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.inputs.model import Model
+from gpumodel.paths import ON_SITE
 from gpumodel.readers import model_file
 from gpumodel.readers.architectures import Settings, architectures, shape_settings
 from gpumodel.readers.config_keys import Keys, NoShape
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, decode, label, parse_json, read_bytes
-from gpumodel.readers.tracing import INSTALL
+from gpumodel.tracing import INSTALL
 
 _USUAL_HEADS = ("", "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForImageClassification")
 _SIZE_KEYS = {"layers": "num_hidden_layers", "hidden": "hidden_size"}
@@ -89,7 +89,7 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
 
 @functools.lru_cache(maxsize=32)
 def _traced(config: str, name: str) -> Model:
-    from gpumodel.readers.tracing.from_config import traced_config
+    from gpumodel.tracing.from_config import traced_config
 
     return traced_config(json.loads(config), name)
 

@@ -6,7 +6,7 @@ import dataclasses
 import json
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 
 MOST = 10**9
 

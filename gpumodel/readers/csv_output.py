@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.core.errors import printable
+from gpumodel.errors import printable
 from gpumodel.readers.cells import readings
 from gpumodel.readers.progress import with_progress
 

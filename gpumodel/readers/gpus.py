@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gpumodel.core.errors import InputError, refused_in, shown
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.settings import settings_of, squeezed
+from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.settings import settings_of, squeezed
 
 
 def read_gpus(source: Any) -> list[GPU]:

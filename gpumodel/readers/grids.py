@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
 from gpumodel.readers.cells import text_of
 from gpumodel.readers.headers import Headers
 

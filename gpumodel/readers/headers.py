@@ -6,8 +6,8 @@ import difflib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpumodel.core.errors import shown
-from gpumodel.core.other_names import factors_of, main_words, meant_by, synonym, words_of
+from gpumodel.errors import shown
+from gpumodel.inputs.other_names import factors_of, main_words, meant_by, synonym, words_of
 
 _VAGUE = {"total", "type", "name"}
 # Bookkeeping, and gpumodel's own results: near some setting's name, but no slip of the hand.

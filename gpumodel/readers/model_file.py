@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.workload.model import Model, Operator
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.model import Model, Operator
 from gpumodel.readers.text import FilePath, label
 from gpumodel.readers.values import non_default, plain_fields
 

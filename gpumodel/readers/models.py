@@ -7,10 +7,10 @@ import numbers
 import os
 import re
 
-from gpumodel.core.errors import InputError, shown, suggestion
-from gpumodel.core.paths import DATA
-from gpumodel.core.settings import parse_count, squeezed
-from gpumodel.core.workload.model import FEWEST_PARAMS, Model, presets
+from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.inputs.model import FEWEST_PARAMS, Model, presets
+from gpumodel.inputs.settings import parse_count, squeezed
+from gpumodel.paths import DATA
 
 TRACES = DATA / "traces"
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from gpumodel.core.errors import InputError, printable, shown, suggestion
+from gpumodel.errors import InputError, printable, shown, suggestion
 
 F = TypeVar("F", bound="Form")
 

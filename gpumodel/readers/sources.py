@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 from gpumodel.readers.text import label, read_bytes
 
 

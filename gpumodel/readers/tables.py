@@ -10,7 +10,7 @@ from itertools import zip_longest
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
 from gpumodel.readers.headers import Headers

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 
 FilePath = str | os.PathLike[str]
 

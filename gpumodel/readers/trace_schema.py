@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from gpumodel.core.errors import InputError, printable
-from gpumodel.core.workload.trace import Precision, Trace
+from gpumodel.core.trace import Precision, Trace
+from gpumodel.errors import InputError, printable
 from gpumodel.readers.schema import Form, checked
 
 MOST = 1e24  # of a factor

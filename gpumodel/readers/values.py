@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 from gpumodel.readers.text import label
 
 

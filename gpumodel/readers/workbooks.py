@@ -13,7 +13,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import column_index_from_string
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 from gpumodel.readers.cells import Formula, text_of
 from gpumodel.readers.grids import HEADER_WITHIN, Grid, Row, check_shape, find_header, no_header
 from gpumodel.readers.headers import Headers

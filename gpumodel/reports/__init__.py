@@ -1,1 +1,1 @@
-"""Every sentence, table and HTML template."""
+"""What all answers share: number formats, tables, colours and the template loader."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gpumodel.core.hardware.machines import Machines
+from gpumodel.inputs.machines import Machines
 
 Naming = Callable[[str, Any], str]
 """Words for a setting with a value, or for the setting alone if the value is None."""

@@ -11,7 +11,7 @@ from gpumodel.analysis import uncertainty
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.measurements import Row, measured_rows
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.timing.step import Step
+from gpumodel.core.step import Step
 from gpumodel.readers.values import rounded
 from gpumodel.reports.words import number
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from gpumodel.analysis.infer import Served
 from gpumodel.core.arrays import Array
+from gpumodel.inference.infer import Served
 from gpumodel.planning.compare import Comparison
+from gpumodel.planning.compare_text import comparison_html
 from gpumodel.planning.plan import Plans
-from gpumodel.reports.compare import comparison_html
-from gpumodel.reports.plan import DETAILED_PLANS, label, plans_html
+from gpumodel.planning.plan_text import DETAILED_PLANS, label, plans_html
 from gpumodel.views.theme import BLUE, GREEN, SERIES, Figure, blank, faint, figure
 
 __all__ = ["comparison_html", "cost_against_time", "money_spent", "plan_speeds", "plans_html", "serving_speeds"]

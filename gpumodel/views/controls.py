@@ -10,18 +10,18 @@ from typing import Any
 import traitlets
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import FABRIC_PEERS, link_name
-from gpumodel.core.hardware.gpu import GPU, listed_gpus
-from gpumodel.core.hardware.machines import read_machines
-from gpumodel.core.settings import parse_count, settings_of
-from gpumodel.core.workload.model import Model
-from gpumodel.core.workload.training import Training
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import FABRIC_PEERS, link_name
+from gpumodel.inputs.gpu import GPU, listed_gpus
+from gpumodel.inputs.machines import read_machines
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.settings import parse_count, settings_of
+from gpumodel.inputs.training import Training
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.scenario_file import DEFAULTS, gpu_setting, model_setting
 from gpumodel.readers.values import single
-from gpumodel.reports.labels import LABELS, SIZES, hint_of, label_of
-from gpumodel.reports.screens import Field
+from gpumodel.views.labels import LABELS, SIZES, hint_of, label_of
+from gpumodel.views.scenario_file import DEFAULTS, gpu_setting, model_setting
+from gpumodel.views.screens import Field
 
 
 def _doubling(first: int, last: int) -> list[int]:

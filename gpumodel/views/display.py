@@ -10,11 +10,11 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from gpumodel.core.errors import InputError
-from gpumodel.reports.screens import Field, problem_html, screen
+from gpumodel.errors import InputError
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
 from gpumodel.views.page import Content, Page
+from gpumodel.views.screens import Field, problem_html, screen
 from gpumodel.views.selectors import choose, options_of, selector
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"

@@ -7,7 +7,7 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from gpumodel.core.errors import printable
+from gpumodel.errors import printable
 
 _LINE = 15
 _DASHES = {"dot": "2 4", "dash": "8 5", "longdash": "14 6", "dashdot": "8 4 2 4"}

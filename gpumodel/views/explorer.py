@@ -6,26 +6,26 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario, as_rig
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import SIZE, Cluster, with_counts
-from gpumodel.core.workload.training import Training
+from gpumodel.calibration.rigs.rig_file import rig_text
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import SIZE, Cluster, with_counts
+from gpumodel.inputs.training import Training
 from gpumodel.readers.config import parse_model
-from gpumodel.readers.rig_file import rig_text
-from gpumodel.readers.scenario_file import Saved, parse_scenario, read_scenario, scenario_text
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, label
-from gpumodel.reports import share
-from gpumodel.reports.answer import answer_html
-from gpumodel.reports.labels import GROUPS, LABELS, labelled, relabelled
-from gpumodel.reports.screens import Field, advice_html, field_html, problem_html, screen, suggested
+from gpumodel.views import share
 from gpumodel.views.bound_map import bound_map
 from gpumodel.views.controls import ungrouped
 from gpumodel.views.display import View, picture
+from gpumodel.views.labels import GROUPS, LABELS, labelled, relabelled
 from gpumodel.views.page import Action, Content, File, Page
 from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING, Question
 from gpumodel.views.scaling import scaling_figure
+from gpumodel.views.scenario_file import Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.views.screens import Field, advice_html, field_html, problem_html, screen, suggested
 from gpumodel.views.state import CARD_SETTINGS, State, in_effect, settings_in
 from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline

@@ -18,10 +18,10 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
-from gpumodel.core import paths
-from gpumodel.core.errors import InputError, shown
-from gpumodel.readers.rig_file import read_rig
-from gpumodel.readers.scenario_file import read_scenario
+from gpumodel import paths
+from gpumodel.calibration.rigs.rig_file import read_rig
+from gpumodel.errors import InputError, shown
+from gpumodel.views.scenario_file import read_scenario
 
 HOST = "127.0.0.1"
 APP_CODE = "from gpumodel.views.explorer import app\n\napp()"

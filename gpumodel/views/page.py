@@ -14,11 +14,11 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from gpumodel.core.paths import ON_SITE
+from gpumodel.paths import ON_SITE
 from gpumodel.readers.text import MAX_FILE_BYTES, check_size
-from gpumodel.reports.screens import NO_ANSWER, problem_html
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
+from gpumodel.views.screens import NO_ANSWER, problem_html
 
 
 class File(NamedTuple):

@@ -9,19 +9,19 @@ from IPython.core.getipython import get_ipython
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis
+from gpumodel.calibration.rigs.diagnose_text import diagnosis_html
 from gpumodel.calibration.rigs.rig import MeasuredRig, rig
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import SIZE
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.readers.jobs import Job, is_job, read_job
-from gpumodel.readers.rig_file import rig_text
+from gpumodel.calibration.rigs.rig_file import rig_text
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import SIZE
+from gpumodel.inputs.rig import Rig
+from gpumodel.jobs import Job, is_job, read_job
 from gpumodel.readers.sources import Named
 from gpumodel.readers.text import label
-from gpumodel.reports.diagnosis import diagnosis_html
-from gpumodel.reports.labels import labelled
 from gpumodel.reports.naming import keyword
-from gpumodel.reports.screens import FIELDS_HINT, reading_words, screen
+from gpumodel.views.labels import labelled
 from gpumodel.views.page import Action, File, Page
+from gpumodel.views.screens import FIELDS_HINT, reading_words, screen
 
 MOST_DIAGNOSED = 3  # of the runs in tables, the latest
 

@@ -12,8 +12,8 @@ import numpy as np
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.core.hardware.cluster import USUAL_NODE, Cluster
-from gpumodel.core.timing.step import BOTTLENECKS, Step
+from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.inputs.cluster import USUAL_NODE, Cluster
 from gpumodel.reports.words import count, number
 from gpumodel.views.theme import BLUE, GREEN, INK, PURPLE, VERMILION, Figure, faint, figure
 

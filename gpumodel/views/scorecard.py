@@ -5,12 +5,12 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.core.hardware.gpu import listed_gpus
-from gpumodel.core.workload.training import PRECISIONS
 from gpumodel.guides.claims import claims, listed_claims
+from gpumodel.guides.claims_text import ruling_text
 from gpumodel.guides.results import Working
 from gpumodel.guides.subject import typed_changes
-from gpumodel.reports.claims import ruling_text
+from gpumodel.inputs.gpu import listed_gpus
+from gpumodel.inputs.training import PRECISIONS
 from gpumodel.views.theme import BLUE, GREEN, Figure, faint, figure
 
 if TYPE_CHECKING:

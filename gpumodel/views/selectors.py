@@ -10,7 +10,7 @@ from typing import Any
 
 import ipywidgets
 
-from gpumodel.core.errors import InputError, shown
+from gpumodel.errors import InputError, shown
 from gpumodel.views.controls import ungrouped
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import SIZE, with_counts
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.readers.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
-from gpumodel.reports.labels import LABELS
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import SIZE, with_counts
+from gpumodel.inputs.rig import Rig
 from gpumodel.views.controls import Control, checked
+from gpumodel.views.labels import LABELS
 from gpumodel.views.rig_box import RigPanel
+from gpumodel.views.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
 
 CARD_SETTINGS = (*SIZE, "machines")
 """The settings that a rig puts on the controls. Its others fill those that are left unstated."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.timing.step import Step
+from gpumodel.core.step import Step
 from gpumodel.reports.words import duration
 from gpumodel.views.theme import COLORS, INK, Figure, faint, figure
 

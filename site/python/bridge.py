@@ -7,9 +7,9 @@ from typing import Any
 
 from comm.base_comm import BaseComm
 
-from gpumodel.core.errors import InputError
-from gpumodel.readers.link import content_of, fragment_of
+from gpumodel.errors import InputError
 from gpumodel.views.explorer import app
+from gpumodel.views.link import content_of, fragment_of
 from gpumodel.views.page import File
 
 Answer = tuple[str, list[bytes]]

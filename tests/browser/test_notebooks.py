@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from gpumodel.core.paths import NOTEBOOKS
+from gpumodel.paths import NOTEBOOKS
 
 from . import harness
 

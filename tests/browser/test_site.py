@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.core.paths import DATA, NOTEBOOKS
+from gpumodel.paths import DATA, NOTEBOOKS
 from gpumodel.reports.words import duration
 from gpumodel.views.explorer import app
 from tests.rig_inputs import JOB, JOB_CONFIG, JOB_LOG, NCCL, RIG, TOPO, runs

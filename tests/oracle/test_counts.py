@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.model import presets
+from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of
 from tests.oracle.references import PRESETS, config_of, tiny

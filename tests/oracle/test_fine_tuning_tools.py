@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, ModelConfig, SFTConfig
 
 import gpumodel as gm
-from gpumodel.readers.jobs.tools import spelling, tools
+from gpumodel.jobs.tools import spelling, tools
 from tests.oracle.references import config_of, tiny
 
 TINY = tiny("llama", num_key_value_heads=2, tie_word_embeddings=False)

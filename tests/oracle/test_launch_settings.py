@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.timing.memory import state_of
-from gpumodel.core.timing.step import Step
+from gpumodel.core.memory import state_of
+from gpumodel.core.step import Step
+from gpumodel.inputs.gpu import GPU
+from gpumodel.planning.launch import launch_settings
 from gpumodel.planning.launch_settings import Launch
 from gpumodel.readers.config import model_of
-from gpumodel.reports.launch import launch_settings
 
 KEYS = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 176}
 KEYS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256}

@@ -3,7 +3,7 @@
 import torch
 
 import gpumodel as gm
-from gpumodel.readers.tracing import trace
+from gpumodel.tracing import trace
 
 
 def test_a_traced_model_s_plan_gives_the_same_time_in_estimate():

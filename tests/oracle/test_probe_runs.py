@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gpumodel as gm
-from gpumodel.calibration import probe
+from gpumodel.calibration.rigs import probe
 from gpumodel.cli import main
 
 # Two machines of two ranks, with the variables that torchrun sets. Forking spares three imports of PyTorch

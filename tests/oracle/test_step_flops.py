@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.timing.step import Step
+from gpumodel.core.step import Step
 from gpumodel.readers.config import model_of
 from tests.oracle.references import config_of, tiny
 

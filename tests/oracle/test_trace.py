@@ -17,11 +17,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.paths import DATA
-from gpumodel.core.workload.operators import runs
+from gpumodel.core.operators import runs
+from gpumodel.paths import DATA
 from gpumodel.readers.config import model_of
 from gpumodel.readers.models import read_model
-from gpumodel.readers.tracing.from_config import traced_config
+from gpumodel.tracing.from_config import traced_config
 from tests.oracle import traces
 from tests.oracle.references import PRESETS, config_of, tiny
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.workload.operators import runs
+from gpumodel.core.operators import runs
 from gpumodel.readers.config import model_of
 from tests.oracle.references import config_of, tiny
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 import gpumodel as gm
-from gpumodel.core.paths import DATA
-from gpumodel.readers.tracing.from_config import traced_config
+from gpumodel.paths import DATA
+from gpumodel.tracing.from_config import traced_config
 from tests.oracle.references import decoder
 
 

@@ -37,7 +37,7 @@ def listing(folder):
 
 
 def test_it_carries_the_data_the_notebooks_and_the_templates(run):
-    shipped = Path(run("python", "-c", "from gpumodel.core.paths import DATA; print(DATA.parent)").strip())
+    shipped = Path(run("python", "-c", "from gpumodel.paths import DATA; print(DATA.parent)").strip())
     assert not shipped.is_relative_to(ROOT)
     for name in ("data", "notebooks"):
         assert listing(shipped / name) == listing(ROOT / name) != set()

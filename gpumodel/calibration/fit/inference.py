@@ -10,7 +10,7 @@ from gpumodel.calibration.fit.solver import names_of, pinball, robust, solve
 from gpumodel.calibration.measurements import source_weights
 from gpumodel.calibration.published import Folds, by_row, inference_runs
 from gpumodel.core.arrays import Array
-from gpumodel.core.timing.constants import Constants
+from gpumodel.core.constants import Constants
 
 
 def fit_inference(constants: Constants, without: str | None) -> Constants:

@@ -9,12 +9,12 @@ import numpy as np
 from gpumodel.calibration.fit.solver import names_of, robust, solve
 from gpumodel.calibration.measurements import Row, column, measured_rows, source_weights
 from gpumodel.core.arrays import GB, Array, stack
-from gpumodel.core.hardware.device import Device, device_of
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.roofline import cost, roof
-from gpumodel.core.workload.op import Op
-from gpumodel.core.workload.recipe import Recipe
+from gpumodel.core.constants import Constants
+from gpumodel.core.device import Device, device_of
+from gpumodel.core.op import Op
+from gpumodel.core.recipe import Recipe
+from gpumodel.core.roofline import cost, roof
+from gpumodel.inputs.gpu import GPU
 
 # Rows that time something else than a training kernel on the GPU: the host too, another algorithm or an unstated cap
 _OTHER_SUBJECTS = ("launch cost included", "eager;", "power-capped", "application", "launch-bound")

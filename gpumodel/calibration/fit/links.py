@@ -11,10 +11,10 @@ import numpy as np
 from gpumodel.calibration.fit.solver import names_of, robust, solve
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, quantile, source_weights
 from gpumodel.core.arrays import GB, Array, stack
-from gpumodel.core.hardware.cluster import Cluster, Fabric, fabric
-from gpumodel.core.timing.collectives import all_gather, all_reduce
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.links import link_of, pcie_speed
+from gpumodel.core.collectives import all_gather, all_reduce
+from gpumodel.core.constants import Constants
+from gpumodel.core.links import Fabric, link_of, pcie_speed
+from gpumodel.inputs.cluster import Cluster, fabric
 
 LARGE_BYTES = 32 * 2**20  # from here on, a PCIe host shows its bandwidth and not its latency
 _CLUSTER = ("gpu", "gpus_per_node", "nodes", "intra_link", "p2p", "sockets", "inter_gbps_per_node", "rdma")

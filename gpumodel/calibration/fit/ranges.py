@@ -7,8 +7,8 @@ from gpumodel.calibration.fit.solver import UNSEEN, names_of, pinball, solve
 from gpumodel.calibration.measurements import grouped_weights, source_weights
 from gpumodel.calibration.published import Folds, by_row, peak_runs, timed_runs
 from gpumodel.core.arrays import Array
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.step import Step
+from gpumodel.core.constants import Constants
+from gpumodel.core.step import Step
 
 
 def fit_ranges(constants: Constants, folds: Folds, without: str | None) -> Constants:

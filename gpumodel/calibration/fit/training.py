@@ -13,11 +13,11 @@ from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
 from gpumodel.calibration.measurements import Row, family_of, grouped_weights, source_weights
 from gpumodel.calibration.published import timed_runs, training_runs
 from gpumodel.core.arrays import Array
-from gpumodel.core.hardware.rig import Factors
-from gpumodel.core.timing.constants import Constants
-from gpumodel.core.timing.inputs import StepInputs
-from gpumodel.core.timing.links import pcie_speed
-from gpumodel.core.timing.step import Step
+from gpumodel.core.constants import Constants
+from gpumodel.core.factors import Factors
+from gpumodel.core.links import pcie_speed
+from gpumodel.core.step import Step
+from gpumodel.core.step_inputs import StepInputs
 
 # How hard each machine's own factors are pulled toward the default, and from where on that pull stops growing. It is
 # weak where machines differ most. Code bases have a long slow tail, so the default is their median and not their mean

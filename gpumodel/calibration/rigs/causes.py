@@ -13,10 +13,10 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with, tried
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.hardware.cluster import HOSTS, Fabric
-from gpumodel.core.timing.constants import fitted
-from gpumodel.core.timing.links import BEST_STAGED
-from gpumodel.core.timing.step import Step
+from gpumodel.core.constants import fitted
+from gpumodel.core.links import BEST_STAGED, Fabric
+from gpumodel.core.step import Step
+from gpumodel.inputs.cluster import HOSTS
 from gpumodel.readers.values import rounded
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
@@ -43,14 +43,14 @@ class Cause:
 
     @property
     def words(self) -> str:
-        from gpumodel.reports.causes import cause_words
+        from gpumodel.calibration.rigs.causes_text import cause_words
 
         return cause_words(self.note)[0]
 
     @property
     def confirm(self) -> str:
         """The command or check that settles it."""
-        from gpumodel.reports.causes import cause_words
+        from gpumodel.calibration.rigs.causes_text import cause_words
 
         return cause_words(self.note)[1]
 

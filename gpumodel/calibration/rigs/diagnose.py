@@ -9,20 +9,21 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.rig_runs import MEASURES, Run, runs_on, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, rate_range
 from gpumodel.analysis.what_if import step_with
 from gpumodel.calibration.rigs.causes import NEAR, Cause, causes_of, shows_p2p
+from gpumodel.calibration.rigs.readings import Reading
 from gpumodel.calibration.rigs.runs import measurement
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import Cluster
-from gpumodel.core.hardware.rig import Factors, Rig
-from gpumodel.core.settings import refuse_unknown
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.training import Training
-from gpumodel.readers.jobs import JobLike
-from gpumodel.readers.machine import Reading
+from gpumodel.calibration.rigs.stored_runs import MEASURES, Run, runs_on, step_time_of
+from gpumodel.core.factors import Factors
+from gpumodel.core.step import Step
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import refuse_unknown
+from gpumodel.inputs.training import Training
+from gpumodel.jobs import JobLike
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
 _TIMES = ("measured_step_time_s", "step_time_s", "step_time_s_low", "step_time_s_high")
@@ -53,19 +54,19 @@ class Diagnosis:
 
     @property
     def scenario(self) -> str:
-        from gpumodel.reports.estimate import title
+        from gpumodel.analysis.estimate_text import title
 
         return title(self.expected._scenario)
 
     @property
     def verdict(self) -> str:
-        from gpumodel.reports.diagnosis import verdict
+        from gpumodel.calibration.rigs.diagnose_text import verdict
 
         return verdict(self)
 
     @property
     def notes(self) -> tuple[str, ...]:
-        from gpumodel.reports.diagnosis import all_notes
+        from gpumodel.calibration.rigs.diagnose_text import all_notes
 
         return tuple(all_notes(self))
 
@@ -75,12 +76,12 @@ class Diagnosis:
         return {**{name: getattr(self, name) for name in names}, "causes": causes, "notes": list(self.notes)}
 
     def __repr__(self) -> str:
-        from gpumodel.reports.diagnosis import diagnosis_text
+        from gpumodel.calibration.rigs.diagnose_text import diagnosis_text
 
         return diagnosis_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.diagnosis import diagnosis_html
+        from gpumodel.calibration.rigs.diagnose_text import diagnosis_html
 
         return diagnosis_html(self)
 

@@ -9,10 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.rig_runs import Cells, stored_runs
+from gpumodel.calibration.rigs.readings import Reading, as_tools
+from gpumodel.calibration.rigs.rig_file import hardware_settings
+from gpumodel.calibration.rigs.stored_runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.hardware.cluster import (
+from gpumodel.core.constants import fitted
+from gpumodel.core.links import Speed, link_of
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import (
     COUNTS,
     FABRIC_PEERS,
     HOST_SETTINGS,
@@ -22,13 +26,9 @@ from gpumodel.core.hardware.cluster import (
     Cluster,
     fabric,
 )
-from gpumodel.core.hardware.gpu import GPU, find_gpu, listed_gpus
-from gpumodel.core.hardware.machines import Machines, read_machines
-from gpumodel.core.hardware.rig import Bus, Rig
-from gpumodel.core.timing.constants import fitted
-from gpumodel.core.timing.links import Speed, link_of
-from gpumodel.readers.machine import Reading, as_tools
-from gpumodel.readers.rig_file import hardware_settings
+from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.inputs.machines import Machines, read_machines
+from gpumodel.inputs.rig import Bus, Rig
 from gpumodel.readers.values import rounded
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
@@ -37,7 +37,7 @@ _TRAINING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 
 def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU] = ()) -> Rig:
     """A rig without factors. What the user has `given` wins, then what all runs state, then what the tools show."""
-    from gpumodel.reports.hardware import hardware_warnings
+    from gpumodel.calibration.rigs.hardware_text import hardware_warnings
 
     notes: list[Note] = []
     made = _hardware(readings, given, gpus, notes)

@@ -9,24 +9,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.rig_probe import probed
-from gpumodel.analysis.rig_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
+from gpumodel.calibration.rigs.probe_factors import probed
+from gpumodel.calibration.rigs.readings import Reading, machine_readings
+from gpumodel.calibration.rigs.rig_file import hardware_settings, rig_from_dict, write_rig
 from gpumodel.calibration.rigs.runs import read_run, read_runs
+from gpumodel.calibration.rigs.stored_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
 from gpumodel.core.arrays import GB
-from gpumodel.core.errors import InputError, refused_in
-from gpumodel.core.hardware.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
-from gpumodel.core.hardware.gpu import FIGURES, GPU
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.settings import refuse_unknown, settings_of
-from gpumodel.core.timing.constants import fitted
+from gpumodel.core.constants import fitted
+from gpumodel.errors import InputError, refused_in
+from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
+from gpumodel.inputs.gpu import FIGURES, GPU
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import refuse_unknown, settings_of
+from gpumodel.jobs import Job, JobLike, as_job, files_in, jobs_of
+from gpumodel.jobs.facts import File
+from gpumodel.jobs.logs import MAX_LOG_BYTES, ascii_text
 from gpumodel.readers.gpus import own_gpus
-from gpumodel.readers.jobs import Job, JobLike, as_job, files_in, jobs_of
-from gpumodel.readers.jobs.facts import File
-from gpumodel.readers.jobs.logs import MAX_LOG_BYTES, ascii_text
-from gpumodel.readers.machine import Reading, machine_readings
-from gpumodel.readers.rig_file import hardware_settings, rig_from_dict, write_rig
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import FilePath, decode, parse_json
 from gpumodel.readers.values import rounded, single
@@ -54,12 +54,12 @@ class MeasuredRig(Rig):
         return _finished(_fitted(hardware_of(rest, given), rest))
 
     def __repr__(self) -> str:
-        from gpumodel.reports.rig import rig_summary
+        from gpumodel.calibration.rigs.rig_text import rig_summary
 
         return rig_summary(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.reports.rig import rig_html
+        from gpumodel.calibration.rigs.rig_text import rig_html
 
         return rig_html(self)
 
@@ -171,7 +171,7 @@ def _own_settings(old: Rig, own: Sequence[GPU]) -> dict[str, Any]:
 
 def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig] = (), said: Sequence[Note] = ()) -> Rig:
     """The hardware, with the factors that its runs give."""
-    from gpumodel.reports.rig import worded
+    from gpumodel.calibration.rigs.rig_text import worded
 
     made, notes = dataclasses.replace(hardware, readings=tuple(readings)), list(said)
     if "gpu" in made.settings:

@@ -11,20 +11,20 @@ import numpy as np
 
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.notes import note
-from gpumodel.analysis.rig_runs import MEASURES, Cells, Run, scenario_of, step_time_of
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import ABOVE_RATED
-from gpumodel.core.errors import InputError
-from gpumodel.core.hardware.cluster import with_counts
-from gpumodel.core.hardware.gpu import GPU
-from gpumodel.core.hardware.rig import Rig
-from gpumodel.core.timing.step import Step
-from gpumodel.core.workload.model import presets
-from gpumodel.readers.jobs import Job
-from gpumodel.readers.machine import Reading
+from gpumodel.calibration.rigs.readings import Reading
+from gpumodel.calibration.rigs.rig_file import gpu_to_json
+from gpumodel.calibration.rigs.stored_runs import MEASURES, Cells, Run, scenario_of, step_time_of
+from gpumodel.core.step import Step
+from gpumodel.errors import InputError
+from gpumodel.inputs.cluster import with_counts
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import presets
+from gpumodel.inputs.rig import Rig
+from gpumodel.jobs import Job
 from gpumodel.readers.model_file import model_to_dict
 from gpumodel.readers.progress import with_progress
-from gpumodel.readers.rig_file import gpu_to_json
 from gpumodel.readers.values import rounded
 
 MOST_RUNS = 200  # that a rig keeps of one table: plenty for its few factors, and the file stays small
@@ -35,8 +35,8 @@ _CHUNK_ROWS = 2000
 
 def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gpus: Sequence[GPU]) -> Reading:
     """A table as a reading. `fill`, then the rig's `hardware`, give what it omits. A bad row spoils no other."""
+    from gpumodel.calibration.rigs.rig_text import worded
     from gpumodel.readers.tables import read_table
-    from gpumodel.reports.rig import worded
 
     table = read_table(source, {key: declared.kind for key, declared in (SETTINGS | MEASURES).items()}, name=name)
     problems = {number: error for number, error in zip(table.row_numbers, table.errors, strict=True) if error}
@@ -86,7 +86,7 @@ def measurement(scenario: Scenario) -> dict[str, float]:
 
 def read_run(job: Job, settings: Mapping[str, Any], hardware: Rig, gpus: Sequence[GPU]) -> Reading:
     """A config and its log, as a table of one run."""
-    from gpumodel.reports.job import job_warnings
+    from gpumodel.jobs.job_text import job_warnings
 
     reasons: dict[int, str] = {}
     try:

@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 from IPython.display import display
 
+from gpumodel.analysis.answer_html import TIME_PARTS, notes_html
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.errors import InputError, shown
-from gpumodel.core.paths import DATA
-from gpumodel.readers.scenario_file import Saved, scenario_text
-from gpumodel.reports.answer import TIME_PARTS, notes_html
+from gpumodel.errors import InputError, shown
+from gpumodel.paths import DATA
 from gpumodel.reports.words import publisher
 from gpumodel.views.display import Text, say
 from gpumodel.views.questions import START_TRAINING
+from gpumodel.views.scenario_file import Saved, scenario_text
 from gpumodel.views.state import settings_in
 from gpumodel.views.theme import INK, VERMILION, Figure, figure
 

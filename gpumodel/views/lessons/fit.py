@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
+from gpumodel.analysis.answer_html import MEMORY_PARTS
 from gpumodel.analysis.estimate import estimate
 from gpumodel.core.arrays import GIB
-from gpumodel.core.timing.step import Step
-from gpumodel.reports.answer import MEMORY_PARTS
+from gpumodel.core.step import Step
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, dots, fit_words, stacked, upright

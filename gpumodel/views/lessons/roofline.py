@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.core.arrays import Array
-from gpumodel.core.hardware.device import FORMAT_BITS, device_of
-from gpumodel.core.hardware.gpu import GPU
+from gpumodel.core.device import FORMAT_BITS, device_of
+from gpumodel.inputs.gpu import GPU
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, published

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate, estimate
-from gpumodel.core.workload.model import Model
+from gpumodel.inputs.model import Model
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, curve, log_axis, time_bars, unmeasured, upright

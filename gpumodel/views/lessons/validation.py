@@ -10,7 +10,7 @@ import pandas as pd
 
 from gpumodel.calibration.measurements import equal_weights
 from gpumodel.calibration.validate import Validation, error, figures, in_groups
-from gpumodel.core.errors import InputError
+from gpumodel.errors import InputError
 from gpumodel.reports.words import publisher
 from gpumodel.views.display import Live, choice, live
 from gpumodel.views.lessons.common import Trace, bars, curve, dots, log_axis, stacked

@@ -1,0 +1,153 @@
+"""An estimate as HTML: the decision, the key figures, the time bar, the memory bar, the advice and the notes.
+
+It needs no script and no style sheet, so it reads the same in a saved notebook, in the explorer and in a report.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpumodel.analysis import crossover_text as crossover
+from gpumodel.analysis import estimate_text as estimate
+from gpumodel.analysis.crossover import Crossover
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.note_text import LABELS, sentence, unlabelled
+from gpumodel.analysis.notes import Note
+from gpumodel.analysis.uncertainty import may_not_fit
+from gpumodel.core.arrays import GB, GIB
+from gpumodel.heterogeneous.shares_text import share_rows, without_slowest
+from gpumodel.jobs.job_text import job_notes
+from gpumodel.reports.naming import Naming, keyword
+from gpumodel.reports.palette import COLORS, GREEN, VERMILION
+from gpumodel.reports.render import render
+from gpumodel.reports.words import duration, number
+
+TIME_PARTS = {  # result: its label, its colour, and what it means
+    "compute_s": ("arithmetic", COLORS["compute"], "Kernels limited by the card's arithmetic"),
+    "memory_s": ("memory traffic", COLORS["memory"], "Kernels limited by the card's memory bandwidth"),
+    "overhead_s": ("waiting for the host", COLORS["overhead"], "Launches, the data loader or a CPU optimizer"),
+    "exposed_comm_s": ("waiting for links", COLORS["communication"], "Communication that no work hides"),
+    "bubble_s": ("pipeline bubble", COLORS["bubble"], "Waiting for other pipeline stages"),
+}
+MEMORY_PARTS = {  # shades that no part of the time has
+    "weights": ("#00694d", "The model's weights, or this GPU's shard of them"),
+    "gradients": (GREEN, "One for each weight that trains"),
+    "optimizer": ("#7fd1b9", "The optimizer's states"),
+    "buffers": ("#6b5b95", "Gathered weights, gradient buckets and 16-bit copies"),
+    "activations": ("#a99bd0", "Saved for the backward pass; they grow with the batch"),
+    "temporaries": ("#b5a642", "The loss, a recomputed layer or the optimizer's scratch space"),
+    "reserve": ("#b9b0a5", "The CUDA context, the allocator's slack, and a cache that shrinks on a full card"),
+}
+
+
+class Part(NamedTuple):
+    label: str
+    color: str
+    meaning: str
+    size: float
+    shown: str
+
+
+class Bar(NamedTuple):
+    heading: str
+    remark: str
+    parts: list[Part]
+    whole: float
+    card: float | None = None  # where the card's memory ends, if the bar goes beyond it
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    unit: str
+    detail: str
+
+
+def time_bar(answer: Estimate) -> Bar:
+    times = answer.to_dict()
+    parts = [Part(*about, times[name], duration(times[name])) for name, about in TIME_PARTS.items()]
+    return Bar(f"One step takes {duration(answer.step_time_s)}", "", parts, answer.step_time_s)
+
+
+def memory_bar(answer: Estimate) -> Bar:
+    """The fullest phase of the step."""
+    memory, card, needs = answer._step.memory, estimate.capacity_gib(answer), answer.device_gib
+    held = {name: size / GIB for name, size in max(memory.phases.values(), key=sum)._asdict().items()}
+    held["reserve"] = needs - answer.allocated_gib
+    parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
+    if memory.device_bytes > memory.needed_bytes:
+        parts[-1] = parts[-1]._replace(shown=f"{parts[-1].shown} (shrinks on a full card)")
+    whose = "The fullest" if answer.cards else "Each"
+    heading = f"{whose} GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
+    if answer.fits:
+        return Bar(heading, "it may not fit" if may_not_fit(answer._step) else "it fits", parts, card)
+    return Bar(heading, f"{number(needs - card)} too many", parts, needs, card)
+
+
+def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
+    if found.value is None or found.micro_batch is None:
+        return Tile("Crossover batch", "None", "", crossover.reason(found, naming) or "")
+    scenario = found.scenario
+    tokens = f"{number(found.value)} tokens a GPU; " if scenario.unit == "tokens" else ""
+    span, fits = crossover.range_words(found, scenario.seq_len), "that fits" if found.fits else "too big to fit"
+    return Tile("Links set the pace below a micro-batch of", number(found.micro_batch), "", f"{span}; {tokens}{fits}")
+
+
+def _tiles(answer: Estimate, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
+    scenario, (middle, low, high) = answer._scenario, estimate.rates(answer)
+    gpus = scenario.cluster.gpus
+    detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} on all {gpus}" * (gpus > 1)
+    label = "Throughput" if answer.fits else "Throughput, if it did fit"
+    yield Tile(label, number(middle), f"{scenario.unit}/s a GPU", detail)
+    if found is not None:
+        yield _crossover_tile(found, naming)
+    if answer.comm_s:
+        sent = f"Sends {number(answer.comm_bytes_per_gpu / GB)} GB a GPU a step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
+        yield Tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent)
+    else:
+        yield Tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOPs over its peak")
+
+
+def _note_lines(notes: Iterable[Note | str], naming: Naming) -> list[tuple[str, str]]:
+    """Each note's label, which is set in bold, and the rest of it."""
+    labelled = (
+        (LABELS.get(one.kind, ""), unlabelled(one, naming)) if isinstance(one, Note) else ("", one) for one in notes
+    )
+    return list(dict.fromkeys(labelled))
+
+
+def notes_html(notes: Iterable[Note | str], naming: Naming = keyword) -> str:
+    return render("notes.html", notes=_note_lines(notes, naming))
+
+
+def answer_html(
+    answer: Estimate,
+    found: Crossover | None = None,
+    more_notes: Iterable[Note | str] = (),
+    naming: Naming = keyword,
+    advice: bool = True,
+) -> str:
+    """The whole answer, with the crossover over tokens per GPU if it is given."""
+    changes = estimate.shown_changes(answer)
+    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer._scenario, naming), *more_notes]
+    causes = found.typed_notes[:1] if found else ()
+    notes += [f"Crossover: {sentence(cause, naming)}" for cause in causes if cause not in notes]
+    rows = [
+        (estimate.change_effect(answer, one), estimate.change_words(one, naming), estimate.change_cost(one))
+        for one in changes
+    ]
+    return render(
+        "answer.html",
+        title=estimate.title(answer._scenario),
+        decision=estimate.decision(answer, naming),
+        color=TIME_PARTS[estimate.limiting_part(answer)][1] if answer.fits else VERMILION,
+        beyond=VERMILION,
+        tiles=list(_tiles(answer, found, naming)),
+        shares=share_rows(answer),
+        without=without_slowest(answer),
+        bars=[time_bar(answer), memory_bar(answer)],
+        advice=estimate.advice_heading(answer) if advice else "",
+        changes=rows,
+        notes=_note_lines(notes, naming),
+    )

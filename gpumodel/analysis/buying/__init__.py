@@ -1,1 +1,0 @@
-"""Kept for an import that released notebooks use."""

@@ -1,1 +1,0 @@
-"""What you have: a GPU, a host, a cluster and its links."""

@@ -1,0 +1,120 @@
+"""An operator takes the longer of its arithmetic and its memory traffic, at the rates that a card really reaches."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from gpumodel.core.arrays import Array, maximum, minimum, where
+from gpumodel.core.constants import Constants
+from gpumodel.core.device import Device, Rate
+from gpumodel.core.factors import Factors
+from gpumodel.core.op import Op
+from gpumodel.core.recipe import Recipe
+
+# From the consumer cards of data/specs.csv, which all hold their clocks: FP32 TFLOP/s per watt in 2020, and how
+# much that grew each year until 2022 (0.054 on a 2080 Ti, 0.10 on a 3090, 0.18 on a 4090 and a 5090).
+FP32_TFLOPS_PER_W = 0.10
+YEARLY_GAIN = 1.35
+# Without tensor cores cuDNN runs 3 x 3 convolutions, two fifths of a ResNet's FLOPs, in 4/9 of the multiplications
+WINOGRAD_GAIN = 1 / (1 - 0.4 * 5 / 9)
+
+
+class Roof(NamedTuple):
+    """What a card delivers on large operators."""
+
+    flops_per_s: dict[str, Array]  # by kind of operator
+    bytes_per_s: Array
+    traffic: Array  # elementwise kernels take this much longer than their counted bytes would
+    cache_bytes: Array = 0
+
+
+def capped_clock(power_share: Array) -> Array:
+    """Power goes as the clock cubed, until the voltage can fall no further, at half power."""
+    return minimum(power_share ** (1 / 3), 0.5 ** (1 / 3) * power_share / 0.5)
+
+
+def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Array = 1.0) -> Array:
+    """A large matmul's rate: the rated one, less what the card cannot feed or cannot power."""
+    professional = where(device.cut_down, constants.cut_down_efficiency, constants.pro_efficiency)
+    tensor = where(device.consumer, constants.consumer_efficiency, professional)
+    tensor = tensor * where(device.amd, constants.amd_efficiency, 1)
+    plain = constants.fp32_efficiency * maximum(1, device.dual_issue) ** -constants.dual_issue_loss
+    tensor_per_w = where(device.hbm, constants.hbm_tflops_per_w, constants.gddr_tflops_per_w) * 16 / rate.bits
+    years = minimum(device.year, 2022) - 2020
+    per_w = where(rate.tensor_cores, tensor_per_w, FP32_TFLOPS_PER_W) * YEARLY_GAIN**years
+    powered = minimum(1, power * device.watts * per_w * 1e12 / rate.flops_per_s) ** constants.throttle_exponent
+    return rate.flops_per_s * where(rate.tensor_cores, tensor, plain) * powered * capped_clock(device.power_share)
+
+
+def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors = Factors()) -> Roof:
+    untuned = device.hopper_class * device.matmul.tensor_cores * (1 - recipe.native)
+    speed = factors.kernel_speed * where(untuned, constants.hopper_efficiency, constants.training_efficiency)
+    # A GeForce has a large cooler and holds its clock. Passive and blower cards lose theirs as they warm up
+    power = where(maximum(device.hbm, device.consumer), 1, constants.sustained_power)
+    matmul = speed * matmul_flops_per_s(device, device.matmul, constants, power)
+    attention = matmul * constants.attention_efficiency * where(untuned, constants.untuned_attention, 1)
+    rates = {
+        "linear": speed * matmul_flops_per_s(device, device.linear, constants, power),
+        "matmul": matmul,
+        "convolution": matmul * where(device.matmul.tensor_cores, constants.convolution_efficiency, WINOGRAD_GAIN),
+        "attention": attention * factors.attention_speed,
+        "vector": speed * constants.fp32_efficiency * device.vector_flops_per_s * capped_clock(device.power_share),
+    }
+    reached = where(
+        device.hbm, constants.hbm_efficiency, where(device.ecc, constants.ecc_efficiency, constants.gddr_efficiency)
+    )
+    memory = device.bytes_per_s * reached * factors.memory_speed
+    fused = where(recipe.compiled, constants.compiled_traffic, constants.fused_traffic)
+    traffic = where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic))
+    return Roof(rates, memory, traffic, device.cache_bytes)
+
+
+@dataclasses.dataclass(slots=True)
+class Cost:
+    """One pass of one operator."""
+
+    arithmetic_s: Array
+    traffic_s: Array
+    seconds: Array
+    compute_s: Array  # its time, if arithmetic is what limits it
+
+
+def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
+    """The forward and the backward pass."""
+    start_s = op.launches * constants.kernel_us * 1e-6
+    if op.kind == "elementwise":  # it has no arithmetic to speak of, and no tiles to drain
+        s_per_byte, start_s = roof.traffic * _uncached(op, roof, constants) / roof.bytes_per_s, start_s / 2
+        forward_s, backward_s = op.bytes * s_per_byte, op.backward_bytes * s_per_byte
+        return Cost(0, forward_s, start_s + forward_s, 0), Cost(
+            0, backward_s, op.backward_ratio * start_s + backward_s, 0
+        )
+    s_per_flop = _padding(op, constants) / roof.flops_per_s[op.kind]
+    backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
+    return (
+        _longer(op.flops * s_per_flop, op.bytes / roof.bytes_per_s, start_s),
+        _longer(
+            op.backward_flops * backward_s_per_flop, op.backward_bytes / roof.bytes_per_s, op.backward_ratio * start_s
+        ),
+    )
+
+
+def _uncached(op: Op, roof: Roof, constants: Constants) -> Array:
+    """The share of its traffic that reaches memory. A small tensor is still in L2 when the next kernel reads it."""
+    kernel_bytes = op.bytes / maximum(1, op.launches)
+    return 1 - constants.cached_share * roof.cache_bytes / (roof.cache_bytes + kernel_bytes + 1)
+
+
+def _longer(arithmetic_s: Array, traffic_s: Array, start_s: Array) -> Cost:
+    seconds = start_s + maximum(arithmetic_s, traffic_s)
+    return Cost(arithmetic_s, traffic_s, seconds, seconds * (arithmetic_s > traffic_s))
+
+
+def _padding(op: Op, constants: Constants) -> Array:
+    """Arithmetic done over arithmetic needed."""
+    if op.kind == "attention":
+        return 1 + constants.attention_keys / op.sides[0]
+    padding, tile = 1, constants.tile_side
+    for side in op.sides:
+        padding = padding + tile / (side + tile)
+    return padding

@@ -1,1 +1,0 @@
-"""What you run: a model, its operators, and training or inference settings."""

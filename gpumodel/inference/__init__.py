@@ -1,0 +1,1 @@
+"""Inference: prefill, decode and the KV cache."""

@@ -1,0 +1,183 @@
+"""Inference: prefill and decode speed, the KV cache and fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpumodel.analysis.caveats import shape_notes
+from gpumodel.analysis.estimate import readable
+from gpumodel.analysis.notes import Note, note
+from gpumodel.analysis.predict import Rows, answered_table
+from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
+from gpumodel.core.arrays import GIB, Array, anywhere
+from gpumodel.core.constants import fitted
+from gpumodel.errors import InputError, shown
+from gpumodel.inference.passes import ServingInputs, serving_memory
+from gpumodel.inference.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
+from gpumodel.inference.settings import Inference, engine_named, engine_of
+from gpumodel.inference.weight_formats import format_named
+from gpumodel.inputs.cluster import Cluster, with_counts
+from gpumodel.inputs.settings import changed, refuse_unknown
+from gpumodel.readers.gpus import own_gpus
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+GGUF_LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")  # the usual files, widest first
+NEAR_THE_EDGE = 0.95  # of the card. Engines' own buffers are not counted, and take about the rest
+MOST_CARDS = 16  # that a remedy puts in a machine
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Served:
+    """Rates are summed over the batch; memory is the fullest GPU's. A phase with no tokens has None for its rates."""
+
+    prefill_tokens_per_s: Array
+    prefill_tokens_per_s_low: Array
+    prefill_tokens_per_s_high: Array
+    decode_tokens_per_s: Array
+    decode_tokens_per_s_low: Array
+    decode_tokens_per_s_high: Array
+    decode_bottleneck: Any
+    weights_gib: Array
+    kv_cache_gib: Array
+    device_gib: Array
+    fits: Any
+    _scenario: Scenario = dataclasses.field(compare=False)
+    _run: Inference = dataclasses.field(compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The results by name."""
+        return {name: getattr(self, name) for name in RESULTS}
+
+    @functools.cached_property
+    def _inputs(self) -> ServingInputs:
+        return serving_inputs(self._scenario, self._run)
+
+    @property
+    def typed_notes(self) -> list[Note]:
+        return list(_notes(self._scenario, self._run, self._inputs))
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and any warnings."""
+        from gpumodel.inference.infer_text import note_sentences
+
+        return note_sentences(self)
+
+    def remedies(self) -> list[dict[str, Any]]:
+        """Changes that would each leave room: the widest format, the fewest cards, the longest prompt or batch."""
+        scenario, run, serving = self._scenario, self._run, self._inputs.serving
+
+        def first(trials: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+            return itertools.islice((trial for trial in trials if _fits(scenario, run, trial)), 1)
+
+        ladder = GGUF_LADDER if engine_of(run).gguf or run.engine is None else ("int8", "int4")
+        formats = (name for name in ladder if format_named(name).bits < 8 * serving.linear_bytes)
+        cards = range(scenario.cluster.gpus_per_node + 1, MOST_CARDS + 1)
+        lengths, batches = (_falling(getattr(run, name)) for name in ("prompt_tokens", "batch"))
+        return [
+            *first({"weight_format": name} for name in formats),
+            *first({"gpus_per_node": count} for count in cards if count % run.tp == 0),
+            *first({"prompt_tokens": length} for length in lengths),
+            *first({"batch": batch} for batch in batches),
+        ]
+
+    def __repr__(self) -> str:
+        from gpumodel.inference.infer_text import served_text
+
+        return f"Inference estimate of {self.fits.size} scenarios" if np.ndim(self.fits) else served_text(self)
+
+
+RESULTS = tuple(field.name for field in dataclasses.fields(Served) if not field.name.startswith("_"))
+
+
+def _falling(count: int) -> Iterator[int]:
+    """The numbers of two significant figures below `count`, largest first."""
+    while count > 1:
+        step = 10 ** max(0, len(str(count - 1)) - 2)
+        count = (count - 1) // step * step
+        yield count
+
+
+def _fits(scenario: Scenario, run: Inference, trial: dict[str, Any]) -> bool:
+    if "gpus_per_node" in trial:
+        scenario, run = scenario.replace(**trial), changed(run, {"pp": None})
+    elif "weight_format" in trial:
+        run = changed(run, {"weight_bits": None})
+    try:
+        inputs = serving_inputs(scenario, changed(run, trial))
+    except InputError:
+        return False
+    return bool(serving_memory(inputs)["device_gib"] * GIB <= NEAR_THE_EDGE * inputs.device.capacity_bytes)
+
+
+def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterator[Note]:
+    model, cluster, dims = scenario.model, scenario.cluster, inputs.serving.dims
+    weights, engine = format_named(run.weight_format), engine_named(run.engine)
+    if anywhere(inputs.shape.heads % dims.tp != 0):
+        yield note("warning", "uneven_heads")
+    if model.max_seq_len is not None and anywhere(run.prompt_tokens + run.new_tokens > model.max_seq_len):
+        yield note("warning", "beyond_context")
+    if run.engine is not None and engine is None:
+        yield note("extrapolated", "unlisted", what="engine", name=shown(run.engine))
+    if not weights.listed:
+        yield note("extrapolated", "unlisted", what="format", name=shown(run.weight_format))
+    if cluster.gpu.segment == "consumer" and anywhere((run.batch > 8) | (dims.tp > 2)):
+        yield note("extrapolated", "consumer_serving")
+    if np.ndim(model.params) == 0:
+        yield from shape_notes(model, inputs.shape)
+    if engine is None:
+        yield note("assumed", "gguf_engine" if weights.gguf else "general_engine")
+    elif engine.fp32_graph:
+        yield note("assumed", "old_build")
+    if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
+        topic = "guessed_bits" if weights.guessed else "bits"
+        yield note("assumed", topic, name=shown(run.weight_format), bits=weights.bits, outer=weights.outer_bits)
+    if run.pp is None and anywhere(dims.pp > 1):
+        yield note("assumed", "layer_split")
+    if anywhere(dims.model_parallel < cluster.gpus):
+        yield note("assumed", "one_copy")
+
+
+def _served(scenario: Scenario, run: Inference) -> Served:
+    results = readable(serving_results(serving_inputs(scenario, run), fitted()), "decode_bottleneck")
+    for phase, tokens in (("prefill", run.prompt_tokens), ("decode", run.new_tokens)):
+        if not anywhere(tokens):
+            results.update({name: None for name in results if name.startswith(phase)})
+    return Served(**results, _scenario=scenario, _run=run)
+
+
+def infer(
+    model: ModelLike | None = None, cluster: Cluster | None = None, *, rig: RigLike = None, **settings: Any
+) -> Served:
+    """Serve one batch of requests, as in `infer("llama-3-8b", gpu="4090", weight_format="Q4_K_M", batch=4)`."""
+    return _served(*parsed(settings, model=model, cluster=cluster, rig=rig))
+
+
+def infer_table(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
+    """`infer` for each row of a table, in the manner of `predict`."""
+    refuse_unknown(settings, INFERENCE_SETTINGS)
+    measured, own = as_rig(rig), own_gpus(gpus)
+
+    def answer(rows: Rows) -> list[dict[str, Any]]:
+        answers = []
+        for row in rows:
+            try:
+                served = _served(
+                    *parsed({**with_counts(settings, own), **with_counts(row, own)}, rig=measured, gpus=own)
+                )
+                answers.append({**served.to_dict(), "caveats": " ".join(served.notes)})
+            except InputError as refusal:
+                answers.append({"error": str(refusal)})
+        return answers
+
+    return answered_table(
+        table, {name: declared.kind for name, declared in INFERENCE_SETTINGS.items()}, answer, RESULTS
+    )

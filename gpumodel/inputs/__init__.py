@@ -1,0 +1,1 @@
+"""What a user describes: GPU, Cluster, Model and Training, with names as people type them."""

@@ -1,0 +1,202 @@
+"""A model's shape, as a user gives it."""
+
+from __future__ import annotations
+
+import csv
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.trace import Trace
+from gpumodel.errors import InputError, printable, shown
+from gpumodel.inputs.families import FAMILIES, TRACED, Family
+from gpumodel.inputs.settings import check_settings, choice, setting, settings_class, stated
+from gpumodel.paths import DATA
+
+FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
+
+
+@settings_class()
+class Operator:
+    """One step of a workload of your own, such as an FFT. Figures are for one sample."""
+
+    name: str = setting("operator", str, "What it is called")
+    flops: float = setting(0.0, float, "Arithmetic in the forward pass", least=0, most=1e24)
+    bytes: float = setting(0.0, float, "Memory read and written in the forward pass", least=0, most=1e18)
+    _: dataclasses.KW_ONLY
+    tensor_cores: bool = setting(False, bool, "Whether it is a matmul; other arithmetic runs at the FP32 rate")
+    backward: float = setting(2.0, float, "The backward pass over the forward pass; 0 for none", least=0, most=100)
+    saved_bytes: float = setting(0.0, float, "Memory kept for the backward pass", least=0, most=1e18)
+    launches: int = setting(1, int, "Kernels in the forward pass")
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+
+
+@settings_class()
+class Model:
+    """A network by its shape. Give `layers` and `hidden`, or `params` alone; the rest follows the family."""
+
+    name: str = ""
+    _: dataclasses.KW_ONLY
+    family: str | None = choice(None, "The kind of network. Default: llama, or moe with experts", FAMILIES)
+    params: Array = setting(None, int, "Parameters held and sent. Default: counted from the shape", most=1e15)
+    layers: Array = setting(None, int, "Blocks; for t5, the encoder's", most=1e5)
+    hidden: Array = setting(None, int, "Width", most=1e7)
+    heads: Array = setting(None, int, "Attention heads. Default: one for each 128 of width, or 64", most=1e5)
+    kv_heads: Array = setting(None, int, "Key and value heads. Default: heads", most=1e5)
+    head_dim: Array = setting(None, int, "A head's width. Default: hidden / heads", most=1e7)
+    ffn: Array = setting(None, int, "The MLP's width, per expert. Default: 4 x hidden, 8/3 x if gated", most=1e8)
+    gated_mlp: bool | None = setting(None, bool, "Three MLP matrices, not two. Default: yes for llama and moe")
+    vocab: Array = setting(None, int, "Vocabulary; classes for vit and resnet; outputs for mlp", most=1e8)
+    tied_embeddings: bool | None = setting(None, bool, "The head reuses the embedding. Default: gpt2, bert and t5")
+    lm_head: bool = setting(True, bool, "Whether a projection onto the vocabulary runs")
+    experts: Array = setting(1, int, "Experts in each layer", most=1e5)
+    active_experts: Array = setting(None, int, "Experts that each token uses. Default: 2", most=1e5)
+    decoder_layers: Array = setting(None, int, "For t5, the decoder's blocks. Default: layers", most=1e5)
+    inputs: Array = setting(None, int, "Features of a sample (mlp) or a patch (vit); the embedding's width if narrower")
+    max_seq_len: Array = setting(None, int, "The longest sequence that it was built for")
+    sliding_window: Array = setting(None, int, "Tokens that a layer with a sliding window attends to")
+    sliding_layers: Array = setting(None, int, "Layers that have that window. Default: all", least=0, most=1e5)
+    positions: Array = setting(0, int, "Rows of learned position tables", least=0)
+    bias: str | None = choice(None, "Which projections have a bias", ("none", "qkv", "all"))
+    extra_params: Array = setting(
+        0, int, "Parameters that the shape leaves out, or counts in excess", least=-1e12, most=1e12
+    )
+    qk_norm: bool = setting(False, bool, "Queries and keys are normalised (Qwen3). Its weights are in extra_params")
+    post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2). Likewise")
+    dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
+    unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
+    fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: yes")
+    operators: tuple[Operator, ...] = ()
+    trace: Trace | None = None  # from gpumodel.trace, in place of a shape
+    text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
+    unstated: str = dataclasses.field(default="", compare=False)  # the sizes that its config.json left to defaults
+
+    def __post_init__(self) -> None:
+        if self.trace is not None and self.family == TRACED.kind:
+            vars(self)["family"] = None
+        check_settings(self)
+        vars(self)["name"] = printable(str(self.name))
+        values = vars(self)
+        if not isinstance(self.operators, list | tuple) or not all(isinstance(op, Operator) for op in self.operators):
+            raise InputError(f"operators: {shown(self.operators)} is not allowed. Use a list of gpumodel.Operator.")
+        values["operators"] = tuple(self.operators)
+        if self.unstated not in ("", "layers", "hidden", "layers hidden"):
+            raise InputError(f"unstated: {shown(self.unstated)} is not allowed. Leave it out.")
+        if self.trace is not None:
+            self._check_traced()
+            values["family"] = TRACED.kind
+            return
+        if self.family is None:
+            values["family"] = "custom" if self.operators else "moe" if anywhere(self.experts > 1) else "llama"
+        kind = self.traits.kind
+        if (kind == "custom") != any(op.flops + op.bytes > 0 for op in self.operators):
+            raise InputError("operators: the custom family, and it alone, takes operators with some flops or bytes.")
+        if self.params is not None and kind != "custom":
+            self._check_params()
+        if kind in ("custom", "resnet"):
+            if self.layers is not None or self.hidden is not None:
+                raise InputError(f"layers, hidden: a {self.family} model's shape is fixed. Leave them out.")
+            return
+        by_count = self.params is not None and self.layers is None and self.hidden is None and kind != "mlp"
+        if not by_count and (self.layers is None or self.hidden is None):
+            missing = "layers" if self.layers is None else "hidden"
+            raise InputError(f"{missing}: missing. Give a model by name, by params alone, or by layers and hidden.")
+        self._check_proportions()
+
+    def _check_traced(self) -> None:
+        if not isinstance(self.trace, Trace):
+            raise InputError(f"trace: {shown(self.trace)} is not allowed. Use the Model that gpumodel.trace returns.")
+        for name in sorted(stated(self).keys() - {"max_seq_len"}) + ["operators"] * bool(self.operators):
+            raise InputError(f"{name}: a traced model's shape is fixed. Change the module, and trace it again.")
+
+    def _check_params(self) -> None:
+        """A stated count may differ from the shape's, but not by an order of magnitude."""
+        too_few = f"params: {shown(self.params)} is too few"
+        if self.traits.kind != "mlp" and anywhere(self.params < FEWEST_PARAMS):
+            raise InputError(f"{too_few}. Give the size with its unit, as in 8B.")
+        if self.layers is None or self.hidden is None:
+            return
+        if self.traits.kind == "mlp":
+            inputs = self.hidden if self.inputs is None else self.inputs
+            roughly = (inputs + (self.layers - 1) * self.hidden) * self.hidden
+        else:
+            roughly = 12 * self.layers * self.hidden**2
+        if anywhere(self.params < roughly / 10):
+            raise InputError(
+                f"{too_few} for {shown(self.layers)} layers of width {shown(self.hidden)}. "
+                "Give all the parameters, as in 8B, or leave params out to count them."
+            )
+
+    def _check_proportions(self) -> None:
+        if self.traits.routed and not anywhere(self.experts > 1):
+            raise InputError(f"experts: missing. A {self.family} model needs two or more.")
+        if self.active_experts is not None and anywhere(self.active_experts > self.experts):
+            raise InputError(f"active_experts: {shown(self.active_experts)} is too many. Use at most experts.")
+        if self.sliding_window is None and self.sliding_layers is not None and anywhere(self.sliding_layers):
+            raise InputError("sliding_window: missing. Give it with sliding_layers, in tokens.")
+        if self.heads is None:
+            return
+        if self.kv_heads is not None and anywhere(self.heads % self.kv_heads):
+            raise InputError(f"kv_heads: {shown(self.kv_heads)} must divide the {shown(self.heads)} heads.")
+        if self.head_dim is None and self.hidden is not None and anywhere(self.hidden % self.heads):
+            raise InputError(f"heads: {shown(self.heads)} must divide hidden ({shown(self.hidden)}), or give head_dim.")
+
+    def __repr__(self) -> str:
+        stated = (f"{name}={value!r}" for name, value in vars(self).items() if _differs(value, getattr(Model, name)))
+        return f"Model({', '.join(stated)})"
+
+    @property
+    def traits(self) -> Family:
+        if self.trace is None:
+            return FAMILIES[str(self.family)]
+        return TRACED._replace(unit="tokens", seq_len=self.trace.tokens) if self.trace.tokens else TRACED
+
+    @property
+    def usual_seq_len(self) -> Array:
+        """The family's usual length, or the model's limit if lower. An image model runs at its limit."""
+        if self.max_seq_len is None:
+            return self.traits.seq_len
+        return self.max_seq_len if self.traits.patches else minimum(self.traits.seq_len, self.max_seq_len)
+
+    @property
+    def shape_assumed(self) -> bool:
+        """Whether only a parameter count was given."""
+        return self.layers is None and self.traits.kind == "transformer"
+
+
+def _differs(value: Any, default: Any) -> bool:
+    return isinstance(value, np.ndarray) or bool(value != default)
+
+
+def typical_widths(model: Model) -> dict[str, Array]:
+    """The width and heads of a typical transformer with `model.params` parameters. What the model states is kept."""
+    # About 12 x hidden^2 a layer and expert, and a layer for each 100 of width
+    exact = (model.params / model.experts / 12 * 100) ** (1 / 3)
+    step = where(exact > 2048, 1024, where(exact > 1024, 512, where(exact > 128, 128, 16)))  # 8 heads, where large
+    hidden = step * maximum(1, (exact + step / 2) // step)
+    heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
+    if head_dim is None:
+        head_dim = minimum(hidden, where(hidden > 2048, 128, 64)) if heads is None else ceil(hidden / heads)
+    if heads is None:
+        group = 1 if kv_heads is None else kv_heads
+        heads = group * ceil(hidden / head_dim / group)
+    if kv_heads is None:  # as in Llama 3, Mistral and Qwen: 8, or as many as divide the heads
+        kv_heads = np.gcd(np.int64(heads), 8) if model.traits.grouped_queries else heads
+    return {"hidden": hidden, "heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+
+
+@functools.cache
+def presets() -> dict[str, Model]:
+    """The models of data/models.csv, by name."""
+    with (DATA / "models.csv").open(encoding="utf-8", newline="") as file:
+        rows: list[dict[str, Any]] = [
+            {name: cell for name, cell in row.items() if cell and name != "source"} for row in csv.DictReader(file)
+        ]
+    for row in rows:
+        row["text_part"] = "text_part" in row
+    return {row["name"]: Model(**row) for row in rows}

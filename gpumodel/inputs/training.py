@@ -1,0 +1,102 @@
+"""How a model is trained: the settings, as a user gives them."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from gpumodel.core.adapters import target_names
+from gpumodel.core.arrays import Array
+from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.settings import YES, check_settings, choice, setting, settings_class
+from gpumodel.inputs.strategies import STRATEGIES
+
+PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
+KERNELS = ("eager", "fused", "compiled")
+OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "lion": 1}
+OPTIMIZER_STATES |= {"adafactor": 0, "none": 0}
+"""Tensors that each optimizer keeps for a parameter. SGD has momentum; Adafactor keeps only rows' and columns' sums."""
+
+# What other tools call a choice, without case or punctuation
+_STRATEGY_NAMES = {name: strategy.spellings for name, strategy in STRATEGIES.items()}
+_FRAMEWORK_NAMES = {name: framework.spellings for name, framework in FRAMEWORKS.items()}
+_PRECISION_NAMES = {
+    "fp32": "(torch)?float32",
+    "fp16-mixed": "fp16|(torch)?float16|(float)?16mixed",  # fp16 training keeps fp32 master weights
+    "bf16-mixed": "bfloat16mixed",
+    "bf16": "(torch)?bfloat16|bf16true",
+}
+_OPTIMIZER_NAMES = {
+    "adamw": "(paged)?adamw(torch|hf|apex)?(fused)?(32bit)?",
+    "adamw8bit": "(paged)?adamw?(bnb|torch)?8bit",
+    "lion": "(paged)?lion(32bit)?",
+}
+_ATTENTION_NAMES = {"flash": "sdpa|flash(attention|attn)?v?[234]?|fa[234]"}
+_KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
+_LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
+_OBJECTIVE_NAMES = {"standard": "sft|pt|pretrain(ing)?"}
+_EMBEDDING_NAMES = {"embedding": "embedtokens", "head": "lmhead", "both": YES}
+
+
+@settings_class(kw_only=True)
+class Training:
+    """One optimizer step's settings. What is left out takes the framework's default."""
+
+    seq_len: Array = setting(None, int, "Tokens in a sample; patches for vit; the image side for resnet", most=1e8)
+    mean_seq_len: Array = setting(
+        None, float, "The mean padded length of unpacked samples, where seq_len is only a cap", most=1e8
+    )
+    target_len: Array = setting(None, int, "For t5, the decoder's tokens. Default: seq_len", most=1e8)
+    micro_batch: Array = setting(1, int, "Samples in one forward pass of one replica")
+    grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
+    balance: str = choice("equal", "How unlike cards share the batch, or a pipeline's layers", ("equal", "speed"))
+    strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES, _STRATEGY_NAMES)
+    sync: str | None = choice(
+        None, "When gradients are reduced. Default: step for ddp, zero1 and the Trainer's fsdp", ("step", "micro_batch")
+    )
+    grad_bits: Array = setting(None, int, "Bits of a gradient on the wire. Default: the framework's", choices=(16, 32))
+    compression: str = choice("none", "How DDP compresses gradients; it changes what is learned", ("none", "powersgd"))
+    powersgd_rank: Array = setting(4, int, "The rank of PowerSGD's factors", most=1e4)
+    local_steps: Array = setting(1, int, "Steps between machines' exchanges of weights: local SGD, DiLoCo", most=1e6)
+    overlap: bool | None = setting(None, bool, "Whether communication overlaps compute. Default: the framework's")
+    reshard: bool = setting(True, bool, "Whether FSDP drops gathered weights after the forward pass")
+    tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
+    pp: Array = setting(1, int, "Pipeline stages", most=1e5)
+    pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
+    precision: str | None = choice(
+        None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES
+    )
+    master_weights: bool | None = setting(
+        None, bool, "Mixed precision with 16-bit weights and an fp32 copy, not autocast. Default: the framework's"
+    )
+    optimizer: str = choice("adamw", "The optimizer", OPTIMIZER_STATES, _OPTIMIZER_NAMES)
+    checkpointing: str = choice(
+        "none",
+        "Activations that are recomputed. offloaded is full, with the layers' inputs kept in the host's memory",
+        ("none", "selective", "full", "offloaded"),
+        {"full": YES, "offloaded": "offload|unsloth"},
+    )
+    attention: str = choice(
+        "flash", "flash is any fused kernel that stores no scores", ("flash", "eager"), _ATTENTION_NAMES
+    )
+    kernels: str = choice("eager", "How norms, activations and the loss run", KERNELS, _KERNEL_NAMES)
+    loss: str | None = choice(None, "How the loss alone runs. Default: as kernels", KERNELS, _LOSS_NAMES)
+    objective: str = choice("standard", "With dpo a sample is two sequences", ("standard", "dpo"), _OBJECTIVE_NAMES)
+    finetune: str = choice("full", "Which weights train", ("full", "lora", "qlora"))
+    lora_rank: Array = setting(16, int, "The adapters' rank", most=1e5)
+    lora_targets: str = setting("all", str, "The maps with adapters: all, attention, mlp, or some such as q+v")
+    train_embeddings: str = choice(
+        "none", "What trains whole, beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
+    )
+    base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
+    offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))
+    framework: str = choice("pytorch", "Whose defaults apply", FRAMEWORKS, _FRAMEWORK_NAMES)
+    loader_samples_per_s: Array = setting(
+        None, float, "Samples a second that one replica's loader gives", least=1e-6, most=1e12
+    )
+
+    _given: ClassVar[frozenset[str]] = frozenset()  # a default that was typed is a choice too: see settings.stated
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        if self.lora_targets is not Training.lora_targets:
+            vars(self)["lora_targets"] = target_names(self.lora_targets)

@@ -1,0 +1,137 @@
+"""The scenario file that the app saves: settings by name, the rig if there is one, and what is pinned.
+
+A preset, a size or a listed GPU is stored by its name, and any other model or GPU by its figures. So the file stands
+alone: reading it opens no other file.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from gpumodel.calibration.rigs.rig_file import machines_from_json, machines_to_json, rig_from_dict, rig_to_dict
+from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.inputs.cluster import SIZE, Cluster
+from gpumodel.inputs.gpu import GPU, listed_gpus
+from gpumodel.inputs.machines import read_machines
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of
+from gpumodel.inputs.training import Training
+from gpumodel.readers.model_file import model_from_dict, model_to_dict
+from gpumodel.readers.models import preset_names, read_model
+from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
+from gpumodel.readers.values import non_default, plain_fields
+
+FORMAT = "gpumodel-scenario"
+VERSION = 2
+_FIRST_KEYS = {"settings", "rig"}  # a file with no others is version 1, which earlier releases open too
+
+DEFAULTS = {name: getattr(kind, name) for kind in (Cluster, Training) for name in settings_of(kind) if name != "gpu"}
+"""Every setting but the model and the GPU, which have no default."""
+
+
+class Saved(NamedTuple):
+    """All that the explorer holds."""
+
+    settings: dict[str, Any]
+    rig: Rig | None = None
+    use_rig: bool = True
+    bus_nodes: int | None = None  # the machines on which bus_gb_s was stated, if not those of the settings
+    pinned: Saved | None = None
+
+
+def _named_model(name: str) -> Model | None:
+    """A preset or a size. Never a path: a scenario may come from a stranger."""
+    params = parse_count(name)
+    if params is None:
+        return read_model(name) if name in preset_names() else None
+    return Model(name, params=params)
+
+
+def model_setting(model: Model) -> str | Model:
+    """The model's name, if that says everything."""
+    by_name = model.shape_assumed or model.name in preset_names()
+    return model.name if by_name and _named_model(model.name) == model else model
+
+
+def gpu_setting(gpu: GPU) -> str | GPU:
+    """The card's name, if that says everything."""
+    return gpu.name if gpu in listed_gpus() else gpu
+
+
+def _content(saved: Saved) -> dict[str, Any]:
+    content = {name: value for name, value in saved._asdict().items() if value != Saved._field_defaults.get(name)}
+    nested = {"rig": saved.rig and rig_to_dict(saved.rig), "pinned": saved.pinned and _content(saved.pinned)}
+    if machines := saved.settings.get("machines"):  # they name the cards and the counts
+        others = {name: value for name, value in saved.settings.items() if name not in SIZE}
+        content["settings"] = others | {"machines": machines_to_json(read_machines(machines))}
+    return content | {name: value for name, value in nested.items() if value}
+
+
+def scenario_text(saved: Saved) -> str:
+    content = _content(saved)
+    version = 1 if content.keys() <= _FIRST_KEYS else VERSION
+    return json.dumps({"format": FORMAT, "version": version, **content}, indent=2, default=model_to_dict) + "\n"
+
+
+def read_scenario(path: FilePath) -> Saved:
+    return parse_scenario(read_bytes(path, MAX_JSON_BYTES), str(path))
+
+
+def parse_scenario(data: bytes, name: str) -> Saved:
+    """What a scenario file holds, checked."""
+    check_size(len(data), MAX_JSON_BYTES, name)
+    content = parse_json(decode(data, name), name)
+    with refused_in(label(name)):
+        _check_format(content.pop("format", None), content.pop("version", None))
+        return _saved(content)
+
+
+def _check_format(kind: Any, version: Any) -> None:
+    if kind != FORMAT:
+        raise InputError("not a scenario file. Choose one that `gpumodel app` saved.")
+    if type(version) is not int or version < 1:
+        raise InputError(f"version: {shown(version)} is not allowed. Use 1 to {VERSION}.")
+    if version > VERSION:
+        raise InputError(f"its format is version {version}, and this gpumodel reads {VERSION}. Upgrade gpumodel.")
+
+
+def _saved(content: Any, within: str = "") -> Saved:
+    from pydantic import Field
+
+    from gpumodel.readers.schema import Form, checked
+
+    class Content(Form):
+        settings: Any
+        rig: Any = None
+        use_rig: bool = True
+        bus_nodes: int | None = Field(None, ge=1, le=settings_of(Cluster)["nodes"].most)
+        pinned: Any = None
+
+    form = checked(Content, content, within)
+    rig = None if form.rig is None else rig_from_dict(form.rig)
+    pinned = None if form.pinned is None else _saved(form.pinned, "pinned")
+    return Saved(_settings(form.settings), rig, form.use_rig, form.bus_nodes, pinned)
+
+
+def _settings(fields: Any) -> dict[str, Any]:
+    settings = plain_fields("settings", fields, nested=("model", "gpu", "machines"))
+    refuse_unknown(settings, ["model", "gpu", *DEFAULTS])
+    if isinstance(settings.get("gpu"), dict):
+        settings["gpu"] = GPU(**plain_fields("gpu", settings["gpu"]))
+    if settings.get("machines") is not None:
+        settings["machines"] = machines_from_json(settings["machines"])
+    cluster = Cluster(**{name: settings[name] for name in settings_of(Cluster) if name in settings})
+    training = Training(**{name: settings[name] for name in settings_of(Training) if name in settings})
+    model = model_setting(_model(settings.get("model")))
+    return {"model": model, **non_default(cluster), "gpu": gpu_setting(cluster.gpu), **non_default(training)}
+
+
+def _model(value: Any) -> Model:
+    if isinstance(value, dict):
+        return model_from_dict(value)
+    model = _named_model(value) if isinstance(value, str) else None
+    if model is None:
+        raise InputError(f"model: {shown(value)} is not known. Use a preset's name, a size such as 8B, or a shape.")
+    return model
