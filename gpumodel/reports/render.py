@@ -1,4 +1,4 @@
-"""The jinja2 templates in each feature's templates/ folder. Those named *.html escape every value that is not markup."""
+"""The jinja2 templates in each feature's templates/ folder. HTML and SVG escape every value that is not markup."""
 
 from __future__ import annotations
 
