@@ -40,7 +40,7 @@ JOBS = [
 
 
 def rate(answer):
-    return answer.tokens_per_s_per_gpu * answer._scenario.cluster.gpus
+    return answer.tokens_per_s_per_gpu * answer.scenario.cluster.gpus
 
 
 def offered(**job):
@@ -52,10 +52,10 @@ def test_advice_can_be_followed_and_gains_what_it_says(job):
     before = gm.estimate(**job)
     assert before.changes
     for change in before.changes:
-        cluster = {name: getattr(before._scenario.cluster, name) for name in ("gpu", "gpus_per_node", "nodes")}
+        cluster = {name: getattr(before.scenario.cluster, name) for name in ("gpu", "gpus_per_node", "nodes")}
         after = gm.estimate(**job | cluster | change.settings)
         assert after.fits
-        assert after._scenario.ready_made()
+        assert after.scenario.ready_made()
         assert rate(after) / rate(before) == pytest.approx(change.gain)
     order = [(0 if before.fits else list(KINDS).index(one.kind), -one.gain) for one in before.changes]
     assert order == sorted(order)
@@ -112,7 +112,7 @@ def test_another_micro_batch_keeps_the_global_batch_where_it_can():
 
 def test_settings_that_must_stay_are_left_alone():
     answer = gm.estimate(**TINY)
-    changes = helpful_changes(answer._scenario, answer._step, keep=["strategy"])
+    changes = helpful_changes(answer.scenario, answer.step, keep=["strategy"])
     assert changes
     assert not any("strategy" in change.settings for change in changes)
 
@@ -148,11 +148,11 @@ def test_the_verdict_gives_the_largest_part_first(job):
 
 
 def test_a_job_at_the_cards_limit_may_not_fit():
-    needed_gib = gm.estimate("gpt2", gpu="4090", micro_batch=8)._step.memory.needed_bytes / 2**30
+    needed_gib = gm.estimate("gpt2", gpu="4090", micro_batch=8).step.memory.needed_bytes / 2**30
     tight, roomy = (gm.estimate("gpt2", gpu="4090", micro_batch=8, memory_gib=needed_gib * x) for x in (1.01, 3))
     assert tight.fits
     assert tight.verdict.startswith("May not fit")
-    assert tight.sure_fit.scenario.training != tight._scenario.training
+    assert tight.sure_fit.scenario.training != tight.scenario.training
     assert not may_not_fit(tight.sure_fit.step)
     assert not roomy.verdict.startswith("May not fit")
 
@@ -189,15 +189,15 @@ def test_a_value_in_a_note_stays_text():
 
 
 def step(**job):
-    return gm.estimate(**job)._step
+    return gm.estimate(**job).step
 
 
 def test_a_lead_is_sure_though_the_ranges_overlap():
     job = {"model": "llama-3-8b", "finetune": "lora", "checkpointing": "full", "gpus_per_node": 4, "bus_gb_s": 15}
     fast, slow = (gm.estimate(**job, gpu=gpu) for gpu in ("5090", "4090"))
     assert fast.tokens_per_s_per_gpu_low < 1.1 * slow.tokens_per_s_per_gpu_high
-    assert surely_faster(fast._step, slow._step)
-    assert not surely_faster(slow._step, fast._step)
+    assert surely_faster(fast.step, slow.step)
+    assert not surely_faster(slow.step, fast.step)
 
 
 def test_no_lead_is_sure_between_twins_or_where_the_unknown_host_decides():

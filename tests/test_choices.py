@@ -36,9 +36,9 @@ def test_a_framework_lacks_real_choices(framework):
 def test_a_new_strategy_is_timed_from_its_row(monkeypatch):
     """ZeRO-1 inside each node: the optimizer's state is split among a node's 4 GPUs, and not among all 8."""
     job = {"model": "gpt2", "gpu": "4090", "gpus_per_node": 4, "nodes": 2, "strategy": "zero1"}
-    before = gm.estimate(**job)._step.memory.phases["loss"].optimizer
+    before = gm.estimate(**job).step.memory.phases["loss"].optimizer
     monkeypatch.setitem(STRATEGIES, "zero1", STRATEGIES["zero1"]._replace(hybrid=True))
-    assert gm.estimate(**job)._step.memory.phases["loss"].optimizer == 2 * before
+    assert gm.estimate(**job).step.memory.phases["loss"].optimizer == 2 * before
 
 
 def test_a_new_family_is_counted_from_its_row(monkeypatch):

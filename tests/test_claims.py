@@ -349,7 +349,7 @@ def test_another_card_does_not_keep_the_price_of_the_named_ones():
 def test_a_ratio_of_speeds_has_the_range_that_decides_a_sure_lead():
     job = {"model": "tinyllama-1.1b", "precision": "bf16", "gpus_per_node": 2, "micro_batch": 2}
     ratio = value_of("tokens_per_s", *(Subject(checked({**job, "gpu": gpu})) for gpu in ("4090", "3090")))
-    margin = lead_margin(*(gm.estimate(**job, gpu=gpu)._step for gpu in ("4090", "3090")))
+    margin = lead_margin(*(gm.estimate(**job, gpu=gpu).step for gpu in ("4090", "3090")))
     assert ratio.middle / ratio.low == pytest.approx(margin)
 
 

@@ -31,7 +31,7 @@ def view():
 
 
 def total(answer):
-    return answer.tokens_per_s_per_gpu * answer._scenario.cluster.gpus
+    return answer.tokens_per_s_per_gpu * answer.scenario.cluster.gpus
 
 
 def test_every_setting_has_a_control(view):

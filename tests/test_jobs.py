@@ -34,26 +34,26 @@ def test_objects_win_too():
 
 def test_unsloths_defaults_fill_what_is_left_out():
     job = {"model": "llama-3-8b", "gpu": "4090", "finetune": "lora"}
-    run = gm.estimate(**job, framework="unsloth", optimizer="adamw")._scenario.training
+    run = gm.estimate(**job, framework="unsloth", optimizer="adamw").scenario.training
     assert (run.finetune, run.optimizer, run.checkpointing, run.kernels) == ("lora", "adamw", "offloaded", "fused")
     assert (
-        gm.estimate(**job, job="Unsloth 2025.3: Fast Llama patching.\n" + trainer_log(3))._scenario.training.kernels
+        gm.estimate(**job, job="Unsloth 2025.3: Fast Llama patching.\n" + trainer_log(3)).scenario.training.kernels
         == "fused"
     )
 
 
 def test_bf16_auto_follows_the_card():
-    assert gm.estimate(job=AXOLOTL, gpu="T4")._scenario.precision == "fp16-mixed"
+    assert gm.estimate(job=AXOLOTL, gpu="T4").scenario.precision == "fp16-mixed"
 
 
 def test_a_global_batch_is_shared_among_the_gpus():
     job = '{"train_batch_size": 64, "train_micro_batch_size_per_gpu": 4}'
-    assert [gm.estimate("gpt2", job=job, gpu=f"{n}x4090")._scenario.training.grad_accum for n in (2, 8)] == [8, 2]
+    assert [gm.estimate("gpt2", job=job, gpu=f"{n}x4090").scenario.training.grad_accum for n in (2, 8)] == [8, 2]
 
 
 def test_the_gpus_turn_a_steps_tokens_into_a_length():
     files = [LLAMA_FACTORY, trainer_log(2, tokens_per_step=2 * 4 * 300)]
-    assert gm.estimate(job=files, gpu="4x4090")._scenario.training.mean_seq_len == 300
+    assert gm.estimate(job=files, gpu="4x4090").scenario.training.mean_seq_len == 300
 
 
 def test_a_setting_is_spelled_by_the_file_that_decides_it():

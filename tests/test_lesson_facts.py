@@ -83,7 +83,7 @@ def test_will_it_fit():
     assert it.gib() > 2 * 24
     sizes = [it.gib(**change) for change in it.ladder.values()]
     assert sizes == sorted(sizes, reverse=True)
-    lean = gm.estimate(**it.job | it.lean)._step.memory.phases.values()
+    lean = gm.estimate(**it.job | it.lean).step.memory.phases.values()
     assert max(held.temporaries for held in lean) > max(held.activations for held in lean)
     assert it.unbridged == pytest.approx(it.bridged, rel=0.02) == it.alone
     assert not it.grid[it.grid.strategy == "ddp"].fits.any()

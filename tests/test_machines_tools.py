@@ -41,7 +41,7 @@ def test_on_a_slow_network_a_pipeline_wins_and_one_box_may_do_better():
     assert (plans[0].choices["pp"] > 1, plans[0].choices["balance"]) == (True, "speed")
     alone = gm.plan(**PLANNED, gpu="4x4090").recommended
     assert plans.without_slowest.step_time_s == alone.step_time_s
-    assert all(plan._scenario.training.local_steps == 1 for plan in plans)
+    assert all(plan.scenario.training.local_steps == 1 for plan in plans)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -200,7 +200,7 @@ def test_a_pipeline_is_recommended_where_it_is_surely_faster():
     assert (
         plans.recommended.settings["pp"] == 2
     )  # 1 MB of activations a sample cross the network, not 4 GB of gradients
-    assert all(surely_faster(plans.recommended._step, plan._step) for plan in plans if is_plain(plan))
+    assert all(surely_faster(plans.recommended.step, plan.step) for plan in plans if is_plain(plan))
 
 
 def test_a_plan_that_surely_fits_is_preferred_and_one_that_may_not_says_so():
@@ -220,7 +220,7 @@ def test_a_plan_that_surely_fits_is_preferred_and_one_that_may_not_says_so():
 def test_no_risk_is_recommended_while_a_plan_surely_fits(gpu, finetune):
     best = gm.plan("llama-3-8b", gpu=gpu, finetune=finetune, bus_gb_s=15).recommended
     assert best.surely_fits
-    assert best._scenario.ready_made()
+    assert best.scenario.ready_made()
 
 
 def test_exact_ties_go_to_the_simplest():
@@ -249,7 +249,7 @@ def test_every_searched_candidate_is_timed_as_an_estimate_is():
     ranking = gm.plan("tinyllama-1.1b", **job)._ranking
     for row in ranking._all[:: len(ranking._all) // 150]:
         plan = ranking.plan(row)
-        assert plan._scenario.ready_made()
+        assert plan.scenario.ready_made()
         assert row["samples_per_s_per_gpu"] == pytest.approx(plan.samples_per_s_per_gpu)
         assert (row["needed_gib"], row["surely_fits"]) == (pytest.approx(plan.needed_gib), plan.surely_fits)
 
@@ -260,7 +260,7 @@ def test_what_costs_loss_is_searched_only_on_request_and_with_its_warning(name, 
     assert {plan.settings.get(name, usual) for plan in gm.plan("gpt2", **job)} == {usual}
     plans = gm.plan("gpt2", **job, search=name)
     assert plans.recommended.settings[name] != usual
-    (warning,) = (one for applies, one in learning_notes(plans.recommended._scenario) if applies)
+    (warning,) = (one for applies, one in learning_notes(plans.recommended.scenario) if applies)
     assert str(warning) in plans.notes
 
 

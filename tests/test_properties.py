@@ -38,7 +38,7 @@ def test_the_scenarios_use_every_listed_value():
     for name, values in OPTIONS.items():
         assert {settings.get(name) for settings in MANY} == {None, *values}, name
     assert {name for name, declared in SETTINGS.items() if declared.choices} - {*OPTIONS, *RARE} == {"family", "bias"}
-    assert {answer._scenario.model.family for _, answer, _ in answers()} == set(SETTINGS["family"].choices)
+    assert {answer.scenario.model.family for _, answer, _ in answers()} == set(SETTINGS["family"].choices)
 
 
 def test_results_are_finite_and_the_parts_sum_to_the_step():

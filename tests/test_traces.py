@@ -63,7 +63,7 @@ def test_ddp_sends_each_gradient_and_fsdp_each_block_twice():
 def test_checkpointing_keeps_each_blocks_input():
     def activations(batch):
         answer = gm.estimate(VIT, gpu="4090", micro_batch=batch, checkpointing="full", precision="bf16")
-        return answer._step.memory.phases["start of backward"].activations
+        return answer.step.memory.phases["start of backward"].activations
 
     assert activations(100) == pytest.approx(100 * 12 * 50 * 768 * 2)
 

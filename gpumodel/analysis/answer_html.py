@@ -72,7 +72,7 @@ def time_bar(answer: Estimate) -> Bar:
 
 def memory_bar(answer: Estimate) -> Bar:
     """The fullest phase of the step."""
-    memory, card, needs = answer._step.memory, estimate.capacity_gib(answer), answer.device_gib
+    memory, card, needs = answer.step.memory, estimate.capacity_gib(answer), answer.device_gib
     held = {name: size / GIB for name, size in max(memory.phases.values(), key=sum)._asdict().items()}
     held["reserve"] = needs - answer.allocated_gib
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
@@ -81,7 +81,7 @@ def memory_bar(answer: Estimate) -> Bar:
     whose = "The fullest" if answer.cards else "Each"
     heading = f"{whose} GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
     if answer.fits:
-        return Bar(heading, "it may not fit" if may_not_fit(answer._step) else "it fits", parts, card)
+        return Bar(heading, "it may not fit" if may_not_fit(answer.step) else "it fits", parts, card)
     return Bar(heading, f"{number(needs - card)} too many", parts, needs, card)
 
 
@@ -95,7 +95,7 @@ def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
 
 
 def _tiles(answer: Estimate, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
-    scenario, (middle, low, high) = answer._scenario, estimate.rates(answer)
+    scenario, (middle, low, high) = answer.scenario, estimate.rates(answer)
     gpus = scenario.cluster.gpus
     detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} on all {gpus}" * (gpus > 1)
     label = "Throughput" if answer.fits else "Throughput, if it did fit"
@@ -130,7 +130,7 @@ def answer_html(
 ) -> str:
     """The whole answer, with the crossover over tokens per GPU if it is given."""
     changes = estimate.shown_changes(answer)
-    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer._scenario, naming), *more_notes]
+    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer.scenario, naming), *more_notes]
     causes = found.typed_notes[:1] if found else ()
     notes += [f"Crossover: {sentence(cause, naming)}" for cause in causes if cause not in notes]
     rows = [
@@ -139,7 +139,7 @@ def answer_html(
     ]
     return render(
         "answer.html",
-        title=estimate.title(answer._scenario),
+        title=estimate.title(answer.scenario),
         decision=estimate.decision(answer, naming),
         color=TIME_PARTS[estimate.limiting_part(answer)][1] if answer.fits else VERMILION,
         beyond=VERMILION,

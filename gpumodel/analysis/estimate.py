@@ -57,8 +57,8 @@ class Estimate:
     fits: Any
 
     def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._step = scenario, Step(scenario.step_inputs())
-        vars(self).update(readable(self._step.results(), "bottleneck"))
+        self.scenario, self.step = scenario, Step(scenario.step_inputs())
+        vars(self).update(readable(self.step.results(), "bottleneck"))
         self._is_grid = isinstance(self.fits, np.ndarray)
 
     if not TYPE_CHECKING:
@@ -67,14 +67,14 @@ class Estimate:
             """The ranges take five more passes through the schedule, so they wait until one is read."""
             if name not in RESULTS:
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-            for end, value in range_ends(self._step, vars(self)).items():
+            for end, value in range_ends(self.step, vars(self)).items():
                 vars(self)[end] = np.broadcast_to(value, self.fits.shape) if self._is_grid else float(value)
             return vars(self)[name]
 
     def to_dict(self) -> dict[str, Any]:
         """The results by name. Unlike machines add `cards`."""
         results = {name: getattr(self, name) for name in RESULTS}
-        unlike = self._scenario.cluster.machines and not self._is_grid
+        unlike = self.scenario.cluster.machines and not self._is_grid
         return results | {"cards": [cards._asdict() for cards in self.cards]} if unlike else results
 
     def _one_point(self) -> None:
@@ -87,30 +87,30 @@ class Estimate:
     def cards(self) -> list[Cards]:
         """On unlike machines, each kind of card's share, waiting time and memory."""
         self._one_point()
-        return cards_of(self._step)
+        return cards_of(self.step)
 
     @functools.cached_property
     def without_slowest(self) -> Change | None:
         """On unlike machines, the best that can be had by leaving out the slowest cards or machines."""
         self._one_point()
-        found = tried(self._scenario, self._step, fewer_machines(self._step))
+        found = tried(self.scenario, self.step, fewer_machines(self.step))
         return max(found, key=lambda change: (change.step.fits, change.gain), default=None)
 
     @functools.cached_property
     def changes(self) -> list[Change]:
         """What would speed the job up, the fastest first, or what would make it fit."""
         self._one_point()
-        return helpful_changes(self._scenario, self._step)
+        return helpful_changes(self.scenario, self.step)
 
     @functools.cached_property
     def sure_fit(self) -> Change | None:
         """If the job may not fit, the least change that leaves room."""
         self._one_point()
-        return sure_fit(self._scenario, self._step)
+        return sure_fit(self.scenario, self.step)
 
     @functools.cached_property
     def typed_notes(self) -> list[Note]:
-        scenario, step = self._scenario, self._step
+        scenario, step = self.scenario, self.step
         return caveats.applying(scenario, step.inputs) if self._is_grid else caveats.notes_of(scenario, step)
 
     @functools.cached_property
@@ -125,14 +125,14 @@ class Estimate:
         """What makes the range wide, what was assumed, and any warnings."""
         from gpumodel.jobs.job_text import job_notes
 
-        return [*map(str, self.typed_notes), *job_notes(self._scenario)]
+        return [*map(str, self.typed_notes), *job_notes(self.scenario)]
 
     def explain(self) -> str:
         """Each formula with its numbers put in."""
         from gpumodel.analysis.explain import explanation
 
         self._one_point()
-        return explanation(self._step, self.to_dict())
+        return explanation(self.step, self.to_dict())
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""

@@ -62,16 +62,16 @@ def title(scenario: Scenario) -> str:
 
 def rates(answer: Estimate) -> list[float]:
     """Throughput per GPU in the model's unit, and the low and high ends of its range."""
-    return [getattr(answer, f"{answer._scenario.unit}_per_s_per_gpu{end}") for end in ("", "_low", "_high")]
+    return [getattr(answer, f"{answer.scenario.unit}_per_s_per_gpu{end}") for end in ("", "_low", "_high")]
 
 
 def throughput(answer: Estimate) -> str:
     middle, low, high = map(number, rates(answer))
-    return f"{middle} {answer._scenario.unit}/s a GPU (80% range {low} to {high})"
+    return f"{middle} {answer.scenario.unit}/s a GPU (80% range {low} to {high})"
 
 
 def capacity_gib(answer: Estimate) -> float:
-    return float(answer._step.capacity_bytes / GIB)
+    return float(answer.step.capacity_bytes / GIB)
 
 
 def memory_words(answer: Estimate) -> str:
@@ -89,7 +89,7 @@ def limiting_part(answer: Estimate) -> str:
 
 def limit(answer: Estimate) -> tuple[str, str]:
     """A name for what limits the step, and its largest parts."""
-    step, step_s = answer._step, answer.step_time_s
+    step, step_s = answer.step, answer.step_time_s
     largest, *others = sorted(PARTS, key=lambda part: -getattr(answer, part))
     starved = step.inputs.recipe.loader_s >= step.host_s
     names = {**PARTS, "overhead_s": f"waiting for {'the data loader' if starved else 'the CPU'}"}
@@ -116,7 +116,7 @@ def decision(answer: Estimate, naming: Naming = keyword) -> tuple[str, str]:
     if not answer.fits:
         fix = f" The mildest fix is {change_words(answer.changes[0], naming)}." if answer.changes else ""
         return "Does not fit", f"it needs {needs}.{fix}"
-    if not may_not_fit(answer._step):
+    if not may_not_fit(answer.step):
         return limit(answer)
     safer = answer.sure_fit
     room = f" There is room with {change_words(safer, naming)} (speed {gain(safer.gain)})." if safer else ""
@@ -186,7 +186,7 @@ def notes_with(answer: Estimate, changes: Sequence[Change]) -> list[Note]:
 
 
 def _figures(answer: Estimate, details: bool) -> Iterator[tuple[str, str]]:
-    scenario = answer._scenario
+    scenario = answer.scenario
     yield "job", title(scenario)
     speed = f"{throughput(answer)}, MFU {answer.mfu:.0%}"
     if answer.cards:
@@ -201,7 +201,7 @@ def _figures(answer: Estimate, details: bool) -> Iterator[tuple[str, str]]:
         parts = (f"{name} {duration(getattr(answer, part))}" for part, name in PARTS.items() if getattr(answer, part))
         yield "step", f"{duration(answer.step_time_s)}: {', '.join(parts)}"
     if details or not answer.fits:
-        peak = max(answer._step.memory.phases.values(), key=sum)._asdict()
+        peak = max(answer.step.memory.phases.values(), key=sum)._asdict()
         held = ", ".join(f"{name} {number(round(size / GIB, 2))}" for name, size in peak.items() if size > GIB / 100)
         yield "tensors", f"{number(answer.allocated_gib)} GiB: {held}"
 
@@ -231,6 +231,6 @@ def estimate_text(answer: Estimate, naming: Naming = keyword, details: bool = Fa
     ]
     planner = "" if answer.fits else " These speeds keep your batch: `gpumodel plan` searches larger ones too."
     more = [f"More: --details, or --explain for the formulas.{planner}"] * (naming is flag and not details)
-    said = [*job_notes(answer._scenario, naming), *sentences(notes, naming)]
+    said = [*job_notes(answer.scenario, naming), *sentences(notes, naming)]
     blocks.append([*(wrapped(text, "  ") for text in said), *more])
     return "\n\n".join("\n".join(lines) for lines in blocks)

@@ -16,7 +16,7 @@ def cluster_words(cluster: Cluster) -> str:
 
 def share_rows(answer: Estimate, memory_as: str = "device_gib") -> list[list[str]]:
     """A heading, and a row for each kind of card. Empty for like machines."""
-    piped = answer._scenario.training.pp > 1
+    piped = answer.scenario.training.pp > 1
     rows = [
         ["cards", "share of the layers" if piped else "share of the batch", "each waits for slower cards", "memory"]
     ]
@@ -48,4 +48,4 @@ def without_words(joined: Step, fewer: Step, left: Cluster) -> str:
 def without_slowest(answer: Estimate) -> str:
     """Each card that is left keeps the mean card's batch."""
     fewer = answer.without_slowest
-    return without_words(answer._step, fewer.step, fewer.scenario.cluster) if fewer else ""
+    return without_words(answer.step, fewer.step, fewer.scenario.cluster) if fewer else ""

@@ -49,7 +49,7 @@ class Served:
     kv_cache_gib: Array
     device_gib: Array
     fits: Any
-    _scenario: Scenario = dataclasses.field(compare=False)
+    scenario: Scenario = dataclasses.field(compare=False)
     _run: Inference = dataclasses.field(compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -58,11 +58,11 @@ class Served:
 
     @functools.cached_property
     def _inputs(self) -> ServingInputs:
-        return serving_inputs(self._scenario, self._run)
+        return serving_inputs(self.scenario, self._run)
 
     @property
     def typed_notes(self) -> list[Note]:
-        return list(_notes(self._scenario, self._run, self._inputs))
+        return list(_notes(self.scenario, self._run, self._inputs))
 
     @property
     def notes(self) -> list[str]:
@@ -73,7 +73,7 @@ class Served:
 
     def remedies(self) -> list[dict[str, Any]]:
         """Changes that would each leave room: the widest format, the fewest cards, the longest prompt or batch."""
-        scenario, run, serving = self._scenario, self._run, self._inputs.serving
+        scenario, run, serving = self.scenario, self._run, self._inputs.serving
 
         def first(trials: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             return itertools.islice((trial for trial in trials if _fits(scenario, run, trial)), 1)
@@ -95,7 +95,7 @@ class Served:
         return f"Inference estimate of {self.fits.size} scenarios" if np.ndim(self.fits) else served_text(self)
 
 
-RESULTS = tuple(field.name for field in dataclasses.fields(Served) if not field.name.startswith("_"))
+RESULTS = tuple(field.name for field in dataclasses.fields(Served) if field.compare)
 
 
 def _falling(count: int) -> Iterator[int]:
@@ -151,7 +151,7 @@ def _served(scenario: Scenario, run: Inference) -> Served:
     for phase, tokens in (("prefill", run.prompt_tokens), ("decode", run.new_tokens)):
         if not anywhere(tokens):
             results.update({name: None for name in results if name.startswith(phase)})
-    return Served(**results, _scenario=scenario, _run=run)
+    return Served(**results, scenario=scenario, _run=run)
 
 
 def infer(

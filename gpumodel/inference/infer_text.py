@@ -35,7 +35,7 @@ def note_sentences(served: Served, naming: Naming = keyword) -> list[str]:
 
 
 def _decision(served: Served, naming: Naming) -> str:
-    cluster, capacity_gib = served._scenario.cluster, served._inputs.device.capacity_bytes / GIB
+    cluster, capacity_gib = served.scenario.cluster, served._inputs.device.capacity_bytes / GIB
     cards = cluster_words(cluster)
     parts = f"weights {number(served.weights_gib)}, KV cache {number(served.kv_cache_gib)}"
     memory = f"{number(served.device_gib)} of each card's {number(capacity_gib)} GiB ({parts})"

@@ -44,14 +44,14 @@ class Entry:
         return self.plan.host_memory_gib if self.plan else 0.0
 
     def _samples_per_s(self, end: str = "") -> float | None:
-        return _times(getattr(self.plan, f"samples_per_s_per_gpu{end}", None), self.plans._scenario.cluster.gpus)
+        return _times(getattr(self.plan, f"samples_per_s_per_gpu{end}", None), self.plans.scenario.cluster.gpus)
 
     def hours(self, end: str = "") -> float | None:
         return _over(self.samples / 3600, self._samples_per_s(ENDS[end]))
 
     @functools.cached_property
     def costs(self) -> Costs:
-        cluster, busy_hours = self.plans._scenario.cluster, _times(self.jobs_per_year, self.hours())
+        cluster, busy_hours = self.plans.scenario.cluster, _times(self.jobs_per_year, self.hours())
         prices = Prices(**self.given_prices).filled(cluster, self.ram_gib)
         return Costs(cluster, prices, min(1.0, busy_hours / HOURS_PER_YEAR) if busy_hours else prices.utilisation)
 
@@ -90,7 +90,7 @@ class Entry:
             "rent_usd": costs.rent_usd_per_hour,
         }
         found = {name + end: _times(rate, self.hours(end)) for name, rate in hourly.items() for end in ENDS}
-        for unit, size in (("tokens", tokens_per_sample(self.plans._scenario)), ("samples", 1)):
+        for unit, size in (("tokens", tokens_per_sample(self.plans.scenario)), ("samples", 1)):
             found[f"{unit}_per_s"] = _times(self._samples_per_s(), size)
             for way in ("own", "rent"):
                 found[f"{unit}_per_usd_{way}"] = _over(self.samples * size, found[f"{way}_usd"])
@@ -130,7 +130,7 @@ def least(entries: Sequence[Entry], name: str) -> Entry | None:
 def _within_margin(one: tuple[Entry, float], other: tuple[Entry, float]) -> bool:
     """Whether two amounts that grow with their rigs' times are equal, or could change places."""
     (leader, less), (behind, more) = sorted((one, other), key=lambda pair: pair[1])
-    return bool(leader.plan and behind.plan and more <= less * lead_margin(leader.plan._step, behind.plan._step))
+    return bool(leader.plan and behind.plan and more <= less * lead_margin(leader.plan.step, behind.plan.step))
 
 
 def close_to(entry: Entry, entries: Sequence[Entry], name: str = "days") -> list[Entry]:

@@ -40,7 +40,7 @@ class Comparison(Sequence[dict[str, Any]]):
 
     def __init__(self, entries: Sequence[Entry], proposed: bool = False) -> None:
         self._entries, self._proposed, self._decision = entries, proposed, buy_or_rent(entries)
-        self.unit = entries[0].plans._scenario.unit
+        self.unit = entries[0].plans.scenario.unit
         self.plans = {entry.name: entry.plans for entry in entries}
         self.decision = self._decision.answer
 
@@ -126,7 +126,7 @@ def _unique(names: Iterable[str]) -> Iterator[str]:
 def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
     """`settings` are those of `plan`, with the rig's name and prices."""
     plans = plan(exact_batch=False, **{key: v for key, v in settings.items() if key not in ("name", *PRICES)})
-    scenario, cluster = plans._scenario, plans._scenario.cluster
+    scenario, cluster = plans.scenario, plans.scenario.cluster
     if "tokens" in work and scenario.unit != "tokens":
         raise InputError(f"tokens: a {scenario.model.family} model trains on samples, not tokens. Give samples.")
     samples = work["samples"] if "samples" in work else work["tokens"] / tokens_per_sample(scenario)
@@ -203,7 +203,7 @@ def compare(
             refusals.append(InputError(f"Rig {shown(one.get('name', place))}: {refusal}"))
     if refusals and not (proposed and entries):  # a proposal that the settings rule out is no fault of the user's
         raise refusals[0]
-    if measured is not None and not any(entry.plans._scenario.rig is measured for entry in entries):
+    if measured is not None and not any(entry.plans.scenario.rig is measured for entry in entries):
         entries.append(_entry({**shared, "name": "your rig", "rig": measured}, work))
     entries = best_of(entries) if proposed else entries
     names = _unique(entry.name for entry in entries)

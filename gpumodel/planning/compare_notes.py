@@ -152,7 +152,7 @@ def _defaults(entries: Sequence[Entry], names: Iterable[str]) -> dict[str, list[
 
 
 def _about_job(entry: Entry, naming: Naming) -> list[str]:
-    return job_notes(entry.plans._scenario, naming, entry.plans._search.free)
+    return job_notes(entry.plans.scenario, naming, entry.plans._search.free)
 
 
 def in_short(entries: Sequence[Entry], naming: Naming = keyword) -> list[str]:

@@ -37,7 +37,7 @@ class Plans(Sequence[Plan]):
     """The plans that fit, fastest first. It is empty if none does, and `why` then says what would help."""
 
     def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool, batch_assumed: bool) -> None:
-        self._scenario, self._search, self._batch_assumed = search.scenario, search, batch_assumed
+        self.scenario, self._search, self._batch_assumed = search.scenario, search, batch_assumed
         self._ranking = Ranking(search, fixed, exact)
         if not self and "checkpointing" in search.free:  # few tools have this, so it is the last resort
             last = search.fixing(checkpointing="offloaded")
@@ -61,12 +61,12 @@ class Plans(Sequence[Plan]):
     def without_slowest(self) -> Plan | None:
         """On unlike machines, the best plan for the same batch that leaves out the slowest cards or machines."""
         found = []
-        for settings in fewer_machines((self.recommended or self._ranking.closest)._step):
+        for settings in fewer_machines((self.recommended or self._ranking.closest).step):
             with contextlib.suppress(InputError):  # a fixed setting may need all the cards
                 fewer = self._search.fixing(machines=settings["machines"])
                 fixed = {**self._ranking.fixed, **settings["machines"].settings, "gpu": fewer.scenario.cluster.gpu.name}
                 found.append(Ranking(fewer, fixed, exact=False).recommended)
-        return max(filter(None, found), key=lambda one: cluster_rate(one._step), default=None)
+        return max(filter(None, found), key=lambda one: cluster_rate(one.step), default=None)
 
     def _fixing(self, **settings: Any) -> Plans:
         return Plans(self._search.fixing(**settings), self._ranking.fixed, self._ranking.exact, self._batch_assumed)

@@ -59,8 +59,8 @@ def _edits(choices: Mapping[str, Any], job: Job, naming: Naming) -> str:
 
 def label(plan: Plan) -> str:
     """The kind of plan as a practitioner would name it: FSDP + CPU offload."""
-    run = plan._scenario.training
-    parts = [STRATEGIES[run.strategy].label] * bool(plan._scenario.dims.replicas > 1)
+    run = plan.scenario.training
+    parts = [STRATEGIES[run.strategy].label] * bool(plan.scenario.dims.replicas > 1)
     parts += [f"{degree}-way {name}" for name, degree in (("TP", run.tp), ("pipeline", run.pp)) if degree > 1]
     parts += ["CPU offload"] * (run.offload != "none")
     parts += [f"{run.local_steps} local steps"] * (run.local_steps > 1) + ["PowerSGD"] * (run.compression != "none")
@@ -107,19 +107,19 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
         return
     memory = f"{number(best.needed_gib)} of {number(capacity_gib(best))} GiB a GPU"
     yield f"Recommended: {label(best)}, at {throughput(best)}, in {memory}."
-    job = plans._scenario.job
+    job = plans.scenario.job
     yield f"  {typed(best.choices, naming) if job is None else _edits(best.choices, job, naming)}"
     fastest, safe, plain = plans[0], plans._ranking.fastest_safe, plans._ranking.plain
     if not best.surely_fits:
         yield "It may not fit, and no plan surely does: try it before you buy."
     elif safe and safe.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
-        lead = "" if surely_faster(safe._step, best._step) else ", and its lead is within the uncertainty"
+        lead = "" if surely_faster(safe.step, best.step) else ", and its lead is within the uncertainty"
         name = label(safe) if label(safe) != label(best) else f"With {_instead(safe, best, naming)} it"
         yield f"{name} is {_speed(safe, best)}, but takes more setting up{lead}."
     if not fastest.surely_fits and fastest.samples_per_s_per_gpu > LEAST_LEAD * best.samples_per_s_per_gpu:
         risk = f"may need {number(fastest.device_gib_high)} GiB"
         yield f"With {_instead(fastest, best, naming)} it is {_speed(fastest, best)}, but {risk}."
-    if effort(best._scenario) and plain:
+    if effort(best.scenario) and plain:
         risk = ", and may not fit" * (not plain.surely_fits)
         how = f": {typed(plain.choices, naming)}" if job is None else f". {_edits(plain.choices, job, naming)}"
         yield f"The plain plan ({label(plain)}) is {_speed(plain, best)}{risk}{how}"
@@ -128,9 +128,9 @@ def why(plans: Plans, naming: Naming = keyword) -> Iterator[str]:
 
 def _without_slowest(plans: Plans, joined: Plan, naming: Naming) -> Iterator[str]:
     if fewer := plans.without_slowest:
-        yield without_words(joined._step, fewer._step, fewer._scenario.cluster)
-        if not joined.fits or cluster_rate(fewer._step) > cluster_rate(joined._step):
-            yield f"  {typed({'machines': fewer._scenario.cluster.boxes} | fewer.choices, naming)}"
+        yield without_words(joined.step, fewer.step, fewer.scenario.cluster)
+        if not joined.fits or cluster_rate(fewer.step) > cluster_rate(joined.step):
+            yield f"  {typed({'machines': fewer.scenario.cluster.boxes} | fewer.choices, naming)}"
     elif joined.cards and joined.fits:
         yield "It needs all these cards: no plan fits without the slowest."
 
@@ -142,17 +142,17 @@ def plan_notes(plans: Plans) -> Iterator[Note]:
         yield note("assumed", "assumed_batch", samples=wanted)
     if best is None:
         return
-    if not best._scenario.ready_made() and not best._scenario.unavailable():
+    if not best.scenario.ready_made() and not best.scenario.unavailable():
         yield note("warning", "not_ready_made")
     if best.choices["checkpointing"] == "offloaded" and "checkpointing" in plans._search.free:
         yield note("warning", "offloaded_checkpoints")
     if best.global_batch_samples != wanted:
-        unit, size = ("tokens", tokens_per_sample(best._scenario)) if best.unit == "tokens" else ("samples", 1)
+        unit, size = ("tokens", tokens_per_sample(best.scenario)) if best.unit == "tokens" else ("samples", 1)
         unit, size = ("samples", 1) if plans._batch_assumed else (unit, size)
         sizes = {"got": f"{best.global_batch_samples * size:,.0f}", "wanted": f"{wanted * size:,.0f}"}
         yield note("assumed" if plans._ranking.exact else "detail", "rounded_batch", unit=unit, **sizes)
-    if best.choices["checkpointing"] == "selective" and best._step.inputs.recipe.flash:
-        constants = best._step.constants
+    if best.choices["checkpointing"] == "selective" and best.step.inputs.recipe.flash:
+        constants = best.step.constants
         yield note("detail", "selective", kept=constants.selective_saved, repeated=constants.selective_recompute)
     yield from best.typed_notes
 
@@ -169,13 +169,13 @@ def _alternatives(plans: Plans, best: Plan, naming: Naming, details: bool) -> It
 
 
 def notes(plans: Plans, naming: Naming = keyword, details: bool = False) -> list[str]:
-    in_loss = (one for plan in plans[:SHOWN_PLANS] for applies, one in learning_notes(plan._scenario) if applies)
+    in_loss = (one for plan in plans[:SHOWN_PLANS] for applies, one in learning_notes(plan.scenario) if applies)
     shown = [*plan_notes(plans), *in_loss]
     if searched := tuple(name for name in (*SEARCHED, *UNLIKE, *ON_REQUEST) if name in plans._search.free):
         shown.append(note("detail", "searched", names=searched))
     shown = [one for one in shown if details or one.kind not in ("detail", "range")]
     others = _alternatives(plans, plans.recommended, naming, details) if plans.recommended else ()
-    return [*sentences(shown, naming, SENTENCES), *others, *job_notes(plans._scenario, naming, plans._search.free)]
+    return [*sentences(shown, naming, SENTENCES), *others, *job_notes(plans.scenario, naming, plans._search.free)]
 
 
 def table_rows(plans: Plans, count: int) -> list[list[str]]:
@@ -186,7 +186,7 @@ def table_rows(plans: Plans, count: int) -> list[list[str]]:
     asked = [name for name in ON_REQUEST[:4] if len({plan.choices.get(name) for plan in shown}) > 1]
     rows = [["", "plan", "batch", "checkpoint", *asked, f"{plans[0].unit}/s a GPU", "step", "GiB"]]
     for plan in shown:
-        run, (middle, low, high) = plan._scenario.training, map(number, rates(plan))
+        run, (middle, low, high) = plan.scenario.training, map(number, rates(plan))
         settings = [f"{run.micro_batch} x {run.grad_accum}", run.checkpointing, *(plan.choices[n] for n in asked)]
         speed = middle if len(asked) > 1 else f"{middle} ({low} to {high})"
         memory = number(plan.needed_gib) + ", may not fit" * (not plan.surely_fits)

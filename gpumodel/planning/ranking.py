@@ -32,22 +32,22 @@ class Plan(Estimate):
 
     def __init__(self, scenario: Scenario, choices: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
         super().__init__(scenario.replace(**choices))
-        run = self._scenario.training
+        run = self.scenario.training
         self.choices = {name: getattr(run, name) for name in (*SEARCHED, *choices)}
         self.settings = {**fixed, **self.choices}
         self.unit = scenario.unit
-        self.needed_gib = float(self._step.memory.needed_bytes / GIB)  # device_gib less PyTorch's cache
-        self.surely_fits = bool(self.fits and not may_not_fit(self._step))
-        self.global_batch_samples = int(self._scenario.global_batch)
+        self.needed_gib = float(self.step.memory.needed_bytes / GIB)  # device_gib less PyTorch's cache
+        self.surely_fits = bool(self.fits and not may_not_fit(self.step))
+        self.global_batch_samples = int(self.scenario.global_batch)
 
     @functools.cached_property
     def global_batch_tokens(self) -> float:
-        return self.global_batch_samples * tokens_per_sample(self._scenario)
+        return self.global_batch_samples * tokens_per_sample(self.scenario)
 
     @functools.cached_property
     def host_memory_gib(self) -> float:
         """The RAM that offloading takes in each node."""
-        return float(offloaded_bytes(self._step.inputs) / GIB)
+        return float(offloaded_bytes(self.step.inputs) / GIB)
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and the results by name."""
@@ -59,14 +59,14 @@ class Plan(Estimate):
         from gpumodel.planning.launch import launch_settings
         from gpumodel.reports.words import Report
 
-        return Report(launch_settings(self._scenario))
+        return Report(launch_settings(self.scenario))
 
 
 def _worth_it(plan: Plan, plain: Plan) -> bool:
     """Other code must be surely faster, and by enough to repay setting it up: most of all a model split by hand."""
-    least_gain = SPLIT_GAIN if plan._scenario.dims.model_parallel > 1 else RATIO_SPREAD
+    least_gain = SPLIT_GAIN if plan.scenario.dims.model_parallel > 1 else RATIO_SPREAD
     gain = plan.samples_per_s_per_gpu / plain.samples_per_s_per_gpu
-    return bool(gain > least_gain) and surely_faster(plan._step, plain._step)
+    return bool(gain > least_gain) and surely_faster(plan.step, plain.step)
 
 
 class Ranking:
@@ -149,10 +149,10 @@ class Ranking:
         best, rows = self.recommended, self._near_batch(self._all)
         if best is None:
             return None
-        rows = rows[~rows["fits"] & (rows["effort"] <= effort(best._scenario))]
+        rows = rows[~rows["fits"] & (rows["effort"] <= effort(best.scenario))]
         rows = rows[rows["samples_per_s_per_gpu"] > NEAR * best.samples_per_s_per_gpu]
         found = self.plan(rows[rows["needed_gib"].argmin()]) if len(rows) else None
-        return found if found and surely_faster(found._step, best._step) else None
+        return found if found and surely_faster(found.step, best.step) else None
 
     @property
     def at_better_batch(self) -> Plan | None:
@@ -163,8 +163,8 @@ class Ranking:
         )
         if best is None or other is None or other.global_batch_samples == best.global_batch_samples:
             return None
-        simpler = effort(other._scenario) < effort(best._scenario)
-        return other if simpler or surely_faster(other._step, best._step) else None
+        simpler = effort(other.scenario) < effort(best.scenario)
+        return other if simpler or surely_faster(other.step, best.step) else None
 
     @functools.cached_property
     def closest(self) -> Plan:
@@ -176,4 +176,4 @@ class Ranking:
         """What would make it fit, from the least split of the model: splitting rules out LoRA and offloading."""
         rows = self._all[np.lexsort((self._all["needed_gib"], self._all["pp"], self._all["tp"]))]
         start = self.plan(rows[0])
-        return fit_remedies(start._scenario, start._step)
+        return fit_remedies(start.scenario, start.step)

@@ -31,9 +31,9 @@ from gpumodel.views.theme import Figure
 from gpumodel.views.timeline import timeline
 
 FIGURES: dict[str, Callable[[Estimate], Figure]] = {
-    "map": lambda answer: bound_map(answer._scenario, answer._step),
-    "timeline": lambda answer: timeline(answer._step),
-    "scaling": lambda answer: scaling_figure(answer._scenario),
+    "map": lambda answer: bound_map(answer.scenario, answer.step),
+    "timeline": lambda answer: timeline(answer.step),
+    "scaling": lambda answer: scaling_figure(answer.scenario),
 }
 TABS = {"This step": ("map", "timeline"), "Adding GPUs": ("scaling",), "Your own rig": (), "Save and share": ()}
 """The figures of each tab. Only those in view are drawn."""
@@ -156,14 +156,14 @@ class Explorer(State, View):
     def _summary(self, advice: bool = False) -> str:
         if self.answer is None:
             return problem_html(InputError(relabelled(str(self.refusal))))
-        found = solve(self.answer._scenario, "tokens_per_gpu")
+        found = solve(self.answer.scenario, "tokens_per_gpu")
         return answer_html(self.answer, found, naming=labelled, advice=advice)
 
     def _about_answer(self, answer: Estimate) -> dict[str, str]:
         return {
             "advice": advice_html(answer),
             "compared": share.comparison(answer, self.pinned) if self.pinned else "",
-            "code": share.code_html(answer._scenario) if self.tab == "Save and share" else "",
+            "code": share.code_html(answer.scenario) if self.tab == "Save and share" else "",
         }
 
     def _content(self) -> Content:

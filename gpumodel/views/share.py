@@ -112,14 +112,14 @@ def code_html(scenario: Scenario) -> str:
 
 
 def _rig_used(answer: Estimate, shown: Estimate) -> str:
-    rig = answer._scenario.rig
-    return "no rig" if rig is None else "your rig" if rig == shown._scenario.rig else "your rig as it was pinned"
+    rig = answer.scenario.rig
+    return "no rig" if rig is None else "your rig" if rig == shown.scenario.rig else "your rig as it was pinned"
 
 
 def results_csv(shown: Estimate, pinned: Estimate | None = None) -> str:
     """A row for each answer: its label, its settings and its results."""
     answers = {"shown": shown, **({"pinned": pinned} if pinned else {})}
-    settings = [flat_settings(answer._scenario) for answer in answers.values()]
+    settings = [flat_settings(answer.scenario) for answer in answers.values()]
     blank = dict.fromkeys(name for row in settings for name in row)
     return csv_text(
         [
@@ -132,18 +132,18 @@ def results_csv(shown: Estimate, pinned: Estimate | None = None) -> str:
 
 
 def _totals(answer: Estimate) -> list[float]:
-    return [rate * answer._scenario.cluster.gpus for rate in rates(answer)]
+    return [rate * answer.scenario.cluster.gpus for rate in rates(answer)]
 
 
 def comparison(shown: Estimate, pinned: Estimate) -> str:
     """Two answers in a table, each named by the settings in which they differ."""
-    ours, theirs = named_settings(shown._scenario), named_settings(pinned._scenario)
+    ours, theirs = named_settings(shown.scenario), named_settings(pinned.scenario)
     unlike = "machines" in ours | theirs  # then that names the cards of both
     differing = [name for name in LABELS if ours.get(name) != theirs.get(name) and not (unlike and name in SIZE)]
-    rigs_differ = shown._scenario.rig != pinned._scenario.rig
+    rigs_differ = shown.scenario.rig != pinned.scenario.rig
     rows = []
     for name, answer in (("This", shown), ("Pinned", pinned)):
-        scenario = answer._scenario
+        scenario = answer.scenario
         values = {**vars(scenario.cluster), **vars(scenario.training), **named_settings(scenario)}
         values |= {"machines": cluster_words(scenario.cluster)} if unlike else {}
         words = [labelled(key, values[key]) + f": {label_of(key, None)}" * (values[key] is None) for key in differing]
@@ -154,20 +154,20 @@ def comparison(shown: Estimate, pinned: Estimate) -> str:
     return screen(
         "comparison",
         rows=rows if differing or rigs_differ else [],
-        ratio=number(_totals(shown)[0] / _totals(pinned)[0]) if shown._scenario.unit == pinned._scenario.unit else "",
+        ratio=number(_totals(shown)[0] / _totals(pinned)[0]) if shown.scenario.unit == pinned.scenario.unit else "",
         fit=shown.fits and pinned.fits,
-        sure=surely_faster(shown._step, pinned._step) or surely_faster(pinned._step, shown._step),
+        sure=surely_faster(shown.step, pinned.step) or surely_faster(pinned.step, shown.step),
     )
 
 
 def report(answer: Estimate, pinned: Estimate | None, pictures: Sequence[str]) -> str:
     """One HTML file with no script, which fetches nothing."""
-    scenario = answer._scenario
+    scenario = answer.scenario
     return screen(
         "report",
         title=title(scenario),
         answer=answer_html(answer, solve(scenario, "tokens_per_gpu"), naming=labelled),
-        compared=comparison(answer, pinned) if pinned and pinned._scenario != scenario else "",
+        compared=comparison(answer, pinned) if pinned and pinned.scenario != scenario else "",
         pictures=pictures,
         settings=[(LABELS[name], name, label_of(name, value)) for name, value in named_settings(scenario).items()],
         code=code_html(scenario),

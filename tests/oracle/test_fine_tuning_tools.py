@@ -71,7 +71,7 @@ def test_dpo_runs_a_pair_and_a_reference_pass(folder, tmp_path):
     dpo, pairs = gm.estimate(**job, micro_batch=3, objective="dpo"), gm.estimate(**job, micro_batch=6)
     assert dpo.tokens_per_s_per_gpu * dpo.step_time_s == pytest.approx(6 * 16)
     # A frozen model's backward pass costs about one forward pass, so the reference makes two passes three
-    assert dpo._step.kernels.flops / pairs._step.kernels.flops == pytest.approx(1.5, rel=0.05)
+    assert dpo.step.kernels.flops / pairs.step.kernels.flops == pytest.approx(1.5, rel=0.05)
 
 
 def test_trls_defaults():

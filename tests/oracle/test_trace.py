@@ -156,7 +156,7 @@ def test_frozen_weights_are_held_but_not_sent_or_stepped():
     network.first.requires_grad_(False)
     model = gm.trace(network, ROWS)
     answer = gm.estimate(model, gpu="4090", gpus_per_node=2)
-    held = answer._step.memory.phases["optimizer step"]
+    held = answer.step.memory.phases["optimizer step"]
     assert answer.comm_bytes_per_gpu == 4 * each
     assert (held.weights, held.gradients, held.optimizer) == ((2 + 4) * each, 4 * each, 8 * each)
     assert summed(model, "backward_flops") == 2 * WIDTH**2  # the second weight's gradient alone
@@ -176,7 +176,7 @@ def test_the_manuals_way_to_trace_lora(tmp_path, monkeypatch):
     config.save_pretrained(tmp_path)
     monkeypatch.chdir(tmp_path)
     exec(section.partition("```py")[2].partition("```")[0], {})
-    found = gm.estimate("lora.json", gpu="4090")._scenario.model.trace
+    found = gm.estimate("lora.json", gpu="4090").scenario.model.trace
     adapted = get_peft_model(transformers.LlamaForCausalLM(config), LoraConfig(r=16, target_modules="all-linear"))
     assert (found.params - found.frozen_params, found.params) == adapted.get_nb_trainable_parameters()
 

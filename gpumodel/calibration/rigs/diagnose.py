@@ -56,7 +56,7 @@ class Diagnosis:
     def scenario(self) -> str:
         from gpumodel.analysis.estimate_text import title
 
-        return title(self.expected._scenario)
+        return title(self.expected.scenario)
 
     @property
     def verdict(self) -> str:
@@ -135,13 +135,13 @@ def _unfitted(scenario: Scenario) -> Scenario:
 def _judged(scenario: Scenario, measured_s: float) -> tuple[Estimate, list[Note]]:
     """What the run is held against. A rig's factors must not make a fault look normal."""
     expected, rig = Estimate(scenario), scenario.rig
-    if rig is None or rig.factors == Factors() or status_of(expected._step, measured_s) != "normal":
+    if rig is None or rig.factors == Factors() or status_of(expected.step, measured_s) != "normal":
         return expected, []
     plain = Estimate(_unfitted(scenario))
     own = (Step(run.scenario.step_inputs()).schedule.step_s for run in runs_on(rig, rig.readings))
     if any(math.isclose(step_s, expected.step_time_s, rel_tol=1e-3) for step_s in own):
         return plain, [note("detail", "own_run")]
-    slow = status_of(plain._step, measured_s) == "slow"
+    slow = status_of(plain.step, measured_s) == "slow"
     return expected, [note("detail", "slow_rig", share=plain.step_time_s / expected.step_time_s)] * slow
 
 
@@ -151,16 +151,16 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     given = {name: value for name, value in measured.items() if value is not None}
     measured_s = step_time_of(scenario, given or measurement(scenario))
     expected, remarks = _judged(scenario, measured_s)
-    step, step_s = expected._step, expected.step_time_s
+    step, step_s = expected.step, expected.step_time_s
     (low, high), status, ratio = rate_range(step), status_of(step, measured_s), step_s / measured_s
     typed = ["time"] if "measured_step_time_s" in given else ["rate"] if given else []
-    causes = causes_of(expected._scenario, step, measured_s, typed) if status != "normal" or ratio < WELL_BELOW else []
+    causes = causes_of(expected.scenario, step, measured_s, typed) if status != "normal" or ratio < WELL_BELOW else []
     if status != "normal" and low / NEAR < ratio < high * NEAR:
         remarks.append(note("detail", "near_the_range"))
     elif status != "normal" and not causes:
         remarks.append(note("detail", "no_cause"))
     notes = [one for one in expected.typed_notes if one.kind != "range"]
-    notes += [*([] if given else _unlike_the_log(scenario)), *_p2p_advice(expected._scenario, step)]
+    notes += [*([] if given else _unlike_the_log(scenario)), *_p2p_advice(expected.scenario, step)]
     ends = float(step_s / high), float(step_s / low)
     return Diagnosis(status, measured_s, step_s, *ends, tuple(causes), expected, tuple(remarks), tuple(notes))
 

@@ -73,7 +73,7 @@ def memory_remark(scenario: Scenario, step: Step) -> str:
 
 
 def _memory(found: Diagnosis) -> str:
-    return memory_remark(found.expected._scenario, found.expected._step)
+    return memory_remark(found.expected.scenario, found.expected.step)
 
 
 def verdict(found: Diagnosis) -> str:
@@ -88,7 +88,7 @@ def _figures(found: Diagnosis) -> dict[str, str]:
 
 def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
     notes = [note for note in found.typed_notes if details or note.kind != "detail"]
-    return [*sentences(notes, naming, _SENTENCES), *job_notes(found.expected._scenario, naming)]
+    return [*sentences(notes, naming, _SENTENCES), *job_notes(found.expected.scenario, naming)]
 
 
 def all_notes(found: Diagnosis) -> list[str]:
@@ -98,7 +98,7 @@ def all_notes(found: Diagnosis) -> list[str]:
 
 def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
     """Each change's gain and words. A run that is not as expected needs its cause first."""
-    expected, named = found.expected, job_naming(found.expected._scenario.job, naming)
+    expected, named = found.expected, job_naming(found.expected.scenario.job, naming)
     changes = estimate.shown_changes(expected)[:SHOWN] if expected.fits and not found.causes and found.normal else []
     return [
         (estimate.change_effect(expected, change), estimate.change_words(change, named) + (cost and f" ({cost})"))

@@ -124,7 +124,7 @@ def measured_marks(values: Any, labels: Any, unit: str) -> Trace:
 
 
 def fit_words(step: Estimate) -> str:
-    return "does not fit" if not step.fits else "may not fit" if may_not_fit(step._step) else "fits"
+    return "does not fit" if not step.fits else "may not fit" if may_not_fit(step.step) else "fits"
 
 
 def unmeasured(step: Estimate) -> str:

@@ -51,13 +51,13 @@ def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
 
 def moments_figure(**settings: Any) -> Figure:
     """One scenario's memory, in each phase of the step."""
-    step = estimate(**settings)._step
+    step = estimate(**settings).step
     return _bars(_phases(step), step, "Through one step")
 
 
 def peaks_figure(job: Mapping[str, Any], changes: Mapping[str, Mapping[str, Any]]) -> Figure:
     """The peak of `job` under each named change of its settings."""
-    steps = {label: estimate(**{**job, **change})._step for label, change in changes.items()}
+    steps = {label: estimate(**{**job, **change}).step for label, change in changes.items()}
     return _bars({label: _peak(step) for label, step in steps.items()}, next(iter(steps.values())), "At the peak")
 
 
@@ -75,7 +75,7 @@ def batches_figure(runs: pd.DataFrame) -> Figure:
 
 def _draw_fit(**settings: Any) -> tuple[str, Figure]:
     step = estimate(**settings)
-    peak = _peak(step._step)
+    peak = _peak(step.step)
     largest = max(peak, key=peak.__getitem__)
     sentence = (
         f"<b>It {fit_words(step)}:</b> {number(step.device_gib)} GiB on each {html.escape(settings['gpu'])} (80% range "
@@ -83,7 +83,7 @@ def _draw_fit(**settings: Any) -> tuple[str, Figure]:
         f"{number(peak[largest])} GiB. "
         f"A step {'takes' if step.fits else 'would take'} about {duration(step.step_time_s)}."
     )
-    return sentence, _bars(_phases(step._step), step._step, "Through one step")
+    return sentence, _bars(_phases(step.step), step.step, "Through one step")
 
 
 def fit_view() -> Live:

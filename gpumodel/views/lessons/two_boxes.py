@@ -31,7 +31,7 @@ def at_batch(tokens: Array, **settings: Any) -> Estimate:
 
 def total(step: Estimate) -> Array:
     """Tokens a second, over all GPUs."""
-    return step.tokens_per_s_per_gpu * step._scenario.cluster.gpus
+    return step.tokens_per_s_per_gpu * step.scenario.cluster.gpus
 
 
 def slowest_network(joined: Settings, rates: Array = None) -> Array:
