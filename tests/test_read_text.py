@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from gpumodel.errors import InputError
 from gpumodel.readers import text
-from gpumodel.readers.text import decode, parse_json, read_bytes, read_json, write_atomic
+from gpumodel.readers.saved import write_atomic
+from gpumodel.readers.text import decode, parse_json, read_bytes, read_json
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 

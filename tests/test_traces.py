@@ -171,7 +171,7 @@ def test_a_damaged_file_gives_an_answer_or_one_line(path, damage):
 
 
 def test_a_newer_file_asks_for_an_upgrade():
-    with pytest.raises(gm.InputError, match=r"version: 2.*Upgrade"):
+    with pytest.raises(gm.InputError, match=r"version 2.*Upgrade"):
         model_of(content() | {"version": 2}, "mine", "mine.json")
 
 
@@ -190,3 +190,24 @@ def test_a_trace_that_does_not_fit_gets_remedies_that_do(job):
     answer = gm.estimate(gpu="4090", **job)
     assert not answer.fits
     assert gm.estimate(gpu="4090", **job | answer.changes[0].settings).fits
+
+
+@pytest.mark.parametrize(
+    "other", ['{"format": "gpumodel-rig", "version": 1}', '{"format": "gpumodel-trace", "version": 2}', "{}", "notes"]
+)
+def test_saving_a_trace_replaces_no_other_kind_of_file(tmp_path, other):
+    (tmp_path / "file.json").write_text(other)
+    with pytest.raises(gm.InputError, match="exists, and is no trace"):
+        gm.save_trace(read_model(VIT), tmp_path / "file.json")
+    assert (tmp_path / "file.json").read_text() == other
+
+
+def test_a_trace_replaces_an_earlier_one_whole_or_not_at_all(saved, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    gm.save_trace(read_model("sdxl-unet"), saved)
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(gm.InputError, match="No space left"):
+        gm.save_trace(read_model(VIT), saved)
+    assert read_model(saved) == read_model("sdxl-unet")

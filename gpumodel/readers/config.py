@@ -71,7 +71,7 @@ def read_hub_config(name: str) -> Model:
 def model_of(config: dict[str, Any], name: str, source: str) -> Model:
     """`name` is what a config's model is called, and `source` is what a refusal starts with."""
     with refused_in(source):
-        if config.get("format") == model_file.FORMAT:
+        if config.get("format") == model_file.TRACE_FILE.format:
             return model_file.saved_model(config)
         try:
             text = _text_part(config)

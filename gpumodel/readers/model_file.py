@@ -6,16 +6,15 @@ import dataclasses
 import json
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from gpumodel.errors import InputError, shown
+from gpumodel.errors import InputError
 from gpumodel.inputs.model import Model, Operator
-from gpumodel.readers.text import FilePath, label
+from gpumodel.readers.saved import FileKind
+from gpumodel.readers.text import FilePath
 from gpumodel.readers.values import non_default, plain_fields
 
-FORMAT = "gpumodel-trace"
-VERSION = 1
+TRACE_FILE = FileKind("trace", 1, "Make one with `gpumodel model CONFIG --save FILE`.")
 
 
 def model_to_dict(record: Any) -> Any:
@@ -42,19 +41,13 @@ def save_trace(model: Model, path: FilePath) -> None:
     """Write a traced model as JSON. The file works wherever a model is named, without PyTorch."""
     if not isinstance(model, Model) or model.trace is None:
         raise InputError("model: it is not traced, so there is no trace to save. A shape needs no PyTorch.")
-    text = json.dumps({"format": FORMAT, "version": VERSION, "model": model_to_dict(model)}, separators=(",", ":"))
-    try:
-        Path(path).write_text(re.sub(r'(?={"(name|precision|kind)":)', "\n", text) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{label(path)}: cannot be written ({error.strerror}). Choose another place.") from None
+    text = json.dumps(TRACE_FILE.stamped({"model": model_to_dict(model)}), separators=(",", ":"))
+    TRACE_FILE.write(path, re.sub(r'(?={"(name|precision|kind)":)', "\n", text) + "\n")
 
 
 def saved_model(content: Mapping[str, Any]) -> Model:
     """The model in a saved trace."""
-    version = content.get("version")
-    if type(version) is not int or not 1 <= version <= VERSION:
-        raise InputError(f"version: {shown(version)} is not read here. Upgrade gpumodel, or trace the model again.")
-    model = model_from_dict(content.get("model"))
+    model = model_from_dict(TRACE_FILE.fields(content).get("model"))
     if model.trace is None:
         raise InputError("trace: missing. Trace the model again.")
     return model

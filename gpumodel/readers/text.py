@@ -1,15 +1,12 @@
-"""Users' files as bytes, text and JSON, whatever saved them; and writing a file without ever leaving half of it."""
+"""Users' files as bytes, text and JSON, whatever program saved them."""
 
 from __future__ import annotations
 
-import errno
 import itertools
 import json
 import math
 import os
 import re
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +69,7 @@ def read_bytes(path: FilePath, limit: int = MAX_FILE_BYTES) -> bytes:
     except FileNotFoundError:
         raise InputError(f"{name}: no such file. Check the name and the folder.") from None
     except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name}: cannot be read ({_reason(error)}). Check the name and its permissions.") from None
+        raise InputError(f"{name}: cannot be read ({reason_of(error)}). Check the name and its permissions.") from None
     check_size(len(data), limit, name)
     return data
 
@@ -126,35 +123,5 @@ def _depth(text: str) -> int:
     return max(itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets), default=0)
 
 
-def write_atomic(path: FilePath, text: str) -> None:
-    """Write UTF-8 text. Whatever goes wrong, the file holds either all of its old content or all of the new."""
-    data = text.encode("utf-8", errors="backslashreplace")
-    try:
-        file = Path(path).expanduser()
-        if file.exists() and not file.is_file():  # a device or a pipe cannot be replaced; a folder fails here
-            file.write_bytes(data)
-        else:
-            _replace(file.resolve(), data)
-    except (OSError, ValueError, RuntimeError) as error:
-        remedy = "Name a file in a folder that exists and that you may write to."
-        raise InputError(f"{label(path)}: cannot be written ({_reason(error)}). {remedy}") from None
-
-
-def _replace(file: Path, data: bytes) -> None:
-    if file.exists() and not os.access(file, os.W_OK):
-        raise PermissionError(errno.EACCES, "the file is read-only")
-    draft = file.with_name(f".gpumodel-{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as stream:
-            if file.exists():
-                shutil.copymode(file, draft)
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return label(getattr(error, "strerror", None) or error)

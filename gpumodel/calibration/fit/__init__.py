@@ -19,7 +19,7 @@ from gpumodel.calibration.measurements import families_in
 from gpumodel.calibration.published import FILES, Folds, stored_folds
 from gpumodel.core.constants import Constants, constant_rows, fitted
 from gpumodel.paths import DATA
-from gpumodel.readers.text import write_atomic
+from gpumodel.readers.saved import write_atomic
 
 
 @functools.cache

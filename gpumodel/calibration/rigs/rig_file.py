@@ -15,7 +15,8 @@ from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
-from gpumodel.readers.text import FilePath, label, read_json, write_atomic
+from gpumodel.readers.saved import write_atomic
+from gpumodel.readers.text import FilePath, label, read_json
 from gpumodel.readers.values import single
 
 FORMAT, VERSION = "gpumodel-rig", 1
