@@ -5,7 +5,7 @@ import random
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous import step as heterogeneous
 from gpumodel.inputs.gpu import listed_gpus
 from gpumodel.inputs.model import presets
 
@@ -42,7 +42,7 @@ RARE = {  # many scenarios refuse these
 
 def step_of(model=None, **settings):
     """The terms behind an estimate."""
-    return Step(Scenario.of(model, **settings).step_inputs())
+    return heterogeneous.step_of(Scenario.of(model, **settings).step_inputs())
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.validate import TARGETS, figures, unfitted_errors
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.planning.launch import launch_settings
 from gpumodel.views.bound_map import boundary
 from gpumodel.views.explorer import TABS, explorer
@@ -49,7 +49,7 @@ def test_on_a_slow_network_a_pipeline_wins_and_one_box_may_do_better():
 @pytest.mark.parametrize("count", [1, 4])
 def test_the_quick_check_of_room_agrees_with_dealing(strategy, size, count):
     job = {"machines": "2x3060+A6000", "balance": "speed", "strategy": strategy}
-    step = Step(Scenario.of("gpt2", **job, micro_batch=size, grad_accum=count).step_inputs())
+    step = step_of(Scenario.of("gpt2", **job, micro_batch=size, grad_accum=count).step_inputs())
     assert step.has_room == step.fits
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.views.bound_map import bound_map, boundary, measured_hosts
 from gpumodel.views.scaling import scaling_figure, scaling_rows
 from gpumodel.views.timeline import WAIT, spans_of
@@ -28,7 +28,7 @@ JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fs
     ],
 )
 def test_the_timeline_fills_the_step_and_carries_all_traffic(changes):
-    answer, spans = gm.estimate(**JOB | changes), spans_of(Step(Scenario.of(**JOB | changes).step_inputs()))
+    answer, spans = gm.estimate(**JOB | changes), spans_of(step_of(Scenario.of(**JOB | changes).step_inputs()))
     assert sum(span.seconds for span in spans if span.lane == "GPU") == pytest.approx(answer.step_time_s)
     assert sum(span.seconds for span in spans if span.lane != "GPU") == pytest.approx(answer.comm_s)
     if not changes.keys() & {"pp", "offload"}:  # there, transfers also lengthen the bubble or the copies
@@ -51,7 +51,7 @@ def test_the_boundary_parts_the_two_verdicts(changes):
 def test_the_map_marks_the_scenario_the_memory_limit_and_the_hosts():
     job = JOB | {"model": "tinyllama-1.1b", "micro_batch": 3, "bus_gb_s": 7}
     scenario = Scenario.of(**job)
-    drawn = bound_map(scenario, Step(scenario.step_inputs()))
+    drawn = bound_map(scenario, step_of(scenario.step_inputs()))
     named = {trace.get("name"): trace for trace in drawn["data"]}
     assert (named["you"]["x"], named["you"]["y"]) == ([3 * 2048], [pytest.approx(7)])
     largest = int(drawn["layout"]["shapes"][0]["x0"] // 2048)

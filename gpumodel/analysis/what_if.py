@@ -16,7 +16,7 @@ from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit,
 from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
-from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.heterogeneous.step import UnlikeStep, step_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import settings_of
 
@@ -72,7 +72,7 @@ def _after(scenario: Scenario, settings: Settings) -> Scenario:
 
 def step_with(scenario: Scenario, settings: Settings) -> Step:
     """The step with other settings, which may be arrays. An impossible one is refused."""
-    return Step(_after(scenario, settings).step_inputs())
+    return step_of(_after(scenario, settings).step_inputs())
 
 
 def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Iterator[Change]:
@@ -80,7 +80,7 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
     for settings in candidates:
         try:
             after = _after(scenario, settings)
-            timed = Step(after.step_inputs())
+            timed = step_of(after.step_inputs())
         except InputError:
             continue
         if not _lacks(scenario, after, settings):
@@ -184,11 +184,11 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
         return False
     if _lacks(scenario, after, settings) or inputs.shape.heads % inputs.dims.tp:
         return False
-    step = Step(inputs)
+    step = step_of(inputs)
     if not surely:
         return step.has_room
     if isinstance(step, UnlikeStep):  # dealing takes time, so a sure fit is judged at equal shares
-        step = Step(dataclasses.replace(step.inputs, balanced=False))
+        step = step_of(dataclasses.replace(step.inputs, balanced=False))
     return bool(memory_ends(step.memory, step.constants)[1][0] <= step.capacity_bytes)
 
 

@@ -14,8 +14,9 @@ from gpumodel.calibration.published import by_row, inference_runs, stored_folds,
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
-from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.core.step import BOTTLENECKS
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.paths import DATA
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def training_errors() -> pd.DataFrame:
     left_out = by_row(runs.rows, stored_folds())
 
     def results(inputs: StepInputs, rows: Array) -> dict[str, Array]:
-        step = Step(inputs, left_out(rows))
+        step = step_of(inputs, left_out(rows))
         return {**results_with_ranges(step), "may_not_fit": may_not_fit(step)}
 
     found = runs.batch.map(results)
@@ -106,7 +107,7 @@ def unfitted_errors(table: str) -> pd.DataFrame:
     for row in measured_rows(table):
         saved = DATA / "measurements" / "traces" / f"{row['model']}.json"
         scenario = scenario_of(row | {"model": str(saved)} if saved.exists() else row)
-        found = results_with_ranges(Step(scenario.step_inputs()))
+        found = results_with_ranges(step_of(scenario.step_inputs()))
         middle, low, high = (found[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
         labels = {name: row.get(name) for name in ("id", "source", "url", "gpu", "machines", "model", "intra_link")}
         measured = float(row["measured_samples_per_s_per_gpu"])
@@ -138,12 +139,12 @@ def calibrated_errors(training: pd.DataFrame) -> pd.DataFrame:
 def _after_two(group: pd.DataFrame, pair: list[int], constants: Constants) -> pd.DataFrame:
     runs, others = training_runs(), group.drop(pair)
     given = [runs.all_inputs[row] for row in pair]
-    times = [Step(runs.all_inputs[row]).samples_per_gpu / runs.samples_per_s[row] for row in pair]
+    times = [step_of(runs.all_inputs[row]).samples_per_gpu / runs.samples_per_s[row] for row in pair]
     factors, uncertainty = fit_factors(given, times, constants)
     rigged = (
         dataclasses.replace(runs.all_inputs[row], factors=factors, uncertainty=uncertainty) for row in others.index
     )
-    found = Batch(list(rigged)).map(lambda inputs, _: results_with_ranges(Step(inputs, constants)))
+    found = Batch(list(rigged)).map(lambda inputs, _: results_with_ranges(step_of(inputs, constants)))
     middle, low, high = (found[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
     return others.rename(columns={"error": "error_before"}).assign(predicted=middle, low=low, high=high)
 

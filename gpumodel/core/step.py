@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from gpumodel.core.arrays import GIB, Array, maximum, minimum, where
+from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum, where
 from gpumodel.core.communication import Communication, communication_of
 from gpumodel.core.constants import Constants, fitted
 from gpumodel.core.kernels import KernelTimes, kernel_times
@@ -111,6 +111,21 @@ class Step:
         launches_s = count * maximum(kernels.launch_forward_s + kernels.launch_backward_s, kernels.copies_s)
         return maximum(launches_s + kernels.offload_s, self.slowest.inputs.recipe.loader_s)
 
+    @functools.cached_property
+    def comm_s(self) -> Array:
+        """All communication in the step, whether it is hidden or not."""
+        return self.communication.total(self.micro_batches).seconds
+
+    def comm_over_compute(self, gpu: Array = 1.0, link: Array = 1.0) -> Array:
+        """Communication time over all that the GPU and its host do, with those times scaled by `link` and `gpu`."""
+        free = self.scaled(gpu, 0.0) if anywhere(gpu != 1) else self.free
+        return link * self.comm_s / (free.step_s - free.bubble_s)
+
+    @property
+    def communication_bound(self) -> Array:
+        """Whether communication takes longer than compute, so that even perfect overlap could not hide it."""
+        return self.comm_over_compute() > 1
+
     def times(self) -> dict[str, Array]:
         """The step's time, its five parts, and all communication."""
         schedule, count = self.schedule, self.micro_batches
@@ -139,7 +154,7 @@ class Step:
         tokens = samples * (1 + inputs.recipe.dpo) * inputs.recipe.seq_len
         return {
             **times,
-            "bottleneck": where(times["comm_s"] > self.gpu_s + times["overhead_s"], 0, off_link),
+            "bottleneck": where(self.communication_bound, 0, off_link),
             "tokens_per_s_per_gpu": tokens,
             "samples_per_s_per_gpu": samples,
             "mfu": self.model_flops / self.rated_flops_per_s / step_s,

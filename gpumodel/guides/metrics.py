@@ -13,6 +13,7 @@ from gpumodel.core.arrays import GB, GIB, Array
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.guides.subject import MissingError, Subject
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.planning import power
 from gpumodel.planning.prices import listed_price
 
@@ -91,7 +92,7 @@ def _crossover_tokens(subject: Subject) -> Trials:
 def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:
     """Where the all-reduces take as long as the work, between whole degrees, on one node of as many GPUs."""
     degrees = np.arange(1, min(MOST_TP, subject.step.inputs.shape.heads) + 1)
-    step = Step(subject.scenario.replace(tp=degrees, gpus_per_node=degrees).step_inputs())
+    step = step_of(subject.scenario.replace(tp=degrees, gpus_per_node=degrees).step_inputs())
     shares = np.maximum.accumulate(_comm_s(step) / step.gpu_s * np.ones(len(degrees)))
     return np.interp(gpu / link, shares, degrees)
 

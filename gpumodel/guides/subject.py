@@ -16,6 +16,7 @@ from gpumodel.analysis.what_if import helpful_changes
 from gpumodel.core.device import FORMAT_BITS
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inference.infer import Served, infer
 from gpumodel.inference.serving import INFERENCE_SETTINGS
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
@@ -144,7 +145,7 @@ class Subject:
         inputs = self.scenario.step_inputs()
         slower = inputs.factors.host_overhead * self.settings.get("cpu_slowdown", 1)
         inputs.factors = dataclasses.replace(inputs.factors, host_overhead=slower)
-        return Step(inputs)
+        return step_of(inputs)
 
     @functools.cached_property
     def served(self) -> Served:

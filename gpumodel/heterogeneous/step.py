@@ -12,6 +12,7 @@ import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, unstacked, where
 from gpumodel.core.communication import Communication
+from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes
 from gpumodel.core.memory import Memory
 from gpumodel.core.schedule import Schedule
@@ -278,3 +279,8 @@ class UnlikeStep(Step):
         loader_s = most_of(share.timed.inputs.recipe.loader_s for share in self.shares)
         step_s = maximum(busy_s + bubble_s, loader_s)
         return picked(self._pace, own)._replace(busy_s=busy_s, bubble_s=bubble_s, step_s=step_s)
+
+
+def step_of(inputs: StepInputs, constants: Constants | None = None) -> Step:
+    """The step of any scenario, on identical or on mixed GPUs."""
+    return UnlikeStep(inputs, constants) if isinstance(inputs, UnlikeInputs) else Step(inputs, constants)

@@ -23,6 +23,7 @@ from gpumodel.core.shape import shape_of
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.libraries import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.readers.progress import with_progress
@@ -172,7 +173,7 @@ def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: b
     for index, scenario in enumerate(scenarios):
         runs[:, [index]] = _runs(scenario, inputs[index], ready_made)
         found["effort"][:, [index]] = effort(scenario)
-    step = Step(stack(inputs))
+    step = step_of(stack(inputs))
     columns = {
         **numbers,
         "mix": np.arange(len(mixes)),

@@ -12,6 +12,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.measurements import Row, measured_rows
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.readers.values import rounded
 from gpumodel.reports.words import number
 from gpumodel.views.theme import BLUE, COLORS, GREEN, GREY, INK, VERMILION, Figure, faint, figure
@@ -33,7 +34,7 @@ class Boundary(NamedTuple):
 def boundary(scenario: Scenario, micro_batches: Array) -> Boundary:
     inputs = scenario.replace(bus_gb_s=_BUSES[:, None]).step_inputs()
     inputs.fabric.network_stated = False  # the axis is the whole cluster's bus, which no one network should cap
-    step = Step(inputs.with_batch(micro_batches, inputs.recipe.grad_accum))
+    step = step_of(inputs.with_batch(micro_batches, inputs.recipe.grad_accum))
     comm_s = np.maximum(step.communication.total(step.micro_batches).seconds, 1e-30)
     scales = uncertainty.scales(step)
 

@@ -12,7 +12,8 @@ import numpy as np
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import results_with_ranges
-from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.core.step import BOTTLENECKS
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import USUAL_NODE, Cluster
 from gpumodel.reports.words import count, number
 from gpumodel.views.theme import BLUE, GREEN, INK, PURPLE, VERMILION, Figure, faint, figure
@@ -41,7 +42,7 @@ def scaling_rows(scenario: Scenario) -> list[dict[str, Any]]:
     refusals = sum((impossible for impossible, _ in grown.impossible(inputs)), np.zeros(gpus.shape))
     if scenario.given.bus_gb_s is not None:  # it holds for the user's cluster, and must not hide a network beyond it
         inputs.fabric.bus_gpus_per_node, inputs.fabric.bus_nodes = own.gpus_per_node, own.nodes
-    results = {"gpus": gpus, **results_with_ranges(Step(inputs))}
+    results = {"gpus": gpus, **results_with_ranges(step_of(inputs))}
     columns = np.broadcast_arrays(*results.values())
     rows = [dict(zip(results, (value.item() for value in row), strict=True)) for row in zip(*columns, strict=True)]
     return [

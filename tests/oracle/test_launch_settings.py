@@ -10,7 +10,7 @@ import pytest
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.memory import state_of
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning.launch import launch_settings
 from gpumodel.planning.launch_settings import Launch
@@ -138,7 +138,7 @@ def observed(index):
 def run_of(settings):
     seen = observed(CASES.index(settings))
     assert [rank["failure"] for rank in seen if "failure" in rank] == []
-    return seen, Step(scenario_of(settings).step_inputs())
+    return seen, step_of(scenario_of(settings).step_inputs())
 
 
 def cases(keep=lambda settings: True):

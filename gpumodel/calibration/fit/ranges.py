@@ -8,7 +8,7 @@ from gpumodel.calibration.measurements import grouped_weights, source_weights
 from gpumodel.calibration.published import Folds, by_row, peak_runs, timed_runs
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 
 
 def fit_ranges(constants: Constants, folds: Folds, without: str | None) -> Constants:
@@ -37,7 +37,7 @@ def _fit_time(constants: Constants, folds: Folds, without: str | None) -> Consta
 
     def residuals(trial: Constants) -> Array:
         def ends(inputs: Array, rows: Array) -> dict[str, Array]:
-            step = Step(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in names}))
+            step = step_of(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in names}))
             rate = step.samples_per_gpu / step.schedule.step_s
             return dict(zip(("low", "high"), (rate * end for end in rate_range(step)), strict=True))
 

@@ -16,8 +16,8 @@ from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
 from gpumodel.core.factors import Factors
 from gpumodel.core.links import pcie_speed
-from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.heterogeneous.step import step_of
 
 # How hard each machine's own factors are pulled toward the default, and from where on that pull stops growing. It is
 # weak where machines differ most. Code bases have a long slow tail, so the default is their median and not their mean
@@ -51,7 +51,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
         def rate(inputs: StepInputs, rows: Array) -> dict[str, Array]:
             speed, host, network = (np.exp(own[:, rows]) for own in logs)
             own = Factors(speed, memory_speed=speed, host_overhead=1 / speed, link_speed=host, network_speed=network)
-            step = Step(dataclasses.replace(inputs, factors=own), trial)
+            step = step_of(dataclasses.replace(inputs, factors=own), trial)
             return {"rate": step.samples_per_gpu / step.schedule.step_s}
 
         return robust(np.log(runs.batch.map(rate)["rate"] / runs.samples_per_s), weights)
@@ -59,7 +59,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
     constants, (_, hosts, _) = solve(constants, names_of("training"), residuals, unknowns)
 
     def slowing(inputs: StepInputs, _: Array) -> dict[str, Array]:
-        step = Step(inputs, constants)
+        step = step_of(inputs, constants)
         return {"felt": step.scaled(link=2).step_s > FELT * step.schedule.step_s}
 
     implied, felt = {}, runs.batch.map(slowing)["felt"]

@@ -16,6 +16,7 @@ from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import fitted
 from gpumodel.core.links import BEST_STAGED, Fabric
 from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import HOSTS
 from gpumodel.readers.values import rounded
 
@@ -85,7 +86,7 @@ class _Gap(NamedTuple):
 
         def steps(scales: Array) -> Step:
             factors = {name: getattr(inputs.factors, name) * scales for name in names}
-            return Step(dataclasses.replace(inputs, factors=dataclasses.replace(inputs.factors, **factors)))
+            return step_of(dataclasses.replace(inputs, factors=dataclasses.replace(inputs.factors, **factors)))
 
         return self.solve(steps, first, last)
 

@@ -16,8 +16,8 @@ from gpumodel.analysis.batch import Batch
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants, fitted
 from gpumodel.core.factors import Factors
-from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.heterogeneous.step import step_of
 
 TAILS = 4  # degrees of freedom of Student's t, for rigs and for runs: very odd rigs and stray runs both exist
 END = 1.533  # where that distribution's 80% range ends
@@ -103,7 +103,7 @@ def fit_factors(
         """For each row of the factors' logs, the log of each run's modelled time over its measured one."""
         factors = Factors(*(start * np.exp(logs)).T[:, :, None])
         found = batch.map(
-            lambda inputs, _: {"s": Step(dataclasses.replace(inputs, factors=factors), constants).schedule.step_s}
+            lambda inputs, _: {"s": step_of(dataclasses.replace(inputs, factors=factors), constants).schedule.step_s}
         )
         return np.log(found["s"] / np.array(step_times_s))
 

@@ -16,8 +16,8 @@ from gpumodel.analysis.uncertainty import ABOVE_RATED
 from gpumodel.calibration.rigs.readings import Reading
 from gpumodel.calibration.rigs.rig_file import gpu_to_json
 from gpumodel.calibration.rigs.stored_runs import MEASURES, Cells, Run, scenario_of, step_time_of
-from gpumodel.core.step import Step
 from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import presets
@@ -129,7 +129,9 @@ def _possible_runs(rows: dict[int, Cells], hardware: Rig, gpus: Sequence[GPU], r
     if not runs:
         return []
     # Half, because the model's FLOPs include the part of causal attention that fused kernels skip
-    rated = Batch(all_inputs).map(lambda inputs, _: {"s": Step(inputs).model_flops / Step(inputs).rated_flops_per_s})
+    rated = Batch(all_inputs).map(
+        lambda inputs, _: {"s": step_of(inputs).model_flops / step_of(inputs).rated_flops_per_s}
+    )
     for run, least_s in zip(runs, rated["s"] / ABOVE_RATED / 2, strict=True):
         if run.step_time_s < least_s:
             reasons[run.row] = (
