@@ -1,18 +1,14 @@
-"""How long a training step takes, where the time goes, and when the links set the pace."""
+"""How long a training step takes, where the time goes, and when communication becomes the bottleneck."""
 
 from typing import TYPE_CHECKING
 
-from gpumodel.analysis.crossover import crossover
-from gpumodel.analysis.estimate import estimate
-from gpumodel.analysis.predict import predict
-from gpumodel.analysis.sweep import sweep
+from gpumodel.api import crossover, estimate, infer, infer_table, predict, sweep
 from gpumodel.calibration.rigs.diagnose import diagnose
 from gpumodel.calibration.rigs.rig import rig
 from gpumodel.calibration.validate import validate
 from gpumodel.errors import InputError
 from gpumodel.guides.claims import check_claim, claims
 from gpumodel.guides.spec_sheet import explain_spec
-from gpumodel.inference.infer import infer, infer_table
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model, Operator

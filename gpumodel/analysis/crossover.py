@@ -10,15 +10,12 @@ import numpy as np
 
 from gpumodel.analysis import caveats, roots, uncertainty
 from gpumodel.analysis.notes import Note
-from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario
+from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import Array
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
-from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import Setting
-from gpumodel.inputs.training import Training
-from gpumodel.jobs import JobLike
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),
@@ -84,25 +81,6 @@ class Crossover:
         from gpumodel.analysis.crossover_text import crossover_text
 
         return crossover_text(self)
-
-
-def crossover(
-    model: ModelLike | None = None,
-    cluster: Cluster | None = None,
-    training: Training | None = None,
-    over: str = "tokens_per_gpu",
-    *,
-    efficiency: float | None = None,
-    global_batch_tokens: float | None = None,
-    rig: RigLike = None,
-    job: JobLike = None,
-    **settings: Any,
-) -> Crossover:
-    """Solve for the value of `over` at which communication takes as long as the work, or `efficiency` is reached.
-
-    Over nodes, the global batch stays fixed: `global_batch_tokens`, or else the scenario's own.
-    """
-    return solve(Scenario.of(model, cluster, training, rig, job=job, **settings), over, efficiency, global_batch_tokens)
 
 
 def solve(

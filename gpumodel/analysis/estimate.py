@@ -9,16 +9,13 @@ import numpy as np
 
 from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note
-from gpumodel.analysis.scenario import RESULTS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.scenario import RESULTS, Scenario
 from gpumodel.analysis.uncertainty import range_ends
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
 from gpumodel.core.arrays import Array
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
-from gpumodel.inputs.cluster import Cluster
-from gpumodel.inputs.training import Training
-from gpumodel.jobs import JobLike
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:
@@ -144,21 +141,3 @@ class Estimate:
         from gpumodel.analysis.estimate_text import estimate_text
 
         return f"Estimate of {self.step_time_s.size} scenarios" if self._is_grid else estimate_text(self)
-
-
-def estimate(
-    model: ModelLike | None = None,
-    cluster: Cluster | None = None,
-    training: Training | None = None,
-    *,
-    rig: RigLike = None,
-    job: JobLike = None,
-    **settings: Any,
-) -> Estimate:
-    """Time one optimizer step.
-
-    `model` is a preset, a size such as "8B", a config.json or a Model. Any setting may also be given by name, as in
-    `estimate("gpt2", gpu="4090", micro_batch=8)`. `rig` is a Rig or the path of a rig.json. `job` is a fine-tuning
-    tool's config or log, or a list of them: it fills the settings that are left out.
-    """
-    return Estimate(Scenario.of(model, cluster, training, rig, job=job, **settings))

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import MAY_NOT_FIT, applying
-from gpumodel.analysis.scenario import RESULTS, SETTINGS, RigLike, Scenario, as_rig
+from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import with_counts
+from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.progress import with_progress
@@ -24,7 +25,7 @@ CHUNK_ROWS = 2000
 Rows = Sequence[Mapping[str, Any]]
 
 
-def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
+def predict(table: Any, *, rig: Rig | None = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
     """Each row of a DataFrame, CSV, TSV or xlsx file as given, then its results, `caveats` and `error`.
 
     A bad row fills `error` and spoils no other. `settings` fill the cells that are empty. `gpus` is a table of your
@@ -34,7 +35,7 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
     for name, value in settings.items():
         if isinstance(value, Iterable) and not isinstance(value, str) and name != "machines":
             raise InputError(f"{name}: one value fills the empty cells. Put several in a column, or use sweep.")
-    measured, own = as_rig(rig), own_gpus(gpus)
+    own = own_gpus(gpus)
     settings = with_counts(settings, own)
 
     def answer(rows: Rows) -> list[dict[str, Any]]:
@@ -42,7 +43,7 @@ def predict(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: An
         all_inputs = {}
         for index, row in enumerate(rows):
             try:
-                scenario = Scenario.of(rig=measured, gpus=own, **{**settings, **with_counts(row, own)})
+                scenario = Scenario.of(rig=rig, gpus=own, **{**settings, **with_counts(row, own)})
                 all_inputs[index] = inputs = scenario.step_inputs()
                 answers[index]["caveats"] = " ".join(map(str, applying(scenario, inputs)))
             except InputError as refusal:
@@ -76,7 +77,7 @@ def answered_table(
 
     table = read_table(source, columns)
     for warning in table.warnings:
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=4)
     parts = []
     for start in with_progress(range(0, len(table.rows), CHUNK_ROWS), "Timing"):
         rows, errors = table.rows[start : start + CHUNK_ROWS], table.errors[start : start + CHUNK_ROWS]

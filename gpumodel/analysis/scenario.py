@@ -28,11 +28,11 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
-from gpumodel.jobs import Job, JobLike, as_job
+from gpumodel.jobs import Job
+from gpumodel.jobs.scenario import derived_settings, filled_settings
 from gpumodel.readers.models import read_model
 
 ModelLike = Model | str | os.PathLike[str]
-RigLike = Rig | str | os.PathLike[str] | None
 
 SETTINGS: dict[str, Setting] = {
     "model": Setting(str, "A preset, a size such as 8B, a config.json or its folder, a saved trace, or a hub name"),
@@ -50,16 +50,6 @@ RESULTS = (
     *(f"{unit}_per_s_per_gpu{end}" for unit in ("tokens", "samples") for end in ("", "_low", "_high")),
     *("mfu", "scaling_efficiency", "allocated_gib", "device_gib", "fits", "device_gib_low", "device_gib_high"),
 )
-
-
-def as_rig(rig: RigLike) -> Rig | None:
-    """Every rig comes through here, so one that another version saved is brought up to date."""
-    if rig is None:
-        return None
-    from gpumodel.calibration.rigs.rig_file import read_rig
-    from gpumodel.calibration.rigs.stored_runs import up_to_date
-
-    return up_to_date(rig if isinstance(rig, Rig) else read_rig(rig))
 
 
 def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[str, Any]:
@@ -109,9 +99,9 @@ class Scenario:
         model: ModelLike | None = None,
         cluster: Cluster | None = None,
         training: Training | None = None,
-        rig: RigLike = None,
+        rig: Rig | None = None,
         gpus: Sequence[GPU] = (),
-        job: JobLike = None,
+        job: Job | None = None,
         **settings: Any,
     ) -> Scenario:
         """From settings by name, then objects, then a job's files, then a rig. `gpus` are a user's own cards."""
@@ -123,15 +113,14 @@ class Scenario:
                 raise InputError(
                     f"{name}: {shown(value)} is not a gpumodel.{kind.__name__}. Make one, or use keywords."
                 )
-        measured, settings = as_rig(rig), with_counts(settings, gpus)
-        if files := as_job(job):
-            from gpumodel.jobs.scenario import scenario_of_job
-
-            objects = {"model": model, "cluster": cluster, "training": training, "rig": measured}
-            return scenario_of_job(files, objects | settings)
+        settings = with_counts(settings, gpus)
+        if job:
+            return Scenario._of_job(
+                job, {"model": model, "cluster": cluster, "training": training, "rig": rig} | settings
+            )
         if cluster is None:
             given = {name: value for name, value in _among(settings, settings_of(Cluster)).items() if value is not None}
-            own = {} if measured is None else measured.settings
+            own = {} if rig is None else rig.settings
             counts = (str(given[name]) == str(own.get(name)) for name in COUNTS if name in given)
             sizes = (*SIZE, "machines") if "gpu" not in given and all(counts) else SIZE
             settings = {**settings, **{name: own[name] for name in sizes if name in own}, **given}
@@ -141,9 +130,22 @@ class Scenario:
         )
         if defaults := FRAMEWORKS[training.framework].defaults:
             training = changed(training, {**defaults, **stated(training)})
-        scenario = Scenario(model_from({"model": model, **settings}), cluster, training, measured)
+        scenario = Scenario(model_from({"model": model, **settings}), cluster, training, rig)
         figures = {name: value for name, value in _among(settings, FIGURES).items() if value is not None}
         return scenario.replace(**figures) if figures else scenario
+
+    @staticmethod
+    def _of_job(job: Job, arguments: dict[str, Any]) -> Scenario:
+        """What the user gives beside a job's files wins over them."""
+        given = job.edits() | {name: value for name, value in arguments.items() if value is not None}
+        chosen = given | (stated(given["training"]) if "training" in given else {})
+        if "cluster" in given:
+            chosen = dict.fromkeys(settings_of(Cluster)) | chosen
+        filled = filled_settings(job, chosen)
+        first = Scenario.of(**filled, **given)
+        batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, first.dims.replicas)
+        derived = derived_settings(job, chosen, filled, first.cluster.gpu, batch)
+        return dataclasses.replace(first.replace(**derived), job=job, from_job=frozenset(filled | derived))
 
     def replace(self, **settings: Any) -> Scenario:
         refuse_unknown(settings, SETTINGS)

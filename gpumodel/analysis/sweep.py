@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
-from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, RigLike, Scenario, as_rig
+from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.step import BOTTLENECKS, Step
@@ -19,6 +19,7 @@ from gpumodel.inputs.cluster import Cluster, link_name, with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import read_machines
 from gpumodel.inputs.model import Model
+from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.readers.gpus import own_gpus
@@ -42,15 +43,11 @@ def sweep(
     cluster: Cluster | None = None,
     training: Training | None = None,
     *,
-    rig: RigLike = None,
+    rig: Rig | None = None,
     gpus: Any = None,
     **axes: Any,
 ) -> pd.DataFrame:
-    """Every combination of the settings that are given as lists: one row each, the last axis varying fastest.
-
-    An impossible point has empty results and its reason in `error`. At most 5,000,000 points. `gpus` is a
-    table of your own cards.
-    """
+    """See `gpumodel.sweep`."""
     refuse_unknown(axes, AXES)
     if {"tokens_per_gpu", "micro_batch"} <= axes.keys():
         raise InputError("tokens_per_gpu: it sets micro_batch, which is also given. Use one of the two.")
@@ -66,7 +63,7 @@ def sweep(
         given["gpu"] = GPU.named(given["gpu"])
     fixed = {name: _checked(name, value) for name, value in given.items() if not _is_axis(value)}
     grid = _Grid({name: value for name, value in given.items() if _is_axis(value)})
-    fixed.update(cluster=cluster, training=training, rig=as_rig(rig), gpus=own)
+    fixed.update(cluster=cluster, training=training, rig=rig, gpus=own)
     refusals: list[InputError] = []
     blocks = list(grid.blocks())
     for index, settings in with_progress(blocks, "Timing"):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.calibration.rigs.stored_runs import as_rig
 from gpumodel.cli.usage import RareFlag
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import with_counts
@@ -107,7 +108,7 @@ def _refuse_split_numbers(name: str, values: list[str]) -> None:
 
 
 def scenario(args: argparse.Namespace) -> Scenario:
-    return Scenario.of(rig=args.rig, job=job(args), **given(args))
+    return Scenario.of(rig=as_rig(args.rig), job=job(args), **given(args))
 
 
 def print_json(value: object) -> None:

@@ -12,8 +12,8 @@ from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.crossover_text import crossover_text
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.estimate_text import estimate_text
-from gpumodel.analysis.predict import predict
-from gpumodel.analysis.sweep import AXES, sweep
+from gpumodel.analysis.sweep import AXES
+from gpumodel.api import predict, sweep
 from gpumodel.cli import options
 from gpumodel.reports.naming import flag
 

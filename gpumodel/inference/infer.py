@@ -14,7 +14,7 @@ from gpumodel.analysis.caveats import shape_notes
 from gpumodel.analysis.estimate import readable
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import Rows, answered_table
-from gpumodel.analysis.scenario import ModelLike, RigLike, Scenario, as_rig
+from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.core.arrays import GIB, Array, anywhere
 from gpumodel.core.constants import fitted
 from gpumodel.errors import InputError, shown
@@ -23,6 +23,7 @@ from gpumodel.inference.serving import INFERENCE_SETTINGS, parsed, serving_input
 from gpumodel.inference.settings import Inference, engine_named, engine_of
 from gpumodel.inference.weight_formats import format_named
 from gpumodel.inputs.cluster import Cluster, with_counts
+from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import changed, refuse_unknown
 from gpumodel.readers.gpus import own_gpus
 
@@ -155,24 +156,22 @@ def _served(scenario: Scenario, run: Inference) -> Served:
 
 
 def infer(
-    model: ModelLike | None = None, cluster: Cluster | None = None, *, rig: RigLike = None, **settings: Any
+    model: ModelLike | None = None, cluster: Cluster | None = None, *, rig: Rig | None = None, **settings: Any
 ) -> Served:
     """Serve one batch of requests, as in `infer("llama-3-8b", gpu="4090", weight_format="Q4_K_M", batch=4)`."""
     return _served(*parsed(settings, model=model, cluster=cluster, rig=rig))
 
 
-def infer_table(table: Any, *, rig: RigLike = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
+def infer_table(table: Any, *, rig: Rig | None = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
     """`infer` for each row of a table, in the manner of `predict`."""
     refuse_unknown(settings, INFERENCE_SETTINGS)
-    measured, own = as_rig(rig), own_gpus(gpus)
+    own = own_gpus(gpus)
 
     def answer(rows: Rows) -> list[dict[str, Any]]:
         answers = []
         for row in rows:
             try:
-                served = _served(
-                    *parsed({**with_counts(settings, own), **with_counts(row, own)}, rig=measured, gpus=own)
-                )
+                served = _served(*parsed({**with_counts(settings, own), **with_counts(row, own)}, rig=rig, gpus=own))
                 answers.append({**served.to_dict(), "caveats": " ".join(served.notes)})
             except InputError as refusal:
                 answers.append({"error": str(refusal)})

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from gpumodel.analysis.scenario import Scenario
 from gpumodel.errors import printable, shown
+from gpumodel.inputs.training import Training
 from gpumodel.jobs import Job
 from gpumodel.reports.naming import Naming, keyword, value_words
 from gpumodel.reports.words import duration, listed, number, wrapped
@@ -18,6 +18,19 @@ _RATES = {
     "samples_per_s": "samples/s in all",
     "mean_seq_len": "tokens a sample",
 }
+
+
+class FilledByJob(Protocol):
+    """What these notes read of a scenario."""
+
+    @property
+    def job(self) -> Job | None: ...
+    @property
+    def from_job(self) -> frozenset[str]: ...
+    @property
+    def stated(self) -> dict[str, Any]: ...
+    @property
+    def training(self) -> Training: ...
 
 
 def job_naming(job: Job | None, otherwise: Naming = keyword) -> Naming:
@@ -60,7 +73,7 @@ def _warnings(job: Job) -> list[str]:
     return lines
 
 
-def job_notes(scenario: Scenario, naming: Naming = keyword, hidden: Iterable[str] = ()) -> list[str]:
+def job_notes(scenario: FilledByJob, naming: Naming = keyword, hidden: Iterable[str] = ()) -> list[str]:
     """For an answer about a scenario that came from a job. `hidden` are settings that the answer chose itself."""
     job = scenario.job
     if job is None:
@@ -74,7 +87,7 @@ def job_notes(scenario: Scenario, naming: Naming = keyword, hidden: Iterable[str
     return lines + job_warnings(scenario, naming)
 
 
-def job_warnings(scenario: Scenario, naming: Naming = keyword) -> list[str]:
+def job_warnings(scenario: FilledByJob, naming: Naming = keyword) -> list[str]:
     job, lines = scenario.job, []
     if job is None:
         return []

@@ -1,36 +1,36 @@
-"""A scenario from a job's files, where the settings that the user gives beside them win."""
+"""The settings that a job's files give to a scenario. Those that the user has chosen are left out."""
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.analysis.scenario import Scenario
 from gpumodel.errors import InputError
-from gpumodel.inputs.cluster import Cluster
-from gpumodel.inputs.settings import settings_of, stated
-from gpumodel.jobs import Job
+from gpumodel.inputs.gpu import GPU
+from gpumodel.jobs.job import Job
 from gpumodel.readers.models import read_model
 
 
-def scenario_of_job(job: Job, arguments: dict[str, Any]) -> Scenario:
-    """`arguments` are those of Scenario.of."""
-    given = job.edits() | {name: value for name, value in arguments.items() if value is not None}
-    chosen = given | (stated(given["training"]) if "training" in given else {})
-    if "cluster" in given:
-        chosen = dict.fromkeys(settings_of(Cluster)) | chosen
+def filled_settings(job: Job, chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """What the files say, with their model read."""
     filled = job.beside(chosen)
     if "model" in filled:
         try:
             filled["model"] = read_model(filled["model"])
         except InputError as refusal:
             raise InputError(f"{refusal} The job names this model: --model gives another in its place.") from None
-    scenario = Scenario.of(**filled, **given)
+    return filled
+
+
+def derived_settings(
+    job: Job, chosen: Mapping[str, Any], filled: Mapping[str, Any], gpu: GPU, batch: tuple[int, int, int] | None
+) -> dict[str, Any]:
+    """What follows once the cluster is known. `batch` is the micro-batch, the length and the replicas."""
     derived: dict[str, Any] = {}
-    if not scenario.arrays():
-        now = {"micro_batch": scenario.training.micro_batch, "seq_len": scenario.seq_len}
-        derived = job.batch(job.settings | now, scenario.dims.replicas, "seq_len" in chosen | filled)
-    if job.facts.get("or_fp16") and scenario.cluster.gpu.bf16_tflops is None:
+    if batch is not None:
+        micro_batch, seq_len, replicas = batch
+        now = {"micro_batch": micro_batch, "seq_len": seq_len}
+        derived = job.batch(job.settings | now, replicas, "seq_len" in chosen or "seq_len" in filled)
+    if job.facts.get("or_fp16") and gpu.bf16_tflops is None:
         derived["precision"] = "fp16-mixed"
-    derived = {name: value for name, value in derived.items() if name not in chosen}
-    return dataclasses.replace(scenario.replace(**derived), job=job, from_job=frozenset(filled | derived))
+    return {name: value for name, value in derived.items() if name not in chosen}

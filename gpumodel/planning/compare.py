@@ -7,7 +7,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, as_rig
+from gpumodel.analysis.scenario import SETTINGS, ModelLike
+from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import cluster_rate
+from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.shares import fewer_machines
 from gpumodel.inputs.cluster import Cluster
@@ -18,7 +19,7 @@ from gpumodel.inputs.gpu import FIGURES, listed_gpus
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.training import Training
-from gpumodel.jobs import JobLike
+from gpumodel.jobs import JobLike, as_job
 from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, Search
 from gpumodel.readers.progress import with_progress
@@ -184,7 +185,7 @@ def plan(
     `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     """
-    scenario = Scenario.of(model, cluster, training, rig, job=job, **settings)
+    scenario = Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings)
     for name, value in settings.items():
         if value is not None:
             one_value(name, value, SETTINGS)

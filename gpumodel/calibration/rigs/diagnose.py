@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, RigLike, Scenario
+from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, rate_range
 from gpumodel.analysis.what_if import step_with
 from gpumodel.calibration.rigs.causes import NEAR, Cause, causes_of, shows_p2p
 from gpumodel.calibration.rigs.readings import Reading
 from gpumodel.calibration.rigs.runs import measurement
-from gpumodel.calibration.rigs.stored_runs import MEASURES, Run, runs_on, step_time_of
+from gpumodel.calibration.rigs.stored_runs import MEASURES, RigLike, Run, as_rig, runs_on, step_time_of
 from gpumodel.core.factors import Factors
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
@@ -23,7 +23,7 @@ from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.inputs.training import Training
-from gpumodel.jobs import JobLike
+from gpumodel.jobs import JobLike, as_job
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
 _TIMES = ("measured_step_time_s", "step_time_s", "step_time_s_low", "step_time_s_high")
@@ -204,4 +204,4 @@ def diagnose(
     """
     refuse_unknown(settings, SETTINGS | MEASURES)
     measured = {name: settings.pop(name) for name in MEASURES if name in settings}
-    return diagnosis(Scenario.of(model, cluster, training, rig, job=job, **settings), measured)
+    return diagnosis(Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings), measured)

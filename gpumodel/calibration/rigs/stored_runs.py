@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import os
 import statistics
 import warnings
 import zlib
@@ -16,7 +17,7 @@ from gpumodel.analysis.scenario import SETTINGS, Scenario, model_from
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.calibration.rigs.probe_factors import probed
 from gpumodel.calibration.rigs.readings import Reading
-from gpumodel.calibration.rigs.rig_file import gpu_from_json, rig_from_dict, rig_text
+from gpumodel.calibration.rigs.rig_file import gpu_from_json, read_rig, rig_from_dict, rig_text
 from gpumodel.core.constants import fitted
 from gpumodel.core.factors import Factors
 from gpumodel.core.step import Step
@@ -28,6 +29,7 @@ from gpumodel.readers.model_file import model_from_dict
 from gpumodel.readers.values import single
 
 Cells = dict[str, Any]
+RigLike = Rig | str | os.PathLike[str] | None
 
 MEASURES = {
     "measured_step_time_s": Setting(float, "Seconds for one optimizer step", least=1e-6, most=1e7),
@@ -124,6 +126,11 @@ def fingerprint() -> str:
     steps = (Step(Scenario.of(**job).step_inputs()) for job in _REFERENCE_JOBS)
     figures = [*vars(fitted()).values(), *(step.schedule.step_s for step in steps)]
     return f"{zlib.crc32(' '.join(f'{figure:.4g}' for figure in figures).encode()):08x}"
+
+
+def as_rig(rig: RigLike) -> Rig | None:
+    """Every rig comes through here, so one that another version saved is brought up to date."""
+    return None if rig is None else up_to_date(rig if isinstance(rig, Rig) else read_rig(rig))
 
 
 def up_to_date(rig: Rig) -> Rig:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpumodel.analysis.estimate import estimate
+from gpumodel.api import estimate
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.collectives import all_reduce
 from gpumodel.core.constants import fitted

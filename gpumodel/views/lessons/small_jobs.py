@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpumodel.analysis.estimate import Estimate, estimate
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.api import estimate
 from gpumodel.inputs.model import Model
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider

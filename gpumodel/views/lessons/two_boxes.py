@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis.estimate import Estimate, estimate
+from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.api import estimate
 from gpumodel.core.arrays import Array
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, fit_words, unmeasured
