@@ -87,7 +87,7 @@ def test_buying_is_judged_against_the_cheapest_rental_and_the_budget():
     assert [compared("2x4090", budget_usd=usd, **busy).decision for usd in (4000, 5000)] == ["rent", "buy"]
 
 
-@pytest.mark.parametrize("budget_usd", [2000, 15000, 25000])
+@pytest.mark.parametrize("budget_usd", [2500, 15000, 25000])
 def test_a_budget_alone_lists_rigs_that_it_buys_with_the_dates_of_their_prices(budget_usd):
     comparison = compared(None, budget_usd=budget_usd)
     assert 1 <= len(comparison) == len({row["gpu"] for row in comparison}) <= 5
@@ -100,7 +100,7 @@ def test_a_budget_alone_lists_rigs_that_it_buys_with_the_dates_of_their_prices(b
 
 
 def test_a_budget_keeps_to_a_stated_card_and_to_the_sizes_that_the_settings_allow():
-    (row,) = compared(None, gpu="3090", budget_usd=4000, tp=2)  # it would buy three, at 1,250 USD each
+    (row,) = compared(None, gpu="3090", card_price_usd=750, budget_usd=4000, tp=2)  # it would buy three
     assert (row["gpu"], row["gpus_per_node"]) == ("RTX 3090", 2)
 
 
@@ -111,7 +111,7 @@ def test_a_budget_that_buys_nothing_can_still_rent():
 
 
 def test_a_budget_considers_the_plan_that_needs_no_special_host():
-    job = {"finetune": "lora", "tokens": "100M", "strategy": "fsdp", "pp": 1, "memory_gib": 32}
+    job = {"finetune": "lora", "tokens": "100M", "strategy": "fsdp", "pp": 1, "memory_gib": 32, "card_price_usd": 750}
     (row,) = gm.compare("llama-3.1-70b", "8x3090", budget_usd="15k", **job)  # its weights alone are 131 GiB
     assert (row["purchase_usd"], row["budget_buys_it"]) == (8 * (750 + 500), True)
 
@@ -182,7 +182,7 @@ def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
 
 
 def test_a_host_with_a_terabyte_of_ram_has_no_default_price():
-    rigs = ["3x4090", "8xH100 SXM", "6x3090,host_price_usd=3000"]  # 70 billion weights at 16 bytes are over 1 TiB
+    rigs = ["3x4090", "8xH100 SXM", "6x3090,card_price_usd=750,host_price_usd=3000"]  # the state is over 1 TiB
     small, dear, priced = gm.compare("llama-3.1-70b", rigs, tokens="1B", budget_usd=8000)
     unknown = ("purchase_usd", "own_usd", "break_even_days", "budget_buys_it", "budget_rented_jobs")
     assert [small[name] for name in unknown] == [None] * len(unknown)

@@ -5,6 +5,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.core.device import device_of
 from gpumodel.inputs.gpu import listed_gpus
+from gpumodel.planning.prices import listed_price
 from tests.scenarios import step_of
 
 OWN = {"fp32_tflops": 50, "bf16_tflops": 100, "memory_gib": 20, "memory_gb_s": 800}
@@ -43,6 +44,17 @@ def test_each_listed_card_has_a_source_answers_to_its_name_and_trains(gpu):
         ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000 Blackwell Max-Q"),
         ("NVIDIA GB10", "DGX Spark"),
         ("AMD Instinct MI300X", "MI300X"),
+        ("4090 48GB", "RTX 4090 48GB"),
+        ("RTX 4090 48G", "RTX 4090 48GB"),
+        ("4090 24GB", "RTX 4090"),
+        ("H200 141GB", "H200"),
+        ("H200 SXM", "H200"),
+        ("NVIDIA H200 NVL", "H200 NVL"),
+        ("RTX PRO 6000", "RTX PRO 6000 Blackwell"),
+        ("PRO 6000 server", "RTX PRO 6000 Blackwell Server Edition"),
+        ("Quadro RTX 6000", "Quadro RTX 6000"),
+        ("Quadro RTX A6000", "RTX A6000"),
+        ("NVIDIA A10G", "A10G"),
     ],
 )
 def test_names_match_as_people_type_them(typed, name):
@@ -54,13 +66,13 @@ def test_an_ambiguous_name_lists_the_choices():
         gm.GPU.named("A100")
 
 
-@pytest.mark.parametrize("typed", ["4091", "RTX 4090 Ti", "RTX 4000", "Quadro RTX 5000", "A100 SXM 64GB", "", "RTX"])
+@pytest.mark.parametrize("typed", ["4091", "RTX 4090 Ti", "RTX 6000", "Quadro RTX 5000", "A100 SXM 64GB", "", "RTX"])
 def test_an_unlisted_card_is_never_replaced_by_a_near_one(typed):
     with pytest.raises(gm.InputError, match=r"^gpu: .* is not known"):
         gm.GPU.named(typed)
 
 
-@pytest.mark.parametrize(("typed", "near"), [("Quadro RTX 6000", []), ("NVIDIA L20", []), ("NVIDIA A10G", ["A10"])])
+@pytest.mark.parametrize(("typed", "near"), [("Quadro RTX 5000", []), ("NVIDIA L30", []), ("NVIDIA A40G", ["A40"])])
 def test_only_a_relative_is_suggested(typed, near):
     with pytest.raises(gm.InputError) as refusal:
         gm.GPU.named(typed)
@@ -73,6 +85,14 @@ def test_one_figure_can_be_changed_without_touching_the_table():
     assert gm.estimate(**job, gpu=gm.GPU.named("4090", memory_gib=96)).fits
     assert gm.estimate(**job, gpu="4090", memory_gib=96).fits
     assert not gm.estimate(**job, gpu="4090").fits
+
+
+def test_a_48_gb_4090_is_a_4090_with_other_memory_and_no_listed_price():
+    job = {"model": "llama-3-8b", "strategy": "fsdp"}
+    modded, changed = gm.estimate(**job, gpu="8x4090 48GB"), gm.estimate(**job, gpu="8x4090", memory_gib=48)
+    assert (modded.step_time_s, modded.fits) == (changed.step_time_s, changed.fits)
+    assert listed_price("4090")
+    assert listed_price("4090 48GB") is listed_price(gm.GPU.named("4090", memory_gib=48)) is None
 
 
 def test_a_card_of_ones_own_is_timed_and_marked():

@@ -192,6 +192,7 @@ def test_what_should_i_buy():
     needed = [rig["break_even_hours_per_year"] for rig in gm.compare(**it.job, budget_usd=8000)]
     assert min(filter(None, needed)) > 2000
     view = it.views[1]
+    view.controls["budget_usd"].value = 12000
     for jobs, decision in ((25, "Rent"), (150, "Buy")):
         view.controls["jobs_per_year"].value = jobs
         assert words(view.sentence.value).startswith(decision)

@@ -71,4 +71,5 @@ def test_the_size_of_memory_settles_which_card_a_test_ran_on():
 
 
 def test_a_card_with_other_memory_than_the_listed_one_is_reported():
-    assert any("48" in warning and "memory_gib" in warning for warning in gm.rig(smi(RTX_4090, mib=49140)).warnings)
+    assert any("32" in warning and "memory_gib" in warning for warning in gm.rig(smi(RTX_4090, mib=32760)).warnings)
+    assert gm.rig(smi(RTX_4090, mib=49140)).settings["gpu"] == "RTX 4090 48GB"

@@ -26,7 +26,7 @@ class GPU:
     """One card. Rates are dense, with FP32 accumulation; link rates are one way; None means the card lacks it.
 
     A card of your own needs `fp32_tflops`, `memory_gib`, `memory_gb_s` and a rate for each format that it has.
-    To change one figure of a listed card, use `GPU.named("4090", memory_gib=48)`.
+    To change one figure of a listed card, use `GPU.named("4090", memory_gb_s=1100)`.
     """
 
     name: str = setting("custom GPU", str, "What the card is called")
@@ -112,20 +112,18 @@ def _find_listed(name: str) -> GPU:
 
 
 _VARIANTS = {"ti", "super", "d", "maxq"}  # another card, not a longer name for this one
-_GENERATIONS = {"ada", "blackwell"}  # workstation cards reuse their numbers: there have been three RTX 6000s
+_GENERATIONS = {"quadro", "ada", "blackwell"}  # workstation cards reuse their numbers: there have been three RTX 6000s
 
 
 def _words(name: str) -> frozenset[str]:
     """The words of a name that tell cards apart: 'NVIDIA A100-SXM4-80GB' gives a100, sxm and 80gb."""
     text = unicodedata.normalize("NFKC", name[:200]).lower()
-    text = re.sub(
-        r"nvidia|geforce|tesla|quadro|amd|radeon|instinct|generation|workstation edition|[rg]tx|\brx", " ", text
-    )
+    text = re.sub(r"nvidia|geforce|tesla|amd|radeon|instinct|generation|workstation edition|[rg]tx|\brx", " ", text)
     text = re.sub(r"\bgb10\b", "dgx spark", text)  # the driver names the chip
     text = re.sub(r"max.?q", " maxq ", text)
     text = re.sub(r"sxm\d?|hbm3e?", " sxm ", text)  # the driver calls the SXM H100 "H100 80GB HBM3"
     text = re.sub(r"(?<![a-z\d])(\d+) ?g(?:i?b)?\b", r" \1gb ", text)
-    text = re.sub(r"(?<=\d)(ti|d|ada|pcie|nvl|xtx)|(super|pro)", r" \1\2 ", text)
+    text = re.sub(r"(?<=\d)(ti|d|ada|pcie|nvl|xtx)|(super|pro|quadro)", r" \1\2 ", text)
     return frozenset(re.findall(r"[^\W_]+", text))
 
 
@@ -136,8 +134,8 @@ def _chip(words: frozenset[str]) -> set[str]:
 
 def _means(typed: frozenset[str], gpu: GPU) -> bool:
     words = _words(gpu.name)
-    implied = {f"{gpu.memory_gib:g}gb", "sxm" if gpu.is_module else "pcie"}
-    if words & _GENERATIONS and typed == _chip(typed):
+    implied = {f"{gpu.memory_gib:g}gb", "sxm" if gpu.is_module else "pcie", "quadro"}
+    if words & _GENERATIONS and typed - {"quadro"} == _chip(typed):
         return False
     return bool(_chip(typed & words)) and typed <= words | implied and words & _VARIANTS <= typed
 
@@ -145,7 +143,8 @@ def _means(typed: frozenset[str], gpu: GPU) -> bool:
 def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
     """The one card of `gpus` that `name` means. A near miss is suggested, never taken.
 
-    Outside the datacenter one name can cover two sizes of memory, as with the RTX 4060 Ti: the first listed wins.
+    A card wins over siblings whose names only add words to its own, as the H200 does over the H200 NVL. Outside the
+    datacenter one name can cover two sizes of memory, as with the RTX 4060 Ti: the first listed wins.
     """
     typed = _words(name)
     matches: dict[frozenset[str], GPU] = {}
@@ -156,8 +155,9 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
         if _means(typed, gpu) and gpu.name not in [other.name for other in matches.values()]:
             sizes = {word for word in words if word.endswith("gb") and gpu.segment != "datacenter"}
             matches.setdefault(words - sizes, gpu)
-    if len(matches) == 1:
-        return matches.popitem()[1]
+    for words, gpu in matches.items():
+        if all(words <= others for others in matches):
+            return gpu
     if matches:
         choices = " or ".join(gpu.name for gpu in matches.values())
         raise InputError(f"gpu: {shown(name)} is ambiguous. Choose {choices}.")

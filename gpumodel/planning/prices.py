@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.paths import data_rows
 
 
@@ -26,5 +26,6 @@ def listed_prices() -> dict[tuple[str, str], Price]:
 
 
 def listed_price(gpu: GPU | str, setting: str = "card_price_usd") -> Price | None:
-    """A card's `card_price_usd` or `rent_usd_per_gpu_hour`; None if none is listed."""
-    return listed_prices().get((GPU.named(gpu).name, setting))
+    """A card's `card_price_usd` or `rent_usd_per_gpu_hour`; None if none is listed, or if its figures were changed."""
+    card = GPU.named(gpu)
+    return listed_prices().get((card.name, setting)) if card in listed_gpus() else None
