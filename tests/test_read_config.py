@@ -215,7 +215,7 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
     ],
 )
 def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
-    assert read_model(name, hub=False) is presets()[preset]
+    assert read_model(name, hub=False) == presets()[preset]
 
 
 @pytest.mark.parametrize(
@@ -322,3 +322,30 @@ def test_any_config_gives_a_model_or_a_one_line_refusal(config):
     else:
         assert params(model) > 0
         assert 0 < gm.estimate(model, gpu="4090").step_time_s < float("inf")
+
+
+@pytest.mark.parametrize(
+    ("stored", "bits"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 4),
+        ({"quant_method": "gptq", "bits": 8}, 8),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False}, 4),
+        ({"quant_method": "fp8"}, 8),
+        ({"config_groups": {"group_0": {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}}}, 4),
+        (None, 0),
+    ],
+)
+def test_a_quantised_checkpoint_says_its_bits(stored, bits):
+    assert model_of({"model_type": "llama", "quantization_config": stored}, "m", "m").stored_bits == bits
+
+
+@pytest.mark.parametrize(
+    ("ending", "bits"), [("", 0), ("-AWQ", 4), ("-GPTQ-Int8", 8), ("-unsloth-bnb-4bit", 4), ("-FP8", 8), ("-bf16", 0)]
+)
+def test_so_does_its_name(ending, bits):
+    assert read_model(f"someone/Llama-3.1-8B-Instruct{ending}").stored_bits == bits
+
+
+def test_a_nan_is_refused_as_a_number():
+    with pytest.raises(gm.InputError, match=r"attention_dropout: NaN is not supported.*Use a number from 0 to 1"):
+        model_of({"model_type": "llama", "attention_dropout": float("nan")}, "m", "m")

@@ -16,7 +16,7 @@ FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_every_encoding_gives_the_same_text(encoding, newline):
     clean = "gpu,notes\nRTX 4090,Zürich 1.600 €\n"
     assert decode(clean.replace("\n", newline).encode(encoding), "f") == clean
@@ -29,7 +29,7 @@ def test_utf_8_is_never_taken_for_another_encoding(clean):
     assert decode(clean.encode(), "f") == clean
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\xff\xfea\0b"])
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\xff\xfea\0b", "no mark".encode("utf-16-le")])
 def test_binary_or_damaged_data_is_refused(data):
     with pytest.raises(InputError, match=r"^f: not a text file"):
         decode(data, "f")

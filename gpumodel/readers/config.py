@@ -5,6 +5,7 @@ No code of the model's is run. What the table of architectures lacks is traced, 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
@@ -17,8 +18,7 @@ from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.inputs.model import Model
 from gpumodel.paths import ON_SITE
 from gpumodel.readers import model_file
-from gpumodel.readers.architectures import Settings, architectures, shape_settings
-from gpumodel.readers.config_keys import Keys, NoShape
+from gpumodel.readers.architectures import Keys, NoShape, Settings, architectures, shape_settings
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, decode, label, parse_json, read_bytes
 from gpumodel.tracing import INSTALL
 
@@ -73,18 +73,34 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
     with refused_in(source):
         if config.get("format") == model_file.TRACE_FILE.format:
             return model_file.saved_model(config)
-        try:
-            text = _text_part(config)
-            return Model(name, **_settings(text or config), text_part=text is not None)
-        except NoShape as refusal:
-            if not (find_spec("torch") and find_spec("transformers")):
-                remedy = (
-                    "use the installed package, and open the trace here"
-                    if ON_SITE
-                    else f"install PyTorch with {INSTALL}"
-                )
-                raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
-        return _traced(json.dumps(config), name)
+        model, bits = _shape_or_trace(config, name), _stored_bits(config)
+        return dataclasses.replace(model, stored_bits=bits) if bits else model
+
+
+def _shape_or_trace(config: dict[str, Any], name: str) -> Model:
+    try:
+        text = _text_part(config)
+        return Model(name, **_settings(text or config), text_part=text is not None)
+    except NoShape as refusal:
+        if not (find_spec("torch") and find_spec("transformers")):
+            remedy = "use the installed package, and open the trace here" if ON_SITE else f"run {INSTALL}"
+            raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
+    return _traced(json.dumps(config), name)
+
+
+def _stored_bits(config: dict[str, Any]) -> int:
+    """The bits of a quantised checkpoint's weights, or 0. Each method has its own key for them."""
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict):
+        return 0
+    method = str(stored.get("quant_method"))
+    if stored.get("load_in_4bit") or method in ("mxfp4", "fp_quant"):
+        return 4
+    if stored.get("load_in_8bit") or method in ("fp8", "fbgemm_fp8", "eetq"):
+        return 8
+    # GPTQ and AWQ say bits, HQQ nbits, and compressed-tensors num_bits in the group of the weights
+    bits = re.search(r'"(?:bits|w_bit|nbits|weights": {[^{}]*"num_bits)": ([1-8])\b', json.dumps(stored))
+    return int(bits[1]) if bits else 0
 
 
 @functools.lru_cache(maxsize=32)

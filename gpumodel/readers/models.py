@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import numbers
 import os
@@ -11,13 +12,15 @@ from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.inputs.model import FEWEST_PARAMS, Model, presets
 from gpumodel.inputs.settings import parse_count, squeezed
 from gpumodel.paths import DATA
+from gpumodel.readers.config import read_config, read_hub_config
 
 TRACES = DATA / "traces"
 
 _SIZE = re.compile(r"[\dx.]+[bm]")
 # Words that follow a model's size and leave its shape alone: its tuning, its number format, its month of release
 _SAME_SHAPE = re.compile(
-    r"instruct|it|chat|base|pt|thinking|hf|unsloth|bnb|awq|gptq|gguf|qat|(?:b?f|fp|int|nf)\d+|\d+bit|2\d[01]\d"
+    r"instruct|it|chat|base|pt|thinking|hf|unsloth|2\d[01]\d|"
+    r"bnb|awq|gptq|gguf|qat|(?:b?f|(?:mx|nv)?fp|int|nf)\d+|\d+bit|w\da\d+"
 )
 _FIRST_VERSION = re.compile(r"v0\.1|v1(?:\.0)?")
 
@@ -35,14 +38,20 @@ def preset_names() -> list[str]:
 
 @functools.cache
 def _preset(name: str) -> Model:
-    from gpumodel.readers.config import read_config
-
     return presets().get(name) or read_config(TRACES / f"{name}.json")
 
 
 @functools.cache
 def _names_as_typed() -> dict[str, str]:
     return {_key(name): name for name in preset_names()}
+
+
+def bits_in_name(name: str) -> int:
+    """The bits of the weights of a checkpoint whose name says that it is quantised, as in -AWQ or -bnb-4bit; or 0."""
+    last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
+    if stated := re.search(r"[-_.](?:(?:int|nf|(?:mx|nv)?fp)([1-8])|([1-8])-?bits?|w([1-8])a\d+)(?![a-z\d])", last):
+        return int(next(filter(None, stated.groups())))
+    return 4 if re.search(r"[-_.](?:awq|gptq)(?![a-z])", last) else 0
 
 
 def preset_named(name: str) -> Model | None:
@@ -53,7 +62,8 @@ def preset_named(name: str) -> Model | None:
     rest = [word for word in words[end:] if not _SAME_SHAPE.fullmatch(word)]
     unversioned = [word for word in rest if not _FIRST_VERSION.fullmatch(word)]
     found = (_names_as_typed().get(_key("-".join(words[:end] + ending))) for ending in (rest, unversioned))
-    return next(map(_preset, filter(None, found)), None)
+    preset = next(map(_preset, filter(None, found)), None)
+    return dataclasses.replace(preset, stored_bits=bits_in_name(name)) if preset and bits_in_name(name) else preset
 
 
 def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
@@ -80,12 +90,8 @@ def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
     if not files:
         raise InputError(f"model: {shown(name)} is not known. Use a preset's name, a size such as 8B, or a shape.")
     if on_disk or not isinstance(source, str) or name.lower().endswith(".json") or name.startswith((".", "/", "~")):
-        from gpumodel.readers.config import read_config
-
         return read_config(path)
     if hub and re.fullmatch(r"[\w.-]+/[\w.-]+", name):
-        from gpumodel.readers.config import read_hub_config
-
         return read_hub_config(name)
     near = suggestion(name, preset_names()) or " `gpumodel model --help` lists the presets."
     raise InputError(f"model: {shown(name)} is not known.{near} A size such as 8B or a config.json also works.")

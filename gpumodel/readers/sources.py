@@ -19,14 +19,15 @@ class Named(NamedTuple):
 
 
 def named(source: Any, argument: str, limit: int) -> Named:
-    """A single line of text is a path, unless it is plainly a line of JSON or of a log."""
+    """A single line of text is a path, unless it is plainly a line of JSON or of a log and no file has that name."""
     if isinstance(source, Named):
         text = isinstance(source.content, str)
         content = source.content.encode("utf-8", errors="replace") if text else bytes(source.content)
         return Named(label(source.name), content, source.folder)
     if isinstance(source, bytes | bytearray | memoryview):
         return Named("The file", bytes(source))
-    if isinstance(source, str) and (len(source.splitlines()) != 1 or {"{", "|", "\n"} & {*source}):
+    pasted = isinstance(source, str) and (len(source.splitlines()) != 1 or any(mark in source for mark in "{|\n"))
+    if pasted and not os.path.isfile(os.path.expanduser(source[:5000])):  # noqa: PTH111, PTH113  (they take any text)
         return named(Named("The text", source), argument, limit)
     if isinstance(source, str | os.PathLike):
         return Named(label(source), read_bytes(source, limit), Path(source).expanduser().parent)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.errors import InputError, shown
 from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
-from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid
+from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid, workbook_grid
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
 
@@ -102,8 +102,6 @@ def _grid(source: Any, name: str, headers: Headers) -> Grid:
     data = read_bytes(source) if isinstance(source, str | os.PathLike) else bytes(source)
     check_size(len(data), MAX_FILE_BYTES, name)
     if data.startswith(b"PK\x03\x04"):
-        from gpumodel.readers.workbooks import workbook_grid  # openpyxl is slow to import
-
         return workbook_grid(data, name, headers)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{name}: an old .xls workbook, or one with a password. Save it as plain xlsx or CSV.")

@@ -19,7 +19,6 @@ MAX_JSON_BYTES = 10_000_000
 MAX_JSON_DEPTH = 32
 MAX_DIGITS = 40
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1b|[\u241b\ufffd])?\[[0-9;]{1,20}m")
 
 
@@ -34,18 +33,21 @@ def check_size(size: int, limit: int, name: str) -> None:
         raise InputError(f"{label(name)}: larger than the limit of {limit / 1e6:g} MB. Give a smaller file.")
 
 
-def decode(data: bytes, name: str) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252, without byte-order marks and with \\n newlines."""
-    import charset_normalizer
+def as_text(data: bytes) -> str:
+    """Bytes as text with \\n newlines: in the encoding of their byte-order mark, or else UTF-8 or Windows-1252."""
+    from bs4 import UnicodeDammit
 
-    check_size(len(data), MAX_FILE_BYTES, name)
-    # Unrestricted, it takes short Windows-1252 files for other code pages; and it may rank valid UTF-8 second
-    matches = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.5)
-    found = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
-    text = str(found).replace("\ufeff", "").rstrip("\x00\x1a")
-    if found is None or "\x00" in text:
-        raise InputError(f"{label(name)}: not a text file, or a damaged one. Save it as UTF-8 text.")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text of a file, which is refused if it is too large or is no text."""
+    check_size(len(data), MAX_FILE_BYTES, name)
+    text = as_text(data).replace("\ufeff", "").rstrip("\x00\x1a")  # joined files have a mark each; DOS ended with ^Z
+    if "\x00" in text:
+        raise InputError(f"{label(name)}: not a text file, or a damaged one. Save it as UTF-8 text.")
+    return text
 
 
 def terminal_lines(text: str) -> list[str]:

@@ -1,11 +1,11 @@
-"""Makes a module that runs on shadows choose the kernels and the precisions that it would on a CUDA GPU."""
+"""Makes a module that runs on fake tensors choose the kernels and the precisions that it would on a CUDA GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,10 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpumodel.tracing.costs import Cost, attention_cost
-from gpumodel.tracing.fake_tensors import mapped, tensors_in
-
-if TYPE_CHECKING:
-    from gpumodel.tracing.recorder import Recorder
+from gpumodel.tracing.fake_tensors import FakeTensors, mapped, tensors_in
 
 HALF = torch.bfloat16  # fp16 moves the same bytes
 
@@ -69,11 +66,11 @@ def _cast(arguments: Any, dtype: torch.dtype) -> Any:
 
 
 class AsCuda(TorchFunctionMode):
-    """Shadows say that they are on the CPU, which every build of PyTorch has. Moving them does nothing."""
+    """Fake tensors say that they are on the CPU, which every build of PyTorch has. Moving them does nothing."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, fakes: FakeTensors, dtype: torch.dtype, launch: Callable[[Cost], None]) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.fakes, self.dtype, self.launch = fakes, dtype, launch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -87,14 +84,14 @@ class AsCuda(TorchFunctionMode):
             return args[0].to(dtype, memory_format=kwargs.get("memory_format", torch.preserve_format))
         if name in ("tolist", "numpy", "__array__") and args[0].is_meta:
             with _disable_current_modes():
-                return func(self.recorder.read(args[0], name), *args[1:], **kwargs)
+                return func(self.fakes.read(args[0], name), *args[1:], **kwargs)
         if "device" in kwargs:
             kwargs["device"] = _on_cpu(kwargs["device"])
         if func is functional.multi_head_attention_forward:
             with self:
                 return _multi_head_attention(*args, **kwargs)
-        if name in RECURRENT:  # cuDNN has one kernel for these, which shadows cannot run
-            self.recorder.gap("unfused", name)
+        if name in RECURRENT:  # cuDNN has one kernel for these, which fake tensors cannot run
+            self.fakes.gap("unfused", name)
         args, kwargs = self._in_precision(name, (args, kwargs))
         return getattr(self, f"fused_{name}", func)(*args, **kwargs)
 
@@ -104,7 +101,7 @@ class AsCuda(TorchFunctionMode):
             return _cast(arguments, HALF)
         if name in IN_HALF or name in IN_WIDEST:  # without autocast too: the module may be written for one precision
             mixed = len({tensor.dtype for tensor in tensors_in(arguments) if tensor.is_floating_point()}) > 1
-            return _cast(arguments, self.recorder.dtype) if mixed else arguments
+            return _cast(arguments, self.dtype) if mixed else arguments
         if casts and (name in IN_FP32 or name.endswith("_loss")):
             return _cast(arguments, torch.float32)
         return arguments
@@ -126,9 +123,9 @@ class AsCuda(TorchFunctionMode):
         **_: Any,
     ) -> Tensor:
         with _disable_current_modes():
-            mask = None if attn_mask is None else self.recorder.values(attn_mask)
+            mask = None if attn_mask is None else self.fakes.values(attn_mask)
             forward, backward = attention_cost(query, key, value, mask, is_causal)
-        return _Attention.apply(self.recorder, forward, backward, query, key, value, attn_mask)
+        return _Attention.apply(self.launch, forward, backward, query, key, value, attn_mask)
 
 
 def _by_token(like: Tensor, width: int) -> Tensor:
@@ -143,12 +140,12 @@ class _Attention(torch.autograd.Function):
     """One kernel in each pass. It saves its inputs, its output and one sum a row."""
 
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, forward: Cost, backward: Cost, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, launch: Callable[[Cost], None], forward: Cost, backward: Cost, *inputs: Any) -> Tensor:
         query, _, value, _ = inputs
         output = _by_token(query, value.shape[-1])
         ctx.save_for_backward(*inputs, output, query.new_empty(query.shape[:-1], dtype=torch.float32))
-        ctx.launch = lambda: recorder.launch(backward)
-        recorder.launch(forward)
+        ctx.launch = lambda: launch(backward)
+        launch(forward)
         return output
 
     @staticmethod

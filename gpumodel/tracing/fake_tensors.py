@@ -1,4 +1,4 @@
-"""Runs PyTorch's operators on shadows: fake tensors, on the meta device, that have a shape and no data.
+"""Runs PyTorch's operators on fake tensors: they are on the meta device, with a shape and no data.
 
 Masks, positions and indices decide which kernels run, so their values are worked out beside them. Whatever depends on
 a weight has no value, except that a router's choice is taken to go round the experts.
@@ -74,7 +74,7 @@ def _blank(tensor: Tensor, device: str = "meta") -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-class Shadows(TorchDispatchMode):
+class FakeTensors(TorchDispatchMode):
     """A subclass watches through `ran` and `gap`."""
 
     def __init__(self, results: dict[Any, Any]) -> None:
@@ -96,30 +96,30 @@ class Shadows(TorchDispatchMode):
     def gap(self, kind: GapKind, what: str) -> None:
         """Something could not be followed."""
 
-    def shadow(self, tensor: Tensor, routed: bool = False) -> Tensor:
-        """A real tensor's shadow. It has a copy of the values, so the tensor itself never changes."""
+    def fake(self, tensor: Tensor, routed: bool = False) -> Tensor:
+        """A fake tensor for a real one. It has a copy of the values, so the tensor itself never changes."""
         if tensor.is_meta:
             return tensor
-        shadow = torch.empty_like(tensor, device="meta")
-        self._learn(shadow, tensor, routed)
-        return shadow
+        fake = torch.empty_like(tensor, device="meta")
+        self._learn(fake, tensor, routed)
+        return fake
 
-    def _learn(self, shadow: Tensor, values: Tensor, routed: bool) -> None:
-        if _worth_knowing(shadow):
-            self.known[shadow.untyped_storage()] = Known(_blank(shadow, "cpu").copy_(values).untyped_storage(), routed)
+    def _learn(self, fake: Tensor, values: Tensor, routed: bool) -> None:
+        if _worth_knowing(fake):
+            self.known[fake.untyped_storage()] = Known(_blank(fake, "cpu").copy_(values).untyped_storage(), routed)
 
-    def values(self, shadow: Tensor) -> Tensor | None:
+    def values(self, fake: Tensor) -> Tensor | None:
         """Call this where the mode is off."""
-        if (known := self.known.get(shadow.untyped_storage())) is None:
+        if (known := self.known.get(fake.untyped_storage())) is None:
             return None
-        real = torch.empty(0, dtype=shadow.dtype, device="cpu")
-        return real.set_(known.storage, shadow.storage_offset(), shadow.shape, shadow.stride())
+        real = torch.empty(0, dtype=fake.dtype, device="cpu")
+        return real.set_(known.storage, fake.storage_offset(), fake.shape, fake.stride())
 
-    def read(self, shadow: Tensor, what: str) -> Tensor:
+    def read(self, fake: Tensor, what: str) -> Tensor:
         """Values that the module cannot do without."""
-        if (values := self.values(shadow)) is None:
+        if (values := self.values(fake)) is None:
             raise InputError(f"{what} depends on a tensor's values, and a trace has none. Use fixed sizes there")
-        if self.known[shadow.untyped_storage()].routed:
+        if self.known[fake.untyped_storage()].routed:
             self.gap("equal shares", what)
         return values
 
@@ -128,7 +128,7 @@ class Shadows(TorchDispatchMode):
         if is_view(func) and args[0].is_meta:  # most operators
             self.ran(func, args, kwargs, None)
             return func(*args, **kwargs)
-        args, kwargs = mapped(self.shadow, (args, kwargs))
+        args, kwargs = mapped(self.fake, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = torch.device("meta")
             kwargs.pop("pin_memory", None)
@@ -148,7 +148,7 @@ class Shadows(TorchDispatchMode):
         """A mask as the indices that it picks."""
         if index is None or index.dtype != torch.bool:
             return [index]
-        return [self.shadow(place) for place in self.read(index, "indexing by a mask").nonzero(as_tuple=True)]
+        return [self.fake(place) for place in self.read(index, "indexing by a mask").nonzero(as_tuple=True)]
 
     def _by_value(self, func: Any, args: Any, kwargs: Any) -> Any:
         """An operator that gives a Python number, or a tensor whose size depends on values."""
@@ -166,7 +166,7 @@ class Shadows(TorchDispatchMode):
         what = "item" if name == "_local_scalar_dense" else name
         args, kwargs = mapped(lambda tensor: self.read(tensor, what), (args, kwargs))
         routed = any(one and one.routed for one in known)
-        return mapped(lambda tensor: self.shadow(tensor, routed), func(*args, **kwargs))
+        return mapped(lambda tensor: self.fake(tensor, routed), func(*args, **kwargs))
 
     def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.overloadpacket.__name__ == "_grouped_mm":  # PyTorch's own rule takes bf16 alone
@@ -193,15 +193,15 @@ class Shadows(TorchDispatchMode):
             real_args, real_kwargs = mapped(self.values, (args, kwargs))
             real = func(*real_args, **real_kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
             routed = any(one and one.routed for one in known)
-            for shadow, values in zip(outputs, tensors_in(real), strict=True):
-                if (held := self.known.get(shadow.untyped_storage())) is None:
-                    self._learn(shadow, values, routed)
+            for fake, values in zip(outputs, tensors_in(real), strict=True):
+                if (held := self.known.get(fake.untyped_storage())) is None:
+                    self._learn(fake, values, routed)
                 else:  # it was changed in place
-                    self.known[shadow.untyped_storage()] = held._replace(routed=routed)
+                    self.known[fake.untyped_storage()] = held._replace(routed=routed)
             return
         if func._schema.is_mutable:
-            for shadow in outputs:
-                self.known.pop(shadow.untyped_storage(), None)
+            for fake in outputs:
+                self.known.pop(fake.untyped_storage(), None)
         if name in _CHOICES and outputs[-1].dtype == torch.int64 and args[0].dim() > 1:
             self._route(args[0], outputs[-1], chosen=args[1] if name == "topk" else 1)
 

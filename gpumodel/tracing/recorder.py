@@ -20,7 +20,7 @@ from gpumodel.core.trace import Gap, GapKind, Precision
 from gpumodel.errors import InputError
 from gpumodel.tracing.as_cuda import HALF, AsCuda, autocast
 from gpumodel.tracing.costs import Cost, cost_of, runs_kernel
-from gpumodel.tracing.fake_tensors import Shadows, mapped, tensors_in
+from gpumodel.tracing.fake_tensors import FakeTensors, mapped, tensors_in
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
@@ -49,7 +49,7 @@ def storages_in(value: Any) -> set[Storage]:
     return {leaf.untyped_storage() for leaf in tree_leaves(value) if isinstance(leaf, Tensor)}
 
 
-class Recorder(Shadows):
+class Recorder(FakeTensors):
     def __init__(self, precision: Precision, results: dict[Any, Any]) -> None:
         super().__init__(results)
         self.precision, self.dtype = precision, HALF if precision == "16-bit" else torch.float32
@@ -71,12 +71,12 @@ class Recorder(Shadows):
         self.unused: Counter[str] = Counter()
 
     def run(self, module: nn.Module, blocks: list[str], example: Callable[[], tuple[Any, Any]]) -> Recorder:
-        twin = self._twin(module, set(blocks))
+        copied = self._fake_copy(module, set(blocks))
         args, kwargs = mapped(self._input, example())
-        weights = {name: weight for name, weight in twin.named_parameters() if weight.requires_grad}
+        weights = {name: weight for name, weight in copied.named_parameters() if weight.requires_grad}
         with self, torch.autograd.graph.saved_tensors_hooks(self._save, lambda tensor: tensor):
-            with autocast(self.precision == "autocast"), AsCuda(self):
-                output = twin(*args, **kwargs)
+            with autocast(self.precision == "autocast"), self.as_cuda():
+                output = copied(*args, **kwargs)
             loss, self.outputs = _loss(output), storages_in(output)
             self.backward = True
             wanted = [*weights.values(), *(tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad)]
@@ -85,27 +85,30 @@ class Recorder(Shadows):
             self.unused[".".join(name.split(".")[:-1][:2])] += (gradient is None) * weight.numel()
         return self
 
-    def _twin(self, module: nn.Module, blocks: set[str]) -> nn.Module:
-        """A copy whose tensors are shadows, in this precision. Frozen weights need no fp32 copy."""
-        shadows: dict[int, Any] = {}
+    def as_cuda(self) -> AsCuda:
+        return AsCuda(self, self.dtype, self.launch)
+
+    def _fake_copy(self, module: nn.Module, blocks: set[str]) -> nn.Module:
+        """A copy with fake tensors, in this precision. Frozen weights need no fp32 copy."""
+        fakes: dict[int, Any] = {}
         for weight in module.parameters():
             dtype = self.dtype if weight.requires_grad or self.precision == "fp32" else HALF
             blank = torch.empty(
                 weight.shape, dtype=dtype if weight.is_floating_point() else weight.dtype, device="meta"
             )
-            shadows[id(weight)] = nn.Parameter(blank, weight.requires_grad)
-        self.trained = storages_in([weight for weight in shadows.values() if weight.requires_grad])
+            fakes[id(weight)] = nn.Parameter(blank, weight.requires_grad)
+        self.trained = storages_in([weight for weight in fakes.values() if weight.requires_grad])
         for part in module.modules():
             for tensor in tensors_in(vars(part)):
-                if id(tensor) not in shadows:
-                    shadows[id(tensor)] = self.shadow(self._in_dtype(tensor))
-        self.state = storages_in(list(shadows.values()))
-        twin = copy.deepcopy(module, shadows)
-        for path, part in twin.named_modules():
+                if id(tensor) not in fakes:
+                    fakes[id(tensor)] = self.fake(self._in_dtype(tensor))
+        self.state = storages_in(list(fakes.values()))
+        copied = copy.deepcopy(module, fakes)
+        for path, part in copied.named_modules():
             enter = functools.partial(self._enter, path, path in blocks)
             part.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)
             part.register_forward_hook(functools.partial(self._leave, path in blocks))
-        return twin if twin.training else twin.train()
+        return copied if copied.training else copied.train()
 
     def _in_dtype(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.dtype if tensor.is_floating_point() else tensor.dtype)
@@ -113,7 +116,7 @@ class Recorder(Shadows):
     def _input(self, tensor: Tensor) -> Tensor:
         """Tokens, labels and masks keep their values. Other data is not what the example holds."""
         if not tensor.is_floating_point():
-            return self.shadow(tensor)
+            return self.fake(tensor)
         return torch.empty_like(tensor, dtype=self.dtype, device="meta", requires_grad=tensor.requires_grad)
 
     def _enter(self, path: str, is_block: bool, _: nn.Module, args: Any, kwargs: Any) -> None:

@@ -1,10 +1,12 @@
-"""Runs a module in each precision, at a few batches and lengths."""
+"""Finds a module's repeated blocks, and runs it in each precision, at a few batches and lengths."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, get_args
 
 import torch
@@ -13,8 +15,6 @@ from torch import Tensor, nn
 from gpumodel.core.trace import Precision
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.model import Model
-from gpumodel.tracing.as_cuda import AsCuda
-from gpumodel.tracing.blocks import block_paths
 from gpumodel.tracing.fake_tensors import mapped, tensors_in
 from gpumodel.tracing.recorder import Recorder
 from gpumodel.tracing.summary import Runs, Size, trace_of
@@ -22,6 +22,7 @@ from gpumodel.tracing.summary import Runs, Size, trace_of
 CHUNK = 64  # tokens. Some attentions pad to a multiple of it
 PER_TOKEN = 10  # kernels in a block. More mean a loop over the tokens, which is slow to run
 SHORT = 16  # tokens, which show as much of such a loop
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 def traced_model(source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Model:
@@ -59,7 +60,7 @@ def _module(source: Any) -> nn.Module:
     if callable(source) and not isinstance(source, nn.Module):
         builder = Recorder("fp32", {})
         try:
-            with builder, AsCuda(builder):
+            with builder, builder.as_cuda():
                 module = source()
         except Exception as error:
             raise builder.refusal(error, " while building it") from error
@@ -85,3 +86,36 @@ def _resized(first: Tensor, size: Size, tensor: Tensor) -> Tensor:
             break
         tensor = tensor.index_select(axis, torch.arange(side, device=tensor.device) % tensor.shape[axis])
     return tensor
+
+
+def _likeness(module: nn.Module) -> tuple[object, ...]:
+    return type(module), *(weight.shape for weight in module.parameters())
+
+
+def block_paths(root: nn.Module) -> list[str]:
+    """The outermost modules of a class that some list holds twice with equal weights; failing that, twice at all."""
+    lists = [module for module in root.modules() if isinstance(module, _LISTS)]
+    for likeness in (_likeness, lambda module: (type(module),)):
+        repeated = {
+            like[0] for held in lists for like, count in Counter(map(likeness, _members(held))).items() if count > 1
+        }
+        if paths := list(_outermost(root, "", repeated)):
+            return paths
+    return []
+
+
+def _members(held: nn.Module) -> Iterator[nn.Module]:
+    """Those that are made of other modules, have weights, and can be called."""
+    for module in held.children():
+        callable_ = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if callable_ and list(module.children()) and list(module.parameters()):
+            yield module
+
+
+def _outermost(module: nn.Module, prefix: str, classes: set[object]) -> Iterator[str]:
+    members = list(_members(module)) if isinstance(module, _LISTS) else []
+    for name, child in module.named_children():
+        if type(child) in classes and child in members:
+            yield prefix + name
+        else:
+            yield from _outermost(child, f"{prefix}{name}.", classes)

@@ -12,8 +12,6 @@ from torch import nn
 
 from gpumodel.core.trace import Gap, KernelKind, Kernels, Passes, Polynomial, Precision, Trace
 from gpumodel.core.traced import terms_of, value
-from gpumodel.readers.values import rounded
-from gpumodel.tracing.blocks import expert_params
 from gpumodel.tracing.recorder import Launch, Recorder, total
 
 NAMED_GROUPS = 10  # of those with the most arithmetic. The rest are merged, to keep an estimate quick
@@ -89,6 +87,17 @@ def _loop(recorders: Sequence[Recorder]) -> str | None:
     )
     growth = longest - shortest
     return growth.most_common(1)[0][0] if growth.total() > LOOP * longest.total() else None
+
+
+def expert_params(root: nn.Module, experts: int) -> int:
+    """Of a module that routes to so many experts: they are stacked in one tensor, or are a list with no list inside."""
+    found = {weight for weight in root.parameters() if weight.dim() == 3 and len(weight) == experts}
+    for held in root.modules():
+        if isinstance(held, nn.ModuleList) and len(held) == experts:
+            nested = any(isinstance(inner, nn.ModuleList) for inner in held[0].modules())
+            if not nested and found.isdisjoint(held.parameters()):
+                found.update(held.parameters())
+    return sum(weight.numel() for weight in found)
 
 
 def _count(weights: Any) -> int:
@@ -174,7 +183,7 @@ def _fit(sizes: Sequence[Size], values: Sequence[float]) -> Polynomial:
     weights = np.array([100 if size.tokens == sizes[0].tokens else 1 for size in sizes])  # the example's length first
     scaled, _ = nnls(weights[:, None] * terms / terms[0], weights * np.array(values) / max(values))
     factors = np.where(scaled > 1e-9, scaled * max(values) / terms[0], 0)
-    return tuple(rounded(factor, 7) for factor in np.trim_zeros(factors, "b"))
+    return tuple(float(f"{factor:.7g}") for factor in np.trim_zeros(factors, "b"))
 
 
 def _fits(passes: Passes, runs: Runs) -> bool:
