@@ -11,6 +11,7 @@ dependencies:
   - ipywidgets>=8.1
   - jinja2>=3.1
   - jupyterlab>=4.2
+  - nbformat>=5.9
   - numpy>=2.0
   - openpyxl>=3.1
   - pandas>=2.2

@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import ipywidgets
@@ -128,7 +129,7 @@ def test_control_characters_in_names_leave_the_picture_well_formed():
 
 def test_a_view_is_a_picture_that_is_the_same_every_time_and_then_a_widget(monkeypatch):
     source, outputs = dots([1, 2], [3, 4], title="Two dots"), []
-    monkeypatch.setattr(display, "display", lambda bundle, raw: outputs.append(bundle))
+    monkeypatch.setattr(display, "display", lambda bundle, **_: outputs.append(bundle))
     for _ in range(2):
         display.View(ipywidgets.HTML(), "<b>A &amp; B</b>", source)._ipython_display_()
     still, widget, again, _ = outputs
@@ -156,14 +157,14 @@ def test_live_updates_in_place_and_survives_a_refusal():
     view.controls["n"].value = 5
     view.controls["kind"].value = "good"
     assert "5 squared is 25." in view.sentence.value
-    assert list(view.plots[0].data[0].y) == [25]
+    assert view.figures[0]["data"][0]["y"] == [25]
 
 
 def test_live_can_start_refused():
     view = live(squares, n=slider("Side", {"two": 2}), kind=choice("Kind", ["<bad>", "good"]))
     assert "unknown" in view.sentence.value
     view.controls["kind"].value = "good"
-    assert list(view.plots[0].data[0].y) == [4]
+    assert view.figures[0]["data"][0]["y"] == [4]
 
 
 @pytest.mark.parametrize(
@@ -172,21 +173,51 @@ def test_live_can_start_refused():
         ([1, 2, 8], " 8 ", 8),
         ([1, 2, 8], "5", 5),
         ([1, 2, 8], "2.5", None),
-        ([1, 2, 8], "9", None),
+        ([1, 2, 8], "9", 9),
+        ([1, 2, 8], "81", None),
+        ([1, 2, 3], "4", None),
+        (range(400, 1501, 25), "350", 350),
+        (range(400, 1501, 25), "$1,620", 1620),
+        ([1, 2.5, 25], "10GbE", 10.0),
+        ([1, 2.5, 25], "10 Gbit/s", 10.0),
+        ({"1,024": 1, "8,192": 8}, "4096", 4),
+        ({"1,024": 1, "8,192": 8}, "4k", 4),
+        ({"1,024": 1, "8,192": 8}, "4000", None),
         ([1, 2, 8], "nan", None),
-        ([0.5, 10], "2,5", None),
+        ([0.5, 10], "2,5", 2.5),
         ({"5%": 0.05, "100%": 1.0}, "40", 0.4),
         ({"1,024": 1024, "4,096": 4096}, "4096", 4096),
         (["as stated", 1, 4], "3", 3),
         (["100M", "1B"], "1b", "1B"),
-        (["100M", "1B"], "2B", None),
+        (["100M", "1B"], "2B", "2000000000"),
     ],
 )
 def test_text_typed_beside_a_slider_is_used_or_refused(stops, typed, used):
-    view = live(lambda n: (repr(n),), n=slider("Side", stops))
+    view = live(lambda n: (repr(n),), n=slider("Side (Gbit/s)", stops))
     before = view.sentence.value
     view.page.act("set", "n", typed)
     assert (view.sentence.value, bool(view.page.problem)) == ((before, True) if used is None else (repr(used), False))
+
+
+def test_the_stand_in_follows_the_controls_once_a_slider_rests(monkeypatch):
+    handle = Mock()
+    monkeypatch.setattr(display, "display", lambda *_, **__: handle)
+    view = live(squares, n=slider("Side", range(1, 9)), kind=choice("Kind", ["good"]))
+    view._ipython_display_()
+    view.page.act("set", "n", "4", moving=True)
+    assert not handle.update.called
+    view.page.act("set", "n", "5")
+    assert "5 squared is 25." in handle.update.call_args.args[0]["text/html"]
+
+
+def test_a_cell_that_is_run_again_keeps_what_the_reader_set_unless_it_starts_elsewhere(monkeypatch):
+    monkeypatch.setattr(display, "cell_id", lambda: "a cell")
+
+    def run_cell(start):
+        return live(lambda n: (str(n),), n=slider("Price", [100, 200, 800], start))
+
+    run_cell(100).page.act("set", "n", "$620")
+    assert [run_cell(start).sentence.value for start in (100, 200)] == ["620", "200"]
 
 
 def test_a_slider_starts_between_or_beyond_its_stops_but_not_at_nonsense():

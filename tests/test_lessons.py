@@ -89,7 +89,7 @@ def test_a_layer_climbs_from_the_slope_to_the_roof():
     # One token: 2 FLOPs for each 2-byte weight, so 1,008 GB/s gives 1.01 TFLOP/s. The ridge is 165.2 / 1.008
     said = move(view, gpu="RTX 4090", tokens=1)
     assert all(fact in said for fact in ("Memory-bound", " 1 FLOP/byte", " 1.01 TFLOP/s"))
-    assert view.plots[0].data[0].x[1] == pytest.approx(163.9, abs=0.1)
+    assert view.figures[0]["data"][0]["x"][1] == pytest.approx(163.9, abs=0.1)
     # A square matmul: 2 n^3 FLOPs over 3 n^2 numbers of 2 bytes
     said = move(view, tokens=4096)
     assert all(fact in said for fact in ("Compute-bound", " 1,370 FLOP/byte", " 165 TFLOP/s", " 100%"))
@@ -115,7 +115,7 @@ def test_the_race_names_what_each_card_waits_for():
     starved = move(view, loader="1,000")
     assert starved.count("loader-bound") == 2
     assert "1.0 times as fast" in starved
-    assert sum(part.x[1] for part in view.plots[0].data) == pytest.approx(65536)  # ms, at a sample a millisecond
+    assert sum(part["x"][1] for part in view.figures[0]["data"]) == pytest.approx(65536)  # ms, at 1 ms a sample
     assert "does not fit" in move(view, job="ResNet-50")
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.views.scenario_file import VERSION, Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.views.scenario_file import SCENARIO_FILE, Saved, parse_scenario, read_scenario, scenario_text
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "scenario_v1.json"
 GOOD = {"format": "gpumodel-scenario", "version": 1, "settings": {"model": "gpt2", "gpu": "RTX 4090"}}
@@ -46,9 +46,9 @@ def test_what_is_saved_comes_back(saved, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": VERSION + 1, "new": 1}, "Upgrade"),
+        ({"version": SCENARIO_FILE.version + 1, "new": 1}, "Upgrade"),
         ({"version": True}, "version: True is not allowed"),
-        ({"format": "gpumodel-rig"}, "not a scenario file"),
+        ({"format": "gpumodel-rig"}, "not a scenario"),
         ({"nodes": 2}, "'nodes'"),
         ({"rig": []}, "not a rig"),
         ({"settings": None}, "settings: None"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from typing import Any
 
 import traitlets
@@ -22,6 +21,7 @@ from gpumodel.readers.values import single
 from gpumodel.views.labels import LABELS, SIZES, hint_of, label_of
 from gpumodel.views.scenario_file import DEFAULTS, gpu_setting, model_setting
 from gpumodel.views.screens import Field
+from gpumodel.views.selectors import typed_number
 
 
 def _doubling(first: int, last: int) -> list[int]:
@@ -58,9 +58,11 @@ _LISTS: dict[str, list[Any]] = {
 }
 
 
-def ungrouped(text: str) -> str:
-    """'2,048' as '2048', since that is how a slider shows it. Any other text stays as it is."""
-    return text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) else text
+def as_typed(name: str, text: str) -> Any:
+    """The number that was typed for a numeric setting, such as 4,096 for '4k'. Any other text stays as it is."""
+    counts_tokens = name.endswith(("_len", "_batch_tokens"))
+    number = typed_number(text, 1024 if counts_tokens else 1000) if SETTINGS[name].kind in (int, float) else None
+    return text.strip() if number is None else number
 
 
 def checked(name: str, value: Any) -> Any:
@@ -131,7 +133,7 @@ class Control(traitlets.HasTraits):
         """The value for an option's words, or for what was typed."""
         text = text.strip()
         unstated = text.partition(":")[0] in ("", label_of(self.name, None))
-        return self._listed.get(text, None if unstated else ungrouped(text))
+        return self._listed.get(text, None if unstated else as_typed(self.name, text))
 
     def field(self) -> Field:
         labels, text = [label for label, _ in self.options], self.label

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets
+from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from gpumodel.errors import InputError
@@ -30,6 +32,7 @@ class View:
     def __init__(self, widget: ipywidgets.Widget, *still: Any) -> None:
         self.widget = widget
         self._still = still
+        self._stand_ins: list[Any] = []  # IPython's handles of the outputs that show it
 
     @property
     def still(self) -> tuple[Any, ...]:
@@ -37,10 +40,19 @@ class View:
         return self._still
 
     def _ipython_display_(self) -> None:
-        if html := self._repr_html_():
-            display({"text/html": html, "text/plain": repr(self)}, raw=True)
+        if bundle := self._stand_in():
+            self._stand_ins.append(display(bundle, raw=True, display_id=True))
         frame = ipywidgets.VBox([self.widget], layout={"overflow": "visible", "margin": "0"}).add_class("gpumodel-live")
         display({WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": frame.model_id}}, raw=True)
+
+    def _stand_in(self) -> dict[str, str]:
+        html = self._repr_html_()
+        return {"text/html": html, "text/plain": repr(self)} if html else {}
+
+    def update_still(self) -> None:
+        """Draw the stand-in again, so that a saved notebook shows what was on screen."""
+        for handle in self._stand_ins:
+            handle.update(self._stand_in(), raw=True)
 
     def _repr_html_(self) -> str:
         parts = [part if isinstance(part, str) else picture(part) for part in self.still]
@@ -48,6 +60,11 @@ class View:
 
     def __repr__(self) -> str:
         return "\n".join(words(part) if isinstance(part, str) else _caption(part) for part in self.still)
+
+
+def cell_id() -> str | None:
+    """Of the notebook cell that is running."""
+    return getattr(get_ipython(), "parent_header", {}).get("metadata", {}).get("cellId")
 
 
 def picture(figure: Any) -> str:
@@ -97,6 +114,9 @@ def choice(label: str, values: Iterable[Any] | Mapping[str, Any], value: Any = N
 _KINDS = {ipywidgets.SelectionSlider: "slider", ipywidgets.Dropdown: "list", ipywidgets.Text: "text"}
 """The widgets that a page draws as the browser's own controls, which take typing, the keyboard and screen readers."""
 
+_CHOSEN: dict[str, dict[str, tuple[Any, str]]] = {}
+"""By a cell's id and a control's name: where the cell started the control, and the text that the reader gave it."""
+
 
 class Live(View):
     """Controls, a sentence and figures, which follow the controls. See `live`."""
@@ -106,19 +126,13 @@ class Live(View):
         self.sentence = ipywidgets.HTML()
         self.figures: list[Any] = []
         self._places = 0  # for figures; they stay while a refusal shows
-        self.page = Page(self._content, {"set": self._set})
+        self.page = Page(self._content, {"set": self._set}, self.update_still)
         others = [control for control in controls.values() if type(control) not in _KINDS]
         super().__init__(ipywidgets.VBox([*others, self.page]) if others else self.page)
+        self._take_over()
         self.refresh()
         for control in controls.values():
             control.observe(self.refresh, names=["value", "options"])
-
-    @property
-    def plots(self) -> list[Any]:
-        """The figures as plotly's objects."""
-        from plotly.graph_objects import Figure
-
-        return [Figure(figure) for figure in self.figures]
 
     @property
     def still(self) -> tuple[Any, ...]:
@@ -135,11 +149,22 @@ class Live(View):
             self.sentence.value = problem_html(error)
         self.page.refresh()
 
+    def _take_over(self) -> None:
+        """When a cell is run again, a control keeps what the reader set, unless the cell now starts it elsewhere."""
+        self._starts = {name: control.value for name, control in self.controls.items()}
+        cell = cell_id()
+        self._chosen = _CHOSEN.setdefault(cell, {}) if cell else {}
+        for name, (start, text) in list(self._chosen.items()):
+            if name in self._starts and self._starts[name] == start:
+                with contextlib.suppress(InputError):  # it is no longer offered
+                    self._set(name, text)
+
     def _set(self, name: str, text: str) -> None:
         if hasattr(self.controls[name], "options"):
             choose(self.controls[name], text)
         else:
             self.controls[name].value = text
+        self._chosen[name] = self._starts[name], text
 
     def _content(self) -> Content:
         fields = [

@@ -19,7 +19,7 @@ from gpumodel.readers.config import parse_model
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, label
 from gpumodel.views import share
 from gpumodel.views.bound_map import bound_map
-from gpumodel.views.controls import ungrouped
+from gpumodel.views.controls import as_typed
 from gpumodel.views.display import View, picture
 from gpumodel.views.labels import GROUPS, LABELS, labelled, relabelled
 from gpumodel.views.page import Action, Content, File, Page
@@ -50,7 +50,7 @@ class Explorer(State, View):
         self._before = self.saved, self.rig_box.held
         actions: dict[str, Action] = {
             "set": lambda name, text: self.set(**{name: self.controls[name].meant(text)}),
-            "type": lambda name, text: self.set(**{name: ungrouped(text.strip())}) if text.strip() else None,
+            "type": lambda name, text: self.set(**{name: as_typed(name, text)}) if text.strip() else None,
             "exact": lambda _, text: setattr(self, "_exact", next(key for key in _EXACT if _EXACT[key] == text)),
             "tab": lambda name, _: setattr(self, "tab", name),
             "apply": lambda number, _: self._apply(int(number)),
@@ -64,7 +64,7 @@ class Explorer(State, View):
             **self.rig_box.actions,
         }
         undoable = {name: self._undoable(action) for name, action in actions.items()}
-        self.page = Page(self._content, undoable | {"undo": lambda *_: self._undo()})
+        self.page = Page(self._content, undoable | {"undo": lambda *_: self._undo()}, self.update_still)
         View.__init__(self, self.page)
         self.on_change(self.page.refresh)
         self.page.refresh()

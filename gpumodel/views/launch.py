@@ -18,6 +18,9 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
+import nbformat
+from nbformat import v4
+
 from gpumodel import paths
 from gpumodel.calibration.rigs.rig_file import read_rig
 from gpumodel.errors import InputError, shown
@@ -101,9 +104,8 @@ def listening(port: int) -> bool:
 
 
 def _one_cell_notebook(code: str) -> str:
-    cell = dict[str, object](cell_type="code", id="app", metadata={}, source=code, outputs=[], execution_count=None)
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    return json.dumps({"cells": [cell], "metadata": {"kernelspec": kernel}, "nbformat": 4, "nbformat_minor": 5})
+    return nbformat.writes(v4.new_notebook(cells=[v4.new_code_cell(code)], metadata={"kernelspec": kernel}))
 
 
 def _announce(server: subprocess.Popen[bytes], port: int, address: str, browser: bool) -> None:

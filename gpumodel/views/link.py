@@ -8,13 +8,14 @@ import re
 import zlib
 from typing import Any
 
-from gpumodel.errors import InputError
+from gpumodel.errors import InputError, refused_in
+from gpumodel.readers.saved import check_version
 
 VERSION = 1
 MAX_CHARACTERS = 100_000
 MAX_BYTES = 1_000_000  # unpacked
 
-_TOO_LARGE = "Send the scenario as a file instead: the tab Save and share saves one."
+_TOO_LARGE = "Send the scenario as a file instead: Share saves one."
 
 
 def fragment_of(state: dict[str, Any]) -> str:
@@ -34,8 +35,8 @@ def content_of(fragment: str) -> bytes:
         raise too_large
     if not (parts := re.fullmatch(r"v([1-9][0-9]{0,5})\.(.*)", fragment)):
         raise damaged
-    if int(parts[1]) > VERSION:
-        raise InputError(f"The link is of version {parts[1]}, and this site reads {VERSION}. It needs a newer site.")
+    with refused_in("The link"):
+        check_version(int(parts[1]), VERSION)
     unpacker = zlib.decompressobj()
     try:
         content = unpacker.decompress(base64.urlsafe_b64decode(parts[2] + "=="), MAX_BYTES + 1)

@@ -2,6 +2,7 @@
 
 const CHUNK_BYTES = 4_000_000;
 const PATIENCE_MS = 4000;
+const REST_MS = 150; // after which a slider counts as let go
 const NARROW_PX = 400;
 const PLOT_CONFIG = { displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] };
 
@@ -26,7 +27,7 @@ function update(node, want, waiting) {
     for (const name of node.getAttributeNames()) if (!want.hasAttribute(name) && name !== "open") node.removeAttribute(name);
     for (const { name, value } of want.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   } else if (isField) want = node; // a long list is not worth walking
-  if (want !== node && !node.dataset.figure) morph(node, want, waiting);
+  if (want !== node && !node.matches("[data-figure], [data-keep]")) morph(node, want, waiting);
   if (isField && node.value !== value) node.value = value;
   if (node.type === "checkbox") node.checked = checked;
 }
@@ -51,7 +52,12 @@ class Outbox {
     Object.assign(this, { channel }, listeners);
   }
 
+  get isBusy() {
+    return this.queue.length > 0 || Boolean(this.resting);
+  }
+
   add(message, blob) {
+    this.resting = clearTimeout(this.resting);
     const last = this.queue.length > 1 && this.queue.at(-1).message;
     if (message.moving && last?.moving && last.name === message.name) this.queue.pop();
     this.queue.push({ message: { ...message, id: Math.random().toString(36) }, blob });
@@ -81,9 +87,10 @@ class Outbox {
   receive = (reply, buffers) => {
     if (reply.done !== this.queue[0]?.message.id) return; // it is for another view of this page
     clearTimeout(this.timer);
-    this.queue.shift();
+    const { message } = this.queue.shift();
     if (reply.download) save(reply.download, buffers[0]);
     if (this.queue.length) this.sendFirst();
+    else if (message.moving) this.resting = setTimeout(() => this.add({ rest: true }), REST_MS);
     this.onAnswer();
   };
 }
@@ -174,8 +181,8 @@ async function render({ model, el }) {
     const waiting = outbox.queue.length > 0;
     const region = content.contains(document.activeElement) && document.activeElement.closest("[data-refocus]");
     morph(content, fresh.content, waiting);
-    content.ariaBusy = waiting;
-    content.querySelectorAll("[data-figure]").forEach(drawFigure);
+    content.ariaBusy = outbox.isBusy;
+    content.querySelectorAll("[data-figure]:not([data-keep] *)").forEach(drawFigure);
     if (region && !region.contains(document.activeElement)) region.focus({ preventScroll: true }); // its button is gone
   }
 

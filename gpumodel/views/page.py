@@ -60,15 +60,21 @@ def _captioned(figure: Any) -> theme.Figure:
 
 
 class Page(anywidget.AnyWidget):
-    """Shows what `draw` returns. `problem` is why the last action failed, as HTML, for `draw` to put in its place."""
+    """Shows what `draw` returns, and calls `at_rest` after each drawing but those in the middle of a slider's move.
+
+    `problem` is why the last action failed, as HTML, for `draw` to put in its place. While a slider is `moving`, `draw`
+    may leave a slow part out: an element with `data-keep` keeps what it showed, until the slider rests.
+    """
 
     _esm = files(__package__).joinpath("page.js").read_text(encoding="utf-8")
     _css = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     setup: Any = traitlets.Dict().tag(sync=True)
 
-    def __init__(self, draw: Callable[[], Content], actions: Mapping[str, Action]) -> None:
-        self.channel, self.problem, self.last_action = Channel(), "", ""
-        self._draw, self._actions, self._acting = draw, actions, False
+    def __init__(
+        self, draw: Callable[[], Content], actions: Mapping[str, Action], at_rest: Callable[[], object] = lambda: None
+    ) -> None:
+        self.channel, self.problem, self.last_action, self.moving = Channel(), "", "", False
+        self._draw, self._actions, self._at_rest, self._acting = draw, actions, at_rest, False
         self._chunks: list[bytes] = []
         setup = {"channel": self.channel.model_id, "plotly": _plotly(), "limit": MAX_FILE_BYTES, "silence": NO_ANSWER}
         super().__init__(setup=setup)
@@ -77,38 +83,47 @@ class Page(anywidget.AnyWidget):
     def refresh(self) -> None:
         """Draw again. During an action this waits for its end."""
         if not self._acting:
-            self.problem = ""
+            self.problem, self.moving = "", False
             self._show()
 
-    def act(self, action: str, name: str = "", value: Any = None) -> File | None:
+    def act(self, action: str, name: str = "", value: Any = None, moving: bool = False) -> File | None:
         """Do as a control asks. Whatever goes wrong is shown, since no cell is there to print it."""
         self._acting, self.problem, self.last_action, download = True, "", action, None
+        self.moving = moving
         try:
             download = self._actions[action](name, value() if callable(value) else value)
         except Exception as error:
             self.problem = problem_html(error)
         finally:
             self._acting = False
+        self._show_or_say_why()
+        return download
+
+    def _show_or_say_why(self) -> None:
         try:
             self._show()
         except Exception as error:
             self.channel.html = problem_html(error) + self.channel.html
-        return download
 
     def _show(self) -> None:
         html, figures = self._draw()
         with self.channel.hold_sync():
             self.channel.html = html
             self.channel.figures = {name: _captioned(figure) for name, figure in figures.items()}
+        if not self.moving:
+            self._at_rest()
 
     def _receive(self, _channel: object, message: dict[str, Any], buffers: list[memoryview]) -> None:
         """Files come ahead of their action, in chunks, because the server drops a message of over 10 MB."""
         download = None
         if "chunk" in message:
             self._chunks[message["chunk"] :] = map(bytes, buffers)
+        elif "rest" in message:
+            self.moving = False
+            self._show_or_say_why()
         else:
             value = functools.partial(self._files, message["files"]) if "files" in message else message["value"]
-            download = self.act(message["action"], message["name"], value)
+            download = self.act(message["action"], message["name"], value, "moving" in message)
         reply = {"done": message["id"], "download": download and download.name}
         self.channel.send(reply, [download.content] if download else [])
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from IPython.core.getipython import get_ipython
-
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis
 from gpumodel.calibration.rigs.diagnose_text import diagnosis_html
@@ -19,6 +17,7 @@ from gpumodel.jobs import Job, is_job, read_job
 from gpumodel.readers.sources import Named
 from gpumodel.readers.text import label
 from gpumodel.reports.naming import keyword
+from gpumodel.views.display import cell_id
 from gpumodel.views.labels import labelled
 from gpumodel.views.page import Action, File, Page
 from gpumodel.views.screens import FIELDS_HINT, reading_words, screen
@@ -169,8 +168,7 @@ def rig_box(on_rig: Callable[[Rig | None], object]) -> RigBox:
 
     It has the `rig`, and `diagnoses` of the user's runs. When its cell is run again, it keeps what it was given.
     """
-    request = getattr(get_ipython(), "parent_header", {})
-    cell = request.get("metadata", {}).get("cellId")
+    cell = cell_id()
     box = RigBox(on_rig, _BOXES[cell].held if cell in _BOXES else Held())
     if cell:
         _BOXES[cell] = box

@@ -20,11 +20,11 @@ from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
+from gpumodel.readers.saved import FileKind
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 from gpumodel.readers.values import non_default, plain_fields
 
-FORMAT = "gpumodel-scenario"
-VERSION = 2
+SCENARIO_FILE = FileKind("scenario", 2, "Choose one that the explorer saved.")
 _FIRST_KEYS = {"settings", "rig"}  # a file with no others is version 1, which earlier releases open too
 
 DEFAULTS = {name: getattr(kind, name) for kind in (Cluster, Training) for name in settings_of(kind) if name != "gpu"}
@@ -71,8 +71,8 @@ def _content(saved: Saved) -> dict[str, Any]:
 
 def scenario_text(saved: Saved) -> str:
     content = _content(saved)
-    version = 1 if content.keys() <= _FIRST_KEYS else VERSION
-    return json.dumps({"format": FORMAT, "version": version, **content}, indent=2, default=model_to_dict) + "\n"
+    version = 1 if content.keys() <= _FIRST_KEYS else None
+    return json.dumps(SCENARIO_FILE.stamped(content, version), indent=2, default=model_to_dict) + "\n"
 
 
 def read_scenario(path: FilePath) -> Saved:
@@ -84,17 +84,7 @@ def parse_scenario(data: bytes, name: str) -> Saved:
     check_size(len(data), MAX_JSON_BYTES, name)
     content = parse_json(decode(data, name), name)
     with refused_in(label(name)):
-        _check_format(content.pop("format", None), content.pop("version", None))
-        return _saved(content)
-
-
-def _check_format(kind: Any, version: Any) -> None:
-    if kind != FORMAT:
-        raise InputError("not a scenario file. Choose one that `gpumodel app` saved.")
-    if type(version) is not int or version < 1:
-        raise InputError(f"version: {shown(version)} is not allowed. Use 1 to {VERSION}.")
-    if version > VERSION:
-        raise InputError(f"its format is version {version}, and this gpumodel reads {VERSION}. Upgrade gpumodel.")
+        return _saved(SCENARIO_FILE.fields(content))
 
 
 def _saved(content: Any, within: str = "") -> Saved:

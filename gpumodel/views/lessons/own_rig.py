@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.calibration.rigs.diagnose import Diagnosis
 from gpumodel.views.lessons.common import Trace, bars, measured_marks
 from gpumodel.views.theme import BLUE, INK, Figure, faint, figure
 
@@ -24,15 +23,6 @@ def as_nccl_tests(rows: pd.DataFrame) -> str:
                 f"{size:14} {size // 4:11}  float    sum    -1 {us:10.1f} {size / us / 1e3:6.2f} {bus:6.2f}     N/A"
             )
     return "\n".join(lines)
-
-
-def made_up_matrix(gpus: int, per_switch: int) -> str:
-    """`nvidia-smi topo -m` for a host in which each PCIe switch hangs from a CPU of its own."""
-    rows = [["", *(f"GPU{gpu}" for gpu in range(gpus)), "NUMA Affinity"]]
-    for a in range(gpus):
-        links = ("X" if a == b else "PIX" if a // per_switch == b // per_switch else "SYS" for b in range(gpus))
-        rows.append([f"GPU{a}", *links, str(a // per_switch)])
-    return "\n".join("".join(cell.ljust(6) for cell in row).rstrip() for row in rows)
 
 
 def ranges(steps: Mapping[str, Estimate], measured: float, title: str) -> Figure:
@@ -52,8 +42,3 @@ def ranges(steps: Mapping[str, Estimate], measured: float, title: str) -> Figure
         barmode="overlay",
         height=150 + 36 * len(steps),
     )
-
-
-def diagnosis_html(found: Diagnosis) -> str:
-    """The verdict and its causes."""
-    return found._repr_html_()
