@@ -1,6 +1,7 @@
 """The what-if search, sure leads, notes, and the words that carry them."""
 
 import math
+import pickle
 import re
 
 import pytest
@@ -8,13 +9,12 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis import roots
 from gpumodel.analysis.estimate_text import estimate_text, shown_changes
-from gpumodel.analysis.note_text import sentence, sentences
-from gpumodel.analysis.notes import note
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes
 from gpumodel.core.factors import Factors
 from gpumodel.inputs.rig import Rig
 from gpumodel.reports.naming import flag
+from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import duration, money
 
 TINY = {"model": "tinyllama-1.1b", "gpu": "4x4090", "grad_accum": 8}
@@ -171,21 +171,30 @@ def test_a_job_at_the_cards_limit_may_not_fit():
 def test_a_setting_is_called_idle_only_where_it_is(idle, used):
     def called_idle(**settings):
         notes = gm.estimate("gpt2", gpu="4090", **settings).typed_notes
-        return [name for one in notes for name in dict(one.values).get("names", ())]
+        return [one.text().partition(":")[0] for one in notes if one.topic == "no_effect"]
 
     assert (called_idle(**idle), called_idle(**idle, **used)) == (list(idle), [])
 
 
 def test_notes_are_said_once_in_the_callers_names():
-    idle = note("warning", "needs_adapters", names=("lora_rank",))
-    (said,) = sentences([idle, note("warning", "needs_adapters", names=("lora_rank",))], flag)
+    idle, again = (gm.estimate("gpt2", gpu="4090", lora_rank=8).typed_notes[-1] for _ in range(2))
+    (said,) = sentences([idle, again], flag)
     assert "--lora-rank" in said
     assert "--finetune lora" in said
     assert "finetune=lora" in str(idle)
 
 
-def test_a_value_in_a_note_stays_text():
-    assert "{@tp} {x}" in sentence(note("extrapolated", "own_gpu", gpu="{@tp} {x}"))
+def test_an_answer_can_be_pickled_with_its_notes():
+    answer = gm.estimate("gpt2", gpu="4x4090", lora_rank=8)
+    assert answer.notes == pickle.loads(pickle.dumps(answer)).notes
+
+
+def test_a_stated_network_is_not_called_assumed():
+    def topics(**network):
+        return {note.topic for note in gm.estimate("gpt2", gpu="2x4x4090", **network).typed_notes}
+
+    said = [topics(), topics(inter_gbps_per_node=25), topics(inter_gbps_per_node=25, rdma=True)]
+    assert [one & {"network", "transport"} for one in said] == [{"network"}, {"transport"}, set()]
 
 
 def step(**job):

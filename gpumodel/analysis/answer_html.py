@@ -12,13 +12,12 @@ from gpumodel.analysis import crossover_text as crossover
 from gpumodel.analysis import estimate_text as estimate
 from gpumodel.analysis.crossover import Crossover
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.note_text import LABELS, sentence, unlabelled
-from gpumodel.analysis.notes import Note
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.heterogeneous.shares_text import share_rows, without_slowest
 from gpumodel.jobs.job_text import job_notes
 from gpumodel.reports.naming import Naming, keyword
+from gpumodel.reports.notes import Note
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, number
@@ -111,9 +110,7 @@ def _tiles(answer: Estimate, found: Crossover | None, naming: Naming) -> Iterato
 
 def _note_lines(notes: Iterable[Note | str], naming: Naming) -> list[tuple[str, str]]:
     """Each note's label, which is set in bold, and the rest of it."""
-    labelled = (
-        (LABELS.get(one.kind, ""), unlabelled(one, naming)) if isinstance(one, Note) else ("", one) for one in notes
-    )
+    labelled = ((one.label, one.text(naming)) if isinstance(one, Note) else ("", one) for one in notes)
     return list(dict.fromkeys(labelled))
 
 
@@ -132,7 +129,7 @@ def answer_html(
     changes = estimate.shown_changes(answer)
     notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer.scenario, naming), *more_notes]
     causes = found.typed_notes[:1] if found else ()
-    notes += [f"Crossover: {sentence(cause, naming)}" for cause in causes if cause not in notes]
+    notes += [f"Crossover: {cause.sentence(naming)}" for cause in causes if cause not in notes]
     rows = [
         (estimate.change_effect(answer, one), estimate.change_words(one, naming), estimate.change_cost(one))
         for one in changes

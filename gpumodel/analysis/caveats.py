@@ -1,14 +1,11 @@
-"""An estimate's notes: its warnings, where it extrapolates, what it assumed, and what makes its range wide.
-
-To add one, yield it here and give its topic a sentence in analysis/note_text.py.
-"""
+"""An estimate's notes: its warnings, where it extrapolates, what it assumed, and what makes its range wide."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from gpumodel.analysis import uncertainty
-from gpumodel.analysis.notes import Kind, Note, note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.factors import Factors
@@ -21,9 +18,21 @@ from gpumodel.inputs.cluster import HOST_SETTINGS, HOSTS, NETWORK_SETTINGS, Clus
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
+from gpumodel.reports.naming import Naming, names_words, settings_words
+from gpumodel.reports.notes import Note
+from gpumodel.reports.words import count, number
 
 Caveats = Iterator[tuple[Array, Note]]
-"""Notes, each with where it applies. These work on grids too."""
+"""Notes, each with the points of a grid at which it applies."""
+
+MAY_NOT_FIT = Note(  # for a table's row; other answers lead with it
+    "warning", "may_not_fit", "it may not fit, since the high end of its memory range is more than the card has."
+)
+UNEVEN_HEADS = Note(
+    "warning",
+    "uneven_heads",
+    lambda name: f"{name('tp', None)} does not divide the heads, which most frameworks refuse.",
+)
 
 
 def notes_of(scenario: Scenario, step: Step, on_link: bool | None = None) -> list[Note]:
@@ -32,10 +41,7 @@ def notes_of(scenario: Scenario, step: Step, on_link: bool | None = None) -> lis
 
 
 def applying(scenario: Scenario, inputs: StepInputs) -> list[Note]:
-    return [found for applies, found in caveats(scenario, inputs) if anywhere(applies)]
-
-
-MAY_NOT_FIT = note("warning", "may_not_fit")  # for a table's row; other answers lead with it
+    return [note for applies, note in caveats(scenario, inputs) if anywhere(applies)]
 
 
 def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
@@ -44,6 +50,8 @@ def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
     yield from _job_warnings(scenario, inputs)
     yield from learning_notes(scenario)
     yield from _link_warnings(scenario.cluster, inputs.fabric)
+    if anywhere(inputs.fabric.bus_bytes_per_s):
+        yield from _measured_bus_notes(scenario.cluster, inputs.fabric)
     if scenario.rig is not None:
         uses_bus = (scenario.cluster.gpus > 1) & (inputs.fabric.bus_bytes_per_s > 0)
         yield from _rig_caveats(scenario.rig, scenario.given, uses_bus)
@@ -56,33 +64,69 @@ def _on_pcie(cluster: Cluster, fabric: Fabric) -> Array:
 def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
     cluster, gpu, family = scenario.cluster, scenario.cluster.gpu, scenario.model.family
     recent_consumer = gpu.segment == "consumer" and gpu.year >= 2020 and not cluster.machines
-    yield (cluster.nodes > 1) & recent_consumer, note("extrapolated", "consumer_network", gpu=gpu.name)
-    yield _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4), note("extrapolated", "few_lanes")
-    yield bool(cluster.machines), note("extrapolated", "unlike_machines")
-    if family in ("mlp", "custom", "traced"):
-        yield True, note("extrapolated", f"unmeasured_{family}")
-    yield scenario.training.objective == "dpo", note("extrapolated", "unmeasured_dpo")
-    yield not gpu.source, note("extrapolated", "own_gpu", gpu=gpu.name)
     larger = (cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)
-    yield (fabric.bus_bytes_per_s > 0) & larger, note("extrapolated", "larger_than_rig")
+    for applies, topic, words in (
+        (
+            (cluster.nodes > 1) & recent_consumer,
+            "consumer_network",
+            f"no published run has gradients crossing a network between {gpu.name} nodes.",
+        ),
+        (
+            _on_pcie(cluster, fabric) & (cluster.pcie[1] <= 4),
+            "few_lanes",
+            "the only published runs on x4 lanes or fewer are two of SDXL on 2 x RTX 4090, at x1 and x4.",
+        ),
+        (
+            bool(cluster.machines),
+            "unlike_machines",
+            "the only published runs on mixed GPUs are one study's, with equal batches on 1 Gbit/s.",
+        ),
+        (family == "mlp", "unmeasured_mlp", "no published run trains a plain MLP."),
+        (family == "custom", "unmeasured_custom", "no published run trains your own operators."),
+        (
+            family == "traced",
+            "unmeasured_traced",
+            "traces are checked on published runs of diffusion models only, so the range is wider.",
+        ),
+        (scenario.training.objective == "dpo", "unmeasured_dpo", "no published run times DPO."),
+        (not gpu.source, "own_gpu", f"the {gpu.name} is your own definition, timed like listed cards of its kind."),
+        (
+            (fabric.bus_bytes_per_s > 0) & larger,
+            "larger_than_rig",
+            "this cluster is larger than the rig that was measured, so the range is wider.",
+        ),
+    ):
+        if anywhere(applies):
+            yield applies, Note("extrapolated", topic, words)
 
 
 def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
     """Settings that were stated and change nothing."""
     run, cluster = scenario.training, scenario.cluster
-    for topic, idle, names in (
-        ("needs_adapters", run.finetune == "full", ("lora_rank", "lora_targets", "train_embeddings", "base_bits")),
-        ("needs_powersgd", run.compression == "none", ("powersgd_rank",)),
-        ("needs_machines", cluster.nodes == 1, ("local_steps", "inter_gbps_per_node", "rdma")),
-        ("needs_replicas", inputs.dims.replicas == 1, ("compression", "sync", "grad_bits")),
-        ("needs_fsdp", not inputs.sharding.shards_weights, ("reshard",)),
-        ("needs_unlike", not cluster.machines, ("balance",)),
-        ("needs_stages", run.pp == 1, ("pipeline",)),
+    adapters = ("lora_rank", "lora_targets", "train_embeddings", "base_bits")
+    for idle, names, why, needed in (
+        (run.finetune == "full", adapters, "without", {"finetune": "lora"}),
+        (run.compression == "none", ("powersgd_rank",), "without", {"compression": "powersgd"}),
+        (cluster.nodes == 1, ("local_steps", "inter_gbps_per_node", "rdma"), "on one node", {}),
+        (inputs.dims.replicas == 1, ("compression", "sync", "grad_bits"), "on one copy of the model", {}),
+        (not inputs.sharding.shards_weights, ("reshard",), "without", {"strategy": "fsdp"}),
+        (not cluster.machines, ("balance",), "on identical GPUs", {}),
+        (run.pp == 1, ("pipeline",), "without pipeline stages", {}),
     ):
-        if stated := tuple(name for name in names if name in scenario.stated and _asks_for_more(scenario, name)):
-            yield idle, note("warning", topic, names=stated)
+        if stated := [name for name in names if name in scenario.stated and _asks_for_more(scenario, name)]:
+            yield idle, _no_effect(stated, why, needed)
     if cluster.power_limit_w is not None:
-        yield cluster.power_limit_w > cluster.gpu.tdp_w, note("warning", "power_above_rated")
+        yield (
+            cluster.power_limit_w > cluster.gpu.tdp_w,
+            _no_effect(["power_limit_w"], "above the card's rated power", {}),
+        )
+
+
+def _no_effect(names: list[str], why: str, needed: dict[str, Any]) -> Note:
+    def words(name: Naming) -> str:
+        return f"{names_words(names, name)}: no effect {why} {settings_words(needed, name)}".rstrip() + "."
+
+    return Note("warning", "no_effect", words)
 
 
 def _asks_for_more(scenario: Scenario, name: str) -> bool:
@@ -96,43 +140,75 @@ def _asks_for_more(scenario: Scenario, name: str) -> bool:
 
 def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
     run, longest = scenario.training, scenario.model.max_seq_len
-    for name in scenario.unavailable():
-        value, framework = getattr(run, name), FRAMEWORKS[run.framework].label
-        is_degree = not isinstance(value, str)
-        settings = ((name, None if is_degree else value),)
-        yield value > 1 if is_degree else True, note("warning", "unavailable", framework=framework, settings=settings)
+    for setting in scenario.unavailable():
+        value, framework = getattr(run, setting), FRAMEWORKS[run.framework].label
+        if isinstance(value, str):
+            yield True, _unavailable(framework, setting, value)
+        else:  # a degree of parallelism
+            yield value > 1, _unavailable(framework, setting, None)
     if longest is not None:
-        yield scenario.seq_len > longest, note("warning", "beyond_max_seq_len")
-    yield inputs.shape.heads % inputs.dims.tp != 0, note("warning", "uneven_heads")
+        beyond = "is beyond the limit that the model was built for."
+        note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
+        yield scenario.seq_len > longest, note
+    yield inputs.shape.heads % inputs.dims.tp != 0, UNEVEN_HEADS
+
+
+def _unavailable(framework: str, setting: str, value: str | None) -> Note:
+    timed = "It is timed as other frameworks run it."
+    return Note("warning", "unavailable", lambda name: f"{framework} cannot run {name(setting, value)}. {timed}")
 
 
 def learning_notes(scenario: Scenario) -> Caveats:
-    """Ways to send less that may cost loss."""
+    """Ways to communicate less that may raise the loss."""
     run = scenario.training
-    yield (run.local_steps > 1) & (scenario.cluster.nodes > 1), note("warning", "local_steps")
-    yield (run.compression == "powersgd") & (scenario.dims.replicas > 1), note("warning", "powersgd")
+
+    def local_steps(name: Naming) -> str:
+        return (
+            f"{name('local_steps', None)} changes what is learned. With 30 steps between exchanges, DiLoCo's "
+            "pretraining loss was within 0.3% of data parallelism's on 2 nodes, and 1.1% to 2.3% higher on 8 "
+            "(180M to 2.4B parameters, arXiv 2503.09799)."
+        )
+
+    def powersgd(name: Naming) -> str:
+        return (
+            f"{name('compression', 'powersgd')} changes what is learned, by an amount that this model does not know. "
+            "PyTorch advises a rank of up to 32 for language models, and no compression in the first tenth of training."
+        )
+
+    yield (run.local_steps > 1) & (scenario.cluster.nodes > 1), Note("warning", "local_steps", local_steps)
+    yield (run.compression == "powersgd") & (scenario.dims.replicas > 1), Note("warning", "powersgd", powersgd)
 
 
 def _link_warnings(cluster: Cluster, fabric: Fabric) -> Caveats:
     gpu, many = cluster.gpu, cluster.gpus_per_node > 2
-    yield (cluster.host == "desktop" and cluster.intra_link is None) & many, note("warning", "desktop_lanes")
-    in_slots = gpu.slots is not None and cluster.link in ("nvswitch", "nvlink-mesh")
-    yield in_slots & many, note("warning", "bridge_only", gpu=gpu.name)
-    if anywhere(fabric.bus_bytes_per_s):
-        only_pcie = _on_pcie(cluster, fabric) & (fabric.nvlink_gpus == 0)
-        yield only_pcie & (fabric.bus_bytes_per_s > fabric.pcie_bytes_per_s), note("warning", "bus_above_pcie")
-        yield (fabric.bus_nodes > 1) & (cluster.inter_gbps_per_node is None), note("assumed", "bus_across_nodes")
-        yield (cluster.nodes > 1) & _above_wire(fabric), note("warning", "bus_above_wire")
+    if cluster.host == "desktop" and cluster.intra_link is None:
+        words = "a desktop board has x8 lanes for two cards only; more cards get x4 or less, and are timed so."
+        yield many, Note("warning", "desktop_lanes", words)
+    if gpu.slots is not None and cluster.link in ("nvswitch", "nvlink-mesh"):
+        words = f"NVLink on the {gpu.name} is a bridge between two cards, so this machine cannot be bought."
+        yield many, Note("warning", "bridge_only", words)
 
 
-def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Caveats:
-    yield rig.is_of_another_card(given.gpu), note("extrapolated", "rig_of_another_card", gpu=str(rig.measured_gpu))
-    odd = rig.factors.odd()
-    yield bool(odd), note("warning", "odd_rig", factor=odd)
-    links = HOST_SETTINGS + NETWORK_SETTINGS * (rig.bus_nodes > 1)
-    unused = tuple(name for name in links if name not in rig.settings and getattr(given, name) is not None)
-    if unused and given.bus_gb_s is None:
-        yield uses_bus, note("warning", "rig_overrides", names=unused)
+def _measured_bus_notes(cluster: Cluster, fabric: Fabric) -> Caveats:
+    def above_pcie(name: Naming) -> str:
+        return f"{name('bus_gb_s', None)} is more than this PCIe link can carry."
+
+    def across_nodes(name: Naming) -> str:
+        return (
+            f"{name('bus_gb_s', None)} is taken as measured across the nodes; if it is one node's figure, give "
+            f"{name('inter_gbps_per_node', None)}."
+        )
+
+    def above_wire(name: Naming) -> str:
+        return (
+            f"{name('bus_gb_s', None)} is more than the network can carry, so the estimate takes the network's full "
+            "rate, which is the best case. If it is one node's figure, leave it out or give it through a rig."
+        )
+
+    only_pcie = _on_pcie(cluster, fabric) & (fabric.nvlink_gpus == 0)
+    yield only_pcie & (fabric.bus_bytes_per_s > fabric.pcie_bytes_per_s), Note("warning", "bus_above_pcie", above_pcie)
+    yield (fabric.bus_nodes > 1) & (not fabric.network_stated), Note("assumed", "bus_across_nodes", across_nodes)
+    yield (cluster.nodes > 1) & _above_wire(fabric), Note("warning", "bus_above_wire", above_wire)
 
 
 def _above_wire(fabric: Fabric) -> Array:
@@ -140,68 +216,134 @@ def _above_wire(fabric: Fabric) -> Array:
     return (fabric.bus_nodes > 1) & fabric.network_stated & (fabric.bus_bytes_per_s > fabric.network_bytes_per_s)
 
 
+def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Caveats:
+    words = f"the rig was measured on the {rig.measured_gpu}. Its factors apply, with the default range."
+    yield rig.is_of_another_card(given.gpu), Note("extrapolated", "rig_of_another_card", words)
+    if odd := rig.factors.odd():
+        words = f"the rig has {odd}, as from a faulty or mistyped run. It applies all the same."
+        yield True, Note("warning", "odd_rig", words)
+    links = HOST_SETTINGS + NETWORK_SETTINGS * (rig.bus_nodes > 1)
+    unused = [name for name in links if name not in rig.settings and getattr(given, name) is not None]
+
+    def overrides(name: Naming) -> str:
+        return f"the rig's measured bus overrides {names_words(unused, name)}. To try other links, leave the rig out."
+
+    if unused and given.bus_gb_s is None:
+        yield uses_bus, Note("warning", "rig_overrides", overrides)
+
+
 def shape_notes(model: Model, shape: Shape) -> Iterator[Note]:
     if model.shape_assumed:
-        sizes = {name: getattr(shape, name) for name in ("params", "layers", "hidden", "heads", "kv_heads", "ffn")}
-        yield note("assumed", "shape", family=str(model.family), vocab=shape.vocab, **sizes)
+        yield Note(
+            "assumed",
+            "shape",
+            f"Assumed shape for {count(shape.params)} parameters: {model.family} family, {shape.layers:.0f} layers, "
+            f"hidden {shape.hidden:.0f}, {shape.heads:.0f} heads, {shape.kv_heads:.0f} KV heads, ffn {shape.ffn:.0f}, "
+            f"vocab {shape.vocab:.0f}.",
+        )
     if model.unstated:
         sizes = {name: getattr(model, name) for name in model.unstated.split()}
-        yield note("assumed", "partial_shape", settings=tuple(sizes.items()))
+        lead = "Assumed, since the config does not say"
+        yield Note("assumed", "partial_shape", lambda name: f"{lead}: {settings_words(sizes, name)}.")
     if model.text_part:
-        yield note("assumed", "text_part")
+        yield Note("assumed", "text_part", "This is the model's text part alone, without its image or audio encoders.")
     for gap in model.trace.gaps if model.trace else ():
-        kind: Kind = "assumed" if gap.kind == "equal shares" else "warning"
-        yield note(kind, "trace_" + gap.kind.replace(" ", "_"), what=gap.what, place=gap.place)
+        yield _trace_note(gap.kind, gap.what, gap.place)
+
+
+def _trace_note(kind: str, what: str, place: str) -> Note:
+    words = {
+        "equal shares": f"Assumed: each expert in {place} takes an equal share of the tokens.",
+        "no formula": f"{what} in {place} has no formula. Only its reading and writing are timed, not its arithmetic.",
+        "unfused": f"{what} in {place} is timed step by step. A fused kernel, such as those of cuDNN or "
+        "flash-linear-attention, can be several times as fast.",
+        "all experts": f"{place} chooses among {what} experts, but its code runs them all, and is timed so.",
+        "branch": f"the code in {place} reads a tensor's value. It was traced as if that were {what}.",
+        "unused": f"{what} parameters in {place} got no gradient from the example. They are counted as trained.",
+        "uneven": "this module's cost grows unevenly with the batch or the length. Trust it near the example's size.",
+    }
+    return Note("assumed" if kind == "equal shares" else "warning", f"trace_{kind.replace(' ', '_')}", words[kind])
 
 
 def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
     """The defaults that one estimate leaned on."""
-    cluster, fabric = scenario.cluster, step.inputs.fabric
+    cluster = scenario.cluster
     yield from shape_notes(scenario.model, step.inputs.shape)
     framework = FRAMEWORKS[scenario.training.framework]
-    if kept := tuple(pair for pair in framework.defaults.items() if pair in scenario.stated.items()):
-        yield note("assumed", "framework_defaults", framework=framework.label, settings=kept)
+    if kept := dict(pair for pair in framework.defaults.items() if pair in scenario.stated.items()):
+        lead = f"As in {framework.label} by default"
+        yield Note("assumed", "framework_defaults", lambda name: f"{lead}: {settings_words(kept, name)}.")
     if cluster.machines:
         older = cluster.gpu.bf16_tflops is None and any(gpu.bf16_tflops for gpu in cluster.machines.cards)
         if older and scenario.training.precision is None:
-            yield note("assumed", "no_bf16", gpu=cluster.gpu.name)
+            yield Note("assumed", "no_bf16", f"The {cluster.gpu.name} has no bf16, so all cards train in fp16.")
         if cluster.machines.uneven:
-            yield note("detail", "unequal_nodes")
+            words = "NCCL accepts nodes with different numbers of GPUs, but torchrun does not promise to."
+            yield Note("detail", "unequal_nodes", words)
+    yield from _host_assumptions(cluster)
+    if ram_gib := offloaded_bytes(step.inputs) / GIB:
+        words = f"Offloading needs at least {number(ram_gib)} GiB of RAM in each host, which is not checked."
+        yield Note("assumed", "host_ram", words)
+    yield from _network_assumptions(cluster, step.inputs.fabric)
+
+
+def _host_assumptions(cluster: Cluster) -> Iterator[Note]:
     generation, lanes = cluster.pcie
     agreed = f"pcie{generation:.0f}x{lanes:.0f}"
     if cluster.intra_link is not None and cluster.link.startswith("pcie") and cluster.link != agreed:
-        yield note("detail", "slot", gpu=cluster.linked.name, slot=cluster.link, agreed=agreed)
+        yield Note("detail", "slot", f"The {cluster.linked.name} runs a {cluster.link} slot at {agreed}.")
     if cluster.host is not None:
-        yield note("detail", "host", description=HOSTS[cluster.host].description)
-    if ram_bytes := offloaded_bytes(step.inputs):
-        yield note("assumed", "host_ram", gib=ram_bytes / GIB)
-    measured = fabric.bus_bytes_per_s and fabric.bus_nodes > 1
-    if cluster.nodes > 1 and not measured and (cluster.inter_gbps_per_node is None or cluster.rdma is None):
-        yield note("assumed", "network", gbps=cluster.network_gbps, transport="RDMA" if fabric.rdma else "TCP")
+        yield Note("detail", "host", f"Host: {HOSTS[cluster.host].description}.")
+
+
+def _network_assumptions(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
+    if cluster.nodes == 1 or (fabric.bus_bytes_per_s and fabric.bus_nodes > 1):
+        return
+    used, other = ("RDMA", "TCP") if fabric.rdma else ("TCP", "RDMA")
+    if cluster.inter_gbps_per_node is None:
+        over = f" over {used}" if cluster.rdma is None else ""
+        yield Note("assumed", "network", f"Assumed network: {number(cluster.network_gbps)} Gbit/s per node{over}.")
+    elif cluster.rdma is None:
+        lead = f"Assumed: the network uses {used}. For {other}, give"
+        yield Note("assumed", "transport", lambda name: f"{lead} {name('rdma', not fabric.rdma)}.")
 
 
 def range_notes(step: Step, on_link: bool | None = None) -> Iterator[Note]:
     """What makes the range as wide as it is, and the one measurement that would narrow it."""
-    fabric, speed = step.inputs.fabric, step.communication.link.speed
     if on_link is None:
         shifts = uncertainty.shifts(step)
         on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
-    if on_link:
-        topic = _link_cause(fabric, speed.middle / speed.low)
-        yield note("range", topic, middle=speed.middle / GB, low=speed.low / GB, high=speed.high / GB)
+    cause = _link_range(step) if on_link else _gpu_range(step)
+    yield cause
+    if (not on_link or cause.topic == "range_measured_bus") and step.inputs.factors == Factors():
+        yield Note("range", "time_a_run", "To narrow the range, time one run and give it to `gpumodel rig`.")
+
+
+def _gpu_range(step: Step) -> Note:
+    if step.host_s <= 0.8 * step.gpu_s:
+        topic, cause = "range_kernels", "how kernel speed varies between code bases"
+    elif step.kernels.offload_s > step.host_s / 2:
+        topic, cause = "range_optimizer", "the CPU, whose speed at stepping the optimizer varies widely"
     else:
-        on_host = "range_optimizer" if step.kernels.offload_s > step.host_s / 2 else "range_launches"
-        topic = on_host if step.host_s > 0.8 * step.gpu_s else "range_kernels"
-        yield note("range", topic)
-    if (not on_link or topic == "range_measured_bus") and step.inputs.factors == Factors():
-        yield note("range", "time_a_run")
+        topic, cause = "range_launches", "the CPU, whose speed at launching kernels varies widely"
+    return Note("range", topic, f"The range comes mostly from {cause}.")
 
 
-def _link_cause(fabric: Fabric, may_be_slower: float) -> str:
+def _link_range(step: Step) -> Note:
+    fabric, speed = step.inputs.fabric, step.communication.link.speed
+    bus = f"{number(speed.middle / GB)} GB/s ({number(speed.low / GB)} to {number(speed.high / GB)})"
     if fabric.bus_bytes_per_s and fabric.bus_nodes >= fabric.nodes and not _above_wire(fabric):
-        return "range_measured_bus"
+        words = f"The range comes mostly from how much of the measured bus bandwidth training gets: {bus}."
+        return Note("range", "range_measured_bus", words)
+    measure = "run `gpumodel probe` on the machine, or give the busbw of nccl-tests' all_reduce_perf"
     if fabric.nodes > 1:
-        return "range_network"
-    if not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node:
-        return "range_unknown_host"
-    return "range_slow_cpu" if not fabric.p2p and may_be_slower > 1.5 else "range_links"
+        topic, cause = "range_network", "the network"
+        measure = "run nccl-tests' all_reduce_perf across the nodes and give its busbw"
+    elif not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node:
+        topic, cause = "range_unknown_host", "the unknown host"
+    elif not fabric.p2p and speed.middle / speed.low > 1.5:
+        topic, cause = "range_slow_cpu", "the CPU, since some pass data between cards slowly whatever the layout"
+    else:
+        topic, cause = "range_links", "the host's links"
+    lead = f"The range comes mostly from {cause}: the bus bandwidth is taken as {bus}."
+    return Note("range", topic, lambda name: f"{lead} To narrow it, {measure} as {name('bus_gb_s', None)}.")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis import caveats, roots, uncertainty
-from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import Array
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
 from gpumodel.inputs.settings import Setting
+from gpumodel.reports.notes import Note
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),

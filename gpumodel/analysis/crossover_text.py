@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from gpumodel.analysis.crossover import AXES, Crossover
-from gpumodel.analysis.note_text import sentences
 from gpumodel.core.arrays import GIB
 from gpumodel.jobs.job_text import job_naming, job_notes
 from gpumodel.reports.naming import Naming, keyword
+from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import number, wrapped
 
 UNITS = {

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis import caveats
-from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import RESULTS, Scenario
 from gpumodel.analysis.uncertainty import range_ends
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
@@ -16,6 +15,7 @@ from gpumodel.core.arrays import Array
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
+from gpumodel.reports.notes import Note
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.note_text import sentences
-from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import BETTER_HOST, FAST_LOADER, NVLINK_BRIDGE
 from gpumodel.analysis.uncertainty import LEAST_LEAD, may_not_fit
@@ -16,6 +14,7 @@ from gpumodel.core.memory import offloaded_bytes
 from gpumodel.heterogeneous.shares_text import cluster_words, share_rows, without_slowest
 from gpumodel.jobs.job_text import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
+from gpumodel.reports.notes import Note, sentences
 from gpumodel.reports.words import count, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gpumodel.analysis import trials
 from gpumodel.analysis.caveats import learning_notes
-from gpumodel.analysis.notes import Note
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
@@ -19,6 +18,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import UnlikeStep, step_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import settings_of
+from gpumodel.reports.notes import Note
 
 KINDS = {
     "same": (),

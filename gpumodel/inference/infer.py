@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.caveats import shape_notes
+from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
 from gpumodel.analysis.estimate import readable
-from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.core.arrays import GIB, Array, anywhere
@@ -26,6 +25,8 @@ from gpumodel.inputs.cluster import Cluster, with_counts
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import changed, refuse_unknown
 from gpumodel.readers.gpus import own_gpus
+from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.words import number
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,9 +69,7 @@ class Served:
     @property
     def notes(self) -> list[str]:
         """What was assumed, and any warnings."""
-        from gpumodel.inference.infer_text import note_sentences
-
-        return note_sentences(self)
+        return sentences(self.typed_notes)
 
     def remedies(self) -> list[dict[str, Any]]:
         """Changes that would each leave room: the widest format, the fewest cards, the longest prompt or batch."""
@@ -123,28 +122,40 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
     model, cluster, dims = scenario.model, scenario.cluster, inputs.serving.dims
     weights, engine = format_named(run.weight_format), engine_named(run.engine)
     if anywhere(inputs.shape.heads % dims.tp != 0):
-        yield note("warning", "uneven_heads")
+        yield UNEVEN_HEADS
     if model.max_seq_len is not None and anywhere(run.prompt_tokens + run.new_tokens > model.max_seq_len):
-        yield note("warning", "beyond_context")
+        words = "the prompt and the new tokens are beyond the length that the model was built for."
+        yield Note("warning", "beyond_context", words)
+    general = "so it gets the general case and a wider range."
     if run.engine is not None and engine is None:
-        yield note("extrapolated", "unlisted", what="engine", name=shown(run.engine))
+        yield Note("extrapolated", "unlisted", f"no published row has the engine {shown(run.engine)}, {general}")
     if not weights.listed:
-        yield note("extrapolated", "unlisted", what="format", name=shown(run.weight_format))
+        yield Note("extrapolated", "unlisted", f"no published row has the format {shown(run.weight_format)}, {general}")
     if cluster.gpu.segment == "consumer" and anywhere((run.batch > 8) | (dims.tp > 2)):
-        yield note("extrapolated", "consumer_serving")
+        no_row = "no published row has consumer cards with a batch above 8"
+        yield Note("extrapolated", "consumer_serving", lambda name: f"{no_row}, or {name('tp', None)} above 2.")
     if np.ndim(model.params) == 0:
         yield from shape_notes(model, inputs.shape)
-    if engine is None:
-        yield note("assumed", "gguf_engine" if weights.gguf else "general_engine")
+    if engine is None and weights.gguf:
+        yield Note("assumed", "gguf_engine", "Assumed engine: llama.cpp, as built in 2025-26.")
+    elif engine is None:
+        words = "Assumed engine: a server such as vLLM, with fused kernels and CUDA graphs."
+        yield Note("assumed", "general_engine", words)
     elif engine.fp32_graph:
-        yield note("assumed", "old_build")
+        yield Note("assumed", "old_build", "This is llama.cpp as built in May 2024, without flash attention.")
     if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
-        topic = "guessed_bits" if weights.guessed else "bits"
-        yield note("assumed", topic, name=shown(run.weight_format), bits=weights.bits, outer=weights.outer_bits)
+        lead = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
+        bits = f"{number(weights.bits)} bits per weight in the layers, and {number(weights.outer_bits)}"
+        yield Note(
+            "assumed",
+            "guessed_bits" if weights.guessed else "bits",
+            lambda name: f"{lead} {bits} in the embedding and head; {name('weight_bits', None)} sets it.",
+        )
     if run.pp is None and anywhere(dims.pp > 1):
-        yield note("assumed", "layer_split")
+        split = "The layers are split among the GPUs, which take turns"
+        yield Note("assumed", "layer_split", lambda name: f"{split}; {name('tp', None)} splits the tensors instead.")
     if anywhere(dims.model_parallel < cluster.gpus):
-        yield note("assumed", "one_copy")
+        yield Note("assumed", "one_copy", "Rates are for one copy of the model, which uses only some of the GPUs.")
 
 
 def _served(scenario: Scenario, run: Inference) -> Served:

@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
-from gpumodel.analysis.note_text import sentences
 from gpumodel.core.arrays import GIB
 from gpumodel.heterogeneous.shares_text import cluster_words
 from gpumodel.inference.infer import NEAR_THE_EDGE, Served
 from gpumodel.reports.naming import Naming, keyword, settings_words
+from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number, wrapped
 
-_BITS = "{bits} bits a weight in the layers, and {outer} in the embedding and head; {@weight_bits} sets it."
-SENTENCES = {
-    "beyond_context": "the prompt and the new tokens are beyond the length that the model was built for.",
-    "unlisted": "no published row has the {what} {name}, so it gets the general case and a wider range.",
-    "consumer_serving": "no published row has consumer cards with a batch above 8, or {@tp} above 2.",
-    "gguf_engine": "Assumed engine: llama.cpp, as built in 2025-26.",
-    "general_engine": "Assumed engine: a server such as vLLM, with fused kernels and CUDA graphs.",
-    "old_build": "This is llama.cpp as built in May 2024, without flash attention.",
-    "bits": "Assumed " + _BITS,
-    "guessed_bits": "The size of {name} is a guess: " + _BITS,
-    "layer_split": "The layers are split among the GPUs, which take turns; {@tp} splits the tensors instead.",
-    "one_copy": "Rates are for one copy of the model, which uses only some of the GPUs.",
-}
 _LIMITS = {
     "memory": "memory bandwidth",
     "compute": "arithmetic",
     "overhead": "launch overhead",
     "communication": "the links",
 }
-
-
-def note_sentences(served: Served, naming: Naming = keyword) -> list[str]:
-    return sentences(served.typed_notes, naming, SENTENCES)
 
 
 def _decision(served: Served, naming: Naming) -> str:
@@ -53,4 +36,4 @@ def served_text(served: Served, naming: Naming = keyword) -> str:
         if middle is not None:
             limit = f", limited by {_LIMITS[served.decode_bottleneck]}" if phase == "decode" else ""
             lines.append(f"  {phase:<9}{number(middle)} tokens/s (80% range {number(low)} to {number(high)}){limit}")
-    return wrapped("\n".join([*lines, *note_sentences(served, naming)]))
+    return wrapped("\n".join([*lines, *sentences(served.typed_notes, naming)]))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gpumodel.inputs.machines import Machines
+from gpumodel.reports.words import listed
 
 Naming = Callable[[str, Any], str]
 """Words for a setting with a value, or for the setting alone if the value is None."""
@@ -27,6 +28,11 @@ def keyword(name: str, value: Any = None) -> str:
 def flag(name: str, value: Any = None) -> str:
     """--micro-batch 4"""
     return f"--{name.replace('_', '-')}" + ("" if value is None else f" {value_words(value)}")
+
+
+def names_words(names: Iterable[str], naming: Naming = keyword) -> str:
+    """Several settings, without values."""
+    return listed(naming(name, None) for name in names)
 
 
 def settings_words(settings: Mapping[str, Any], naming: Naming = keyword) -> str:
