@@ -25,6 +25,8 @@ def estimate(
     cluster: Cluster | None = None,
     training: Training | None = None,
     *,
+    global_batch_tokens: Any = None,
+    tokens: Any = None,
     rig: RigLike = None,
     job: JobLike = None,
     **settings: Any,
@@ -34,8 +36,10 @@ def estimate(
     `model` is a preset, a size such as "8B", a config.json or a Model. Any setting may also be given by name, as in
     `estimate("gpt2", gpu="4090", micro_batch=8)`. `rig` is a Rig or the path of a rig.json. `job` is a fine-tuning
     tool's config or log, or a list of them: it fills the settings that are left out.
+    `global_batch_tokens`, such as "2M", sets the accumulation. `tokens`, such as "10B", gives the result `days`.
     """
-    return Estimate(Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings))
+    scenario = Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings)
+    return Estimate(scenario.with_work(global_batch_tokens, tokens))
 
 
 def crossover(
@@ -45,17 +49,18 @@ def crossover(
     over: str = "tokens_per_gpu",
     *,
     efficiency: float | None = None,
-    global_batch_tokens: float | None = None,
+    global_batch_tokens: float | str | None = None,
+    tokens: float | str | None = None,
     rig: RigLike = None,
     job: JobLike = None,
     **settings: Any,
 ) -> Crossover:
     """Solve for the value of `over` at which communication takes as long as compute, or `efficiency` is reached.
 
-    Over nodes, the global batch stays fixed: `global_batch_tokens`, or else the scenario's own.
+    Over nodes, the global batch stays fixed: `global_batch_tokens`, or else the scenario's own. `tokens` gives `days`.
     """
     scenario = Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings)
-    return solve(scenario, over, efficiency, global_batch_tokens)
+    return solve(scenario.with_work(global_batch_tokens, tokens, strict=over != "nodes"), over, efficiency)
 
 
 def sweep(
@@ -70,7 +75,8 @@ def sweep(
     """Every combination of the settings that are given as lists: one row each, the last axis varying fastest.
 
     An impossible point has empty results and its reason in `error`. At most 5,000,000 points. `gpus` is a
-    table of your own cards.
+    table of your own cards. `global_batch_tokens` sets each row's accumulation, and `tokens` adds `days`. Either one
+    adds `speedup` if the number of GPUs varies.
     """
     return grids.sweep(model, cluster, training, rig=as_rig(rig), gpus=gpus, **axes)
 

@@ -8,7 +8,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis import roots
-from gpumodel.analysis.estimate_text import estimate_text, shown_changes
+from gpumodel.analysis.answer import estimate_text, shown_changes
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes
 from gpumodel.core.factors import Factors

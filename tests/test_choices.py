@@ -8,14 +8,15 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.parallel import ParallelDims
 from gpumodel.inputs.families import FAMILIES, Family
-from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
+from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.runnable import LACKS
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.strategies import STRATEGIES, Strategy
 
 LAYER = {"layers": 2, "hidden": 256, "vocab": 1000}
 
 
-@pytest.mark.parametrize("row", [Strategy, Framework, Family])
+@pytest.mark.parametrize("row", [Strategy, Family])
 def test_a_row_with_a_name_alone_is_refused(row):
     with pytest.raises(TypeError, match="missing"):
         row("new")
@@ -27,9 +28,9 @@ def test_the_tables_are_the_choices():
     assert settings_of(gm.Model)["family"].choices == tuple(FAMILIES)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS.values(), ids=FRAMEWORKS)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_framework_lacks_real_choices(framework):
-    for name, values in framework.lacks.items():
+    for name, values in LACKS.get(framework, {}).items():
         assert set(values) < set(settings_of(gm.Training)[name].choices)
 
 

@@ -131,7 +131,7 @@ def test_model(run):
         (f"sweep {FLAGS} --tokens-per-gpu 512 16,000", "tokens_per_gpu: '000' looks like"),
         ("estimate --model gpt2 --gpu 4x4090 --gpus-per-node 2", "gpus_per_node"),
         ("sweep --model gpt2 --gpu 2x4090 4x4090 --gpus-per-node 2 4", "gpus_per_node"),
-        (f"estimate {FLAGS} --tokens 20B", "gpumodel compare"),
+        (f"estimate {FLAGS} --budget-usd 9k", "gpumodel compare"),
         ("predict none.csv", "none.csv: no such file"),
         ("model none.json", "none.json: no such file"),
         ("model", "model: missing"),

@@ -8,7 +8,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.inputs.libraries import LAUNCHED, TRAINERS
+from gpumodel.inputs.runnable import LAUNCHED, TRAINERS
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.planning.launch import launch_settings
 

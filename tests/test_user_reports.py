@@ -5,8 +5,7 @@ import re
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
-from gpumodel.analysis.describe_text import model_report
+from gpumodel.analysis.describe import model_figures, model_report
 from gpumodel.core.collectives import all_gather, all_reduce
 from gpumodel.core.shape import shape_of
 from gpumodel.readers.config import model_of

@@ -8,25 +8,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpumodel.analysis import crossover_text as crossover
-from gpumodel.analysis import estimate_text as estimate
-from gpumodel.analysis.crossover import Crossover
-from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis import answer as words
+from gpumodel.analysis.answer import DAY_S, Answer, share_rows, without_slowest
+from gpumodel.analysis.crossover import Crossover, range_words, reason
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GB, GIB
-from gpumodel.heterogeneous.shares_text import share_rows, without_slowest
 from gpumodel.jobs.job_text import job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import Note
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
-from gpumodel.reports.words import duration, number
+from gpumodel.reports.words import apart, count, duration, number
 
 TIME_PARTS = {  # result: its label, its colour, and what it means
     "compute_s": ("arithmetic", COLORS["compute"], "Kernels limited by the card's arithmetic"),
     "memory_s": ("memory traffic", COLORS["memory"], "Kernels limited by the card's memory bandwidth"),
     "overhead_s": ("waiting for the host", COLORS["overhead"], "Launches, the data loader or a CPU optimizer"),
-    "exposed_comm_s": ("waiting for links", COLORS["communication"], "Communication that no work hides"),
+    "exposed_comm_s": ("waiting for communication", COLORS["communication"], "Communication that no compute hides"),
     "bubble_s": ("pipeline bubble", COLORS["bubble"], "Waiting for other pipeline stages"),
 }
 MEMORY_PARTS = {  # shades that no part of the time has
@@ -63,22 +61,23 @@ class Tile(NamedTuple):
     detail: str
 
 
-def time_bar(answer: Estimate) -> Bar:
+def time_bar(answer: Answer) -> Bar:
     times = answer.to_dict()
     parts = [Part(*about, times[name], duration(times[name])) for name, about in TIME_PARTS.items()]
     return Bar(f"One step takes {duration(answer.step_time_s)}", "", parts, answer.step_time_s)
 
 
-def memory_bar(answer: Estimate) -> Bar:
+def memory_bar(answer: Answer) -> Bar:
     """The fullest phase of the step."""
-    memory, card, needs = answer.step.memory, estimate.capacity_gib(answer), answer.device_gib
+    memory, card, needs = answer.step.memory, words.capacity_gib(answer), answer.device_gib
     held = {name: size / GIB for name, size in max(memory.phases.values(), key=sum)._asdict().items()}
     held["reserve"] = needs - answer.allocated_gib
     parts = [Part(name, *MEMORY_PARTS[name], size, number(round(size, 2))) for name, size in held.items()]
     if memory.device_bytes > memory.needed_bytes:
         parts[-1] = parts[-1]._replace(shown=f"{parts[-1].shown} (shrinks on a full card)")
+    shown_needs, shown_card = apart(needs, card)
     whose = "The fullest" if answer.cards else "Each"
-    heading = f"{whose} GPU {'uses' if answer.fits else 'needs'} {number(needs)} of its {number(card)} GiB"
+    heading = f"{whose} GPU {'uses' if answer.fits else 'needs'} {shown_needs} of its {shown_card} GiB"
     if answer.fits:
         return Bar(heading, "it may not fit" if may_not_fit(answer.step) else "it fits", parts, card)
     return Bar(heading, f"{number(needs - card)} too many", parts, needs, card)
@@ -86,23 +85,30 @@ def memory_bar(answer: Estimate) -> Bar:
 
 def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
     if found.value is None or found.micro_batch is None:
-        return Tile("Crossover batch", "None", "", crossover.reason(found, naming) or "")
+        return Tile("Crossover batch", "None", "", reason(found, naming) or "")
     scenario = found.scenario
-    tokens = f"{number(found.value)} tokens a GPU; " if scenario.unit == "tokens" else ""
-    span, fits = crossover.range_words(found, scenario.seq_len), "that fits" if found.fits else "too big to fit"
-    return Tile("Links set the pace below a micro-batch of", number(found.micro_batch), "", f"{span}; {tokens}{fits}")
+    tokens = f"{number(found.value)} tokens per GPU; " if scenario.unit == "tokens" else ""
+    span, fits = range_words(found, scenario.seq_len), "that fits" if found.fits else "too big to fit"
+    return Tile("Communication-bound below a micro-batch of", number(found.micro_batch), "", f"{span}; {tokens}{fits}")
 
 
-def _tiles(answer: Estimate, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
-    scenario, (middle, low, high) = answer.scenario, estimate.rates(answer)
+def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
+    scenario, (middle, low, high) = answer.scenario, words.rates(answer)
     gpus = scenario.cluster.gpus
     detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} on all {gpus}" * (gpus > 1)
     label = "Throughput" if answer.fits else "Throughput, if it did fit"
-    yield Tile(label, number(middle), f"{scenario.unit}/s a GPU", detail)
+    yield Tile(label, number(middle), f"{scenario.unit}/s per GPU", detail)
+    if answer.days:
+        low, high = (duration(DAY_S * end) for end in (answer.days_low, answer.days_high))
+        yield Tile(
+            f"Time for {count(scenario.tokens)} tokens", duration(DAY_S * answer.days), "", f"80% range {low} to {high}"
+        )
     if found is not None:
         yield _crossover_tile(found, naming)
     if answer.comm_s:
-        sent = f"Sends {number(answer.comm_bytes_per_gpu / GB)} GB a GPU a step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
+        sent = (
+            f"Sends {number(answer.comm_bytes_per_gpu / GB)} GB per GPU per step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
+        )
         yield Tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent)
     else:
         yield Tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOPs over its peak")
@@ -119,32 +125,31 @@ def notes_html(notes: Iterable[Note | str], naming: Naming = keyword) -> str:
 
 
 def answer_html(
-    answer: Estimate,
+    answer: Answer,
     found: Crossover | None = None,
     more_notes: Iterable[Note | str] = (),
     naming: Naming = keyword,
     advice: bool = True,
 ) -> str:
     """The whole answer, with the crossover over tokens per GPU if it is given."""
-    changes = estimate.shown_changes(answer)
-    notes: list[Note | str] = [*estimate.notes_with(answer, changes), *job_notes(answer.scenario, naming), *more_notes]
+    changes = words.shown_changes(answer)
+    notes: list[Note | str] = [*words.notes_with(answer, changes), *job_notes(answer.scenario, naming), *more_notes]
     causes = found.typed_notes[:1] if found else ()
     notes += [f"Crossover: {cause.sentence(naming)}" for cause in causes if cause not in notes]
     rows = [
-        (estimate.change_effect(answer, one), estimate.change_words(one, naming), estimate.change_cost(one))
-        for one in changes
+        (words.change_effect(answer, one), words.change_words(one, naming), words.change_cost(one)) for one in changes
     ]
     return render(
         "answer.html",
-        title=estimate.title(answer.scenario),
-        decision=estimate.decision(answer, naming),
-        color=TIME_PARTS[estimate.limiting_part(answer)][1] if answer.fits else VERMILION,
+        title=words.title(answer.scenario),
+        decision=words.decision(answer, naming),
+        color=TIME_PARTS[words.limiting_part(answer)][1] if answer.fits else VERMILION,
         beyond=VERMILION,
         tiles=list(_tiles(answer, found, naming)),
         shares=share_rows(answer),
         without=without_slowest(answer),
         bars=[time_bar(answer), memory_bar(answer)],
-        advice=estimate.advice_heading(answer) if advice else "",
+        advice=words.advice_heading(answer) if advice else "",
         changes=rows,
         notes=_note_lines(notes, naming),
     )

@@ -25,6 +25,7 @@ from gpumodel.reports.words import count, number
 Caveats = Iterator[tuple[Array, Note]]
 """Notes, each with the points of a grid at which it applies."""
 
+BATCH_TOLERANCE = 0.05  # a global batch that is rounded by less than this counts as the same batch
 MAY_NOT_FIT = Note(  # for a table's row; other answers lead with it
     "warning", "may_not_fit", "it may not fit, since the high end of its memory range is more than the card has."
 )
@@ -48,6 +49,8 @@ def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
     yield from _extrapolations(scenario, inputs.fabric)
     yield from _idle_settings(scenario, inputs)
     yield from _job_warnings(scenario, inputs)
+    if scenario.global_batch_tokens is not None:
+        yield from _batch_notes(scenario)
     yield from learning_notes(scenario)
     yield from _link_warnings(scenario.cluster, inputs.fabric)
     if anywhere(inputs.fabric.bus_bytes_per_s):
@@ -156,6 +159,19 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
 def _unavailable(framework: str, setting: str, value: str | None) -> Note:
     timed = "It is timed as other frameworks run it."
     return Note("warning", "unavailable", lambda name: f"{framework} cannot run {name(setting, value)}. {timed}")
+
+
+def _batch_notes(scenario: Scenario) -> Caveats:
+    """Where whole micro-batches do not make up the global batch that was asked for."""
+    run = scenario.training
+    off = run.micro_batch * run.grad_accum / scenario.samples_per_replica - 1
+    words = "The micro-batch was reduced, since the global batch does not give each GPU that many samples."
+    yield run.micro_batch < scenario.asked_micro_batch, Note("assumed", "smaller_micro_batch", words)
+    words = "Whole micro-batches miss the global batch by more than 5%. The nearest batch was timed."
+    if not scenario.arrays():
+        tokens = count(scenario.batch_figures()["tokens_per_step"])
+        words = f"The nearest global batch in whole micro-batches is {tokens} tokens ({off:+.0%}), and that was timed."
+    yield abs(off) > BATCH_TOLERANCE, Note("assumed", "rounded_batch", words)
 
 
 def learning_notes(scenario: Scenario) -> Caveats:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from gpumodel.analysis.estimate_text import PARTS
+from gpumodel.analysis.answer import PARTS
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.memory import MemoryBreakdown
 from gpumodel.core.step import Step

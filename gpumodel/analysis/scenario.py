@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core import traced
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum
 from gpumodel.core.device import device_of
 from gpumodel.core.parallel import ParallelDims
@@ -18,13 +17,14 @@ from gpumodel.core.recipe import recipe_of, sharding_of
 from gpumodel.core.shape import shape_of
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
-from gpumodel.heterogeneous.step_inputs import UnlikeInputs, impossible_on
+from gpumodel.heterogeneous.step_inputs import UnlikeInputs
+from gpumodel.inputs import runnable
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, GPU
-from gpumodel.inputs.libraries import gaps
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
@@ -43,7 +43,16 @@ SETTINGS: dict[str, Setting] = {
 }
 """Every setting of a scenario, by its one name."""
 
+WORK = {
+    "global_batch_tokens": Setting(
+        int, "Tokens in one optimizer step on all GPUs, such as 2M. It sets grad_accum", most=1e13
+    ),
+    "tokens": Setting(float, "Tokens to train on, such as 10B. It gives the result days", most=1e18),
+}
+"""What `estimate`, `sweep` and `crossover` take beside the settings."""
 
+DAY_S = 86400
+DAYS = ("days", "days_low", "days_high")
 RESULTS = (
     *("step_time_s", "compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s"),
     *("comm_s", "comm_bytes_per_gpu", "bottleneck"),
@@ -93,6 +102,9 @@ class Scenario:
     rig: Rig | None = None
     job: Job | None = None
     from_job: frozenset[str] = frozenset()  # the settings that the job's files gave, and not the user
+    global_batch_tokens: Array = None  # if it is given, the accumulation follows from it, also after `replace`
+    asked_micro_batch: Array = None  # before a global batch that is too small for it reduced it
+    tokens: Array = None
 
     @staticmethod
     def of(
@@ -158,7 +170,64 @@ class Scenario:
             )
         if figures:
             cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
-        return Scenario(model, cluster, changed(self.training, settings), self.rig, self.job, self.from_job)
+        after = dataclasses.replace(self, model=model, given=cluster, training=changed(self.training, settings))
+        if self.global_batch_tokens is None:
+            return after
+        if "grad_accum" in settings:
+            return dataclasses.replace(after, global_batch_tokens=None, asked_micro_batch=None)
+        return after._accumulating(after.training.micro_batch if "micro_batch" in settings else self.asked_micro_batch)
+
+    def with_work(self, global_batch_tokens: Any = None, tokens: Any = None, strict: bool = True) -> Scenario:
+        """With the settings of WORK. `strict` refuses a stated accumulation that contradicts the global batch."""
+        given = {"global_batch_tokens": global_batch_tokens, "tokens": tokens}
+        work = {name: WORK[name].check(name, value) for name, value in given.items() if value is not None}
+        if not work:
+            return self
+        if self.model.family == "resnet":  # its seq_len is the image's side
+            raise InputError(f"{next(iter(work))}: a resnet model has no tokens. Use micro_batch and grad_accum.")
+        sized = dataclasses.replace(self, **work)
+        sized._check_lengths()
+        if global_batch_tokens is None:
+            return sized
+        sized = sized._accumulating(self.training.micro_batch)
+        typed = "grad_accum" in self.stated and "grad_accum" not in self.from_job
+        if strict and typed and anywhere(sized.training.grad_accum != self.training.grad_accum):
+            raise InputError("global_batch_tokens: it sets grad_accum, which is given another value. Keep one.")
+        return dataclasses.replace(sized, from_job=self.from_job - {"grad_accum"})
+
+    def at_fixed_batch(self) -> Scenario:
+        """The same scenario, whose global batch then stays as it is when GPUs are added or removed."""
+        if self.global_batch_tokens is not None:
+            return self
+        tokens = self.global_batch * self.tokens_per_sample
+        return dataclasses.replace(self, global_batch_tokens=tokens, asked_micro_batch=self.training.micro_batch)
+
+    def _accumulating(self, micro_batch: Array) -> Scenario:
+        """With the whole number of micro-batches that comes nearest to the global batch. One may be too many."""
+        size = minimum(micro_batch, maximum(1, (self.samples_per_replica + 0.5) // 1))
+        count = minimum(SETTINGS["grad_accum"].most, maximum(1, (self.samples_per_replica / size + 0.5) // 1))
+        batch = {"grad_accum": count} | ({"micro_batch": size} if anywhere(size != self.training.micro_batch) else {})
+        return dataclasses.replace(self, training=changed(self.training, batch), asked_micro_batch=micro_batch)
+
+    @property
+    def samples_per_replica(self) -> Array:
+        """What `global_batch_tokens` asks of each replica in a step. It need not be whole."""
+        return self.global_batch_tokens / self.tokens_per_sample / self.dims.replicas
+
+    @property
+    def tokens_per_sample(self) -> Array:
+        """On average, and for DPO in both answers of a pair."""
+        run = self.training
+        return (self.seq_len if run.mean_seq_len is None else run.mean_seq_len) * (2 if run.objective == "dpo" else 1)
+
+    def batch_figures(self) -> dict[str, Array]:
+        """How a step's batch is made up."""
+        run, tokens = self.training, 1.0 * self.tokens_per_sample * self.global_batch
+        return {"micro_batch": run.micro_batch, "grad_accum": run.grad_accum, "tokens_per_step": tokens}
+
+    def days(self, tokens_per_s_per_gpu: Array) -> Array:
+        """How long `tokens` take at this rate. None if they were not given."""
+        return None if self.tokens is None else self.tokens / (tokens_per_s_per_gpu * self.cluster.gpus) / DAY_S
 
     @functools.cached_property
     def cluster(self) -> Cluster:
@@ -182,24 +251,17 @@ class Scenario:
         """The cluster's and the training's settings that the user chose. All others are defaults, or the rig's."""
         return stated(self.given) | stated(self.training)
 
-    def _lacked(self) -> Iterator[tuple[Array, str]]:
-        """Where the stated framework cannot run a setting's value. Without one, some framework runs it."""
-        run, framework = self.training, FRAMEWORKS[self.training.framework]
-        if "framework" in self.stated:
-            yield from ((getattr(run, name) in values, name) for name, values in framework.lacks.items())
-            yield from ((getattr(run, name) > 1, name) for name in ("tp", "pp") if not framework.model_parallel)
-
     def unavailable(self) -> list[str]:
         """The settings whose values the stated framework cannot run."""
-        return [name for lacked, name in self._lacked() if anywhere(lacked)]
+        return [name for lacked, name in runnable.lacked(self.training, self.stated) if anywhere(lacked)]
 
     def gaps(self) -> Iterator[tuple[Array, tuple[str, ...]]]:
         """Where no library has this mix of settings ready made, and the settings that make it up."""
-        return gaps(self.training, self.dims, self.given.machines)
+        return runnable.gaps(self.training, self.dims, self.given.machines)
 
     def ready_made(self) -> Array:
         """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
-        return sum(missing for missing, _ in (*self.gaps(), *self._lacked())) == 0
+        return sum(missing for missing, _ in (*self.gaps(), *runnable.lacked(self.training, self.stated))) == 0
 
     @property
     def global_batch(self) -> Array:
@@ -208,7 +270,7 @@ class Scenario:
 
     @property
     def precision(self) -> str:
-        return self.training.precision or ("fp16-mixed" if self.cluster.gpu.bf16_tflops is None else "bf16-mixed")
+        return self.training.precision or usual_precision(self.cluster.gpu)
 
     @property
     def seq_len(self) -> Array:
@@ -222,6 +284,7 @@ class Scenario:
     def arrays(self) -> dict[str, tuple[int, ...]]:
         """The shape of each setting that is an array."""
         values = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
+        values |= {"global_batch_tokens": self.global_batch_tokens, "tokens": self.tokens}
         return {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
 
     @property
@@ -229,17 +292,18 @@ class Scenario:
         """What people count when they train this model."""
         return self.model.traits.unit
 
-    def step_inputs(self) -> StepInputs:
-        """The scenario as numbers, refused if any of its points is impossible."""
+    def _check_lengths(self) -> None:
         if shapes := self.arrays():
             try:
                 np.broadcast_shapes(*shapes.values())
             except ValueError:
                 raise InputError(f"{', '.join(shapes)}: lists of different lengths. Use sweep for a grid.") from None
+
+    def step_inputs(self) -> StepInputs:
+        """The scenario as numbers, refused if any of its points is impossible."""
+        self._check_lengths()
         inputs = self.unchecked_inputs()
-        for impossible, reason in self.impossible(inputs):
-            if anywhere(impossible):
-                raise InputError(reason)
+        runnable.refuse(self.impossible(inputs))
         return inputs
 
     def unchecked_inputs(self) -> StepInputs:
@@ -270,52 +334,6 @@ class Scenario:
 
     def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         """Where the settings contradict each other, and why."""
-        run, gpus, shape = self.training, self.cluster.gpus, inputs.shape
-        if shape.trace is not None:
-            yield from traced.refusals(shape.trace, run)
-        elif shape.kind != "transformer":
-            family = self.model.family
-            yield run.tp > 1, f"tp: {_one(run.tp)}needs a transformer, and this model is {family}. Use tp=1."
-            yield run.pp > 1, f"pp: {_one(run.pp)}needs a transformer, and this model is {family}. Use pp=1."
-            yield run.finetune != "full", f"finetune: {run.finetune} needs a transformer, not {family}. Use full."
-        yield (
-            gpus != self.dims.gpus,
-            f"tp x pp: {_one(self.dims.model_parallel)}does not divide the {_one(gpus)}GPUs. "
-            "Change tp, pp or the GPU count.",
-        )
-        yield run.tp > shape.heads, f"tp: {_one(run.tp)}exceeds the {_one(shape.heads)}attention heads. Use fewer."
-        yield run.pp > shape.layers, f"pp: {_one(run.pp)}exceeds the {_one(shape.layers)}layers. Use fewer stages."
-        if run.mean_seq_len is not None:
-            yield (
-                run.mean_seq_len > self.seq_len,
-                f"mean_seq_len: {_one(run.mean_seq_len)}is above the cap, seq_len. Lower it, or raise seq_len.",
-            )
-            yield self.unit != "tokens", "mean_seq_len: this model's samples all have one size. Leave it out."
-        if run.target_len is not None:
-            yield self.model.traits.stack != "encoder-decoder", "target_len: only t5 has one. Use seq_len alone."
-        if run.objective == "dpo":
-            yield self.unit != "tokens", f"objective: dpo needs a language model, not {self.model.family}."
-        if run.compression != "none":
-            yield STRATEGIES[run.strategy].stage > 0, f"compression: {run.compression} is a hook of DDP. Use ddp."
-            yield shape.kind == "custom", "compression: the sizes of this model's matrices are not known. Use none."
-            yield (
-                run.local_steps > 1,
-                "compression: local steps send no gradients between machines. Use one of the two.",
-            )
-        if anywhere(run.local_steps > 1):
-            yield (
-                (run.local_steps > 1)
-                & (self.cluster.nodes > 1)
-                & ((run.pp > 1) | (run.tp > self.cluster.gpus_per_node)),
-                "local_steps: each machine needs a whole copy of the model. Use pp=1, and tp inside a machine.",
-            )
-        if not STRATEGIES[run.strategy].replicates:
-            idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
-            yield self.dims.replicas > 1, idle
-        if self.cluster.machines:
-            yield from impossible_on(self.cluster.machines, run)
-
-
-def _one(value: Array) -> str:
-    """A setting's value for a message, unless it varies over a grid."""
-    return "" if isinstance(value, np.ndarray) else f"{value:.0f} "
+        yield from runnable.impossible(self.model, inputs.shape, self.cluster, self.training, self.dims, self.seq_len)
+        if self.global_batch_tokens is not None:
+            yield from runnable.impossible_batch(self.samples_per_replica, self.training, self.dims)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
-from gpumodel.analysis.scenario import RESULTS, SETTINGS, ModelLike, Scenario
+from gpumodel.analysis.scenario import DAYS, RESULTS, SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.step import BOTTLENECKS, Step
@@ -33,7 +33,12 @@ MOST_POINTS = 5_000_000
 MOST_COMBINATIONS = 20_000  # of choices, each of which is one pass through the model
 BLOCK_POINTS = 65_536  # timed at once: small enough to stay in the CPU's cache
 
-AXES = {**SETTINGS, "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12)}
+AXES = {
+    **SETTINGS,
+    **WORK,
+    "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12),
+}
+SIZES = ("gpu", "gpus_per_node", "nodes", "machines")  # the axes along which a speed-up is given
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {"model": read_model, "intra_link": link_name, "machines": read_machines}
 _ONE_AT_A_TIME = settings_of(Model).keys() - {"params", "layers", "ffn", "vocab"}  # a model refuses some mixes of these
 
@@ -51,6 +56,8 @@ def sweep(
     refuse_unknown(axes, AXES)
     if {"tokens_per_gpu", "micro_batch"} <= axes.keys():
         raise InputError("tokens_per_gpu: it sets micro_batch, which is also given. Use one of the two.")
+    if "tokens_per_gpu" in axes and axes.get("global_batch_tokens") is not None:
+        raise InputError("tokens_per_gpu: it cannot be used with global_batch_tokens. Use micro_batch.")
     own = own_gpus(gpus)
     if _is_axis(axes.get("machines")):  # a list is an axis here, and not one cluster's machines
         given = {"model": model, **axes, "machines": [read_machines(one, own) for one in axes["machines"]]}
@@ -62,7 +69,7 @@ def sweep(
     elif given.get("gpu") is not None:
         given["gpu"] = GPU.named(given["gpu"])
     fixed = {name: _checked(name, value) for name, value in given.items() if not _is_axis(value)}
-    grid = _Grid({name: value for name, value in given.items() if _is_axis(value)})
+    grid = _Grid({name: value for name, value in given.items() if _is_axis(value)}, _work_columns(given))
     fixed.update(cluster=cluster, training=training, rig=rig, gpus=own)
     refusals: list[InputError] = []
     blocks = list(grid.blocks())
@@ -75,6 +82,14 @@ def sweep(
     if len(refusals) == len(blocks) and not grid.choices:  # the fault lies in no axis
         raise refusals[0]
     return grid.table()
+
+
+def _work_columns(given: dict[str, Any]) -> list[str]:
+    """The results that `tokens` and `global_batch_tokens` add."""
+    days = DAYS if given.get("tokens") is not None else ()
+    batch = ("micro_batch", "grad_accum", "tokens_per_step") if given.get("global_batch_tokens") is not None else ()
+    added = [name for name in (*days, *batch) if not _is_axis(given.get(name))]
+    return [*added, "tokens_per_s"] if added else []
 
 
 def _is_axis(value: Any) -> bool:
@@ -107,7 +122,7 @@ def _size(values: Any) -> int:
 class _Grid:
     """The axes and the result arrays. Numeric axes broadcast; each mix of the other axes is a pass of its own."""
 
-    def __init__(self, axes: dict[str, Any]) -> None:
+    def __init__(self, axes: dict[str, Any], added: list[str]) -> None:
         axes = {n: v if isinstance(v, Sized) else list(itertools.islice(v, MOST_POINTS + 1)) for n, v in axes.items()}
         axes = {name: values.ravel() if isinstance(values, np.ndarray) else values for name, values in axes.items()}
         self.shape = tuple(_size(values) for values in axes.values())
@@ -131,7 +146,9 @@ class _Grid:
             numbers = values if isinstance(values, np.ndarray) else list(values)
             self.axes[name] = [_checked(name, v) for v in values] if name in self.choices else _checked(name, numbers)
         kinds = {"bottleneck": np.int8, "fits": np.bool_}
-        self.results: dict[str, Array] = {name: np.empty(self.shape, kinds.get(name, np.float64)) for name in RESULTS}
+        self.results: dict[str, Array] = {
+            name: np.empty(self.shape, kinds.get(name, np.float64)) for name in (*added, *RESULTS)
+        }
         self.texts = {name: {"": 0} for name in ("caveats", "error")}
         self.codes: dict[str, Array] = {name: np.zeros(self.shape, np.int32) for name in self.texts}
 
@@ -160,14 +177,19 @@ class _Grid:
         return values.reshape([-1 if other == name else 1 for other in self.axes])
 
     def fill(self, index: tuple[slice, ...], settings: dict[str, Any]) -> None:
-        tokens = settings.pop("tokens_per_gpu", None)
-        scenario = Scenario.of(**settings)
+        tokens, work = settings.pop("tokens_per_gpu", None), {name: settings.pop(name, None) for name in WORK}
+        scenario = Scenario.of(**settings).with_work(**work)
         inputs = scenario.unchecked_inputs()
         if tokens is not None:
             inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
         step = Step(inputs)
-        for name, values in results_with_ranges(step).items():
-            self.results[name][index] = values
+        results = results_with_ranges(step)
+        if "tokens_per_s" in self.results:
+            rates = [results[f"tokens_per_s_per_gpu{end}"] for end in ("", "_high", "_low")]
+            results |= dict(zip(DAYS, map(scenario.days, rates), strict=True)) | scenario.batch_figures()
+            results["tokens_per_s"] = rates[0] * scenario.cluster.gpus
+        for name, values in self.results.items():
+            values[index] = results[name]
         notes = [(may_not_fit(step), MAY_NOT_FIT), *caveats(scenario, inputs)]
         warnings = [(applies, str(note)) for applies, note in notes if anywhere(applies)]
         mixes = np.asarray(sum(applies * 2**bit for bit, (applies, _) in enumerate(warnings)))
@@ -187,6 +209,14 @@ class _Grid:
         for name, values in self.results.items():
             np.copyto(values[*index, ...], {"bottleneck": -1, "fits": False}.get(name, np.nan), where=points)
 
+    def _speedup(self) -> Array:
+        """Each point's throughput over that of the first cluster which has a result, with the other axes the same."""
+        sizes = [place for place, name in enumerate(self.axes) if name in SIZES]
+        rates = np.moveaxis(self.results["tokens_per_s"], sizes, range(len(sizes)))
+        by_cluster = rates.reshape(-1, *rates.shape[len(sizes) :])
+        first = np.take_along_axis(by_cluster, np.isfinite(by_cluster).argmax(axis=0)[np.newaxis], axis=0)
+        return np.moveaxis(rates / first[0], range(len(sizes)), sizes)
+
     def table(self) -> pd.DataFrame:
         import pandas as pd
 
@@ -197,6 +227,8 @@ class _Grid:
             elif AXES[name].kind is int:
                 values = values.astype(np.int64)
             columns[name] = np.broadcast_to(self._along(name, values), self.shape).flatten()
+        if "tokens_per_s" in self.results and not self.axes.keys().isdisjoint(SIZES):
+            columns["speedup"] = self._speedup().ravel()
         columns.update({name: values.ravel() for name, values in self.results.items()})
         columns["bottleneck"] = pd.Categorical.from_codes(columns["bottleneck"], pd.Index(BOTTLENECKS))
         for name, texts in self.texts.items():

@@ -8,6 +8,7 @@ from typing import Any
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
+from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.strategies import STRATEGIES
 
 Settings = dict[str, Any]
@@ -47,7 +48,7 @@ def less_work(scenario: Scenario) -> Iterator[Settings]:
     yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, {"attention": "flash"}])
     yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
     if scenario.precision in ("fp32", "tf32"):
-        yield {"precision": "fp16-mixed" if scenario.cluster.gpu.bf16_tflops is None else "bf16-mixed"}
+        yield {"precision": usual_precision(scenario.cluster.gpu)}
 
 
 def less_traffic(scenario: Scenario, step: Step) -> Iterator[Settings]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from gpumodel.analysis.describe import model_figures
-from gpumodel.analysis.describe_text import model_report
-from gpumodel.analysis.gpus_text import gpu_text, gpus_text
+from gpumodel.analysis.describe import gpu_text, gpus_text, model_figures, model_report
 from gpumodel.analysis.scenario import SETTINGS, model_from
 from gpumodel.cli import options
 from gpumodel.inputs.gpu import find_gpu

@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from gpumodel.analysis.answer import estimate_text
 from gpumodel.analysis.crossover import AXES as CROSSOVER_AXES
-from gpumodel.analysis.crossover import solve
-from gpumodel.analysis.crossover_text import crossover_text
+from gpumodel.analysis.crossover import crossover_text, solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.estimate_text import estimate_text
+from gpumodel.analysis.scenario import WORK
 from gpumodel.analysis.sweep import AXES
 from gpumodel.api import predict, sweep
 from gpumodel.cli import options
@@ -26,6 +26,7 @@ def register(commands: options.Commands) -> None:
     explain = commands.add_parser("explain", help="the same, with each formula and its numbers")
     explain.set_defaults(explain=True, json=False, details=True)
     for parser in (estimate, explain):
+        options.add_flags(parser, WORK)
         options.add_job(parser)
         options.add_scenario(parser)
         parser.set_defaults(run=_estimate)
@@ -33,7 +34,7 @@ def register(commands: options.Commands) -> None:
     crossover = commands.add_parser("crossover", help="find where communication takes over")
     crossover.add_argument("--over", default="tokens_per_gpu", metavar="AXIS", help=", ".join(CROSSOVER_AXES))
     crossover.add_argument("--efficiency", metavar="X", help="solve for this scaling efficiency, such as 0.9")
-    crossover.add_argument("--global-batch-tokens", metavar="N", help="the batch that stays fixed over nodes")
+    options.add_flags(crossover, WORK)
     options.add_json(crossover)
     options.add_job(crossover)
     options.add_scenario(crossover)
@@ -41,7 +42,7 @@ def register(commands: options.Commands) -> None:
 
     about = "Give any flag several values (1 2 4, or 1,2,4) or a range of whole numbers (1..32). Prints CSV."
     grid = commands.add_parser("sweep", help="every combination of several values, as CSV", description=about)
-    options.add_flags(grid, {"tokens_per_gpu": AXES["tokens_per_gpu"]}, nargs="+")
+    options.add_flags(grid, {**WORK, "tokens_per_gpu": AXES["tokens_per_gpu"]}, nargs="+")
     options.add_scenario(grid, nargs="+", const=None)
     grid.set_defaults(run=_sweep)
 
@@ -52,7 +53,7 @@ def register(commands: options.Commands) -> None:
 
 
 def _estimate(args: argparse.Namespace) -> int:
-    answer = Estimate(options.scenario(args))
+    answer = Estimate(options.scenario(args).with_work(args.global_batch_tokens, args.tokens))
     if args.json:
         options.print_json({**answer.to_dict(), "verdict": answer.verdict, "notes": " ".join(answer.notes)})
     else:
@@ -62,7 +63,8 @@ def _estimate(args: argparse.Namespace) -> int:
 
 
 def _crossover(args: argparse.Namespace) -> int:
-    found = solve(options.scenario(args), args.over, args.efficiency, args.global_batch_tokens)
+    scenario = options.scenario(args).with_work(args.global_batch_tokens, args.tokens, strict=args.over != "nodes")
+    found = solve(scenario, args.over, args.efficiency)
     return options.print_answer(args, {**found.to_dict(), "notes": " ".join(found.notes)}, crossover_text(found, flag))
 
 

@@ -11,7 +11,7 @@ from gpumodel.core.adapters import Targets, targets_of
 from gpumodel.core.arrays import Array, where
 from gpumodel.core.parallel import ParallelDims
 from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
-from gpumodel.inputs.libraries import on_deepspeed
+from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
 

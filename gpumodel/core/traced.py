@@ -11,7 +11,6 @@ from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.trace import Kernels, Passes, Polynomial, Trace
 from gpumodel.core.traffic import FP32
-from gpumodel.inputs.training import Training
 
 
 def value(polynomial: Polynomial, terms: tuple[Array, ...]) -> Array:
@@ -65,30 +64,3 @@ def _masked(op: Op, kernels: Kernels, recipe: Recipe) -> Op:
     op.flops, op.sides = op.flops * seen / keys, (seen,)
     op.backward_flops = op.backward_flops * seen / keys * where(recipe.flash, 5 / 4, 1)
     return op
-
-
-def refusals(trace: Trace, run: Training) -> Iterator[tuple[Array, str]]:
-    """The settings that cannot apply to a trace, and why."""
-    for name in ("tp", "pp"):
-        yield getattr(run, name) > 1, f"{name}: a trace does not say how to split the model. Use {name}=1, and fsdp."
-    yield (
-        run.finetune != "full",
-        f"finetune: {run.finetune} cannot be added to a traced model. Trace it with peft's adapters in, as "
-        "docs/models.md shows, or for a rough answer name a similar model whose shape is known, such as qwen3-32b.",
-    )
-    for name, traced in (("kernels", "eager"), ("loss", "eager"), ("attention", "flash")):
-        yield (
-            getattr(run, name) not in (None, traced),
-            f"{name}: {getattr(run, name)} cannot apply, since a trace runs the module's own kernels. Leave it out.",
-        )
-    yield run.precision == "fp8", "precision: fp8 cannot apply to a trace. Use bf16-mixed."
-    yield run.compression != "none", "compression: a trace does not keep the sizes of its matrices. Use none."
-    yield (
-        run.checkpointing != "none" and not trace.blocks,
-        "checkpointing: this module has no repeated blocks. Use none.",
-    )
-    for name in () if trace.any_length else ("seq_len", "mean_seq_len"):
-        yield (
-            getattr(run, name) is not None and getattr(run, name) != max(1, trace.tokens),
-            f"{name}: this trace's samples have one size. Leave it out, or trace an example of another size.",
-        )

@@ -1,18 +1,14 @@
-"""A job on unlike machines as numbers, and what cannot run on them."""
+"""A job on unlike machines as numbers."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator
 
 from gpumodel.core.arrays import Array, anywhere, maximum, picked, where
 from gpumodel.core.device import Device
 from gpumodel.core.parallel import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.inputs.machines import Machines, size_of
-from gpumodel.inputs.strategies import STRATEGIES
-from gpumodel.inputs.training import Training
+from gpumodel.inputs.machines import Machines
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -46,21 +42,3 @@ class UnlikeInputs(StepInputs):
         if recipe is self.recipe:
             alike.ops = self.ops
         return alike
-
-
-def impossible_on(machines: Machines, run: Training) -> Iterator[tuple[Array, str]]:
-    """Where the settings cannot run on these machines, and why."""
-    yield (
-        math.gcd(*map(size_of, machines.boxes)) % run.tp != 0,
-        "tp: a group would span unlike machines, which would then wait for each other and for the network in "
-        "every layer. Use a tp that divides each machine's cards, and pp between machines.",
-    )
-    yield (
-        STRATEGIES[run.strategy].hybrid and machines.uneven,
-        "strategy: hsdp needs as many cards in every machine, since each holds the same shards. Use fsdp or ddp.",
-    )
-    alike = math.gcd(*(count for box in machines.boxes for _, count in box))
-    yield (
-        (run.balance == "speed") & (run.pp == 1) & (alike % run.tp != 0),
-        "balance: unlike cards in one tp group take equal parts of every layer. Use balance=equal, or a smaller tp.",
-    )

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpumodel.analysis.answer import readable
 from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
-from gpumodel.analysis.estimate import readable
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.core.arrays import GIB, Array, anywhere

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from gpumodel.analysis.answer import cluster_words
 from gpumodel.core.arrays import GIB
-from gpumodel.heterogeneous.shares_text import cluster_words
 from gpumodel.inference.infer import NEAR_THE_EDGE, Served
 from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import sentences

@@ -13,12 +13,13 @@ from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.device import device_of
 from gpumodel.core.shape import shape_of
-from gpumodel.errors import InputError, shown
+from gpumodel.errors import InputError
 from gpumodel.inference.passes import Pass, ServingInputs, decode, prefill, serving_memory
 from gpumodel.inference.settings import Inference, engine_of, serving_of
 from gpumodel.inference.weight_formats import format_named
 from gpumodel.inputs.cluster import fabric
 from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.runnable import impossible_to_serve, refuse
 from gpumodel.inputs.settings import refuse_unknown, settings_of
 from gpumodel.inputs.training import Training
 
@@ -56,25 +57,10 @@ def _with_fp16_sums(gpu: GPU) -> GPU:
 
 def serving_inputs(scenario: Scenario, run: Inference) -> ServingInputs:
     cluster, shape = scenario.cluster, shape_of(scenario.model)
-    if cluster.machines:
-        raise InputError("machines: inference is estimated on like cards only. Ask for each kind with gpu.")
     pp = maximum(1, cluster.gpus // run.tp) if run.pp is None else run.pp
-    if shape.kind != "transformer" or anywhere(shape.causal != 1):
-        raise InputError(
-            f"model: {shown(scenario.model.name or scenario.model.family)} is not a decoder whose shape is known. "
-            "Use a llama, gpt2 or moe model."
-        )
-    for impossible, reason in (
-        (run.prompt_tokens + run.new_tokens == 0, "prompt_tokens, new_tokens: both are 0. Give one of them."),
-        (
-            run.tp * pp > cluster.gpus,
-            f"tp x pp: {shown(run.tp * pp)} is more than the {shown(cluster.gpus)} GPUs. Add GPUs.",
-        ),
-        (run.tp > shape.heads, f"tp: {shown(run.tp)} exceeds the {shown(shape.heads)} attention heads. Use fewer."),
-        (pp > shape.layers, f"pp: {shown(pp)} exceeds the {shown(shape.layers)} layers. Use fewer."),
-    ):
-        if anywhere(impossible):
-            raise InputError(reason)
+    refuse(impossible_to_serve(scenario.model, shape, cluster, run.tp, pp))
+    if anywhere(run.prompt_tokens + run.new_tokens == 0):
+        raise InputError("prompt_tokens, new_tokens: both are 0. Give one of them.")
     arithmetic = format_named(run.weight_format).arithmetic
     if arithmetic is not None and cluster.gpu.tflops(arithmetic) is None:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The training frameworks: their defaults, and what they can run. docs/model.md has the sources."""
+"""The training frameworks and their defaults. runnable.py says what they can run, and docs/model.md has the sources."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ class Framework(NamedTuple):
     """Documented behaviour, never a multiplier. The defaults are plain PyTorch's."""
 
     label: str
-    lacks: Mapping[str, tuple[str, ...]]  # the choices that it cannot run, by setting. Mixes are in libraries.py
     spellings: str = ""  # a pattern for its other names, without case or punctuation
-    model_parallel: bool = True  # its own settings offer tensor and pipeline parallelism
     defaults: Mapping[str, str] = {}  # of settings that the user leaves out
     any_code: bool = False  # the name says nothing of how the model is written, so the range is wider
     native: bool = False  # launches hand-picked kernels from C++
@@ -39,12 +37,10 @@ class Framework(NamedTuple):
     kept_params: float = 0  # so many of the last parameters stay gathered, since they are soon used again
 
 
-_OWN_ENGINE = Framework("", {}, master_weights=True, fused_optimizer=True, flat_grads=True)
+_OWN_ENGINE = Framework("", master_weights=True, fused_optimizer=True, flat_grads=True)
 _TRAINER = Framework(
     "the Hugging Face Trainer",
-    {"checkpointing": ("selective",)},
     "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
-    model_parallel=False,
     transformers_models=True,
     dropout=True,
     upcasts_kbit=True,
@@ -54,9 +50,7 @@ _TRAINER = Framework(
 )
 
 FRAMEWORKS = {
-    "pytorch": Framework(
-        "PyTorch", {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")}, "torch", any_code=True
-    ),
+    "pytorch": Framework("PyTorch", "torch", any_code=True),
     "hf-trainer": _TRAINER,
     "unsloth": _TRAINER._replace(
         label="Unsloth",
@@ -66,7 +60,6 @@ FRAMEWORKS = {
     ),
     "deepspeed": _OWN_ENGINE._replace(
         label="DeepSpeed",
-        lacks={"strategy": ("hsdp",), "compression": ("powersgd",)},
         dropout=True,
         recomputes_whole_layer=True,
         always_copies=True,
@@ -88,5 +81,5 @@ FRAMEWORKS = {
         dropout=True,
     ),
     "custom-cuda": _OWN_ENGINE._replace(label="hand-written CUDA", native=True),
-    "other": Framework("another framework", {}, any_code=True),
+    "other": Framework("another framework", any_code=True),
 }

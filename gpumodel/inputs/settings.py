@@ -177,6 +177,14 @@ def check_settings(record: Any) -> None:
             values[name] = default if values[name] is None else declared.check(name, values[name])
 
 
+def name_and_value(text: str) -> tuple[str, str]:
+    """'seq-len = 512' as ('seq_len', '512')."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{shown(text)} is not NAME=VALUE, such as bus_gb_s=15. Write numbers without commas.")
+    return name.strip().replace("-", "_"), value.strip()
+
+
 def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     for name in names:
         if name not in known:

@@ -10,8 +10,8 @@ from typing import Any
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.shares import rank_shares
 from gpumodel.heterogeneous.step import UnlikeStep
-from gpumodel.inputs.libraries import LAUNCHED, TRAINERS, on_deepspeed
 from gpumodel.inputs.machines import size_of
+from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpumodel.analysis.caveats import learning_notes
-from gpumodel.analysis.estimate_text import (
+from gpumodel.analysis.answer import (
     capacity_gib,
     change_cost,
     limit,
     memory_words,
     rates,
     remedies_heading,
+    share_rows,
     throughput,
+    without_words,
 )
+from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.note_text import sentences
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
-from gpumodel.heterogeneous.shares_text import share_rows, without_words
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.jobs import Job
 from gpumodel.jobs.job_text import job_naming, job_notes

@@ -24,7 +24,7 @@ from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inputs.libraries import on_deepspeed
+from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.readers.progress import with_progress
 

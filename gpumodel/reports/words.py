@@ -51,6 +51,20 @@ def count(value: float) -> str:
     return number(value)
 
 
+def counted(value: float, noun: str, plural: str = "") -> str:
+    """1 node, 2 nodes."""
+    return f"{number(value)} {noun if number(value) == '1' else plural or noun + 's'}"
+
+
+def apart(first: float, second: float) -> tuple[str, str]:
+    """Two numbers, with more decimals where three figures would make them look equal: 24.03 and 24."""
+    shown = number(first), number(second)
+    for decimals in (1, 2, 3):
+        if shown[0] == shown[1]:
+            shown = f"{round(first, decimals):,.10g}", f"{round(second, decimals):,.10g}"
+    return shown
+
+
 def gain(ratio: float) -> str:
     """A change of throughput: +35%, or 2.4x."""
     return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio - 1:+.0%}"

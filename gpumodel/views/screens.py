@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.analysis import estimate_text as estimate
+from gpumodel.analysis import answer as estimate
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.what_if import Change
 from gpumodel.calibration.rigs.readings import Reading

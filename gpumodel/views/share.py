@@ -8,13 +8,12 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpumodel.analysis.answer import cluster_words, decision, rates, title
 from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.estimate_text import decision, rates, title
 from gpumodel.analysis.scenario import RESULTS, Scenario
 from gpumodel.analysis.uncertainty import surely_faster
-from gpumodel.heterogeneous.shares_text import cluster_words
 from gpumodel.inputs.cluster import SIZE
 from gpumodel.inputs.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.inputs.machines import Machines

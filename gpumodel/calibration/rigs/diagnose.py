@@ -54,7 +54,7 @@ class Diagnosis:
 
     @property
     def scenario(self) -> str:
-        from gpumodel.analysis.estimate_text import title
+        from gpumodel.analysis.answer import title
 
         return title(self.expected.scenario)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpumodel.analysis import estimate_text as estimate
+from gpumodel.analysis import answer as estimate
 from gpumodel.analysis.note_text import sentences
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.diagnose import Diagnosis, as_it_ran

@@ -1,0 +1,224 @@
+"""What can run. There are three degrees, and each function yields the points of a grid at which a rule applies.
+
+`impossible`: the settings contradict each other, and are refused.
+`lacked`: the stated framework has no such option. It is timed as others run it, with a warning.
+`gaps`: no library has this mix ready made. It can be estimated, but is never proposed.
+
+As of torch 2.13, transformers 5.27 and DeepSpeed 0.20. The Trainer hands its work to one of the two.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator
+
+import numpy as np
+
+from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.shape import Shape
+from gpumodel.core.trace import Trace
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.machines import Machines, size_of
+from gpumodel.inputs.model import Model
+from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.inputs.training import Training
+
+Refusals = Iterator[tuple[Array, str]]
+"""Where settings are impossible, and the message that says why."""
+
+TRAINERS = ("hf-trainer", "unsloth")
+LAUNCHED = ("pytorch", "deepspeed", *TRAINERS)  # the frameworks whose limits are known, and whose code is printed
+LACKS = {  # the choices that a framework does not have, by setting
+    "pytorch": {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")},
+    "deepspeed": {"strategy": ("hsdp",), "compression": ("powersgd",)},
+    **{trainer: {"checkpointing": ("selective",)} for trainer in TRAINERS},
+}
+
+
+def usual_precision(gpu: GPU) -> str:
+    """Cards from before Ampere have no bf16."""
+    return "fp16-mixed" if gpu.bf16_tflops is None else "bf16-mixed"
+
+
+def refuse(refusals: Iterable[tuple[Array, str]]) -> None:
+    """Raise the first that applies."""
+    for applies, reason in refusals:
+        if anywhere(applies):
+            raise InputError(reason)
+
+
+def _one(value: Array) -> str:
+    """A setting's value for a message, unless it varies over a grid."""
+    return "" if isinstance(value, np.ndarray) else f"{value:.0f} "
+
+
+def impossible(
+    model: Model, shape: Shape, cluster: Cluster, run: Training, dims: ParallelDims, seq_len: Array
+) -> Refusals:
+    gpus = cluster.gpus
+    if shape.trace is not None:
+        yield from impossible_for_trace(shape.trace, run)
+    elif shape.kind != "transformer":
+        family = model.family
+        yield run.tp > 1, f"tp: {_one(run.tp)}needs a transformer, and this model is {family}. Use tp=1."
+        yield run.pp > 1, f"pp: {_one(run.pp)}needs a transformer, and this model is {family}. Use pp=1."
+        yield run.finetune != "full", f"finetune: {run.finetune} needs a transformer, not {family}. Use full."
+    yield (
+        gpus != dims.gpus,
+        f"tp x pp: {_one(dims.model_parallel)}does not divide the {_one(gpus)}GPUs. Change tp, pp or the GPU count.",
+    )
+    yield from _too_many_parts(shape, run.tp, run.pp)
+    if run.mean_seq_len is not None:
+        yield (
+            run.mean_seq_len > seq_len,
+            f"mean_seq_len: {_one(run.mean_seq_len)}is above the cap, seq_len. Lower it, or raise seq_len.",
+        )
+        yield model.traits.unit != "tokens", "mean_seq_len: this model's samples all have one size. Leave it out."
+    if run.target_len is not None:
+        yield model.traits.stack != "encoder-decoder", "target_len: only t5 has one. Use seq_len alone."
+    if run.objective == "dpo":
+        yield model.traits.unit != "tokens", f"objective: dpo needs a language model, not {model.family}."
+    if run.compression != "none":
+        yield STRATEGIES[run.strategy].stage > 0, f"compression: {run.compression} is a hook of DDP. Use ddp."
+        yield shape.kind == "custom", "compression: the sizes of this model's matrices are not known. Use none."
+        yield (
+            run.local_steps > 1,
+            "compression: local steps send no gradients between nodes. Use one of the two.",
+        )
+    if anywhere(run.local_steps > 1):
+        yield (
+            (run.local_steps > 1) & (cluster.nodes > 1) & ((run.pp > 1) | (run.tp > cluster.gpus_per_node)),
+            "local_steps: each node needs a whole copy of the model. Use pp=1, and tp inside a node.",
+        )
+    if not STRATEGIES[run.strategy].replicates:
+        idle = f"strategy: {run.strategy} leaves some of the {_one(gpus)}GPUs idle. Use ddp or fsdp."
+        yield dims.replicas > 1, idle
+    if cluster.machines:
+        yield from _impossible_on_mixed_gpus(cluster.machines, run)
+
+
+def impossible_batch(samples_per_replica: Array, run: Training, dims: ParallelDims) -> Refusals:
+    """For a global batch that is given in tokens."""
+    yield (
+        samples_per_replica < 1 - 1e-9,
+        f"global_batch_tokens: it has fewer samples than the {_one(dims.replicas)}copies of the model that share it. "
+        "Raise it, or use fewer GPUs or a shorter seq_len.",
+    )
+    yield (
+        samples_per_replica / run.micro_batch > run.grad_accum + 1,
+        "global_batch_tokens: it takes over ten million micro-batches per step. Is it meant to be tokens?",
+    )
+
+
+def impossible_for_trace(trace: Trace, run: Training) -> Refusals:
+    """The settings that cannot apply to a trace, and why."""
+    for name in ("tp", "pp"):
+        yield getattr(run, name) > 1, f"{name}: a trace does not say how to split the model. Use {name}=1, and fsdp."
+    yield (
+        run.finetune != "full",
+        f"finetune: {run.finetune} cannot be added to a traced model. Trace it with peft's adapters in, as "
+        "docs/models.md shows, or for a rough answer name a similar model whose shape is known, such as qwen3-32b.",
+    )
+    for name, traced in (("kernels", "eager"), ("loss", "eager"), ("attention", "flash")):
+        yield (
+            getattr(run, name) not in (None, traced),
+            f"{name}: {getattr(run, name)} cannot apply, since a trace runs the module's own kernels. Leave it out.",
+        )
+    yield run.precision == "fp8", "precision: fp8 cannot apply to a trace. Use bf16-mixed."
+    yield run.compression != "none", "compression: a trace does not keep the sizes of its matrices. Use none."
+    yield (
+        run.checkpointing != "none" and not trace.blocks,
+        "checkpointing: this module has no repeated blocks. Use none.",
+    )
+    for name in () if trace.any_length else ("seq_len", "mean_seq_len"):
+        yield (
+            getattr(run, name) is not None and getattr(run, name) != max(1, trace.tokens),
+            f"{name}: this trace's samples have one size. Leave it out, or trace an example of another size.",
+        )
+
+
+def _impossible_on_mixed_gpus(machines: Machines, run: Training) -> Refusals:
+    yield (
+        math.gcd(*map(size_of, machines.boxes)) % run.tp != 0,
+        "tp: a group would span different nodes, which would then wait for each other and for the network in "
+        "every layer. Use a tp that divides each node's cards, and pp between nodes.",
+    )
+    yield (
+        STRATEGIES[run.strategy].hybrid and machines.uneven,
+        "strategy: hsdp needs as many cards in every node, since each holds the same shards. Use fsdp or ddp.",
+    )
+    alike = math.gcd(*(count for box in machines.boxes for _, count in box))
+    yield (
+        (run.balance == "speed") & (run.pp == 1) & (alike % run.tp != 0),
+        "balance: different cards in one tp group take equal parts of every layer. Use balance=equal, or a smaller tp.",
+    )
+
+
+def impossible_to_serve(model: Model, shape: Shape, cluster: Cluster, tp: Array, pp: Array) -> Refusals:
+    yield bool(cluster.machines), "machines: inference is estimated on identical GPUs only. Ask for each kind with gpu."
+    yield (
+        shape.kind != "transformer" or shape.causal != 1,
+        f"model: {shown(model.name or model.family)} is not a decoder whose shape is known. "
+        "Use a llama, gpt2 or moe model.",
+    )
+    yield tp * pp > cluster.gpus, f"tp x pp: {_one(tp * pp)}is more than the {_one(cluster.gpus)}GPUs. Add GPUs."
+    yield from _too_many_parts(shape, tp, pp)
+
+
+def _too_many_parts(shape: Shape, tp: Array, pp: Array) -> Refusals:
+    yield tp > shape.heads, f"tp: {_one(tp)}exceeds the {_one(shape.heads)}attention heads. Use fewer."
+    yield pp > shape.layers, f"pp: {_one(pp)}exceeds the {_one(shape.layers)}layers. Use fewer stages."
+
+
+def lacked(run: Training, stated: Collection[str]) -> Iterator[tuple[Array, str]]:
+    """Where the stated framework cannot run a setting's value, and that setting. With none stated, some other can."""
+    if "framework" in stated:
+        yield from ((getattr(run, name) in values, name) for name, values in LACKS.get(run.framework, {}).items())
+        yield from ((getattr(run, name) > 1, name) for name in ("tp", "pp") if run.framework in TRAINERS)
+
+
+def on_deepspeed(run: Training) -> bool:
+    """ZeRO-1 and ZeRO-2 are DeepSpeed's, and PyTorch offloads either everything or nothing."""
+    only_there = STRATEGIES[run.strategy].gathers_updates or run.offload in ("optimizer", "params")
+    return run.framework == "deepspeed" or (only_there and run.framework in LAUNCHED)
+
+
+def gaps(
+    run: Training, dims: ParallelDims, machines: Machines | None = None
+) -> Iterator[tuple[Array, tuple[str, ...]]]:
+    """Where the library lacks a mix, and the settings that make up that mix."""
+    if run.framework not in LAUNCHED:
+        return
+    strategy, replicated, offloads = STRATEGIES[run.strategy], dims.replicas > 1, run.offload != "none"
+    tp, pp, powersgd = dims.tp > 1, dims.pp > 1, run.compression != "none"
+    yield tp & (run.finetune != "full"), ("finetune", "tp")  # only a plain nn.Linear is split
+    yield pp & (run.objective == "dpo"), ("objective", "pp")  # a schedule has no pass for the reference
+    # DeepSpeed refuses this. PyTorch's schedules keep a stage's whole weights and gradients, which undoes the sharding
+    yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
+    yield pp & offloads, ("offload", "pp")
+    # Only what is sharded can be offloaded
+    least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
+    yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
+    yield run.master_weights not in (None, on_deepspeed(run)), ("master_weights", "framework")
+    if machines:
+        others = ("framework",) if run.framework != "pytorch" else ("offload",) if offloads else ("strategy",)
+        one_size = on_deepspeed(run) or run.framework in TRAINERS  # of batch, or of stage, on all ranks
+        yield one_size and run.balance == "speed", ("balance", *others)
+        # A device mesh has as many ranks in every machine
+        yield machines.uneven & (run.local_steps > 1) & (tp | (strategy.stage > 0)), ("local_steps", "strategy", "tp")
+    if on_deepspeed(run):
+        yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
+        yield pp & tp, ("tp", "pp")
+        if run.precision == "bf16":  # only ZeRO does without fp32 master weights, and when offloading only with Adam
+            yield pp | (replicated & (strategy.stage == 0)), ("precision", "strategy", "pp")
+            yield offloads and run.optimizer not in ("adamw", "adam"), ("precision", "offload", "optimizer")
+        yield replicated & (run.sync == ("step" if strategy.shards_grads else "micro_batch")), ("strategy", "sync")
+        yield replicated & powersgd, ("compression", "framework")
+        yield run.local_steps > 1, ("local_steps", "strategy")
+    else:
+        yield tp & offloads, ("offload", "tp")
+        yield (tp | pp) & powersgd, ("compression", "tp", "pp")
+        yield (run.local_steps > 1) & (run.framework in TRAINERS), ("local_steps", "framework")
