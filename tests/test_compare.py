@@ -116,10 +116,10 @@ def test_a_budget_considers_the_plan_that_needs_no_special_host():
     assert (row["purchase_usd"], row["budget_buys_it"]) == (8 * (750 + 500), True)
 
 
-def test_rigs_are_costed_at_the_plan_that_the_planner_recommends():
+def test_rigs_are_costed_at_their_fastest_plan_that_runs_as_printed():
     job = {"finetune": "lora", "global_batch_samples": 64}
     (row,) = gm.compare("llama-3-8b", "4x4090", tokens="1B", **job)
-    best = gm.plan("llama-3-8b", gpu="4x4090", **job).recommended
+    best = gm.plan("llama-3-8b", gpu="4x4090", tp=1, pp=1, by_speed=True, **job).recommended
     assert row["tokens_per_s"] == pytest.approx(4 * best.tokens_per_s_per_gpu)
 
 
@@ -143,8 +143,8 @@ def test_rents_from_different_providers_are_flagged():
 def test_only_close_rigs_are_within_the_uncertainty():
     comparison = compared(["4090", "4090 D", "GTX 1070"])
     assert [row["within_uncertainty_of"] for row in comparison] == ["4090 D", "4090", ""]
-    assert "uncertainty" in repr(comparison)
-    assert "uncertainty" not in repr(compared(["H100 SXM", "GTX 1070"]))
+    assert "probably" in repr(comparison)
+    assert "probably" not in repr(compared(["H100 SXM", "GTX 1070"]))
 
 
 def test_a_lead_that_is_sure_on_one_card_is_sure_on_four_where_links_hardly_matter():
@@ -170,8 +170,8 @@ def test_a_missing_price_and_a_misfit_stay_in_the_table(capsys):
     assert main([*words, "--json"]) == 0
     small, unpriced, large = json.loads(capsys.readouterr().out)
     assert (small["fits"], small["days"]) == (False, None)
-    assert "finetune=lora, loss=fused" in small["warnings"]
-    assert gm.plan("llama-3-8b", gpu="4090", offload="none", finetune="lora", loss="fused")[0].fits
+    assert "finetune=lora" in small["warnings"]
+    assert gm.plan("llama-3-8b", gpu="4090", offload="none", finetune="lora")[0].fits
     assert (unpriced["fits"], unpriced["own_usd"]) == (True, None)
     assert "give card_price_usd" in unpriced["warnings"]
     assert large["days"] < unpriced["days"]

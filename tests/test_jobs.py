@@ -179,7 +179,7 @@ def test_an_8_bit_job_that_does_not_fit_is_offered_qlora():
 def test_a_plan_for_a_job_names_no_setting_in_keywords():
     job = LLAMA_FACTORY + "finetuning_type: full\ngradient_accumulation_steps: 32\n"
     plans = gm.plan(job=job, model="qwen3-1.7b", gpu="4x4090")
-    assert plans.recommended.choices != plans._ranking.plain.choices
+    assert plans.recommended.choices != plans.ranking.plain.choices
     assert "strategy=" not in repr(plans).partition("Read from")[0]
 
 

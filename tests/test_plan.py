@@ -11,7 +11,7 @@ from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.analysis.uncertainty import surely_faster
 from gpumodel.cli import main
-from gpumodel.planning.plan_text import plan_notes
+from gpumodel.planning.plan import plan_notes
 from gpumodel.views.buying import plan_speeds
 
 BATCH = 2**19
@@ -195,12 +195,45 @@ def test_a_small_model_is_not_offloaded(gpu):
     assert gm.plan("gpt2", gpu=gpu).recommended.settings["offload"] == "none"
 
 
-def test_a_pipeline_is_recommended_where_it_is_surely_faster():
-    plans = gm.plan("tinyllama-1.1b", gpu="2x1xH200", inter_gbps_per_node=1, global_batch_samples=16, seq_len=256)
-    assert (
-        plans.recommended.settings["pp"] == 2
-    )  # 1 MB of activations a sample cross the network, not 4 GB of gradients
+# 1 MB of activations a sample cross this network, against 4 GB of gradients
+SLOW_NETWORK = {"gpu": "2x1xH200", "inter_gbps_per_node": 1, "global_batch_samples": 16, "seq_len": 256}
+
+
+def test_a_faster_pipeline_is_shown_beside_the_plan_that_runs_as_printed():
+    plans = gm.plan("tinyllama-1.1b", **SLOW_NETWORK)
+    best, fastest = plans.recommended, plans[0]
+    assert (best.settings["pp"], best.needs_custom_code) == (1, False)
+    assert (fastest.settings["pp"], fastest.needs_custom_code) == (2, True)
+    assert "custom code" in plans.why
+    assert "2-way pipeline" in plans.why
+
+
+@pytest.mark.parametrize("willing", [{"search": "pp"}, {"framework": "megatron"}])
+def test_a_pipeline_is_recommended_to_one_who_can_split_the_model(willing):
+    plans = gm.plan("tinyllama-1.1b", **SLOW_NETWORK, **willing)
+    assert (plans.recommended.settings["pp"], plans.recommended.needs_custom_code) == (2, False)
     assert all(surely_faster(plans.recommended.step, plan.step) for plan in plans if is_plain(plan))
+
+
+def test_where_only_a_split_model_fits_the_answer_says_so_first():
+    job = {"model": "llama-3-8b", "gpu": "4xA100 SXM 80GB", "offload": "none", "strategy": "single"}  # 120 GiB of state
+    assert gm.plan(**job).why.startswith("It fits only with custom code")
+    (row,) = comparison = gm.compare(**job, tokens="1B")
+    assert (row["days"], row["days_with_custom_code"] > 0) == (None, True)
+    assert "without custom code" in comparison.summary
+
+
+def test_a_chunked_loss_is_searched_unless_the_loss_is_given():
+    job = {"model": "qwen3-8b", "finetune": "lora", "seq_len": 32768, "gpu": "4x5090"}
+    assert gm.plan(**job).recommended.settings["loss"] == "fused"
+    assert not gm.plan(**job, loss="eager")  # 32,768 x 151,936 logits in fp32 are 18.5 GiB, thrice over
+    assert "loss" not in gm.plan("resnet-50", gpu="4090").recommended.choices
+
+
+def test_a_framework_s_default_is_searched_and_the_same_value_typed_is_not():
+    job = {"model": "llama-3.2-1b", "gpu": "4090", "framework": "unsloth", "seq_len": 1024, "global_batch_samples": 64}
+    assert gm.plan(**job).recommended.settings["checkpointing"] == "none"
+    assert {plan.settings["checkpointing"] for plan in gm.plan(**job, checkpointing="offloaded")} == {"offloaded"}
 
 
 def test_a_plan_that_surely_fits_is_preferred_and_one_that_may_not_says_so():
@@ -246,8 +279,8 @@ def test_a_stated_framework_narrows_the_search(stated):
 
 def test_every_searched_candidate_is_timed_as_an_estimate_is():
     job = {"gpu": "2x2x4090", "global_batch_samples": 32, "search": "precision,finetune,local_steps"}
-    ranking = gm.plan("tinyllama-1.1b", **job)._ranking
-    for row in ranking._all[:: len(ranking._all) // 150]:
+    ranking = gm.plan("tinyllama-1.1b", **job).ranking
+    for row in ranking.rows[:: len(ranking.rows) // 150]:
         plan = ranking.plan(row)
         assert plan.scenario.ready_made()
         assert row["samples_per_s_per_gpu"] == pytest.approx(plan.samples_per_s_per_gpu)
@@ -294,7 +327,7 @@ def test_a_job_gives_the_batch_and_its_choices_are_searched(tmp_path):
     best = gm.plan(job=path, **FOUR).recommended
     assert (best.global_batch_samples, best.settings["seq_len"]) == (32, 512)
     assert best.settings["micro_batch"] > 1
-    assert gm.compare(rigs="4x4090", job=path, tokens="1B").plans["4x4090"].recommended.choices == best.choices
+    assert gm.compare(rigs="4x4090", job=path, tokens="1B").plans["4x4090"].recommended.global_batch_samples == 32
 
 
 @pytest.mark.parametrize("more", [[], ["--search", "precision,finetune,optimizer,kernels"]])

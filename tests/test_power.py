@@ -4,8 +4,7 @@ import pytest
 
 from gpumodel import GPU, Cluster, InputError
 from gpumodel.planning import power
-from gpumodel.planning.cost import Costs, Prices
-from gpumodel.planning.prices import listed_price, listed_prices
+from gpumodel.planning.prices import Costs, Prices, listed_price, listed_prices
 
 
 def test_wall_draw_is_cards_and_host_over_the_supply_efficiency():
@@ -24,7 +23,8 @@ def test_the_suggested_limit_fills_the_circuit():
 @pytest.mark.parametrize(("cards", "volts"), [(2, []), (4, [120]), (8, [120, 230])])
 def test_overloaded_circuits_are_those_of_one_node(cards, volts):
     cluster = Cluster("4090", cards, nodes=3)
-    assert [circuit.volts for circuit in Costs(cluster, Prices().filled(cluster, 0), 1).overloaded] == volts
+    advice = " ".join(need.advice for need in Costs(cluster, Prices().filled(cluster, 0), 1).needs)
+    assert [circuit.volts for circuit in power.CIRCUITS if f"at {circuit.volts} V" in advice] == volts
 
 
 def test_lanes_and_slots():

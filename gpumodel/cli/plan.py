@@ -7,11 +7,9 @@ import sys
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import options
-from gpumodel.planning.compare import WORK, compare
-from gpumodel.planning.compare_text import comparison_text
-from gpumodel.planning.cost import PRICES
-from gpumodel.planning.plan import BATCH, plan
-from gpumodel.planning.plan_text import plans_text
+from gpumodel.planning.compare import WORK, compare, comparison_text
+from gpumodel.planning.plan import BATCH, plan, plans_text
+from gpumodel.planning.prices import PRICES
 from gpumodel.planning.search import ON_REQUEST
 from gpumodel.reports.naming import flag
 
@@ -34,7 +32,7 @@ def register(commands: options.Commands) -> None:
     rigs.set_defaults(run=_compare)
     for parser in (planner, rigs):
         options.add_flags(parser, BATCH)
-        about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}"
+        about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}; tp and pp allow custom code"
         parser.add_argument("--search", action="append", default=[], metavar="NAMES", help=about)
         options.add_job(parser)
         options.add_details(parser)
@@ -46,7 +44,7 @@ def _plan(args: argparse.Namespace) -> int:
     plans = plan(rig=args.rig, job=options.job(args), search=args.search, **options.given(args, SETTINGS | BATCH))
     if args.json:
         files = {name: getattr(args, name) for name in ("rig", "gpu_table") if getattr(args, name)}
-        options.print_json([files | row for row in plans._dicts()])
+        options.print_json([files | row for row in plans.to_dicts()])
         print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
     else:
         print(plans_text(plans, flag, args.details))

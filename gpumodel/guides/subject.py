@@ -24,7 +24,7 @@ from gpumodel.inputs.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.inputs.model import Model, Operator
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
-from gpumodel.planning.cost import PRICES
+from gpumodel.planning.prices import PRICES
 
 Settings = Mapping[str, Any]
 

@@ -1,14 +1,270 @@
-"""A scenario as the PyTorch code, the Trainer arguments or the DeepSpeed JSON that runs it."""
+"""The PyTorch code, Trainer arguments or DeepSpeed JSON that runs the step that was timed.
+
+`Launch` makes the decisions, and templates/launch/ turns them into code.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.planning.launch_settings import Launch, nearest
+from gpumodel.heterogeneous.shares import rank_shares
+from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.inputs.machines import size_of
+from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed
+from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.reports.render import render
+
+LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
+NO_LIMIT = 10**15  # parameters
+_TORCH_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "adamw": ("AdamW", {}),
+    "adam": ("Adam", {}),
+    "sgd": ("SGD", {"momentum": 0.9}),
+    "none": ("SGD", {}),
+}
+_DEEPSPEED_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam"}
+_COPIED_MODULES = {"embedding": ["embed_tokens"], "head": ["lm_head"], "both": ["embed_tokens", "lm_head"]}
+
+
+def nearest(scenario: Scenario) -> Scenario:
+    """The scenario itself, unless its framework has no printed code or cannot run it: then in one that may."""
+    if scenario.training.framework in LAUNCHED and not scenario.unavailable():
+        return scenario
+    plain = scenario.replace(framework="pytorch")
+    return plain.replace(framework="deepspeed") if on_deepspeed(plain.training) else plain
+
+
+def can_chunk_loss(scenario: Scenario) -> bool:
+    """Whether the printed code can chunk the loss: that of a causal language model, predicting its next token."""
+    model, run = scenario.model, scenario.training
+    causal = model.traits.stack == "decoder" and model.lm_head
+    return bool(causal and run.objective == "standard" and run.framework in LAUNCHED)
+
+
+@dataclasses.dataclass
+class Launch:
+    """Every decision is read from the step's own inputs, so that the script and the estimate cannot part."""
+
+    scenario: Scenario
+
+    def __post_init__(self) -> None:
+        self.run, self.cluster, self.dims = self.scenario.training, self.scenario.cluster, self.scenario.dims
+        inputs = self.scenario.step_inputs()
+        self.recipe, self.sharding = inputs.recipe, inputs.sharding
+        self.unlike = UnlikeStep(inputs) if self.cluster.machines else None
+        self.transformer = inputs.shape.kind == "transformer"
+        self.deepspeed = on_deepspeed(self.run)
+        self.trainer = self.run.framework in TRAINERS
+
+    @property
+    def missing(self) -> list[str]:
+        """The settings of a mix that the library lacks, if there is one."""
+        return next((list(names) for found, names in self.scenario.gaps() if found), [])
+
+    # Number formats
+
+    @property
+    def half(self) -> str:
+        return "fp16" if self.scenario.precision == "fp16-mixed" or self.cluster.gpu.bf16_tflops is None else "bf16"
+
+    def dtype(self, value_bytes: float) -> str:
+        return "torch.float32" if value_bytes == 4 else "torch.float16" if self.half == "fp16" else "torch.bfloat16"
+
+    @property
+    def mixed(self) -> bool:
+        """Whether fp32 weights are cast for the matmuls: by autocast, or as FSDP gathers them."""
+        return bool(self.recipe.weight_bytes > self.recipe.value_bytes)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.scenario.precision == "fp16-mixed"
+
+    # Who holds and sends what
+
+    @property
+    def machines(self) -> int:
+        """Those that take local steps."""
+        if self.uneven_machines:
+            return int(self.cluster.nodes)
+        return int(self.dims.copy_group.ranks) if self.run.local_steps > 1 else 1
+
+    @property
+    def replicas(self) -> int:
+        """Those that average their gradients in every step."""
+        return int(self.dims.shards) if self.uneven_machines else int(self.dims.replicas) // self.machines
+
+    @property
+    def shards(self) -> int:
+        return int(self.dims.shards) if self.sharding.shards_weights else 1
+
+    @property
+    def fsdp(self) -> bool:
+        """FSDP2 also offloads, and with shards of one it serves tensor parallelism.
+
+        There DDP cannot replicate the split weights, and autocast would send activations in fp32.
+        """
+        for_tp = self.run.tp > 1 and (self.replicas > 1 or (self.mixed and self.run.pp == 1))
+        return (self.shards > 1 or self.run.offload == "both" or for_tp) and not self.deepspeed
+
+    @property
+    def ddp(self) -> bool:
+        return self.replicas > 1 and not self.fsdp and not self.deepspeed
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The GPUs along each axis that is used, in the order of ParallelDims."""
+        if self.uneven_machines:
+            return {"all": self.cluster.gpus}
+        sizes = {"pp": self.run.pp, "machines": self.machines, "replicate": self.replicas // self.shards}
+        sizes |= {"shard": self.shards, "tp": self.run.tp}
+        return {axis: size for axis, size in sizes.items() if size > 1 or (axis == "shard" and self.fsdp)}
+
+    @property
+    def defers_sync(self) -> bool:
+        return self.run.grad_accum > 1 and self.replicas > 1 and not self.sharding.syncs_each_micro_batch
+
+    @property
+    def halves_grads(self) -> bool:
+        return bool(self.sharding.wire_grad_bytes < self.recipe.grad_bytes)
+
+    @property
+    def powersgd(self) -> dict[str, int]:
+        """The hook's state. It cannot start sooner, since DDP rebuilds its buckets after the first step."""
+        rank = self.sharding.powersgd_rank
+        return {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2} if rank else {}
+
+    @property
+    def reentrant(self) -> bool:
+        """The older kind of checkpoint repeats a whole layer. Under the newer, ZeRO-3 frees adapters too soon."""
+        return self.deepspeed and self.recipe.full_recompute and (self.zero_stage == 3 or not self.recipe.stops_early)
+
+    # Unlike machines
+
+    @property
+    def uneven_machines(self) -> bool:
+        """Whether machines with different numbers of cards take local steps, for which no mesh has the shape."""
+        return bool(self.cluster.machines and self.cluster.machines.uneven and self.run.local_steps > 1)
+
+    @property
+    def machine_ranks(self) -> list[list[int]]:
+        ranks = itertools.count()
+        return [list(itertools.islice(ranks, size_of(box))) for box in self.cluster.boxes.boxes]
+
+    @functools.cached_property
+    def shares(self) -> list[tuple[int, int]]:
+        """Each rank's samples and micro-batches in a step. Empty if the usual code serves."""
+        found = rank_shares(self.unlike) if self.unlike and self.run.pp == 1 else []
+        usual = self.run.micro_batch * self.run.grad_accum, self.run.grad_accum
+        return found if self.uneven_machines or set(found) - {usual} else []
+
+    @property
+    def share_runs(self) -> list[tuple[tuple[int, int], int]]:
+        return [(share, len(list(same))) for share, same in itertools.groupby(self.shares)]
+
+    @property
+    def stage_layers(self) -> list[int]:
+        return [int(stage.layers) for stage in self.unlike.stages] if self.unlike else []
+
+    # Arguments
+
+    @property
+    def lora(self) -> dict[str, Any]:
+        """LoraConfig's, with Llama's names."""
+        run = self.run
+        if run.finetune == "full":
+            return {}
+        names = "all-linear" if run.lora_targets == "all" else [f"{name}_proj" for name in run.lora_targets.split("+")]
+        copied = _COPIED_MODULES.get(run.train_embeddings)
+        return {"r": run.lora_rank, "target_modules": names, **({"modules_to_save": copied} if copied else {})}
+
+    @property
+    def own_optimizer(self) -> bool:
+        """Whether the script makes it. DeepSpeed and the Trainer make their own fused Adam."""
+        if self.deepspeed:
+            return self.run.optimizer not in _DEEPSPEED_OPTIMIZERS
+        return not (self.trainer and self.run.optimizer == "adamw")
+
+    @property
+    def torch_optimizer(self) -> tuple[str, dict[str, Any]] | None:
+        """A class of torch.optim and its arguments. None if the user must bring one."""
+        if self.run.optimizer not in _TORCH_OPTIMIZERS:
+            return None
+        name, arguments = _TORCH_OPTIMIZERS[self.run.optimizer]
+        # The estimate's step on the CPU is one pass too
+        fused = not self.deepspeed and (not self.recipe.foreach or self.recipe.offload_optimizer)
+        return name, {"lr": LEARNING_RATE, **arguments, **({"fused": True} if fused else {})}
+
+    @property
+    def trainer_arguments(self) -> dict[str, Any]:
+        run = self.run
+        arguments: dict[str, Any] = {
+            "per_device_train_batch_size": run.micro_batch,
+            "gradient_accumulation_steps": run.grad_accum,
+            "learning_rate": LEARNING_RATE,
+        }
+        if self.mixed or (self.deepspeed and self.recipe.value_bytes == 2):  # with FSDP it would upcast bf16 weights
+            arguments[self.half] = True
+        if self.recipe.full_recompute:
+            arguments["activation_checkpointing"] = True
+        if self.recipe.offload_checkpoints or self.reentrant:
+            how = {"use_reentrant": self.reentrant, "offload": self.recipe.offload_checkpoints}
+            arguments["activation_checkpointing_kwargs"] = how
+        if self.deepspeed:
+            return arguments | {"deepspeed": "ds_config.json"}
+        if self.fsdp:
+            options = {"reshard_after_forward": run.reshard} | ({"cpu_offload": True} if run.offload == "both" else {})
+            if run.checkpointing == "full":  # the Trainer asks for FSDP's own
+                options["activation_checkpointing"] = arguments.pop("activation_checkpointing")
+            arguments |= {"fsdp": True, "fsdp_config": options}
+        if self.ddp:
+            arguments["ddp_find_unused_parameters"] = False
+        if run.grad_accum > 1 and self.replicas > 1 and not self.defers_sync:
+            arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
+        return arguments
+
+    @property
+    def zero_stage(self) -> int:
+        """One replica has nothing to shard, and takes the least stage that offloads what was asked."""
+        if self.dims.replicas > 1:
+            return STRATEGIES[self.run.strategy].stage
+        return 3 if self.recipe.offload_params else 2 if self.recipe.offload_optimizer else int(self.run.pp == 1)
+
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        run, recipe = self.run, self.recipe
+        zero: dict[str, Any] = {"stage": self.zero_stage, "overlap_comm": bool(self.sharding.overlap)}
+        offloads = {"offload_optimizer": recipe.offload_optimizer, "offload_param": recipe.offload_params}
+        zero |= {key: {"device": "cpu", "pin_memory": True} for key, offloaded in offloads.items() if offloaded}
+        if self.zero_stage == 3 and not run.reshard:
+            zero |= {"stage3_max_live_parameters": NO_LIMIT, "stage3_max_reuse_distance": NO_LIMIT}
+        config: dict[str, Any] = {
+            "train_micro_batch_size_per_gpu": run.micro_batch,
+            "gradient_accumulation_steps": run.grad_accum,
+            "zero_optimization": zero,
+        }
+        if run.tp > 1:  # train_batch_size would be checked against all GPUs, and not against the replicas
+            config["tensor_parallel"] = {
+                "autotp_size": run.tp,
+                "vocab_parallel_embedding": True,
+                "vocab_parallel_lm_head": True,
+            }
+        else:
+            config["train_batch_size"] = run.micro_batch * run.grad_accum * self.replicas
+        if recipe.value_bytes == 2:
+            config[self.half] = {"enabled": True}
+        if self.scenario.precision == "bf16":
+            config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+        if self.sharding.wire_grad_bytes != recipe.value_bytes:
+            config["communication_data_type"] = "fp32" if self.sharding.wire_grad_bytes == 4 else self.half
+        if self.own_optimizer:
+            return config | {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+        return config | {"optimizer": {"type": _DEEPSPEED_OPTIMIZERS[run.optimizer], "params": {"lr": LEARNING_RATE}}}
 
 
 def _literal(value: Any) -> str:

@@ -1,109 +1,111 @@
-"""The planner: what fits, fastest first, and the plan to try."""
+"""The planner: what fits, fastest first, the plan to try, and all that in words."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
-from gpumodel.analysis.uncertainty import cluster_rate
+from gpumodel.analysis import answer as words
+from gpumodel.analysis.caveats import learning_notes
+from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
+from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
 from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.shares import fewer_machines
 from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, listed_gpus
 from gpumodel.inputs.model import Model
+from gpumodel.inputs.runnable import LAUNCHED
 from gpumodel.inputs.settings import Setting, settings_of, stated
+from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.planning.ranking import Plan, Ranking, tokens_per_sample
-from gpumodel.planning.search import ON_REQUEST, SEARCHED, UNLIKE, Search
+from gpumodel.jobs.job_text import job_naming, job_notes
+from gpumodel.planning.launch import can_chunk_loss
+from gpumodel.planning.ranking import Plan, Ranking, as_fast
+from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search
 from gpumodel.readers.progress import with_progress
+from gpumodel.reports.naming import Naming, flag, keyword, names_words, settings_words
+from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.render import render
+from gpumodel.reports.words import duration, lined_up, number, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
 
 USUAL_BATCH_SAMPLES = 256
 BATCH = {
-    "global_batch_tokens": Setting(int, "Tokens in one optimizer step, over all GPUs", most=1e13),
+    "global_batch_tokens": WORK["global_batch_tokens"],
     "global_batch_samples": Setting(int, f"The same in samples. Default: {USUAL_BATCH_SAMPLES}", most=1e7),
 }
+SHOWN_PLANS, DETAILED_PLANS = 5, 10
+_SEARCHABLE = (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST)
+_UNSAID = {"strategy": "single", "tp": 1, "pp": 1, "checkpointing": "none", "offload": "none"}
+_UNSAID |= {"local_steps": 1, "compression": "none", "balance": "equal"}
 
 
 class Plans(Sequence[Plan]):
     """The plans that fit, fastest first. It is empty if none does, and `why` then says what would help."""
 
-    def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool, batch_assumed: bool) -> None:
-        self.scenario, self._search, self._batch_assumed = search.scenario, search, batch_assumed
-        self._ranking = Ranking(search, fixed, exact)
-        if not self and "checkpointing" in search.free:  # few tools have this, so it is the last resort
-            last = search.fixing(checkpointing="offloaded")
-            if "checkpointing" not in last.scenario.unavailable():
-                found = Ranking(last, fixed, exact)
-                self._ranking = found if len(found.listed) else self._ranking
+    def __init__(self, ranking: Ranking) -> None:
+        self.ranking, self.search, self.scenario = ranking, ranking.search, ranking.search.scenario
 
     def __len__(self) -> int:
-        return len(self._ranking.listed)
+        return len(self.ranking.listed)
 
     def __getitem__(self, index: Any) -> Any:
-        rows = self._ranking.listed[index]
-        return [*map(self._ranking.plan, rows)] if isinstance(index, slice) else self._ranking.plan(rows)
+        rows = self.ranking.listed[index]
+        return [*map(self.ranking.plan, rows)] if isinstance(index, slice) else self.ranking.plan(rows)
 
     @property
     def recommended(self) -> Plan | None:
-        """The plan to try first: plain DDP or FSDP, unless one that surely fits is surely faster."""
-        return self._ranking.recommended
+        """The plan to try first. It runs as printed, unless only a model that is split by hand fits."""
+        return self.ranking.recommended
 
     @functools.cached_property
     def without_slowest(self) -> Plan | None:
-        """On unlike machines, the best plan for the same batch that leaves out the slowest cards or machines."""
+        """On mixed GPUs, the best plan for the same batch that leaves out the slowest cards or machines."""
         found = []
-        for settings in fewer_machines((self.recommended or self._ranking.closest).step):
+        for settings in fewer_machines((self.recommended or self.ranking.closest).step):
             with contextlib.suppress(InputError):  # a fixed setting may need all the cards
-                fewer = self._search.fixing(machines=settings["machines"])
-                fixed = {**self._ranking.fixed, **settings["machines"].settings, "gpu": fewer.scenario.cluster.gpu.name}
-                found.append(Ranking(fewer, fixed, exact=False).recommended)
+                fewer = self.search.fixing(machines=settings["machines"])
+                fixed = {**self.ranking.fixed, **settings["machines"].settings, "gpu": fewer.scenario.cluster.gpu.name}
+                found.append(dataclasses.replace(self.ranking, search=fewer, fixed=fixed, exact=False).best_printed)
         return max(filter(None, found), key=lambda one: cluster_rate(one.step), default=None)
-
-    def _fixing(self, **settings: Any) -> Plans:
-        return Plans(self._search.fixing(**settings), self._ranking.fixed, self._ranking.exact, self._batch_assumed)
 
     @functools.cached_property
     def why(self) -> str:
         """What to run, and what else comes close; or what is closest to fitting, and what would make it fit."""
-        from gpumodel.planning.plan_text import why
-
-        return "\n".join(why(self))
+        return "\n".join(_why(self, keyword))
 
     @functools.cached_property
     def notes(self) -> list[str]:
         """What to watch in the recommended plan, what it assumed, and what was searched."""
-        from gpumodel.planning.plan_text import notes
+        return _notes(self, keyword, details=True)
 
-        return notes(self, details=True)
-
-    def _dicts(self) -> list[dict[str, Any]]:
+    def to_dicts(self) -> list[dict[str, Any]]:
         return [plan.to_dict() for plan in with_progress(self, "Listing plans")]
 
     def table(self) -> pd.DataFrame:
         """One row a plan, with its settings and results."""
         import pandas as pd
 
-        return pd.DataFrame(self._dicts())
+        return pd.DataFrame(self.to_dicts())
 
     def __repr__(self) -> str:
-        from gpumodel.planning.plan_text import plans_text
-
         return plans_text(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.planning.plan_text import plans_html
-
         return plans_html(self)
+
+
+# What was asked
 
 
 def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float | None:
@@ -116,7 +118,7 @@ def _samples(scenario: Scenario, tokens: Any, samples: Any) -> float | None:
         return float(scenario.global_batch) if {"micro_batch", "grad_accum"} <= scenario.stated.keys() else None
     if scenario.model.family == "resnet":  # its seq_len is the image's side
         raise InputError("global_batch_tokens: a resnet model has no tokens. Give global_batch_samples, in images.")
-    size = tokens_per_sample(scenario)
+    size = scenario.tokens_per_sample
     count = one_value("global_batch_tokens", tokens, BATCH) / size
     if not 1 <= count <= BATCH["global_batch_samples"].most:
         raise InputError(
@@ -133,16 +135,26 @@ def one_value(name: str, value: Any, settings: Mapping[str, Setting]) -> Any:
     return checked
 
 
-def _free(scenario: Scenario, search: str | Iterable[str]) -> frozenset[str]:
-    given = scenario.stated.keys() - scenario.from_job
-    words = search if isinstance(search, Iterable) and not isinstance(search, str) else [search or ""]
-    asked = [name for word in words for name in str(word).replace(",", " ").split()]
+def _asked(search: str | Iterable[str]) -> list[str]:
+    parts = search if isinstance(search, Iterable) and not isinstance(search, str) else [search or ""]
+    return [name for part in parts for name in str(part).replace(",", " ").split()]
+
+
+def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> frozenset[str]:
+    """The settings to search. What a job's file or a framework's defaults filled in was not the user's choice."""
+    run = scenario.training
+    given = scenario.stated.keys() - scenario.from_job - FRAMEWORKS[run.framework].defaults.keys() | {*typed}
     for name in asked:
-        if name not in (*ON_REQUEST, *SEARCHED, *UNLIKE):
-            raise InputError(f"search: {shown(name)} cannot be searched. Use {', '.join(ON_REQUEST)}.")
+        if name not in _SEARCHABLE:
+            raise InputError(f"search: {shown(name)} cannot be searched. Use tp, pp, {', '.join(ON_REQUEST)}.")
         if name in given:
             raise InputError(f"search: {name} is also given a value. Leave out one of the two.")
-    return frozenset({*SEARCHED, *UNLIKE, *asked}).difference(given, () if scenario.cluster.machines else UNLIKE)
+    free = {*SEARCHED, *asked}.difference(WHERE_THEY_APPLY)
+    if scenario.cluster.machines:
+        free.add("balance")
+    if can_chunk_loss(scenario) and "fused" not in (run.loss, run.kernels) and "kernels" not in asked:
+        free.add("loss")
+    return frozenset(free - given)
 
 
 def _flat(scenario: Scenario, model: ModelLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,24 +185,244 @@ def plan(
     global_batch_samples: int | str | None = None,
     search: str | Iterable[str] = (),
     exact_batch: bool = True,
+    by_speed: bool = False,
     rig: RigLike = None,
     job: JobLike = None,
     **settings: Any,
 ) -> Plans:
-    """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing and offload for one global batch.
+    """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing, offload and loss for one global batch.
 
-    On unlike machines it searches balance too.
+    On mixed GPUs it searches balance too.
     A setting that is given, by keyword or in `training`, stays fixed. Without a global batch, 256 samples are assumed.
-    `search` adds precision, finetune, optimizer, kernels, local_steps or compression.
+    `search` adds precision, finetune, optimizer, kernels, local_steps or compression. With tp or pp in it, a plan
+    may be recommended that needs the model split by hand.
     `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
+    `by_speed=True` recommends the fastest plan, as `compare` does, and not the simplest that is nearly as fast.
     """
     scenario = Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings)
-    for name, value in settings.items():
-        if value is not None:
-            one_value(name, value, SETTINGS)
-    fixed = _flat(scenario, model, settings)
-    samples = _samples(scenario, global_batch_tokens, global_batch_samples)
-    assumed, free = samples is None, _free(scenario, search)
-    found = Search(scenario, free, samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus))
-    return Plans(found, fixed, exact_batch and not assumed, assumed)
+    typed = {name: one_value(name, value, SETTINGS) for name, value in settings.items() if value is not None}
+    samples, asked = _samples(scenario, global_batch_tokens, global_batch_samples), _asked(search)
+    free = _free(scenario, typed | (stated(training) if training else {}), asked)
+    splits = (
+        free & {"tp", "pp"} if scenario.training.framework in LAUNCHED else frozenset()
+    )  # Megatron splits it itself
+    ranking = Ranking(
+        Search(scenario, free, samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus)),
+        fixed=_flat(scenario, model, settings),
+        by_hand=splits.difference(asked),
+        exact=exact_batch and samples is not None,
+        batch_assumed=samples is None,
+        by_speed=by_speed,
+    )
+    return Plans(ranking)
+
+
+# The answer in words
+
+
+def label(plan: Plan) -> str:
+    """The kind of plan as a practitioner would name it: FSDP + CPU offload."""
+    run, replicas = plan.scenario.training, plan.scenario.dims.replicas
+    parts = {
+        STRATEGIES[run.strategy].label: replicas > 1,
+        "one GPU" + " with DeepSpeed" * (run.strategy == "zero1"): plan.scenario.cluster.gpus == 1,
+        f"{run.tp}-way TP": run.tp > 1,
+        f"{run.pp}-way pipeline": run.pp > 1,
+        "CPU offload": run.offload != "none" or run.checkpointing == "offloaded",
+        "chunked loss": plan.choices.get("loss") == "fused",
+        f"{run.local_steps} local steps": run.local_steps > 1,
+        "PowerSGD": run.compression != "none",
+        "load balancing": plan.scenario.cluster.machines and run.balance == "speed",
+    }
+    return " + ".join(part for part, applies in parts.items() if applies)
+
+
+def choices_words(plan: Plan, naming: Naming = keyword) -> str:
+    """A plan's choices as a user would type them."""
+    unsaid = {**_UNSAID, "loss": plan.scenario.training.kernels}
+    return settings_words({name: value for name, value in plan.choices.items() if value != unsaid.get(name)}, naming)
+
+
+def _how(plan: Plan, naming: Naming) -> str:
+    """The settings to give, or what to change in the job's own config."""
+    job = plan.scenario.job
+    if job is None:
+        return choices_words(plan, naming)
+    now = {"grad_accum": 1, "loss": plan.scenario.training.kernels, **_UNSAID, **job.settings}
+    now |= {"strategy": "single"} if plan.choices["strategy"] == "single" else {}  # one replica needs no setting
+    edits = {name: value for name, value in plan.choices.items() if value != now.get(name)}
+    return f"Set {settings_words(edits, job_naming(job, naming))}" if edits else "Your config is this plan already."
+
+
+def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
+    """What another plan changes."""
+    changes = {name: value for name, value in plan.choices.items() if value != best.choices.get(name)}
+    return settings_words({name: value for name, value in changes.items() if value != "single"}, naming)
+
+
+def nothing_fits(plans: Plans, naming: Naming = keyword) -> tuple[str, list[str]]:
+    """The closest plan with a heading, and each remedy with what it costs.
+
+    A remedy names only what the user must change: the planner finds the rest.
+    """
+    closest = plans.ranking.closest
+    needs = words.memory_words(closest)
+    costs: dict[str, str] = {}
+    for change in plans.ranking.remedies:
+        own = {name: value for name, value in change.settings.items() if name not in plans.search.free}
+        costs.setdefault(settings_words(own or change.settings, naming), words.change_cost(change))
+    opening = f"Nothing fits: the closest plan ({label(closest)}) needs {needs}.\n{words.remedies_heading(bool(costs))}"
+    return opening, [f"{way}  ({cost})" if cost else way for way, cost in costs.items()]
+
+
+def _why(plans: Plans, naming: Naming) -> Iterator[str]:
+    best = plans.recommended
+    if best is None:
+        opening, remedies = nothing_fits(plans, naming)
+        yield from opening.splitlines()
+        yield from (f"  {remedy}" for remedy in remedies)
+        yield from _without_slowest(plans, plans.ranking.closest, naming)
+        return
+    start = "It fits only with custom code that splits the model" if best.needs_custom_code else "Recommended"
+    memory = f"{number(best.needed_gib)} of {number(words.capacity_gib(best))} GiB"
+    yield f"{start}: {label(best)}, at {words.throughput(best)}, in {memory}."
+    yield f"  {_how(best, naming)}"
+    if not best.surely_fits:
+        yield "It may not fit: try it before you buy."
+    yield from _rivals(plans.ranking, best, naming)
+    yield from _without_slowest(plans, best, naming)
+
+
+def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
+    """The plans that a user may prefer to the recommended one: faster, riskier, simpler, or split by hand."""
+    safe, plain, by_hand = ranking.fastest_safe, ranking.plain, ranking.best_by_hand
+    if safe and safe.speed_over(best) > LEAST_LEAD:
+        probably = "" if surely_faster(safe.step, best.step) else "probably "
+        speed = probably + as_fast(safe.speed_over(best))
+        yield f"With {_instead(safe, best, naming)} it is {speed}, but takes more setting up ({label(safe)})."
+    for fastest in ranking.fastest_printed(1):
+        if not fastest.surely_fits and fastest.speed_over(safe or best) > LEAST_LEAD:
+            risk = f"may need {number(fastest.device_gib_high)} GiB"
+            yield f"With {_instead(fastest, best, naming)} it is {as_fast(fastest.speed_over(best))}, but {risk}."
+    if plain and plain is not best:
+        risk = "" if plain.surely_fits else ", and may not fit"
+        yield f"The plain plan ({label(plain)}) is {as_fast(plain.speed_over(best))}{risk}: {_how(plain, naming)}"
+    if by_hand and by_hand is not best:
+        fit = ", and surely fits" if by_hand.surely_fits > best.surely_fits else ""
+        yield (
+            f"With custom code that splits the model, {label(by_hand)} is {as_fast(by_hand.speed_over(best))}{fit}. "
+            f"To plan for that, give {naming('search', ','.join(sorted(ranking.by_hand)))}."
+        )
+
+
+def _without_slowest(plans: Plans, joined: Plan, naming: Naming) -> Iterator[str]:
+    if fewer := plans.without_slowest:
+        yield words.without_words(joined.step, fewer.step, fewer.scenario.cluster)
+        if not joined.fits or cluster_rate(fewer.step) > cluster_rate(joined.step):
+            machines = settings_words({"machines": fewer.scenario.cluster.boxes}, naming)
+            yield f"  {machines}{' ' if naming is flag else ', '}{choices_words(fewer, naming)}"
+    elif joined.cards and joined.fits:
+        yield "It needs all these cards: no plan that runs as printed fits without the slowest."
+
+
+def plan_notes(plans: Plans) -> Iterator[Note]:
+    """Of the recommended plan. A comparison repeats these."""
+    best, wanted = plans.recommended, plans.search.samples
+    if best is None:
+        return
+    if not best.scenario.ready_made() and not best.scenario.unavailable():
+        yield Note("warning", "not_ready_made", "no library runs this mix of the settings that you gave as it stands.")
+    if best.choices["checkpointing"] == "offloaded" and "checkpointing" in plans.search.free:
+        yield Note("assumed", "offloaded_checkpoints", "This plan keeps its activation checkpoints in the host's RAM.")
+    if best.global_batch_samples != wanted:
+        in_tokens = best.unit == "tokens" and not plans.ranking.batch_assumed
+        unit, size = ("tokens", best.scenario.tokens_per_sample) if in_tokens else ("samples", 1)
+        batch = f"{best.global_batch_samples * size:,.0f} {unit}, not {wanted * size:,.0f}"
+        text = f"Each replica takes whole micro-batches, so the global batch is {batch}."
+        yield Note("assumed" if plans.ranking.exact else "detail", "rounded_batch", text)
+    if best.choices["checkpointing"] == "selective" and best.step.inputs.recipe.flash:
+        kept, repeated = best.step.constants.selective_saved, best.step.constants.selective_recompute
+        text = f"this plan keeps {kept:.0%} of the activations, and repeats {repeated:.0%} of the forward pass"
+        yield Note("detail", "selective", f"Selective checkpointing differs between code bases: {text}.")
+    yield from best.typed_notes
+
+
+def _alternatives(ranking: Ranking, best: Plan, naming: Naming, details: bool) -> Iterator[str]:
+    if other := ranking.at_better_batch:
+        batch, speed = naming("global_batch_samples", other.global_batch_samples), as_fast(other.speed_over(best))
+        yield f"{batch} divides better among these GPUs, and allows {label(other)} ({speed})."
+    if details and (other := ranking.too_large):
+        yield (
+            f"Memory holds it back: {_instead(other, best, naming)} would be {as_fast(other.speed_over(best))}, "
+            f"but needs {number(other.needed_gib)} GiB per GPU."
+        )
+
+
+def _notes(plans: Plans, naming: Naming, details: bool) -> list[str]:
+    said, best = [], plans.recommended
+    if plans.ranking.batch_assumed:
+        ways = " or ".join(naming(name, None) for name in BATCH)
+        said.append(f"Assumed: a global batch of {number(plans.search.samples)} samples. Give yours as {ways}.")
+    in_loss = (
+        one for plan in shown_plans(plans, SHOWN_PLANS) for applies, one in learning_notes(plan.scenario) if applies
+    )
+    notes = [one for one in (*plan_notes(plans), *in_loss) if details or one.kind not in ("detail", "range")]
+    said += sentences(notes, naming)
+    if details and (searched := [name for name in _SEARCHABLE if name in plans.search.free]):
+        said.append(f"Searched: {names_words(searched, naming)}. Everything else stayed fixed.")
+    said += _alternatives(plans.ranking, best, naming, details) if best else ()
+    return said + job_notes(plans.scenario, naming, plans.search.free)
+
+
+def shown_plans(plans: Plans, count: int) -> list[Plan]:
+    """The fastest that run as printed, the recommended plan, and the best with custom code."""
+    found = [*plans.ranking.fastest_printed(count), *filter(None, [plans.recommended, plans.ranking.best_by_hand])]
+    return sorted(dict.fromkeys(found), key=lambda plan: -plan.samples_per_s_per_gpu)
+
+
+def _table(plans: Plans, count: int) -> list[list[str]]:
+    """Searched settings that do not vary are left out."""
+    best, shown = plans.recommended, shown_plans(plans, count)
+    asked = [name for name in ON_REQUEST[:4] if len({plan.choices.get(name) for plan in shown}) > 1]
+    rows = [["", "plan", "batch", "checkpoint", *asked, f"{shown[0].unit}/s per GPU", "step", "GiB"]]
+    for plan in shown:
+        run, (middle, low, high) = plan.scenario.training, map(number, words.rates(plan))
+        settings = [f"{run.micro_batch} x {run.grad_accum}", run.checkpointing, *(plan.choices[n] for n in asked)]
+        speed = middle if len(asked) > 1 else f"{middle} ({low} to {high})"
+        memory = number(plan.needed_gib) + ", may not fit" * (not plan.surely_fits)
+        mark = "*" if plan is best else "+" if plan.needs_custom_code else ""
+        rows.append([mark, label(plan), *settings, speed, duration(plan.step_time_s), memory])
+    return rows
+
+
+def _caption(plans: Plans) -> str:
+    custom = "; + needs custom code" if plans.ranking.best_by_hand not in (None, plans.recommended) else ""
+    return f"The fastest plans (* recommended{custom}; batch is micro-batch x accumulation):"
+
+
+def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) -> str:
+    count, best = DETAILED_PLANS if details else SHOWN_PLANS, plans.recommended
+    blocks, said = [wrapped("\n".join(_why(plans, naming)), "  ")], _notes(plans, naming, details)
+    if best:
+        blocks += [lined_up(words.share_rows(best, "needed_gib"))] if best.cards else []
+        blocks.append(f"{_caption(plans)}\n{lined_up(_table(plans, count))}")
+        if details:
+            said.insert(0, ": ".join(words.limit(best)))
+        if naming is flag:
+            said.append("More: --launch prints the code that runs it, --details the reasons, --json every plan.")
+    return "\n\n".join(filter(None, [*blocks, wrapped("\n".join(said), "  ")]))
+
+
+def plans_html(plans: Plans) -> str:
+    best, short = plans.recommended, _notes(plans, keyword, details=False)
+    return render(
+        "buying.html",
+        lines=plans.why.splitlines(),
+        caption=_caption(plans) if best else "",
+        rows=_table(plans, SHOWN_PLANS) if best else [],
+        shares=words.share_rows(best, "needed_gib") if best else [],
+        notes=short,
+        folds={"Details": {"notes": [text for text in plans.notes if text not in short]}}
+        | ({"How to run the recommended plan": {"code": best.launch_settings()}} if best else {}),
+    )

@@ -6,12 +6,14 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import Machines
+from gpumodel.reports.words import number
 
 # Assumptions: round figures for ordinary parts, not measurements
 HOST_W_PER_SOCKET = 200.0  # a CPU that feeds GPUs, with its board, memory, disks and fans
@@ -35,6 +37,13 @@ class Circuit(NamedTuple):
 
 
 CIRCUITS = (Circuit(15, 120), Circuit(16, 230))
+
+
+class Need(NamedTuple):
+    """Something that a machine needs and an ordinary desk does not have."""
+
+    what: str
+    advice: str
 
 
 def nodes_of(cluster: Cluster) -> list[tuple[Cluster, int]]:
@@ -104,3 +113,31 @@ def lacks_lanes(cluster: Cluster) -> bool:
 def slots_needed(cluster: Cluster) -> int:
     """Of a case, by reference cards. Modules and cards on risers take none."""
     return 0 if cluster.host == "risers" else sum(math.ceil(gpu.slots or 0) for gpu in node_cards(cluster))
+
+
+def needs(cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY) -> Iterator[Need]:
+    """What one node asks of its room and its board."""
+    gpu, cards, draw_w = cluster.gpu, cards_per_node(cluster), wall_w(cluster, host_w, psu_efficiency)
+    if overloaded := [circuit for circuit in CIRCUITS if draw_w > circuit.continuous_w]:
+        advice = f"A node draws {number(draw_w)} W at the wall."
+        for circuit in overloaded:
+            limit_w = math.floor(power_limit_for(circuit, cluster, host_w, psu_efficiency))
+            cap = f" or power_limit_w={limit_w}" if limit_w >= gpu.tdp_w / 2 else ""  # few cards go lower
+            advice += f" {circuit.amps:g} A at {circuit.volts:g} V carries {circuit.continuous_w:,.0f} W for hours:"
+            advice += f" use {math.ceil(draw_w / circuit.continuous_w)} circuits{cap}."
+        yield Need(f"more power than a {overloaded[-1].volts:g} V circuit carries", advice)
+    if gpu.is_module:
+        advice = f"The {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot."
+        yield Need("a server board", advice)
+    if lacks_lanes(cluster):
+        lanes = lanes_needed(cluster)
+        enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "two sockets")
+        advice = (
+            f"{cards} cards at x{cluster.pcie[1]:.0f} need {lanes} lanes: use {enough}, switches or narrower links."
+        )
+        yield Need("more PCIe lanes than a desktop has", advice)
+    if (slots := slots_needed(cluster)) > CASE_SLOTS:
+        advice = f"{cards} cards take {slots} slots or more, and a tower has {CASE_SLOTS}: "
+        yield Need(
+            "more slots than a tower has", advice + "use risers in an open frame, slimmer cards or a GPU server."
+        )

@@ -1,8 +1,10 @@
-"""A search's candidates as plans: their order, the one to recommend, and those that are worth a word beside it."""
+"""Which is faster: the order of a search's plans, the one to recommend, and a lead in words."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,143 +12,229 @@ import numpy as np
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.uncertainty import RATIO_SPREAD, may_not_fit, surely_faster
+from gpumodel.analysis.uncertainty import (
+    LEAST_LEAD,
+    RATIO_SPREAD,
+    cluster_rate,
+    lead_margin,
+    may_not_fit,
+    shifts,
+    surely_faster,
+)
 from gpumodel.analysis.what_if import Change, fit_remedies
 from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.errors import InputError
-from gpumodel.planning.search import NEAR, POINT, SEARCHED, Search, effort
+from gpumodel.planning.launch import launch_settings
+from gpumodel.planning.search import NEAR, POINT, SEARCHED, Mix, Search, effort
+from gpumodel.reports.words import Report, listed
 
-SPLIT_GAIN = 1.4  # a judgement of what tp or pp must gain over plain DDP or FSDP
+CLOSE_CALL = 1.1  # a smaller lead is too close to call, unless it is sure
+_SAME_KIND = ("offload", "loss", "balance")  # plans that differ only in these are listed once
 
 
-def tokens_per_sample(scenario: Scenario) -> float:
-    """On average, and for DPO in both answers of a pair."""
-    recipe = scenario.unchecked_inputs().recipe
-    tokens = float(recipe.tokens / recipe.micro_batch)
-    return int(tokens) if tokens.is_integer() else tokens
+def as_fast(ratio: float) -> str:
+    """One speed over another: 35% faster, 3.6 times as fast, 80% as fast."""
+    if 1 / LEAST_LEAD < ratio < LEAST_LEAD:
+        return "about as fast"
+    if ratio < 1:
+        return f"{ratio:.0%} as fast"
+    return f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+
+
+def lead_words(first: Estimate, second: Estimate, names: tuple[str, str]) -> tuple[str, str]:
+    """Which of two estimates is likely to be faster, on all its GPUs together, and by how much.
+
+    The second sentence says what is unknown, and is empty if the lead is sure. Names are used as they are given.
+    """
+    pairs = sorted(zip((first, second), names, strict=True), key=lambda pair: -cluster_rate(pair[0].step))
+    (leader, winner), (other, loser) = pairs
+    ratio = float(cluster_rate(leader.step) / cluster_rate(other.step))
+    if ratio < LEAST_LEAD:
+        return f"Too close to call: {names[0]} is about as fast as {names[1]}.", ""
+    lead = f"{as_fast(ratio)} {'as' if ratio >= 1.5 else 'than'} {loser}"
+    if surely_faster(leader.step, other.step):
+        return f"{winner} is {lead}.", ""
+    at_worst = ratio / lead_margin(leader.step, other.step)
+    risks = {winner: (leader, shifts(leader.step).link_slow), loser: (other, -shifts(other.step).link_fast)}
+    doubted = {name: answer.scenario.cluster for name, (answer, risk) in risks.items() if risk > math.log(CLOSE_CALL)}
+    link = "network bandwidth" if any(one.nodes > 1 for one in doubted.values()) else "bandwidth between the GPUs"
+    unknown = f"the real {link} of {listed(doubted)}" if doubted else "how well the code uses each"
+    doubt = f"It could instead be {at_worst:.0%} as fast, depending on {unknown}."
+    return f"{'Too close to call: ' if ratio < CLOSE_CALL else ''}{winner} is probably {lead}.", doubt
 
 
 class Plan(Estimate):
     """One way to run the job: an estimate, with the settings that give it."""
 
-    def __init__(self, scenario: Scenario, choices: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    def __init__(self, scenario: Scenario, choices: Mapping[str, Any], fixed: Mapping[str, Any], by_hand: bool) -> None:
         super().__init__(scenario.replace(**choices))
         run = self.scenario.training
         self.choices = {name: getattr(run, name) for name in (*SEARCHED, *choices)}
         self.settings = {**fixed, **self.choices}
         self.unit = scenario.unit
+        self.needs_custom_code = by_hand  # the user must split the model
         self.needed_gib = float(self.step.memory.needed_bytes / GIB)  # device_gib less PyTorch's cache
         self.surely_fits = bool(self.fits and not may_not_fit(self.step))
         self.global_batch_samples = int(self.scenario.global_batch)
 
     @functools.cached_property
     def global_batch_tokens(self) -> float:
-        return self.global_batch_samples * tokens_per_sample(self.scenario)
+        return self.global_batch_samples * self.scenario.tokens_per_sample
 
     @functools.cached_property
     def host_memory_gib(self) -> float:
         """The RAM that offloading takes in each node."""
         return float(offloaded_bytes(self.step.inputs) / GIB)
 
+    def speed_over(self, other: Plan) -> float:
+        return float(self.samples_per_s_per_gpu / other.samples_per_s_per_gpu)
+
     def to_dict(self) -> dict[str, Any]:
         """The settings and the results by name."""
         own = ("global_batch_tokens", "global_batch_samples", "needed_gib", "host_memory_gib", "surely_fits")
-        return {**self.settings, **{name: getattr(self, name) for name in own}, **super().to_dict()}
+        results = {name: getattr(self, name) for name in (*own, "needs_custom_code")}
+        return {**self.settings, **results, **super().to_dict()}
 
     def launch_settings(self) -> str:
         """The PyTorch code, Trainer arguments or DeepSpeed JSON that runs this plan."""
-        from gpumodel.planning.launch import launch_settings
-        from gpumodel.reports.words import Report
-
         return Report(launch_settings(self.scenario))
 
 
-def _worth_it(plan: Plan, plain: Plan) -> bool:
-    """Other code must be surely faster, and by enough to repay setting it up: most of all a model split by hand."""
-    least_gain = SPLIT_GAIN if plan.scenario.dims.model_parallel > 1 else RATIO_SPREAD
-    gain = plan.samples_per_s_per_gpu / plain.samples_per_s_per_gpu
-    return bool(gain > least_gain) and surely_faster(plan.step, plain.step)
-
-
+@dataclasses.dataclass
 class Ranking:
     """Candidates stay rows of an array, fastest first. A row becomes a Plan only when it is read."""
 
-    def __init__(self, search: Search, fixed: Mapping[str, Any], exact: bool) -> None:
-        self.search, self.fixed, self.exact = search, fixed, exact
+    search: Search
+    fixed: Mapping[str, Any]  # the settings that all plans share
+    by_hand: frozenset[str]  # of tp and pp, those for which the user would have to write code
+    exact: bool  # prefer plans that meet the global batch exactly
+    batch_assumed: bool
+    by_speed: bool  # recommend the fastest plan, however much it takes to set up
+
+    def __post_init__(self) -> None:
         self._plans: dict[bytes, Plan] = {}
-        self._mixes, self._all = search.candidates()
-        if not search.free & {"micro_batch", "grad_accum"}:
-            over = self._all["samples"] / search.samples
-            self._all = self._all[(over >= 1) & (over <= NEAR)]
-            if not len(self._all):
-                run = search.scenario.training
+        self._mixes, self.rows = self.search.candidates()
+        if not self.search.free & {"micro_batch", "grad_accum"}:
+            over = self.rows["samples"] / self.search.samples
+            self.rows = self.rows[(over >= 1) & (over <= NEAR)]
+            if not len(self.rows):
+                run = self.search.scenario.training
                 raise InputError(
                     f"grad_accum: {run.grad_accum} with micro_batch={run.micro_batch} cannot make a global batch of "
-                    f"{search.samples:,.0f} samples on these GPUs. Leave one of the two out, or change the batch."
+                    f"{self.search.samples:,.0f} samples on these GPUs. Leave one of the two out, or change the batch."
                 )
-        self._fitting = self._all[self._all["fits"]]
-        self._on_target = self._near_batch(self._fitting)
+        self._fitting = self.rows[self.rows["fits"]]
+        self._offered = self._fitting if self.by_speed else self._without_last_resorts(self._fitting)
+        self._printed = self._near_batch(self._as_printed(self._offered))
+
+    def fixing(self, **settings: Any) -> Ranking:
+        return dataclasses.replace(self, search=self.search.fixing(**settings))
+
+    def plan(self, row: Array) -> Plan:
+        if (key := row.tobytes()) not in self._plans:
+            choices = {**self._mixes[row["mix"]], **{name: int(row[name]) for name in POINT}}
+            self._plans[key] = Plan(self.search.scenario, choices, self.fixed, bool(self._split_by_hand(row)))
+        return self._plans[key]
+
+    # Subsets of the rows
+
+    def _split_by_hand(self, rows: Array) -> Array:
+        return (("tp" in self.by_hand) & (rows["tp"] > 1)) | (("pp" in self.by_hand) & (rows["pp"] > 1))
+
+    def _as_printed(self, rows: Array) -> Array:
+        return rows[~self._split_by_hand(rows)]
+
+    def _has(self, rows: Array, name: str, value: str) -> Array:
+        return np.array([mix.get(name) == value for mix in self._mixes])[rows["mix"]]
+
+    def _without_last_resorts(self, rows: Array) -> Array:
+        """Offloaded checkpoints only where nothing else fits, and what frees little only where nothing surely does."""
+        if self.search.scenario.training.checkpointing != "offloaded":
+            usual = rows[~self._has(rows, "checkpointing", "offloaded")]
+            rows = usual if len(self._as_printed(usual)) else rows
+        usual = rows[~rows["frees_little"]]
+        on_gpu = self._as_printed(usual[self._has(usual, "offload", "none")])
+        return usual if on_gpu["surely_fits"].any() else rows
 
     def _near_batch(self, rows: Array) -> Array:
         """Those that meet the batch exactly; else those near it; else those that exceed it least."""
         least, wanted = rows["samples"].min() if len(rows) else 0, self.search.samples
         return rows[rows["samples"] <= (least if self.exact and least == wanted else max(least, NEAR * wanted))]
 
-    def plan(self, row: Array) -> Plan:
-        if (key := row.tobytes()) not in self._plans:
-            choices = {**self._mixes[row["mix"]], **{name: int(row[name]) for name in POINT}}
-            self._plans[key] = Plan(self.search.scenario, choices, self.fixed)
-        return self._plans[key]
+    def _one_of_each_kind(self, rows: Array) -> Array:
+        def kind_of(mix: Mix) -> tuple[Any, ...]:
+            return tuple(value for name, value in mix.items() if name not in _SAME_KIND)
 
-    @functools.cached_property
-    def listed(self) -> Array:
-        """Each kind of plan once, at its fastest split of the batch, balance and offload."""
-        rows, kinds = self._on_target, dict[tuple[Any, ...], int]()
-        kind = np.array(
-            [
-                kinds.setdefault((*(mix | {"offload": None, "balance": None}).values(),), len(kinds))
-                for mix in self._mixes
-            ]
-        )
-        columns = (kind[rows["mix"]], rows["tp"], rows["pp"])
+        numbers: dict[tuple[Any, ...], int] = {}
+        kinds = np.array([numbers.setdefault(kind_of(mix), len(numbers)) for mix in self._mixes])
+        columns = (kinds[rows["mix"]], rows["tp"], rows["pp"])
         keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
         return rows[np.sort(np.unique(keys, return_index=True)[1])]
 
-    def _safest(self, rows: Array) -> Array:
-        """Those that surely fit; else those that need about the least memory."""
-        if rows["surely_fits"].any() or not len(rows):
-            return rows[rows["surely_fits"]]
-        return rows[rows["needed_gib"] <= NEAR * rows["needed_gib"].min()]
+    @functools.cached_property
+    def listed(self) -> Array:
+        """Each kind of plan once, at its fastest split of the batch, offload, loss and balance."""
+        return self._one_of_each_kind(self._near_batch(self._offered))
+
+    def fastest_printed(self, count: int) -> list[Plan]:
+        """The fastest kinds of plan that run as printed."""
+        return [self.plan(row) for row in self._one_of_each_kind(self._printed)[:count]]
+
+    # Single plans
 
     def _choice(self, rows: Array) -> Plan | None:
-        """Of the safest: plain DDP or FSDP, unless others are worth it. Then the simplest that is about as fast."""
-        safe = self._safest(rows)
-        efforts, fastest = np.unique(safe["effort"], return_index=True)
-        rivals = [self.plan(safe[index]) for index in fastest]
-        if 0 in efforts:
-            rivals = [rival for rival in rivals if _worth_it(rival, rivals[0])] or rivals[:1]
-        top = max((rival.samples_per_s_per_gpu for rival in rivals), default=0)
-        return next((rival for rival in rivals if rival.samples_per_s_per_gpu * RATIO_SPREAD >= top), None)
+        """The simplest plan that is safe, unless others are surely faster by enough to repay setting them up.
+
+        By speed, a plan that needs about the least memory competes even beside one that surely fits. Otherwise a
+        little more memory could swap it for a slower one, and make a better card rank worse.
+        """
+        if not len(rows):
+            return None
+        sure, leanest = rows["surely_fits"], rows["needed_gib"] <= NEAR * rows["needed_gib"].min()
+        if self.by_speed:
+            return self.plan(rows[sure | leanest][0])
+        safe = rows[sure if sure.any() else leanest]
+        simplest, *others = (self.plan(safe[index]) for index in np.unique(safe["effort"], return_index=True)[1])
+        faster = [one for one in others if one.speed_over(simplest) > RATIO_SPREAD]
+        rivals = [one for one in faster if surely_faster(one.step, simplest.step)] or [simplest]
+        return next(one for one in rivals if all(other.speed_over(one) <= RATIO_SPREAD for other in rivals))
 
     @functools.cached_property
+    def best_printed(self) -> Plan | None:
+        """The plan to try, of those that run as printed."""
+        return self._choice(self._printed)
+
+    @functools.cached_property
+    def best_by_hand(self) -> Plan | None:
+        """The plan to try with custom code, if that gains enough speed or is the only safe way."""
+        best, found = (
+            self.best_printed,
+            self._choice(self._near_batch(self._offered[self._split_by_hand(self._offered)])),
+        )
+        if best is None or found is None:
+            return found
+        return found if found.speed_over(best) > RATIO_SPREAD or found.surely_fits > best.surely_fits else None
+
+    @property
     def recommended(self) -> Plan | None:
-        return self._choice(self._on_target)
+        return self.best_printed or self.best_by_hand
 
     @property
     def plain(self) -> Plan | None:
         """What would be recommended if only plain DDP or FSDP would do."""
-        return self._choice(self._on_target[self._on_target["effort"] == 0])
+        return self._choice(self._printed[self._printed["effort"] == 0])
 
     @property
     def fastest_safe(self) -> Plan | None:
-        """The fastest plan that surely fits."""
-        return next(map(self.plan, self._on_target[self._on_target["surely_fits"]]), None)
+        """The fastest plan that runs as printed and surely fits, last resorts included."""
+        rows = self._near_batch(self._as_printed(self._fitting))
+        return next(map(self.plan, rows[rows["surely_fits"]]), None)
 
     @property
     def too_large(self) -> Plan | None:
         """Of the plans that would be surely faster if they fitted, the one that needs least memory."""
-        best, rows = self.recommended, self._near_batch(self._all)
+        best, rows = self.recommended, self._near_batch(self.rows)
         if best is None:
             return None
         rows = rows[~rows["fits"] & (rows["effort"] <= effort(best.scenario))]
@@ -157,10 +245,8 @@ class Ranking:
     @property
     def at_better_batch(self) -> Plan | None:
         """A simpler or surely faster plan, whose batch is up to twice as large and divides better among the GPUs."""
-        best, other = (
-            self.recommended,
-            self._choice(self._fitting[self._fitting["samples"] <= 2 * self.search.samples]),
-        )
+        rows = self._as_printed(self._offered)
+        best, other = self.recommended, self._choice(rows[rows["samples"] <= 2 * self.search.samples])
         if best is None or other is None or other.global_batch_samples == best.global_batch_samples:
             return None
         simpler = effort(other.scenario) < effort(best.scenario)
@@ -169,11 +255,10 @@ class Ranking:
     @functools.cached_property
     def closest(self) -> Plan:
         """The plan that needs least memory."""
-        return self.plan(self._all[self._all["needed_gib"].argmin()])
+        return self.plan(self.rows[self.rows["needed_gib"].argmin()])
 
     @functools.cached_property
     def remedies(self) -> list[Change]:
         """What would make it fit, from the least split of the model: splitting rules out LoRA and offloading."""
-        rows = self._all[np.lexsort((self._all["needed_gib"], self._all["pp"], self._all["tp"]))]
-        start = self.plan(rows[0])
+        start = self.plan(self.rows[np.lexsort((self.rows["needed_gib"], self.rows["pp"], self.rows["tp"]))[0]])
         return fit_remedies(start.scenario, start.step)

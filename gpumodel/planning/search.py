@@ -29,12 +29,11 @@ from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.readers.progress import with_progress
 
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
-UNLIKE = ("balance",)  # searched on unlike machines
-# These change what is learnt, or need other code
+WHERE_THEY_APPLY = ("loss", "balance")  # for a language model; on mixed GPUs
+# These change what is learned, or need other code
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels", "local_steps", "compression")
 POINT = ("tp", "pp", "micro_batch", "grad_accum")
 TRIED = {  # where that is not every choice
-    "checkpointing": ("none", "selective", "full"),
     "optimizer": ("adamw", "adamw8bit"),
     "local_steps": (1, 8, 32, 128),
 }
@@ -69,7 +68,9 @@ def effort(scenario: Scenario) -> Array:
     run = scenario.training
     learns_less = run.local_steps > 1 or run.compression != "none"
     second_library = run.framework != "deepspeed" and on_deepspeed(run)
-    return 16 * learns_less + 4 * (run.tp > 1) + 4 * (run.pp > 1) + 2 * (run.offload != "none") + second_library
+    offloads = run.offload != "none" or run.checkpointing == "offloaded"
+    chunked_loss = run.loss == "fused" and run.kernels != "fused"
+    return 32 * learns_less + 8 * (run.tp > 1) + 8 * (run.pp > 1) + 4 * offloads + 2 * second_library + chunked_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +88,8 @@ class Search:
             return [getattr(scenario.training, name)]
         if name == "precision":
             return ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops) if gpu.bf16_tflops else ["fp16-mixed"]
+        if name == "loss":
+            return [scenario.training.kernels, "fused"]
         own = [scenario.stated[name]] if name in scenario.stated else []  # from a job's file
         return list(dict.fromkeys([*TRIED.get(name, SETTINGS[name].choices), *own]))
 
@@ -129,20 +132,39 @@ class Search:
             return dims.replicas > 0
         if strategy.hybrid:  # some replicas share a node, and some do not
             return (dims.tp < cluster.gpus_per_node) & (dims.pp < cluster.nodes) & (cluster.nodes % dims.pp == 0)
+        if cluster.gpus == 1 and (scenario.training.strategy, scenario.training.offload) == ("zero1", "none"):
+            return dims.replicas > 0  # nothing is sharded, but DeepSpeed keeps 16-bit weights, as it does on more GPUs
         return (dims.replicas > 1) == strategy.replicates
+
+    def _worth_timing(self, mix: Mix) -> bool:
+        """A job that is short enough of memory to use the host's has first chunked its loss."""
+        whole_logits = "fused" not in (mix.get("loss"), mix.get("kernels"))
+        if mix.get("checkpointing") == "offloaded" and self.free & {"loss", "kernels"}:
+            return not whole_logits
+        return not (whole_logits and mix["offload"] != "none" and self.free >= {"loss", "offload"})
+
+    def needs_what_it_offloads(self, scenario: Scenario) -> Array:
+        """Few tools offload checkpoints, so they are tried to fit one sample, and not to grow the micro-batch."""
+        run = scenario.training
+        if run.checkpointing != "offloaded" or self.scenario.training.checkpointing == "offloaded":
+            return True
+        return run.micro_batch == np.min(run.micro_batch)
 
     def blocks(self, ready_made: bool) -> Iterator[tuple[list[Mix], Array]]:
         """Mixes that share a strategy and an offload, with the points that those two allow: each is one call."""
         gpus = self.scenario.cluster.gpus
         points = np.array([(tp, pp, *batch) for tp, pp in self.layouts() for batch in self.batches(gpus // (tp * pp))])
-        others = [name for name in (*SEARCHED, *UNLIKE, *ON_REQUEST) if name in self.free and name not in POINT]
+        others = [
+            name for name in (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST) if name in self.free and name not in POINT
+        ]
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
             scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])
             kept = points[self._distinct(scenario) & _runs(scenario, scenario.unchecked_inputs(), ready_made)]
+            mixes = [outer | mix for mix in inner if self._worth_timing(outer | mix)]
             count = max(1, AT_ONCE // max(1, len(kept)))
-            for start in range(0, len(inner), count) if len(kept) else ():
-                yield [outer | mix for mix in inner[start : start + count]], kept
+            for start in range(0, len(mixes), count) if len(kept) else ():
+                yield mixes[start : start + count], kept
 
     def candidates(self) -> tuple[list[Mix], Array]:
         """The mixes, and every CANDIDATE, fitting or not: fastest first, and of equals the simplest.
@@ -158,31 +180,34 @@ def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
     return possible & scenario.ready_made() if ready_made else possible
 
 
-def _frees_little(step: Step) -> Array:
-    """Such offloading is left out where a plan surely fits without any. On one GPU, all offloading is."""
-    freed_bytes = offloaded_bytes(step.inputs) / step.inputs.fabric.gpus_per_node
-    return freed_bytes / step.capacity_bytes < WORTH_OFFLOADING
+def _frees_little(step: Step, mix: Mix, search: Search) -> Array:
+    """Offloading that is hardly worth setting up. On one GPU none is, nor is ZeRO, while the job fits without."""
+    offloads = "offload" in search.free and mix["offload"] != "none"
+    if search.scenario.cluster.gpus == 1:
+        return offloads or ("strategy" in search.free and mix["strategy"] == "zero1")
+    freed_bytes = offloaded_bytes(step.fullest.inputs) / step.fullest.inputs.fabric.gpus_per_node
+    return offloads and freed_bytes / step.fullest.capacity_bytes < WORTH_OFFLOADING
 
 
-def _timed_block(fixed: Scenario, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
+def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
     """Points are the rows and mixes the columns, until those that cannot run are dropped."""
     numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
-    scenarios = [fixed.replace(**mix, **numbers) for mix in mixes]
+    scenarios = [search.scenario.replace(**mix, **numbers) for mix in mixes]
     inputs = [scenario.unchecked_inputs() for scenario in scenarios]
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
     for index, scenario in enumerate(scenarios):
-        runs[:, [index]] = _runs(scenario, inputs[index], ready_made)
+        runs[:, [index]] = _runs(scenario, inputs[index], ready_made) & search.needs_what_it_offloads(scenario)
         found["effort"][:, [index]] = effort(scenario)
     step = step_of(stack(inputs))
     columns = {
         **numbers,
         "mix": np.arange(len(mixes)),
-        "samples": np.round(step.samples_per_gpu * fixed.cluster.gpus),
+        "samples": np.round(step.samples_per_gpu * search.scenario.cluster.gpus),
         "samples_per_s_per_gpu": step.samples_per_gpu / step.schedule.step_s,
         "needed_gib": step.memory.needed_bytes / GIB,
         "fits": step.fits,
         "surely_fits": step.fits & ~may_not_fit(step),
-        "frees_little": mixes[0]["offload"] != "none" and (fixed.cluster.gpus == 1 or _frees_little(step.fullest)),
+        "frees_little": _frees_little(step, mixes[0], search),
     }
     for name, column in columns.items():
         found[name] = column
@@ -195,12 +220,10 @@ def _timed(search: Search) -> tuple[list[Mix], Array]:
     ready_made, all_mixes, parts = bool(blocks), list[Mix](), []
     blocks = blocks or list(search.blocks(ready_made=False))
     for mixes, points in with_progress(blocks, "Searching"):
-        parts.append(_timed_block(search.scenario, mixes, points, ready_made))
+        parts.append(_timed_block(search, mixes, points, ready_made))
         parts[-1]["mix"] += len(all_mixes)
         all_mixes += mixes
-    found, without = np.concatenate(parts), np.array([mix["offload"] == "none" for mix in all_mixes])
-    if found["surely_fits"][without[found["mix"]]].any():
-        found = found[~found["frees_little"]]
+    found = np.concatenate(parts)
     return all_mixes, found[np.lexsort((found["effort"], -found["samples_per_s_per_gpu"]))]
 
 

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
 from html import escape
 from typing import Any
 
 from gpumodel.core.arrays import Array
 from gpumodel.inference.infer import Served
-from gpumodel.planning.compare import Comparison
-from gpumodel.planning.compare_text import comparison_html
-from gpumodel.planning.plan import Plans
-from gpumodel.planning.plan_text import DETAILED_PLANS, label, plans_html
-from gpumodel.views.theme import BLUE, GREEN, SERIES, Figure, blank, faint, figure
+from gpumodel.planning.compare import Comparison, comparison_html, error_bars
+from gpumodel.planning.plan import DETAILED_PLANS, Plans, label, plans_html, shown_plans
+from gpumodel.planning.ranking import Plan
+from gpumodel.views.theme import BLUE, GREEN, INK, SERIES, Figure, blank, faint, figure
 
-__all__ = ["comparison_html", "cost_against_time", "money_spent", "plan_speeds", "plans_html", "serving_speeds"]
-
-_WAYS = {"own": ("owned", "circle"), "rent": ("rented", "diamond-open")}
+__all__ = ["comparison_html", "money_spent", "plan_speeds", "plans_html", "serving_speeds"]
 
 
-def _error_bars(rows: Iterable[dict[str, Any]], name: str, color: str) -> dict[str, Any]:
-    above, below = zip(
-        *((row[f"{name}_high"] - row[name], row[name] - row[f"{name}_low"]) for row in rows), strict=True
-    )
-    return {"array": above, "arrayminus": below, "color": color, "thickness": 1, "width": 2}
+def _plan_name(plan: Plan) -> str:
+    return f"{label(plan)}, checkpoint {plan.choices['checkpointing']}" + " (custom code)" * plan.needs_custom_code
 
 
 def plan_speeds(plans: Plans) -> Figure:
     """The fastest plans with their ranges, which show whether the order means much."""
-    shown = plans[:DETAILED_PLANS]
+    shown = shown_plans(plans, DETAILED_PLANS)
     rows = [plan.to_dict() for plan in shown]
     if not rows:
         return blank("Nothing fits", height=120)
@@ -38,53 +32,37 @@ def plan_speeds(plans: Plans) -> Figure:
         "type": "bar",
         "orientation": "h",
         "x": [row[name] for row in rows],
-        "y": [f"{at}. {label(plan)}, checkpoint {plan.choices['checkpointing']}" for at, plan in enumerate(shown, 1)],
-        "error_x": _error_bars(rows, name, GREEN) | {"thickness": 2},
+        "y": [f"{place}. {_plan_name(plan)}" for place, plan in enumerate(shown, 1)],
+        "error_x": error_bars(rows, name, GREEN) | {"thickness": 2},
         "marker": {"color": faint(GREEN, 0.35)},
-        "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s a GPU<extra></extra>",
+        "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s per GPU<extra></extra>",
     }
-    title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s a GPU)"
+    title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s per GPU)"
     return figure([bars], title=title, x=speed, yaxis={"autorange": "reversed"}, height=110 + 22 * len(rows))
 
 
-def cost_against_time(comparison: Comparison) -> Figure:
-    """Each rig twice: owned and rented. Lower left is better."""
-    traces = []
-    for index, row in enumerate(comparison):
-        color, name = SERIES[index % len(SERIES)], escape(row["name"])
-        for way, (word, symbol) in _WAYS.items():
-            if row[f"{way}_usd"] is not None:
-                point = {"x": [row["days"]], "y": [row[f"{way}_usd"]], "mode": "markers", "name": f"{name}, {word}"}
-                bars = {
-                    "error_x": _error_bars([row], "days", color),
-                    "error_y": _error_bars([row], f"{way}_usd", color),
-                }
-                marker = {"color": color, "symbol": symbol, "size": 11}
-                traces.append({**point, **bars, "marker": marker, "hovertemplate": "%{x:,.1f} days, %{y:,.0f} USD"})
-    title, zero = "The job's cost against its time, with 80% ranges: lower left is better", {"rangemode": "tozero"}
-    return figure(
-        traces, title=title, x="Time (days)", y="Cost (USD)", xaxis=zero, yaxis=zero, showlegend=True, height=420
-    )
-
-
 def money_spent(comparison: Comparison) -> Figure:
-    """What has been paid by each day. Where a rig's two lines cross, buying it has paid off."""
-    traces = []
-    for index, entry in enumerate(comparison._entries):
-        costs, color = entry.costs, SERIES[index % len(SERIES)]
-        days = 365 * costs.prices.lifetime_years
-        hours = 24 * days * costs.utilisation
-        ways = [
-            ("owned", "solid", costs.purchase_usd, costs.electricity_usd_per_hour),
-            ("rented", "dash", 0.0, costs.rent_usd_per_hour),
-        ]
-        for word, dash, start, rate in ways:
-            if start is not None and rate is not None:
-                line = {"x": [0, days], "y": [start, start + rate * hours], "mode": "lines"}
-                line["hovertemplate"] = "%{y:,.0f} USD by day %{x:,.0f}"
-                traces.append({**line, "name": f"{escape(entry.name)}, {word}", "line": {"color": color, "dash": dash}})
-    title = "Money spent so far: buying has paid off where a rig's two lines cross"
-    return figure(traces, title=title, x="Time since the start (days)", y="Spent (USD)", showlegend=True, height=400)
+    """What has been paid after each job, on each rig that is bought and at the cheapest rental, as in the headline."""
+    traces, rented, most_jobs = [], comparison.verdict.rented, 1.0
+    for entry, color in zip(comparison.entries, itertools.cycle(SERIES)):
+        results = entry.results
+        if results["buy_usd"] is None:
+            continue
+        name = f"{escape(entry.name)}, owned" + " (over the budget)" * (results["budget_buys_it"] is False)
+        name += " (too slow for this work)" * (not entry.keeps_up)
+        line = {"color": color, "dash": "dot" if name.endswith(")") else "solid"}
+        traces.append(_spending(name, results["purchase_usd"], results["electricity_usd"], entry.jobs_in_life, line))
+        most_jobs = max(most_jobs, entry.jobs_in_life)
+    if rented:
+        name, line = f"{escape(rented.name)}, rented", {"color": INK, "dash": "dash"}
+        traces.append(_spending(name, 0, rented.results["rent_usd"], most_jobs, line))
+    title = "Money spent: a rig has paid off once it is below the cheapest rental"
+    return figure(traces, title=title, x="Jobs run in the rig's life", y="Spent (USD)", showlegend=True, height=400)
+
+
+def _spending(name: str, start_usd: float, job_usd: float, jobs: float, line: dict[str, str]) -> dict[str, Any]:
+    points = {"x": [0, jobs], "y": [start_usd, start_usd + job_usd * jobs], "mode": "lines"}
+    return {**points, "name": name, "line": line, "hovertemplate": "%{y:,.0f} USD after %{x:,.0f} jobs"}
 
 
 def serving_speeds(served: Served, batches: Array) -> Figure:

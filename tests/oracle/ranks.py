@@ -28,7 +28,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM, Trainer, modeling_utils, training_args
 
-from gpumodel.planning.launch_settings import LEARNING_RATE
+from gpumodel.planning.launch import LEARNING_RATE
 from tests.oracle.references import config_of
 
 BUCKET_BYTES = 10**7  # nothing else is as large as DeepSpeed's buckets

@@ -12,8 +12,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.memory import state_of
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.gpu import GPU
-from gpumodel.planning.launch import launch_settings
-from gpumodel.planning.launch_settings import Launch
+from gpumodel.planning.launch import Launch, launch_settings
 from gpumodel.readers.config import model_of
 
 KEYS = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 176}
