@@ -19,7 +19,7 @@ from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.cluster import COUNTS, Cluster
 from gpumodel.jobs.job_text import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import Note, sentences
@@ -262,8 +262,14 @@ def decision(answer: Answer, naming: Naming = keyword) -> tuple[str, str]:
 
 def change_words(change: Change, naming: Naming = keyword) -> str:
     """What to change. Hardware that takes several settings is named as it is sold."""
-    named = (words for settings, words in _HARDWARE if settings == change.settings)
-    return next(named, None) or settings_words(change.settings, job_naming(change.scenario.job, naming))
+    if named := [words for settings, words in _HARDWARE if settings == change.settings]:
+        return named[0]
+    others = {name: value for name, value in change.settings.items() if name not in COUNTS}
+    words = settings_words(others, job_naming(change.scenario.job, naming))
+    if others == change.settings:
+        return words
+    # A count is refused as a flag beside `--gpu 2x3090` or `--machines`
+    return " with ".join(filter(None, [cluster_words(change.scenario.cluster), words]))
 
 
 def change_rate(change: Change) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
+from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.strategies import STRATEGIES
 
@@ -18,11 +19,16 @@ NVLINK_BRIDGE = {"intra_link": "nvlink-bridge", "bus_gb_s": None}
 FAST_LOADER = {"loader_samples_per_s": None}
 
 
+def _accumulating(scenario: Scenario, count: int) -> Settings:
+    """Where the global batch is given, the accumulation follows from it and cannot be given too."""
+    return {"grad_accum": count} if scenario.global_batch_tokens is None else {}
+
+
 def _micro_batch(scenario: Scenario, size: int) -> Settings:
     """Another micro-batch, with the accumulation that keeps the global batch, if there is one."""
     samples = scenario.training.micro_batch * scenario.training.grad_accum
     keeps = samples % size == 0 and samples // size <= SETTINGS["grad_accum"].most
-    return {"micro_batch": size, **({"grad_accum": samples // size} if keeps else {})}
+    return {"micro_batch": size, **(_accumulating(scenario, samples // size) if keeps else {})}
 
 
 def _new(scenario: Scenario, trials: Iterable[Settings]) -> list[Settings]:
@@ -36,14 +42,14 @@ def by_speed(scenario: Scenario) -> list[Settings]:
     return _new(scenario, [{"balance": "speed"}]) if scenario.cluster.machines else []
 
 
-def less_work(scenario: Scenario) -> Iterator[Settings]:
+def less_compute(scenario: Scenario) -> Iterator[Settings]:
     run = scenario.training
     yield from (_micro_batch(scenario, run.micro_batch * times) for times in (4, 2))
     if run.checkpointing == "none":
         yield {**_micro_batch(scenario, run.micro_batch * 4), "checkpointing": "full"}
     else:
         yield from _new(scenario, [{"checkpointing": "none"}, {"checkpointing": "full"}])
-    yield {"grad_accum": run.grad_accum * 8}
+    yield from _new(scenario, [_accumulating(scenario, run.grad_accum * 8)])
     yield from by_speed(scenario)
     yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, {"attention": "flash"}])
     yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
@@ -51,7 +57,7 @@ def less_work(scenario: Scenario) -> Iterator[Settings]:
         yield {"precision": usual_precision(scenario.cluster.gpu)}
 
 
-def less_traffic(scenario: Scenario, step: Step) -> Iterator[Settings]:
+def less_communication(scenario: Scenario, step: Step) -> Iterator[Settings]:
     run, sharding = scenario.training, step.inputs.sharding
     if sharding.wire_grad_bytes > 2:
         yield {"grad_bits": 16}
@@ -110,6 +116,17 @@ def offloaded(scenario: Scenario) -> list[Settings]:
     return _new(scenario, [{"strategy": "zero2", "offload": "optimizer"}, whole])
 
 
+def without_waiting_gradients(scenario: Scenario, places: Iterable[Settings]) -> Iterator[Settings]:
+    """Each place, and then the same without the whole gradients that FSDP holds while it accumulates under no_sync."""
+    run = scenario.training
+    defers = run.sync == "step" or (run.sync is None and FRAMEWORKS[run.framework].defers_sync)
+    for place in places:
+        yield place
+        if defers and run.grad_accum > 1 and STRATEGIES[place.get("strategy", run.strategy)].shards_weights:
+            yield place | _micro_batch(scenario, run.micro_batch * run.grad_accum)
+            yield place | {"sync": "micro_batch"}
+
+
 def usual_places(scenario: Scenario) -> list[Settings]:
     """From the one that costs least to the one that saves most."""
     as_it_is, *groups = sharded(scenario)
@@ -118,12 +135,12 @@ def usual_places(scenario: Scenario) -> list[Settings]:
 
 
 def split(scenario: Scenario) -> list[Settings]:
-    """One replica in each machine or in all of them, which does the work of those that it replaces."""
+    """One replica in each node or in all of them, which takes the batch of those that it replaces."""
     run, dims, size = scenario.training, scenario.dims, scenario.cluster.gpus_per_node
     layouts = dict.fromkeys([(1, size), (size, 1), (1, dims.gpus), (size, scenario.cluster.nodes)])
     wider = [(tp, pp) for tp, pp in layouts if tp * pp > dims.model_parallel and tp * pp % dims.model_parallel == 0]
-    splits = ({"tp": tp, "pp": pp, "grad_accum": run.grad_accum * tp * pp // dims.model_parallel} for tp, pp in wider)
-    return _new(scenario, splits)
+    each = run.grad_accum / dims.model_parallel
+    return _new(scenario, [{"tp": tp, "pp": pp, **_accumulating(scenario, round(each * tp * pp))} for tp, pp in wider])
 
 
 def bases(scenario: Scenario) -> list[list[Settings]]:
@@ -142,7 +159,7 @@ def shorter(scenario: Scenario) -> list[Settings]:
 
 
 def more_gpus(scenario: Scenario) -> list[Settings]:
-    """Fuller machines, then more of them."""
+    """Fuller nodes, then more of them."""
     cluster = scenario.cluster
     sizes = [{"gpus_per_node": size} for size in (2, 4, USUAL_NODE) if size > cluster.gpus_per_node]
     full = max(USUAL_NODE, cluster.gpus_per_node)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Collection, Iterable, Iterator
 
 from gpumodel.analysis import trials
-from gpumodel.analysis.caveats import learning_notes
+from gpumodel.analysis.caveats import BATCH_TOLERANCE, learning_notes
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
@@ -18,6 +18,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import UnlikeStep, step_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import settings_of
+from gpumodel.inputs.training import Training
 from gpumodel.reports.notes import Note
 
 KINDS = {
@@ -77,6 +78,7 @@ def step_with(scenario: Scenario, settings: Settings) -> Step:
 
 def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Iterator[Change]:
     """Each trial that is possible and that the stated framework can run, whether it fits or not."""
+    tolerance = 0 if scenario.global_batch_tokens is None else 2 * BATCH_TOLERANCE  # both are rounded
     for settings in candidates:
         try:
             after = _after(scenario, settings)
@@ -85,7 +87,7 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
             continue
         if not _lacks(scenario, after, settings):
             kinds = [kind for kind, names in KINDS.items() if not settings.keys().isdisjoint(names)]
-            kinds += ["batch"] * (_global_batch(timed) > _global_batch(step))
+            kinds += ["batch"] * (_global_batch(timed) > _global_batch(step) * (1 + tolerance))
             kind = max(kinds, key=list(KINDS).index, default="same")
             yield Change(settings, kind, after, timed, step)
 
@@ -107,9 +109,11 @@ def helpful_changes(scenario: Scenario, step: Step, keep: Collection[str] = ()) 
 
 def speed_ups(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> list[Change]:
     """The changes that fit and gain enough to tell, the fastest first, and only the best of each setting."""
-    changes = list(tried(scenario, step, trials.less_work(scenario)))
+    changes = list(tried(scenario, step, trials.less_compute(scenario)))
     if step.free.step_s * LEAST_LEAD < step.schedule.step_s:
-        changes += tried(scenario, step, [*trials.less_traffic(scenario, step), *trials.better_links(scenario, step)])
+        changes += tried(
+            scenario, step, [*trials.less_communication(scenario, step), *trials.better_links(scenario, step)]
+        )
         changes += _network_changes(scenario, step)
     best: dict[str, Change] = {}
     possible = (change for change in changes if change.settings.keys().isdisjoint(keep) and change.step.has_room)
@@ -120,7 +124,7 @@ def speed_ups(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> lis
 
 
 def _network_changes(scenario: Scenario, step: Step) -> list[Change]:
-    """These may cost loss, so they are offered only where the network between machines is the limit."""
+    """These may cost loss, so they are offered only where the network between nodes is the bottleneck."""
     times = step.times()
     waits_most = times["exposed_comm_s"] > max(times["compute_s"], times["memory_s"]) or times["comm_s"] > step.gpu_s
     if scenario.cluster.nodes == 1 or scenario.training.local_steps >= LOCAL_STEPS or not waits_most:
@@ -151,6 +155,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     found = found or first_fit(trials.shorter(scenario))
     # Where LoRA fits as it stands, quantising the base too is needless
     found = [trial for trial in found if trial.get("finetune") != "qlora" or trial | {"finetune": "lora"} not in found]
+    found = [trial for place, trial in enumerate(found) if trial not in found[:place]]
     kept: list[Change] = []
     for remedy in sorted(tried(scenario, step, found), key=lambda one: (list(KINDS).index(one.kind), -one.gain)):
         if remedy.kind == "same" or all(_beats(remedy, milder) for milder in kept):
@@ -187,7 +192,7 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
     step = step_of(inputs)
     if not surely:
         return step.has_room
-    if isinstance(step, UnlikeStep):  # dealing takes time, so a sure fit is judged at equal shares
+    if isinstance(step, UnlikeStep):  # balancing takes time, so a sure fit is judged at equal shares
         step = step_of(dataclasses.replace(step.inputs, balanced=False))
     return bool(memory_ends(step.memory, step.constants)[1][0] <= step.capacity_bytes)
 
@@ -206,6 +211,7 @@ def _first_fit(
     def fits(start: Settings, parts: list[Settings]) -> bool:
         return _fits(scenario, merged(start, parts), surely)
 
+    starts = trials.without_waiting_gradients(scenario, starts)
     start = next((start for start in starts if start.keys().isdisjoint(keep) and fits(start, savings)), None)
     if start is None:
         return []
@@ -215,11 +221,32 @@ def _first_fit(
     for saving in reversed(needed[:-1]):  # the costliest goes first
         if fits(start, others := [other for other in needed if other is not saving]):
             needed = others
-    return [merged(start, needed)]
+    return [_without_needless_parts(scenario, merged(start, needed), surely)]
+
+
+def _without_needless_parts(scenario: Scenario, remedy: Settings, surely: bool) -> Settings:
+    """Drop each setting without which the job fits as well. The accumulation goes with what it makes up for."""
+    run = scenario.training
+    for name in sorted(remedy.keys() - {"grad_accum"}, key=list(remedy).index):
+        rest = {other: value for other, value in remedy.items() if other not in (name, "grad_accum")}
+        count = remedy.get("grad_accum", 0) * _samples_per_gpu(run, remedy) / _samples_per_gpu(run, rest)
+        if round(count) not in (0, run.grad_accum):
+            rest["grad_accum"] = round(count)
+        if _fits(scenario, rest, surely):
+            return _without_needless_parts(scenario, rest, surely)
+    return remedy
+
+
+def _samples_per_gpu(run: Training, settings: Settings) -> float:
+    """In one micro-batch."""
+    size, tp, pp = (settings.get(name, getattr(run, name)) for name in ("micro_batch", "tp", "pp"))
+    return float(size / tp / pp)
 
 
 def _beside(scenario: Scenario, start: Settings, saving: Settings) -> Settings:
-    """`saving`, with its accumulation scaled as `start` scales the scenario's."""
+    """`saving`, with its accumulation scaled as `start` scales the scenario's. A start's micro-batch stays."""
+    if saving is not start and "micro_batch" in saving and "micro_batch" in start:
+        return {}
     if saving is start or "grad_accum" not in start or "grad_accum" not in saving:
         return saving
     return {**saving, "grad_accum": saving["grad_accum"] * start["grad_accum"] // scenario.training.grad_accum}
