@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from gpumodel.analysis.host_catalogue import hosts
 from gpumodel.api import crossover, estimate, infer, infer_table, predict, sweep
 from gpumodel.calibration.rigs.diagnose import diagnose
 from gpumodel.calibration.rigs.rig import rig
@@ -48,6 +49,7 @@ __all__ = [
     "estimate",
     "explain_spec",
     "explorer",
+    "hosts",
     "infer",
     "infer_table",
     "plan",

@@ -7,17 +7,20 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.heterogeneous import step as heterogeneous
 from gpumodel.inputs.gpu import listed_gpus
+from gpumodel.inputs.hosts import KINDS
 from gpumodel.inputs.model import presets
 
 PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
-WORDS += ("finetune", "offload", "framework", "host", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
+WORDS += ("finetune", "offload", "framework", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
     **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),
     "intra_link": ("pcie3x1", "pcie3x16", "pcie4x4", "pcie5x16", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"),
+    "host": (*KINDS, "cvgl-n2", "cvgl-n5-p2p", "4090x8-rollout"),
+    "cpu": ("2x EPYC 7402", "EPYC 9554", "Xeon Gold 6230", "Ryzen 9 7950X", "EPYC"),
     "nodes": (2, 3, 16, 256),
     "sockets": (1, 2),
     "gpus_per_uplink": (1, 2, 8),

@@ -5,7 +5,8 @@ import pytest
 import gpumodel as gm
 from gpumodel.core.collectives import all_gather, all_reduce, send
 from gpumodel.core.links import Link, Speed
-from gpumodel.inputs.cluster import HOSTS, fabric, link_name
+from gpumodel.inputs.cluster import fabric, link_name
+from gpumodel.inputs.hosts import KINDS
 from tests.scenarios import step_of
 
 JOB = {"model": "tinyllama-1.1b", "gpu": "4090", "gpus_per_node": 8}
@@ -80,7 +81,7 @@ def test_a_bridge_joins_pairs_only():
 
 
 def test_named_hosts_rank_as_their_lanes_do():
-    rates = {host: gb_s(gpu="A100 PCIe 80GB", p2p=host == "patched", host=host) for host in HOSTS}
+    rates = {host: gb_s(gpu="A100 PCIe 80GB", p2p=host == "patched", host=host) for host in KINDS}
     assert rates["risers"] < 0.985 < rates["switched"] < rates["direct"] < rates["patched"] < 31.5 < rates["nvswitch"]
     assert rates["risers"] < rates["desktop"] < rates["direct"]
     assert gb_s(host="patched") == gb_s(host="direct", p2p=True)

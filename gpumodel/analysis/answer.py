@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpumodel.analysis import caveats
+from gpumodel.analysis.host_advice import HardwareChange, OtherHost, other_hosts, other_hosts_lines
 from gpumodel.analysis.scenario import DAY_S, DAYS, RESULTS, Scenario
-from gpumodel.analysis.trials import BETTER_HOST, FAST_LOADER, NVLINK_BRIDGE
+from gpumodel.analysis.trials import FAST_LOADER
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, range_ends, surely_faster
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
 from gpumodel.core.arrays import GB, GIB, Array
@@ -39,17 +40,12 @@ _LIMITS = {
     "exposed_comm_s": "Slowed by communication",
     "bubble_s": "Pipeline-bound",
 }
-_HARDWARE = (
-    (BETTER_HOST, "a host with P2P and x16 to every card"),
-    (NVLINK_BRIDGE, "an NVLink bridge"),
-    (FAST_LOADER, "a data loader that keeps up"),
-)
 _COSTS = {
     "same": "",
     "rounding": "changes rounding",
     "batch": "larger batch",
     "method": "changes what is learned",
-    "hardware": "other hardware",
+    "hardware": "changes the machine",
 }
 SHOWN = 4  # changes in a short answer
 EFFICIENT = 0.9  # below this scaling efficiency, an answer says what communication costs
@@ -154,6 +150,12 @@ class Answer:
         """What would speed the job up, the fastest first, or what would make it fit."""
         self._one_point()
         return helpful_changes(self.scenario, self.step)
+
+    @functools.cached_property
+    def other_hosts(self) -> list[OtherHost]:
+        """The same job on typical machines, if its speed depends on a machine that was not named."""
+        self._one_point()
+        return other_hosts(self.scenario, self.step)
 
     @functools.cached_property
     def sure_fit(self) -> Change | None:
@@ -262,8 +264,10 @@ def decision(answer: Answer, naming: Naming = keyword) -> tuple[str, str]:
 
 def change_words(change: Change, naming: Naming = keyword) -> str:
     """What to change. Hardware that takes several settings is named as it is sold."""
-    if named := [words for settings, words in _HARDWARE if settings == change.settings]:
-        return named[0]
+    if isinstance(change.settings, HardwareChange):
+        return change.settings.words
+    if change.settings == FAST_LOADER:
+        return "a data loader that keeps up"
     others = {name: value for name, value in change.settings.items() if name not in COUNTS}
     words = settings_words(others, job_naming(change.scenario.job, naming))
     if others == change.settings:
@@ -419,6 +423,8 @@ def estimate_text(answer: Answer, naming: Naming = keyword, details: bool = Fals
     figures = [wrapped(f"  {name:<9}{text}", " " * 11) for name, text in _figures(answer, details)]
     if rows := share_rows(answer):
         figures += ["", lined_up([["", *row] for row in rows]), *filter(None, [wrapped(without_slowest(answer))])]
+    if answer.fits and (hosts := other_hosts_lines(answer.scenario, answer.other_hosts, naming)):
+        figures += ["", wrapped(hosts[0]), hosts[1]]
     advice = [advice_heading(answer), *_change_lines(answer, changes, naming)]
     length = [f"{length_words(answer)}."] if answer.days and answer.fits else []
     blocks = [

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpumodel.analysis import answer as words
 from gpumodel.analysis.answer import DAY_S, Answer, share_rows, without_slowest
 from gpumodel.analysis.crossover import Crossover, range_words, reason
+from gpumodel.analysis.host_advice import other_host_rows, other_hosts_heading
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.jobs.job_text import job_notes
@@ -148,6 +149,8 @@ def answer_html(
         tiles=list(_tiles(answer, found, naming)),
         shares=share_rows(answer),
         without=without_slowest(answer),
+        hosts=other_host_rows(answer.scenario, answer.other_hosts if answer.fits else [], naming),
+        hosts_heading=other_hosts_heading(answer.other_hosts),
         bars=[time_bar(answer), memory_bar(answer)],
         advice=words.advice_heading(answer) if advice else "",
         changes=rows,

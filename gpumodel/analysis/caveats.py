@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpumodel.analysis import uncertainty
+from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.factors import Factors
-from gpumodel.core.links import Fabric
+from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.shape import Shape
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.inputs.cluster import HOST_SETTINGS, HOSTS, NETWORK_SETTINGS, Cluster
+from gpumodel.inputs.cluster import HOST_SETTINGS, NETWORK_SETTINGS, Cluster
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
@@ -296,20 +297,11 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         if cluster.machines.uneven:
             words = "NCCL accepts nodes with different numbers of GPUs, but torchrun does not promise to."
             yield Note("detail", "unequal_nodes", words)
-    yield from _host_assumptions(cluster)
+    yield from host_notes(cluster, step.inputs.fabric)
     if ram_gib := offloaded_bytes(step.inputs) / GIB:
         words = f"Offloading needs at least {number(ram_gib)} GiB of RAM in each host, which is not checked."
         yield Note("assumed", "host_ram", words)
     yield from _network_assumptions(cluster, step.inputs.fabric)
-
-
-def _host_assumptions(cluster: Cluster) -> Iterator[Note]:
-    generation, lanes = cluster.pcie
-    agreed = f"pcie{generation:.0f}x{lanes:.0f}"
-    if cluster.intra_link is not None and cluster.link.startswith("pcie") and cluster.link != agreed:
-        yield Note("detail", "slot", f"The {cluster.linked.name} runs a {cluster.link} slot at {agreed}.")
-    if cluster.host is not None:
-        yield Note("detail", "host", f"Host: {HOSTS[cluster.host].description}.")
 
 
 def _network_assumptions(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
@@ -355,10 +347,14 @@ def _link_range(step: Step) -> Note:
     if fabric.nodes > 1:
         topic, cause = "range_network", "the network"
         measure = "run nccl-tests' all_reduce_perf across the nodes and give its busbw"
-    elif not fabric.gpus_per_uplink and fabric.nvlink_gpus < fabric.gpus_per_node:
-        topic, cause = "range_unknown_host", "the unknown host"
-    elif not fabric.p2p and speed.middle / speed.low > 1.5:
-        topic, cause = "range_slow_cpu", "the CPU, since some pass data between cards slowly whatever the layout"
+    elif fabric.host_memory == HostMemory.UNKNOWN and not fabric.p2p and fabric.nvlink_gpus < fabric.gpus_per_node:
+        lead = f"The range comes mostly from the unknown host: the bus bandwidth is taken as {bus}. To narrow it, give"
+        ways = "a machine from `gpumodel hosts` as"
+        return Note(
+            "range",
+            "range_unknown_host",
+            lambda name: f"{lead} {name('cpu', None)}, {ways} {name('host', None)}, or {name('bus_gb_s', None)}.",
+        )
     else:
         topic, cause = "range_links", "the host's links"
     lead = f"The range comes mostly from {cause}: the bus bandwidth is taken as {bus}."

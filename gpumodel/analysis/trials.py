@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gpumodel.analysis.host_advice import host_remedies
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
@@ -14,8 +15,6 @@ from gpumodel.inputs.strategies import STRATEGIES
 
 Settings = dict[str, Any]
 
-BETTER_HOST = {"host": "direct", "gpus_per_uplink": 1, "intra_link": "pcie5x16", "p2p": True, "bus_gb_s": None}
-NVLINK_BRIDGE = {"intra_link": "nvlink-bridge", "bus_gb_s": None}
 FAST_LOADER = {"loader_samples_per_s": None}
 
 
@@ -79,10 +78,7 @@ def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
     cluster = scenario.cluster
     if cluster.nodes > 1:
         yield {"inter_gbps_per_node": max(100, 2 * cluster.network_gbps), "rdma": True}
-    if cluster.gpus_per_node > max(1, step.inputs.fabric.nvlink_gpus):
-        yield BETTER_HOST
-        if cluster.gpus_per_node == 2:
-            yield NVLINK_BRIDGE
+    yield from host_remedies(scenario, step.inputs.fabric)
 
 
 def activation_savings(scenario: Scenario) -> list[Settings]:

@@ -56,7 +56,7 @@ def scales(step: Step) -> Scales:
     return Scales(
         gpu_slow=host * (slow * traced) ** on_gpu * waiting,
         gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
-        link_slow=link.speed.middle / link.speed.low * own_traffic,
+        link_slow=combined(log(link.speed.middle / link.speed.low), log(own_traffic)),
         link_fast=link.speed.middle / link.speed.high,
     )
 
@@ -127,7 +127,8 @@ def cluster_rate(step: Step) -> Array:
 def _kind_of_links(fabric: Fabric) -> tuple[Array, ...]:
     """What decides how a link's speed is estimated, whatever its rate and the number of cards."""
     network = fabric.rdma if fabric.nodes > 1 else None
-    return fabric.p2p, fabric.gpus_per_uplink, fabric.nvlink_gpus > 0, fabric.bus_bytes_per_s > 0, network
+    host = fabric.p2p, fabric.host_memory, fabric.gpus_per_uplink
+    return *host, fabric.nvlink_gpus > 0, fabric.bus_bytes_per_s > 0, network
 
 
 def _card_and_split(step: Step) -> tuple[float, ...]:

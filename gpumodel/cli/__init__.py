@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gpumodel.cli import claims, infer, job, lab, look_up, plan, probe, rig, steps, validate
+from gpumodel.cli import claims, hosts, infer, job, lab, look_up, plan, probe, rig, steps, validate
 from gpumodel.cli.usage import Parser
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.inputs.other_names import meant_by
 
-MODULES = (steps, job, probe, rig, plan, infer, look_up, claims, validate, lab)
+MODULES = (steps, job, probe, rig, plan, infer, hosts, look_up, claims, validate, lab)
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:

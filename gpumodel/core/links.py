@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
 from typing import NamedTuple
 
 from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
@@ -10,7 +12,17 @@ from gpumodel.core.constants import Constants
 from gpumodel.core.factors import Factors
 
 BEST_PCIE = 0.9  # of the wire: no measured copy gets more, after packet headers
-BEST_STAGED = 1.2  # the fastest hosts without P2P, over a typical direct-attached one
+UNLIMITED = float("inf")
+BEST_SHM = 0.68  # of the wire: the most that a machine without P2P was measured at
+
+
+class HostMemory(enum.IntEnum):
+    """How well a CPU passes data between cards through its memory, which is NCCL's path (SHM) without P2P."""
+
+    UNKNOWN = 0
+    FAST = 1  # Xeon, EPYC Genoa: about half of what the lanes can carry
+    ROME = 2  # EPYC Rome and Milan: a few GB/s whatever the lanes, and less across sockets
+    NPS4 = 3  # an EPYC whose BIOS splits each socket into four NUMA nodes
 
 
 @dataclasses.dataclass
@@ -21,9 +33,14 @@ class Fabric:
     nodes: Array
     pcie_bytes_per_s: Array
     pcie_lanes: Array
-    p2p: Array
-    gpus_per_uplink: Array  # 0: the host is unknown
+    p2p: Array  # NCCL uses it all round the ring
+    p2p_below_switches: Array  # the cards have it, so NCCL uses it at least among those on one PCIe switch
+    gpus_per_uplink: Array  # 0: the layout is unknown
     sockets: Array
+    socket_bytes_per_s: Array  # sixteen of the CPU's own lanes, which stands for the link between its sockets
+    host_memory: Array  # a HostMemory
+    intel: Array
+    cpu_measured: Array  # False if its figures are borrowed from another family
     nvlink_bytes_per_s: Array
     nvlink_gpus: Array  # how many neighbours NVLink joins: none, a pair or the node
     nvlink_peers: Array
@@ -75,33 +92,59 @@ def _speed(middle: Array, slower: Array, faster: Array, most: Array, uncertainty
     return Speed(middle, middle / slower**uncertainty, minimum(middle * faster**uncertainty, most))
 
 
-def pcie_speed(fabric: Fabric, constants: Constants, factor: Array = 1.0, uncertainty: Array = 1.0) -> Speed:
-    """Without P2P every byte goes through host memory, so a switch's uplink carries all the cards below it."""
-    gpus, wire = fabric.gpus_per_node, fabric.pcie_bytes_per_s
-    sockets = constants.socket_efficiency ** (
-        (fabric.sockets > 1) * minimum(1, fabric.sockets / gpus)
-    )  # the hops that cross
-    sharing = maximum(1, minimum(fabric.gpus_per_uplink, gpus))
-    unknown = fabric.gpus_per_uplink == 0
-    described = minimum(constants.staged_efficiency * sockets, constants.uplink_efficiency / sharing)
-    # On a middling host the limit is partly the card's lanes, and partly something that all cards share
-    middling = (
-        constants.host_efficiency * (maximum(gpus, 2) / 2) ** -constants.host_crowding * (16 / fabric.pcie_lanes) ** 0.5
-    )
-    staged = where(unknown, minimum(middling, constants.staged_efficiency), described)
-    direct = maximum(staged, where(unknown, constants.p2p_host_efficiency, constants.p2p_efficiency * sockets))
-    share = where(
-        gpus == 1, constants.p2p_efficiency, where(fabric.p2p, direct, staged)
-    )  # alone, it talks only to the NIC
+def _around(middle: Array, spread: Array) -> Speed:
+    return Speed(middle, middle / spread, middle * spread)
 
-    through_host = (1 - fabric.p2p) * (gpus > 1)
-    slow_cpu = (
-        through_host * share * wire / (constants.slow_cpu_gb_s * GB)
-    )  # some CPUs stage slowly, whatever the layout
-    slower = where(unknown, constants.host_slow, maximum(constants.described_host_slow, slow_cpu))
-    best = where(through_host, BEST_STAGED * constants.staged_efficiency, 1)
-    faster = maximum(constants.described_host_slow, unknown * minimum(constants.host_fast, best / share))
-    return _speed(factor * share * wire, slower, faster, BEST_PCIE * wire, uncertainty)
+
+def p2p_limits(fabric: Fabric, constants: Constants) -> dict[str, Speed]:
+    """With P2P each card writes straight to the next, so the narrowest link of the ring sets the speed."""
+    through_intel = fabric.intel * (fabric.gpus_per_uplink < fabric.gpus_per_node)
+    share = constants.p2p_efficiency * where(through_intel, constants.intel_p2p, 1)
+    across = where(fabric.sockets > 1, constants.socket_p2p * fabric.socket_bytes_per_s, UNLIMITED)
+    return {
+        "lanes": _around(share * fabric.pcie_bytes_per_s, constants.p2p_spread),
+        "sockets": _around(across, constants.socket_p2p_spread),
+    }
+
+
+def shm_limits(fabric: Fabric, constants: Constants) -> dict[str, Speed]:
+    """Without P2P every byte goes up to the CPU's memory and down again, through whatever the cards share."""
+    wire, spread = fabric.pcie_bytes_per_s, where(fabric.cpu_measured, constants.shm_spread, constants.borrowed_spread)
+    lanes = constants.shm_efficiency * wire * where(fabric.sockets > 1, constants.socket_shm, 1)
+    # A switch's uplink carries all the cards below it, unless they pass the ring on to each other by P2P
+    sharing = where(fabric.p2p_below_switches, 1, minimum(fabric.gpus_per_uplink, fabric.gpus_per_node))
+    uplink = where(sharing > 1, constants.uplink_efficiency * wire / maximum(1, sharing), UNLIMITED)
+    return {
+        "lanes": _around(lanes, spread),
+        "uplink": _around(uplink, constants.shm_spread),
+        "cpu": _cpu_limit(fabric, constants, spread),
+    }
+
+
+def _cpu_limit(fabric: Fabric, constants: Constants, spread: Array) -> Speed:
+    rome = constants.rome_gb_s * GB * where(fabric.sockets > 1, constants.socket_rome, 1)
+    nps4 = where(fabric.host_memory == HostMemory.NPS4, constants.nps4_gb_s * GB, UNLIMITED)
+    known = _either(
+        fabric.host_memory == HostMemory.ROME,
+        _around(rome, maximum(spread, constants.rome_spread)),
+        _around(nps4, constants.borrowed_spread),  # that NPS4 is the cause is an inference
+    )
+    # An unknown machine gets the middle of all measured ones. It falls with more cards, and less than the lanes do
+    crowding = (maximum(fabric.gpus_per_node, 2) / 2) ** -constants.host_crowding
+    middle = constants.host_efficiency * fabric.pcie_bytes_per_s * crowding * (16 / fabric.pcie_lanes) ** 0.5
+    unknown = Speed(middle, middle / constants.host_slow, middle * constants.host_fast)
+    return _either(fabric.host_memory == HostMemory.UNKNOWN, unknown, known)
+
+
+def pcie_speed(fabric: Fabric, constants: Constants, factor: Array = 1.0, uncertainty: Array = 1.0) -> Speed:
+    """The bus bandwidth of a node's cards over PCIe: the lowest of its limits, times a measured rig's `factor`."""
+    direct = (fabric.gpus_per_node == 1) + fabric.p2p  # a card alone talks only to the network card
+    speed = functools.reduce(_slower, shm_limits(fabric, constants).values())
+    speed = speed._replace(high=minimum(speed.high, maximum(speed.middle, BEST_SHM * fabric.pcie_bytes_per_s)))
+    if anywhere(direct):
+        speed = _either(direct, functools.reduce(_slower, p2p_limits(fabric, constants).values()), speed)
+    slower, faster = speed.middle / speed.low, speed.high / speed.middle
+    return _speed(factor * speed.middle, slower, faster, BEST_PCIE * fabric.pcie_bytes_per_s, uncertainty)
 
 
 def _node_speed(fabric: Fabric, span: Array, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
@@ -120,7 +163,7 @@ def _node_speed(fabric: Fabric, span: Array, constants: Constants, factors: Fact
     return _either((span > 1) * (span <= fabric.nvlink_gpus), _faster(nvlink, pcie), pcie)
 
 
-def _network_speed(fabric: Fabric, share: Array, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
+def network_speed(fabric: Fabric, share: Array, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
     """Between nodes, for a group that has `share` of each node's network."""
     wire = fabric.network_bytes_per_s
     tcp = constants.tcp_efficiency * (1 + wire / GB / constants.tcp_knee_gb_s) ** -0.5
@@ -145,7 +188,7 @@ def link_of(
     nodes = minimum(ranks, ceil(span / fabric.gpus_per_node))
     in_node = _node_speed(fabric, minimum(span, fabric.gpus_per_node), constants, factors, uncertainty)
     share = minimum(1, 1 / minimum(stride, fabric.gpus_per_node))
-    network = _network_speed(fabric, share, constants, factors, uncertainty) if anywhere(nodes > 1) else in_node
+    network = network_speed(fabric, share, constants, factors, uncertainty) if anywhere(nodes > 1) else in_node
     speed = _either(nodes > 1, _slower(in_node, network), in_node)
     if anywhere(fabric.bus_bytes_per_s):
         measured = _measured_speed(fabric, nodes, share, in_node, network, constants, factors, uncertainty)
@@ -173,7 +216,7 @@ def _measured_speed(
     measured = _speed(bus, slower, constants.bus_fast, bus * constants.bus_fast, uncertainty.bus_speed)
     if not anywhere((fabric.nodes > 1) | (fabric.bus_nodes > 1)):
         return measured
-    wire = where(fabric.network_stated, fabric.network_bytes_per_s * share, float("inf"))
+    wire = where(fabric.network_stated, fabric.network_bytes_per_s * share, UNLIMITED)
     # A figure above the wire was measured inside a node, so the network may be as slow as its own range says
     within_wire = Speed(wire, where(bus * share > wire, network.low, wire), wire)
     across = _slower(Speed(*(share * rate for rate in measured)), within_wire)

@@ -29,7 +29,7 @@ def _fit_benchmarks(without: str | None) -> Constants:
 
 def training_layers(without: str | None = None) -> Constants:
     """All of training's constants but the ranges, from their starting values."""
-    benchmarked = without in families_in("kernels") + families_in("collectives")
+    benchmarked = without in families_in("kernels") + families_in("collectives") + families_in("hosts")
     return fit_memory(fit_training(_fit_benchmarks(without if benchmarked else None), without), without)
 
 

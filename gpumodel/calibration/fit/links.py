@@ -1,10 +1,12 @@
-"""The second layer: what links deliver, from collectives.csv; and later, the middle and spread of unknown hosts."""
+"""The second layer: what links deliver, from collectives.csv and hosts.csv; and the spread of machines around that."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,100 +15,133 @@ from gpumodel.calibration.measurements import Row, column, family_of, measured_r
 from gpumodel.core.arrays import GB, Array, stack
 from gpumodel.core.collectives import all_gather, all_reduce
 from gpumodel.core.constants import Constants
-from gpumodel.core.links import Fabric, link_of, pcie_speed
+from gpumodel.core.links import Fabric, HostMemory, link_of, pcie_speed
 from gpumodel.inputs.cluster import Cluster, fabric
+from gpumodel.inputs.hosts import MeasuredHost, cards_per_uplink, host_measurements, is_firsthand
 
-LARGE_BYTES = 32 * 2**20  # from here on, a PCIe host shows its bandwidth and not its latency
-_CLUSTER = ("gpu", "gpus_per_node", "nodes", "intra_link", "p2p", "sockets", "inter_gbps_per_node", "rdma")
+SMALL_BYTES = 2**16  # up to here, a collective shows latency alone
+_LAYOUT = ("gpus_per_node", "intra_link", "p2p", "cpu", "sockets", "numa_nodes")
+
+
+def _cluster(gpu: str, settings: dict[str, Any]) -> Cluster:
+    """Of mixed cards the first stands for all, since a row gives the narrowest link of its ring."""
+    return Cluster(gpu.partition("+")[0], **{name: value for name, value in settings.items() if value != ""})
+
+
+def cluster_of(host: MeasuredHost) -> Cluster:
+    """A measured machine as a user would describe it, without its measurement."""
+    return _cluster(host.gpu, {name: getattr(host, name) for name in (*_LAYOUT, "gpus_per_uplink")})
 
 
 def _fabric(row: Row) -> Fabric:
-    """A switch is taken to serve all the cards of its socket."""
-    settings: dict[str, Array] = {name: row[name] for name in _CLUSTER if row[name]}
-    behind_switch = max(1, int(row["gpus_per_node"]) // int(row["sockets"] or 1))
-    return fabric(Cluster(**settings, gpus_per_uplink={"yes": behind_switch, "no": 1}.get(row["pcie_switch"])))
+    settings = {name: row.get(name, "") for name in (*_LAYOUT, "nodes", "inter_gbps_per_node", "rdma")}
+    return fabric(_cluster(row["gpu"], settings | {"gpus_per_uplink": cards_per_uplink(row)}))
+
+
+def is_described(links: Fabric) -> bool:
+    """Whether a measurement says what decides its speed: P2P, the CPU's family, or a switch that cards share."""
+    return bool(links.p2p or links.host_memory != HostMemory.UNKNOWN or links.gpus_per_uplink > 1)
+
+
+def _says_enough(row: Row) -> bool:
+    if row["nodes"] != "1":
+        return bool(row["inter_gbps_per_node"])
+    links, only_latency = _fabric(row), float(row["bytes"]) <= SMALL_BYTES
+    return bool(links.nvlink_gpus >= links.gpus_per_node or (row["p2p"] and (is_described(links) or only_latency)))
 
 
 @functools.cache
-def _firsthand() -> list[Row]:
-    rows = [row for row in measured_rows("collectives") if not row["notes"].startswith(("SECONDHAND", "PROSE"))]
-    return [row for row in rows if row["collective"] != "all_to_all"]
+def described_rows() -> tuple[list[Row], Fabric, Array]:
+    """The firsthand rows that say enough of their machine for the link model to predict them, and their seconds."""
+    rows = [row for table in ("collectives", "hosts") for row in measured_rows(table) if is_firsthand(row)]
+    rows = [row for row in rows if row["collective"] != "all_to_all" and _says_enough(row)]
+    links = stack([_fabric(row) for row in rows])
+    # What is left with an unknown CPU is limited by a switch, a network or latency, and not by that CPU
+    known = np.where(links.host_memory == HostMemory.UNKNOWN, HostMemory.FAST, links.host_memory)
+    return rows, dataclasses.replace(links, host_memory=known), np.array([_seconds(row) for row in rows])
 
 
-@functools.cache
-def described_rows() -> tuple[list[Row], Fabric]:
-    """Rows that say enough of their machine for the link model to predict them."""
-    rows = [row for row in _firsthand() if row["nodes"] == "1" or row["inter_gbps_per_node"]]
-    rows = [
-        row
-        for row in rows
-        if row["pcie_switch"] or row["nodes"] != "1" or _fabric(row).nvlink_gpus >= int(row["gpus_per_node"])
-    ]
-    return rows, stack([_fabric(row) for row in rows])
+def _seconds(row: Row) -> float:
+    if row.get("measured_time_us"):
+        return 1e-6 * float(row["measured_time_us"])
+    ranks = int(row["gpus_per_node"])  # hosts.csv gives the bus bandwidth of one node's all-reduce
+    return 2 * (ranks - 1) / ranks * float(row["bytes"]) / (GB * float(row["measured_bus_gb_s"]))
 
 
 def collective_ratios(constants: Constants) -> Array:
     """Predicted over measured times."""
-    rows, fabrics = described_rows()
+    rows, fabrics, measured_s = described_rows()
     link, payload = link_of(fabrics, fabrics.gpus_per_node * fabrics.nodes, 1, constants), column(rows, "bytes")
     reduces = np.array([row["collective"] == "all_reduce" for row in rows])
-    seconds = np.where(reduces, all_reduce(payload, link).seconds, all_gather(payload, link).seconds)
-    return seconds / (1e-6 * column(rows, "measured_time_us"))
+    return np.where(reduces, all_reduce(payload, link).seconds, all_gather(payload, link).seconds) / measured_s
 
 
 def fit_collectives(constants: Constants, without: str | None) -> Constants:
     """Some hosts fit no link figure at all, so the loss is Cauchy's, under which a far miss has almost no pull."""
-    weights = source_weights(described_rows()[0], without)
+    rows, links, _ = described_rows()
+    weights = source_weights(rows, without)
+    through_host = (links.p2p == 0) & (links.nodes == 1) & (links.nvlink_gpus == 0)
+    far = np.where(through_host, 0.5, 0.2)  # in logs. Like machines differ more where the CPU carries the data
 
     def residuals(trial: Constants) -> Array:
         misses = np.log(collective_ratios(trial))
-        return np.sign(misses) * 0.2 * np.sqrt(weights * np.log1p((misses / 0.2) ** 2))
+        return np.sign(misses) * far * np.sqrt(weights * np.log1p((misses / far) ** 2))
 
     return solve(constants, names_of("collectives"), residuals).constants
 
 
-class Host(NamedTuple):
-    """One machine's bus bandwidth over PCIe, with one number of cards."""
+class HostBus(NamedTuple):
+    """One machine's bus bandwidth over PCIe, with one choice of its cards."""
 
-    machine: str
     family: str
     fabric: Fabric
     bytes_per_s: float
 
 
 @functools.cache
-def benchmarked_hosts() -> list[Host]:
-    """The largest all-reduce of each layout of each PCIe machine."""
-    found = {}
-    for row in sorted(_firsthand(), key=lambda row: float(row["bytes"])):
-        links = _fabric(row)
-        on_pcie = row["nodes"] == "1" and links.nvlink_gpus < links.gpus_per_node
-        if on_pcie and row["collective"] == "all_reduce" and float(row["bytes"]) >= LARGE_BYTES:
-            host = Host(row["source"], family_of(row["source"]), links, GB * float(row["measured_bus_gb_s"]))
-            found[row["source"], row["gpus_per_node"], row["p2p"], row["sockets"]] = host
-    return list(found.values())
+def benchmarked_hosts() -> list[HostBus]:
+    return [
+        HostBus(family_of(host.source), fabric(cluster_of(host)), GB * host.bus_gb_s) for host in host_measurements()
+    ]
 
 
-def fit_hosts(constants: Constants, implied: list[Host], without: str | None) -> Constants:
-    """The middle and the spread of hosts, benchmarked or implied by training runs, each machine counted once."""
-    hosts = [host for host in (*benchmarked_hosts(), *implied) if host.family != without]
-    layouts = Counter((host.machine, host.fabric.p2p) for host in hosts)
-    weights = np.array([1 / layouts[host.machine, host.fabric.p2p] for host in hosts])
-    measured, described = np.array([host.bytes_per_s for host in hosts]), stack([host.fabric for host in hosts])
-    unknown = Fabric(**{**vars(described), "gpus_per_uplink": 0})
+def _stacked(hosts: Sequence[HostBus]) -> tuple[Fabric, Array, Array]:
+    """Their links, their bandwidths, and weights with which each lab counts once."""
+    sizes = Counter(host.family for host in hosts)
+    weights = np.array([1 / sizes[host.family] for host in hosts])
+    return stack([host.fabric for host in hosts]), np.array([host.bytes_per_s for host in hosts]), weights
 
-    def misses(trial: Constants, fabrics: Fabric = unknown) -> Array:
-        return np.log(pcie_speed(fabrics, trial).middle / measured)
 
-    middle = ("host_efficiency", "host_crowding", "p2p_host_efficiency")
-    constants = solve(constants, middle, lambda trial: robust(misses(trial), weights / 10, scale=1)).constants
-    staged, known = described.p2p == 0, described.gpus_per_uplink > 0
-    direct = staged & (described.gpus_per_uplink == 1)
-    return constants.replace(
-        host_slow=np.exp(quantile(misses(constants)[staged], weights[staged], 0.9)),
-        host_fast=np.exp(quantile(-misses(constants)[staged], weights[staged], 0.9)),
-        described_host_slow=np.exp(
-            quantile(np.abs(misses(constants, described))[known & ~direct], weights[known & ~direct], 0.8)
-        ),
-        slow_cpu_gb_s=quantile(measured[direct], weights[direct], 0.1) / GB,
+def fit_hosts(constants: Constants, implied: list[HostBus], without: str | None) -> Constants:
+    """The middle and the spread of unknown machines, and the spread of described ones around the model.
+
+    `implied` are the machines behind training runs, whose bandwidth is worked back from their speed.
+    """
+    benchmarked = [host for host in benchmarked_hosts() if host.family != without]
+    links, measured, weights = _stacked(
+        [host for host in (*benchmarked, *implied) if host.family != without and not host.fabric.p2p]
     )
+    unknown = dataclasses.replace(links, gpus_per_uplink=0, host_memory=HostMemory.UNKNOWN)
+
+    def misses(trial: Constants) -> Array:
+        return np.log(pcie_speed(unknown, trial).middle / measured)
+
+    middle = ("host_efficiency", "host_crowding")
+    constants = solve(constants, middle, lambda trial: robust(misses(trial), weights / 10, scale=1)).constants
+    described = [host for host in benchmarked if is_described(host.fabric)]
+    with_p2p = [host for host in described if host.fabric.p2p]
+    without_p2p = [host for host in described if not host.fabric.p2p]
+    return constants.replace(
+        host_slow=np.exp(quantile(misses(constants), weights, 0.9)),
+        host_fast=np.exp(quantile(-misses(constants), weights, 0.9)),
+        shm_spread=_spread(constants, [host for host in without_p2p if host.fabric.host_memory != HostMemory.ROME]),
+        rome_spread=_spread(constants, [host for host in without_p2p if host.fabric.host_memory == HostMemory.ROME]),
+        p2p_spread=_spread(constants, [host for host in with_p2p if host.fabric.sockets == 1]),
+        socket_p2p_spread=_spread(constants, [host for host in with_p2p if host.fabric.sockets > 1]),
+    )
+
+
+def _spread(constants: Constants, hosts: Sequence[HostBus]) -> float:
+    """The factor within which four of five machines lie."""
+    links, measured, weights = _stacked(hosts)
+    return float(np.exp(quantile(np.abs(np.log(pcie_speed(links, constants).middle / measured)), weights, 0.8)))

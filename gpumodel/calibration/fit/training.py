@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 from scipy.special import expit
 
-from gpumodel.calibration.fit.links import Host, fit_hosts
+from gpumodel.calibration.fit.links import HostBus, fit_hosts
 from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
 from gpumodel.calibration.measurements import Row, family_of, grouped_weights, source_weights
 from gpumodel.calibration.published import timed_runs, training_runs
@@ -67,7 +67,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
         # A hand-written trainer may bring collectives of its own, so it says nothing about NCCL
         if own["host"] and inputs.fabric.nodes == 1 and not inputs.recipe.native:
             speed = pcie_speed(inputs.fabric, constants, np.exp(log)).middle
-            host = Host(own["host"], family_of(row["source"]), inputs.fabric, speed)
+            host = HostBus(family_of(row["source"]), inputs.fabric, speed)
             implied[own["host"], row["gpus_per_node"]] = host
     return fit_hosts(constants, list(implied.values()), without)
 

@@ -13,11 +13,10 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with, tried
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.constants import fitted
-from gpumodel.core.links import BEST_STAGED, Fabric
+from gpumodel.core.links import BEST_SHM, Fabric
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inputs.cluster import HOSTS
+from gpumodel.inputs.hosts import KINDS
 from gpumodel.readers.values import rounded
 
 NEAR = 1.25  # a cause with a fixed size explains the gap if it comes this near, and closes half of the gap
@@ -162,7 +161,7 @@ Trial = tuple[Cause, dict[str, Any]]  # and the settings that change beside the 
 
 def shows_p2p(fabric: Fabric) -> bool:
     """Whether a measured bus is faster than any that goes through host memory."""
-    return bool(fabric.bus_bytes_per_s > BEST_STAGED * fitted().staged_efficiency * fabric.pcie_bytes_per_s)
+    return bool(fabric.bus_bytes_per_s > BEST_SHM * fabric.pcie_bytes_per_s)
 
 
 def _link_trials(gap: _Gap) -> Iterator[Trial]:
@@ -185,7 +184,7 @@ def _link_trials(gap: _Gap) -> Iterator[Trial]:
         yield _cause("p2p", not p2p, f"p2p={not p2p}"), unmeasured if measured else {}
     if not measured:  # else the switches and risers are in it, and do not change
         for host in ("risers", "switched", "direct"):
-            yield _cause("host", host, description=HOSTS[host].description), {}
+            yield _cause("host", host, description=KINDS[host].description), {}
 
 
 def _nearest(gap: _Gap, trials: Iterable[Trial]) -> list[Cause]:

@@ -1,0 +1,231 @@
+"""What an answer says about a PCIe host: what it assumed, how other machines would do, and what would speed it up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.arrays import GB
+from gpumodel.core.links import UNLIMITED, Fabric, HostMemory, network_speed, p2p_limits, shm_limits
+from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.cluster import FABRIC_PEERS, Cluster
+from gpumodel.inputs.hosts import KINDS
+from gpumodel.reports.naming import Naming, settings_words
+from gpumodel.reports.notes import Note
+from gpumodel.reports.words import lined_up, number
+
+Settings = dict[str, Any]
+
+MATTERS = 1.15  # other machines are shown if the fastest of them is this much faster than the slowest
+NEWER_SERVER = {"cpu": "EPYC Genoa", "host": "direct", "intra_link": "pcie5x16", "gpus_per_uplink": 1}
+
+
+class HardwareChange(Settings):
+    """Settings that stand for a change to the machine, with the words that a buyer would use for it."""
+
+    def __init__(self, words: str, settings: Settings) -> None:
+        super().__init__(settings)
+        self.words = words
+
+
+def _on_pcie(fabric: Fabric) -> bool:
+    return bool(fabric.gpus_per_node > max(1, fabric.nvlink_gpus))
+
+
+def _p2p_remedy(cluster: Cluster) -> str | None:
+    """What makes NCCL use P2P on these cards. The patched drivers cover the RTX 3090, 4090 and 5090."""
+    card = cluster.linked
+    if card.p2p:
+        return "NCCL_P2P_LEVEL=SYS"
+    flagship = card.vendor == "NVIDIA" and card.segment == "consumer" and card.year >= 2020 and card.memory_gib >= 24
+    if flagship and not (cluster.machines and cluster.machines.mixed):
+        return "the P2P driver patch and NCCL_P2P_LEVEL=SYS"
+    return None
+
+
+def host_remedies(scenario: Scenario, fabric: Fabric) -> Iterator[HardwareChange]:
+    """The changes to the machine that apply to it, each with its name. Whether they help is for the search to find."""
+    cluster, family = scenario.cluster, scenario.cluster.cpu_family
+    if not _on_pcie(fabric):
+        return
+    unmeasured: Settings = {} if cluster.bus_gb_s is None else {"bus_gb_s": None}
+    if not fabric.p2p and (remedy := _p2p_remedy(cluster)):
+        yield HardwareChange(remedy, {"p2p": True, **unmeasured})
+    (generation, lanes), widest = cluster.pcie, cluster.linked.pcie_lanes
+    has_the_lanes = family is None or family.x16_slots * fabric.sockets >= fabric.gpus_per_node
+    if lanes < widest and has_the_lanes and cluster.host not in ("desktop", "risers"):
+        words = f"every card at x{widest}: one that trained at x{lanes:.0f} slows the whole ring"
+        yield HardwareChange(words, {"intra_link": f"pcie{generation:.0f}x{widest}", **unmeasured})
+    if fabric.sockets > 1 and not cluster.machines and not unmeasured:
+        if fabric.gpus_per_node <= 4:
+            yield HardwareChange("all the cards on one CPU socket", {"sockets": 1})
+        if fabric.gpus_per_node % 2 == 0 and fabric.gpus_per_node >= 4:
+            half = {"gpus_per_node": cluster.gpus_per_node // 2, "grad_accum": 2 * scenario.training.grad_accum}
+            words = f"only the {half['gpus_per_node']} cards of one socket, at the same global batch"
+            yield HardwareChange(words, {"sockets": 1, **half})
+    if fabric.host_memory == HostMemory.ROME or fabric.gpus_per_uplink > 1 or lanes < widest:
+        yield HardwareChange("an EPYC Genoa or recent Xeon server with x16 to every card", NEWER_SERVER | unmeasured)
+    if fabric.gpus_per_node == 2:
+        yield HardwareChange("an NVLink bridge", {"intra_link": "nvlink-bridge", **unmeasured})
+
+
+class OtherHost(NamedTuple):
+    """The same job on another machine."""
+
+    label: str
+    settings: Settings
+    step: Step
+
+    @property
+    def bus_gb_s(self) -> float:
+        return float(self.step.communication.link.speed.middle / GB)
+
+
+def _candidates(scenario: Scenario, fabric: Fabric) -> dict[str, Settings]:
+    cluster = scenario.cluster
+    if not _on_pcie(fabric) or fabric.bus_bytes_per_s or fabric.p2p or scenario.rig is not None:
+        return {}
+    if fabric.host_memory == HostMemory.UNKNOWN:
+        found: dict[str, Settings] = {
+            "EPYC Rome or Milan": {"cpu": "EPYC Rome"},
+            "recent Xeon, or EPYC Genoa": {"cpu": "EPYC Genoa"},
+        }
+        if remedy := _p2p_remedy(cluster):
+            return found | {f"Rome with {remedy.partition(' and ')[0]}": {"cpu": "EPYC Rome", "p2p": True}}
+        return found | {"a desktop board": {"host": "desktop"}} if fabric.gpus_per_node <= 4 else found
+    if fabric.host_memory == HostMemory.ROME and fabric.cpu_measured and cluster.numa_nodes is None:
+        sockets = int(cluster.installed_sockets)
+        return {
+            "one NUMA node per socket (assumed)": {"numa_nodes": sockets},
+            "four per socket (NPS4 in the BIOS)": {"numa_nodes": 4 * sockets},
+        }
+    return {}
+
+
+def other_hosts(scenario: Scenario, step: Step) -> list[OtherHost]:
+    """Typical machines if the CPU is unknown, or both outcomes of a CPU that has two. None if they differ little."""
+    found = [
+        OtherHost(label, settings, step_of(scenario.replace(**settings).step_inputs()))
+        for label, settings in _candidates(scenario, step.inputs.fabric).items()
+    ]
+    times = [host.step.schedule.step_s for host in found]
+    return found if found and max(times) > MATTERS * min(times) else []
+
+
+def other_hosts_heading(hosts: list[OtherHost]) -> str:
+    if any("numa_nodes" in host.settings for host in hosts):
+        return (
+            "Machines with this CPU have two outcomes. The one fast machine that was measured differs in its NUMA "
+            "nodes (see lscpu), but nobody has published a before and after:"
+        )
+    return "It depends on the machine, which you did not name. On typical ones:"
+
+
+def other_host_rows(scenario: Scenario, hosts: list[OtherHost], naming: Naming) -> list[tuple[str, ...]]:
+    """For each: its speed, its bus bandwidth, what it is, and how to ask for it."""
+    rate = f"{scenario.unit}_per_s_per_gpu"
+    return [
+        (
+            f"{number(host.step.results()[rate])} {scenario.unit}/s per GPU",
+            f"{number(host.bus_gb_s)} GB/s",
+            host.label,
+            settings_words({name: _typed(value) for name, value in host.settings.items()}, naming),
+        )
+        for host in hosts
+    ]
+
+
+def _typed(value: Any) -> Any:
+    """A family's short name needs no quotes on a command line."""
+    return value.removeprefix("EPYC ") if isinstance(value, str) else value
+
+
+def other_hosts_lines(scenario: Scenario, hosts: list[OtherHost], naming: Naming) -> list[str]:
+    rows = [("", *row) for row in other_host_rows(scenario, hosts, naming)]
+    return [other_hosts_heading(hosts), lined_up(rows)] if hosts else []
+
+
+def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
+    """What one estimate took the machine to be."""
+    generation, lanes = cluster.pcie
+    agreed = f"pcie{generation:.0f}x{lanes:.0f}"
+    if cluster.intra_link is not None and cluster.link not in (*FABRIC_PEERS, agreed):
+        yield Note("detail", "slot", f"The {cluster.linked.name} runs a {cluster.link} slot at {agreed}.")
+    if cluster.host == "risers" and cluster.intra_link is None:
+        lead = f"Assumed: {KINDS['risers'].description}. For x8 or x16 riser cables, give"
+        yield Note("assumed", "host", lambda name: f"{lead} {name('intra_link', 'pcie4x16')} or the like instead.")
+    elif cluster.host in KINDS:
+        yield Note("detail", "host", f"Host: {KINDS[cluster.host].description}.")
+    if not _on_pcie(fabric) or cluster.bus_gb_s is not None:
+        return
+    family = cluster.cpu_family
+    if cluster.measured_layouts and fabric.bus_bytes_per_s:
+        host, bus = cluster.measured_layouts[-1], number(fabric.bus_bytes_per_s / GB)
+        yield Note("assumed", "measured_host", f"Host: {host.name} ({host.label}), measured at {bus} GB/s.")
+        return
+    if cluster.measured_layouts:
+        words = f"{cluster.host} was not measured with these cards and settings, so its bus bandwidth is predicted."
+        yield Note("extrapolated", "unmeasured_layout", words)
+    if family is not None:
+        layout = f"PCIe {generation:.0f}.0 x{lanes:.0f}, " + ("across sockets" if fabric.sockets > 1 else "one socket")
+        if fabric.gpus_per_uplink > 1:
+            layout += f", {fabric.gpus_per_uplink:.0f} cards behind each switch"
+        yield Note("assumed", "cpu", f"Host: {family.name}, {layout}, {'with' if fabric.p2p else 'without'} P2P.")
+    if family is not None and family.borrows_from and not fabric.p2p:
+        words = f"the figures for {family.name} are borrowed from {family.borrows_from}, so the range is wide."
+        yield Note("extrapolated", "borrowed_cpu", words)
+    if cluster.linked.p2p and not fabric.p2p and cluster.stated("p2p") is None:
+        lead = (
+            "These cards have P2P, but by default NCCL uses it only below a PCIe switch, or for a pair on an AMD CPU. "
+            "If you set NCCL_P2P_LEVEL=SYS, give"
+        )
+        yield Note("assumed", "p2p_unused", lambda name: f"{lead} {name('p2p', True)}.")
+
+
+def bus_derivation(scenario: Scenario, step: Step) -> list[str]:
+    """Where the bus bandwidth of all the GPUs together comes from, line by line."""
+    fabric, constants, cluster = step.inputs.fabric, step.constants, scenario.cluster
+    lines = []
+    if fabric.bus_bytes_per_s:
+        where = "given" if cluster.bus_gb_s is not None else f"measured on {cluster.host}"
+        lines.append(f"the bus bandwidth {where}: {_gb_s(fabric.bus_bytes_per_s)}")
+    elif _on_pcie(fabric) or fabric.gpus_per_node == 1:
+        lines += _pcie_lines(cluster, step)
+    else:
+        used = min(1, (fabric.gpus_per_node - 1) / fabric.nvlink_peers) * fabric.nvlink_bytes_per_s
+        share = constants.nvlink_efficiency
+        lines.append(f"{cluster.link}: {share:.2f} (fitted) x {_gb_s(used)} rated = {_gb_s(share * used)}")
+    bus = step.communication.link.speed.middle
+    if fabric.nodes > 1:
+        wire, transport = fabric.network_bytes_per_s, "RDMA" if fabric.rdma else "TCP"
+        lines.append(f"the network carries {number(8 * wire / GB)} Gbit/s / 8 = {_gb_s(wire)}, by {transport}")
+        if not fabric.bus_bytes_per_s:
+            gets = network_speed(fabric, 1, constants, step.inputs.factors, step.inputs.uncertainty).middle
+            lines.append(f"NCCL gets {gets / wire:.2f} (fitted) of that = {_gb_s(gets)}")
+    measured = " and the rig's measured factor" if scenario.rig is not None else ""
+    return [*lines, f"bus bandwidth = the lowest limit{measured} = {_gb_s(bus)}"]
+
+
+def _pcie_lines(cluster: Cluster, step: Step) -> Iterator[str]:
+    fabric, (generation, lanes) = step.inputs.fabric, cluster.pcie
+    wire, direct = fabric.pcie_bytes_per_s, fabric.p2p or fabric.gpus_per_node == 1
+    yield f"PCIe {generation:.0f}.0 x{lanes:.0f} carries {lanes:.0f} x {_gb_s(wire / lanes)} = {_gb_s(wire)} each way"
+    cpu = "the middle of all measured machines, since the CPU is unknown"
+    if cluster.cpu_family is not None and fabric.host_memory != HostMemory.UNKNOWN:
+        cpu = f"what {cluster.cpu_family.name} passes through its memory"
+        cpu += " with NPS4" if fabric.host_memory == HostMemory.NPS4 else " across sockets" * int(fabric.sockets > 1)
+    meanings = {
+        "lanes": "a card's lanes, " + ("with P2P" if direct else "through host memory"),
+        "sockets": "the link between the sockets",
+        "uplink": f"a switch's uplink, shared by {min(fabric.gpus_per_uplink, fabric.gpus_per_node):.0f} cards",
+        "cpu": cpu,
+    }
+    for name, limit in (p2p_limits if direct else shm_limits)(fabric, step.constants).items():
+        if limit.middle < UNLIMITED:
+            yield f"{meanings[name]}: {limit.middle / wire:.2f} (fitted) x {_gb_s(wire)} = {_gb_s(limit.middle)}"
+
+
+def _gb_s(bytes_per_s: float) -> str:
+    return f"{number(bytes_per_s / GB)} GB/s"
