@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from gpumodel import textbook
 from gpumodel.analysis.host_catalogue import hosts
 from gpumodel.api import crossover, estimate, infer, infer_table, predict, sweep
 from gpumodel.calibration.rigs.diagnose import diagnose
@@ -59,6 +60,7 @@ __all__ = [
     "rig",
     "save_trace",
     "sweep",
+    "textbook",
     "trace",
     "validate",
 ]

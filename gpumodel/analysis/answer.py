@@ -14,7 +14,7 @@ from gpumodel.analysis.scenario import DAY_S, DAYS, RESULTS, Scenario
 from gpumodel.analysis.trials import FAST_LOADER
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, range_ends, surely_faster
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
-from gpumodel.core.arrays import GB, GIB, Array
+from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
@@ -24,7 +24,7 @@ from gpumodel.inputs.cluster import COUNTS, Cluster
 from gpumodel.jobs.job_text import job_naming, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword, settings_words
 from gpumodel.reports.notes import Note, sentences
-from gpumodel.reports.words import apart, count, duration, gain, lined_up, listed, number, wrapped
+from gpumodel.reports.words import apart, count, data_size, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step
     "compute_s": "arithmetic",
@@ -393,7 +393,7 @@ def _figures(answer: Answer, details: bool) -> Iterator[tuple[str, str]]:
     span = f"80% range {number(answer.device_gib_low)} to {number(answer.device_gib_high)}"
     yield "memory", "{} of {} GiB per GPU ({})".format(*apart(answer.device_gib, capacity_gib(answer)), span)
     if answer.comm_s:
-        sent = f"{number(answer.comm_bytes_per_gpu / GB)} GB per GPU per step in {duration(answer.comm_s)}"
+        sent = f"{data_size(answer.comm_bytes_per_gpu)} per GPU per step in {duration(answer.comm_s)}"
         yield "sends", sent
         yield "scaling", _scaling_words(answer)
     if details:

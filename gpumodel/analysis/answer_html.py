@@ -13,13 +13,13 @@ from gpumodel.analysis.answer import DAY_S, Answer, share_rows, without_slowest
 from gpumodel.analysis.crossover import Crossover, range_words, reason
 from gpumodel.analysis.host_advice import other_host_rows, other_hosts_heading
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.arrays import GB, GIB
+from gpumodel.core.arrays import GIB
 from gpumodel.jobs.job_text import job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import Note
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
-from gpumodel.reports.words import apart, count, duration, number
+from gpumodel.reports.words import apart, count, data_size, duration, number
 
 TIME_PARTS = {  # result: its label, its colour, and what it means
     "compute_s": ("arithmetic", COLORS["compute"], "Kernels limited by the card's arithmetic"),
@@ -107,9 +107,7 @@ def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[
     if found is not None:
         yield _crossover_tile(found, naming)
     if answer.comm_s:
-        sent = (
-            f"Sends {number(answer.comm_bytes_per_gpu / GB)} GB per GPU per step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
-        )
+        sent = f"Sends {data_size(answer.comm_bytes_per_gpu)} per GPU per step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
         yield Tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent)
     else:
         yield Tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOPs over its peak")

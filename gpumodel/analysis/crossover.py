@@ -12,6 +12,8 @@ import numpy as np
 
 from gpumodel.analysis import caveats, roots, uncertainty
 from gpumodel.analysis.answer import EFFICIENT
+from gpumodel.analysis.corrections import textbook_of
+from gpumodel.analysis.explain import crossover_explanation, explanation
 from gpumodel.analysis.scenario import DAY_S, Scenario
 from gpumodel.core.arrays import GIB, Array, where
 from gpumodel.core.step import Step
@@ -115,6 +117,14 @@ class Crossover:
     @property
     def notes(self) -> tuple[str, ...]:
         return tuple(_notes(self, keyword))
+
+    def explain(self) -> str:
+        """The textbook's crossover with its numbers put in, and the corrections that lead from it to `value`."""
+        asked = step_of(self.scenario.step_inputs())
+        if self.step is None:
+            return explanation(self.scenario, asked)
+        in_tokens = self.over == "tokens_per_gpu" and self.efficiency is None and textbook_of(asked).compute_s > 0
+        return crossover_explanation(self.scenario, asked, self.step, self.value if in_tokens else None)
 
     def to_dict(self) -> dict[str, Any]:
         names = ["over", "value", "low", "high", "micro_batch", "scaling_efficiency", "value_90"]

@@ -6,6 +6,7 @@ import functools
 
 from gpumodel.analysis.answer import Answer, estimate_text, verdict
 from gpumodel.analysis.answer_html import answer_html
+from gpumodel.analysis.corrections import corrections_of, textbook_of
 from gpumodel.analysis.explain import explanation
 from gpumodel.jobs.job_text import job_notes
 
@@ -23,10 +24,22 @@ class Estimate(Answer):
         """What makes the range wide, what was assumed, and any warnings."""
         return [*map(str, self.typed_notes), *job_notes(self.scenario)]
 
-    def explain(self) -> str:
-        """Each formula with its numbers put in."""
+    @property
+    def textbook_s(self) -> float:
+        """The step's time by the one-page model of gpumodel.textbook."""
         self._one_point()
-        return explanation(self.step, self.to_dict())
+        return textbook_of(self.step).step_s
+
+    @property
+    def corrections(self) -> dict[str, float]:
+        """What the textbook leaves out, as named seconds that add up from `textbook_s` to `step_time_s`."""
+        self._one_point()
+        return {one.name: one.seconds for one in corrections_of(self.step).all()}
+
+    def explain(self) -> str:
+        """The textbook's formulas with their numbers put in, the corrections, and where each number comes from."""
+        self._one_point()
+        return explanation(self.scenario, self.step)
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the verdict, the time bar, the memory bar and the notes."""

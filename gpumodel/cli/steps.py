@@ -20,10 +20,12 @@ from gpumodel.reports.naming import flag
 
 def register(commands: options.Commands) -> None:
     estimate = commands.add_parser("estimate", help="time one training step, and name what limits it")
-    estimate.add_argument("--explain", action="store_true", help="also print each formula with its numbers")
+    estimate.add_argument(
+        "--explain", action="store_true", help="first show the working, from the textbook's formulas on"
+    )
     options.add_details(estimate, "every change that helps, the step's parts and all notes")
     options.add_json(estimate)
-    explain = commands.add_parser("explain", help="the same, with each formula and its numbers")
+    explain = commands.add_parser("explain", help="the same, worked out from the textbook's formulas")
     explain.set_defaults(explain=True, json=False, details=True)
     for parser in (estimate, explain):
         options.add_flags(parser, WORK)
@@ -34,6 +36,9 @@ def register(commands: options.Commands) -> None:
     crossover = commands.add_parser("crossover", help="find where communication takes over")
     crossover.add_argument("--over", default="tokens_per_gpu", metavar="AXIS", help=", ".join(CROSSOVER_AXES))
     crossover.add_argument("--efficiency", metavar="X", help="solve for this scaling efficiency, such as 0.9")
+    crossover.add_argument(
+        "--explain", action="store_true", help="first show the working, from the textbook's formula on"
+    )
     options.add_flags(crossover, WORK)
     options.add_json(crossover)
     options.add_job(crossover)
@@ -55,17 +60,19 @@ def register(commands: options.Commands) -> None:
 def _estimate(args: argparse.Namespace) -> int:
     answer = Estimate(options.scenario(args).with_work(args.global_batch_tokens, args.tokens))
     if args.json:
-        options.print_json({**answer.to_dict(), "verdict": answer.verdict, "notes": " ".join(answer.notes)})
+        working = {"textbook_s": answer.textbook_s, "corrections": answer.corrections} if args.explain else {}
+        options.print_json({**answer.to_dict(), **working, "verdict": answer.verdict, "notes": " ".join(answer.notes)})
     else:
         text = estimate_text(answer, flag, args.details or args.explain)
-        print(f"{text}\n\n{answer.explain()}" if args.explain else text)
+        print(f"{answer.explain()}\n\n{text}" if args.explain else text)
     return 0
 
 
 def _crossover(args: argparse.Namespace) -> int:
     scenario = options.scenario(args).with_work(args.global_batch_tokens, args.tokens, strict=args.over != "nodes")
     found = solve(scenario, args.over, args.efficiency)
-    return options.print_answer(args, {**found.to_dict(), "notes": " ".join(found.notes)}, crossover_text(found, flag))
+    text = (f"{found.explain()}\n\n" if args.explain else "") + crossover_text(found, flag)
+    return options.print_answer(args, {**found.to_dict(), "notes": " ".join(found.notes)}, text)
 
 
 def _values(words: Sequence[str]) -> Any:

@@ -36,6 +36,11 @@ def duration(seconds: float) -> str:
     return f"{number(seconds * 1e6)} us"
 
 
+def data_size(size_bytes: float) -> str:
+    """40.3 GB, 38 MB."""
+    return f"{number(size_bytes / 1e9)} GB" if size_bytes >= 1e8 else f"{number(size_bytes / 1e6)} MB"
+
+
 def money(usd: float) -> str:
     """$0.27, $70, $9,200."""
     if 0 < usd < 0.005:

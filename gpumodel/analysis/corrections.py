@@ -1,0 +1,274 @@
+"""From the textbook's step to the full model's, by named terms that add up exactly.
+
+With G the textbook's time on the GPU and C its communication, the textbook's step is max(G, C) = G + C - min(G, C).
+One group of terms corrects G, one corrects C, and one corrects how much of the two overlaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gpumodel.core.arrays import GB, GIB
+from gpumodel.core.communication import Communication
+from gpumodel.core.kernels import Timed
+from gpumodel.core.operators import forward_flops
+from gpumodel.core.step import Step
+from gpumodel.reports.words import count, data_size, duration, number
+from gpumodel.textbook import TextbookStep
+
+_MATMULS = ("linear", "matmul", "convolution")
+
+
+class Correction(NamedTuple):
+    name: str
+    seconds: float
+    why: str  # with the numbers that give it
+
+
+class Corrections(NamedTuple):
+    mixed_gpus: list[Correction]  # the other groups are of the kind of card that all wait for
+    compute: list[Correction]  # these add up to the GPU's and its host's time, less the textbook's
+    communication: list[Correction]  # to comm_s, less the textbook's
+    overlap: list[Correction]
+
+    def all(self) -> list[Correction]:
+        return [*self.mixed_gpus, *self.compute, *self.communication, *self.overlap]
+
+
+class TextbookLine(NamedTuple):
+    name: str
+    formula: str  # with the numbers put in
+    result: str
+
+
+def counts_samples(step: Step) -> bool:
+    """Whether a sample takes the place of a token. A convolution uses each weight many times in one image."""
+    shape = step.inputs.shape
+    return shape.kind != "transformer" and not (shape.trace is not None and shape.trace.tokens)
+
+
+def textbook_of(step: Step) -> TextbookStep:
+    """With tp or pp, each GPU has its part of the weights. Mixed GPUs count as so many of their mean card."""
+    inputs = step.inputs
+    shape, recipe, sharding, split = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims.model_parallel
+    by_sample = counts_samples(step)
+    active = forward_flops(shape, recipe.seq_len) / 2 if by_sample else shape.active_params
+    stage = sum(map(bool, (sharding.shards_optimizer, sharding.shards_grads, sharding.shards_weights)))
+    strategies: Any = ("ddp", "zero1", "zero2", "fsdp")
+    return TextbookStep(
+        params=float(shape.params / split),
+        tokens=float(recipe.micro_batch if by_sample else recipe.tokens),
+        flops_per_s=float(step.rated_flops_per_s),
+        memory_bytes_per_s=float(step.slowest.inputs.device.bytes_per_s),
+        gpus=int(inputs.dims.replicas),
+        bus_bytes_per_s=float(step.communication.link.bytes_per_s),
+        strategy=strategies[stage],
+        micro_batches=float(recipe.grad_accum),
+        checkpointing=bool(recipe.full_recompute),
+        weight_bytes=float(recipe.value_bytes),
+        grad_bytes=float(sharding.wire_grad_bytes),
+        active_params=float(active / split),
+        lora_params=float(inputs.trained_params / split) if recipe.lora_rank else 0.0,
+    )
+
+
+def textbook_lines(step: Step) -> list[TextbookLine]:
+    """Each formula of gpumodel/textbook.py, with this step's numbers in it."""
+    page, unit = textbook_of(step), "samples" if counts_samples(step) else "tokens"
+    rate, bus = f"{number(page.flops_per_s / 1e12)} TFLOP/s", f"{number(page.bus_bytes_per_s / GB)} GB/s"
+    repeats = f"{page.micro_batches:g} micro-batches x " if page.micro_batches != 1 else ""
+    active = f"{count(page.active_params or 0)} {'uses of weights' if counts_samples(step) else 'parameters'}"
+    each = f"{page.passes} passes x 2 FLOPs x {active}"
+    read = f"{page.passes} passes x {count(page.params)} x {page.weight_bytes:g} bytes"
+    times = [page.compute_s, page.memory_s, *[page.communication_s] * (page.gpus > 1)]
+    lines = [
+        ("compute", f"{repeats}{number(page.tokens)} {unit} x {each} / {rate}", duration(page.compute_s)),
+        ("memory traffic", f"{repeats}{read} / {number(page.memory_bytes_per_s / GB)} GB/s", duration(page.memory_s)),
+    ]
+    if page.gpus > 1:
+        sent = data_size(page.sent_bytes)
+        lines.append(("bytes sent", _sent_formula(page), sent))
+        lines.append(("communication", f"{sent} / {bus}", duration(page.communication_s)))
+    lines.append(("step", f"the longest of {', '.join(map(duration, times))}", duration(page.step_s)))
+    if page.gpus > 1 and page.flops_per_token:
+        formula = f"{number(page.tokens)} {unit} x {duration(page.communication_s)} / {duration(page.compute_s)}"
+        lines.append(("crossover", formula, f"{number(page.crossover_tokens)} {unit}"))
+    lines.append(("weights and state", _state_formula(page), f"{number(page.state_bytes / GIB)} GiB"))
+    return [TextbookLine(*line) for line in lines]
+
+
+def _sent_formula(page: TextbookStep) -> str:
+    ring, repeats = f"{page.gpus - 1}/{page.gpus}", f"{page.micro_batches:g} x " * (page.micro_batches != 1)
+    gradients = f"{count(page.trained_params)} x {page.grad_bytes:g} bytes of gradients"
+    weights = f"{count(page.params if page.strategy == 'fsdp' else page.trained_params)} x {page.weight_bytes:g} bytes"
+    return {
+        "ddp": f"2 x {ring} x {gradients}",
+        "zero1": f"{ring} x ({gradients} + {weights} of weights)",
+        "zero2": f"{ring} x ({repeats}{gradients} + {weights} of weights)",
+        "fsdp": f"{repeats}{ring} x (2 x {weights} of weights + {gradients})",
+    }[page.strategy]
+
+
+def _state_formula(page: TextbookStep) -> str:
+    weights, trained = f"2 x {count(page.params)}", count(page.trained_params)
+    return {
+        "ddp": f"{weights} + (2 + 12) x {trained} bytes",
+        "zero1": f"{weights} + (2 + 12 / {page.gpus}) x {trained} bytes",
+        "zero2": f"{weights} + (2 + 12) / {page.gpus} x {trained} bytes",
+        "fsdp": f"({weights} + (2 + 12) x {trained}) / {page.gpus} bytes",
+    }[page.strategy] + ", with Adam in mixed precision"
+
+
+def corrections_of(step: Step) -> Corrections:
+    slowest = step.slowest
+    page, dust_s = textbook_of(slowest), 1e-13 * step.schedule.step_s
+
+    def kept(*terms: Correction) -> list[Correction]:
+        return [term._replace(seconds=float(term.seconds)) for term in terms if abs(term.seconds) > dust_s]
+
+    bubble = Correction("pipeline bubble", step.times()["bubble_s"], "stages wait while the pipeline fills and drains")
+    return Corrections(
+        mixed_gpus=kept(*_mixed_gpu_terms(step)),
+        compute=kept(*_kernel_terms(slowest, page), *_host_terms(slowest)),
+        communication=kept(*_communication_terms(slowest, page)),
+        overlap=kept(*_overlap_terms(slowest, page), bubble),
+    )
+
+
+def _mixed_gpu_terms(step: Step) -> Iterator[Correction]:
+    mean_s, slowest_s = textbook_of(step).step_s, textbook_of(step.slowest).step_s
+    why = f"its share takes it {duration(slowest_s)} by the same formulas, and all wait for it"
+    yield Correction("slowest card", slowest_s - mean_s, why)
+    all_s, own_s = (one.schedule.step_s - one.times()["bubble_s"] for one in (step, step.slowest))
+    yield Correction("other cards", all_s - own_s, "with its communication, another kind of card finishes later still")
+
+
+def compute_time_s(step: Step) -> float:
+    """All that the GPU and its host do. A step is communication-bound if communication takes longer."""
+    return float(step.free.step_s - step.free.bubble_s)
+
+
+def _gpu_s(page: TextbookStep) -> float:
+    return max(page.compute_s, page.memory_s)
+
+
+def _group(timed: Timed, step: Step) -> str:
+    op = timed.op
+    if op.kind in ("elementwise", "vector") and not op.flops:
+        return "elementwise" if any(op is own for own in step.inputs.ops) else "weights"
+    if op.kind == "attention" or (op.kind == "matmul" and op.makes_scores):
+        return "attention"
+    return "matmul" if op.kind in _MATMULS else "other"
+
+
+def _flops(timed: Timed) -> tuple[float, float, float]:
+    """An operator's FLOPs in a micro-batch: of its two passes, of what is recomputed, and of DPO's reference model."""
+    op, each_s = timed.op, timed.forward.seconds
+    recomputed = (timed.backward_s - timed.runs * timed.backward.seconds) / each_s if op.flops else 0
+    reference = timed.forward_s / each_s - timed.runs if op.flops else 0
+    return timed.runs * (op.flops + op.backward_flops), recomputed * op.flops, reference * op.flops
+
+
+def _tflop(flops: float) -> str:
+    return f"{number(flops / 1e12)} TFLOP"
+
+
+def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
+    """These add up to the time of the GPU's kernels, less the textbook's."""
+    kernels, repeats, rated = step.kernels, step.micro_batches, page.flops_per_s
+
+    def seconds(group: str) -> float:
+        return float(
+            repeats * sum(one.forward_s + one.backward_s for one in kernels.timed if _group(one, step) == group)
+        )
+
+    matmuls = [one for one in kernels.timed if _group(one, step) == "matmul"]
+    plain, recomputed, reference = (repeats * sum(_flops(one)[part] for one in matmuls) for part in range(3))
+    again = page.compute_s * rated * page.checkpointing / page.passes
+    usual = page.compute_s * rated - again
+    counted = f"{_tflop(plain)} of matmuls, not {number(usual / 1e12)}"
+    lookup = ": embeddings are only looked up" if plain < usual and step.inputs.shape.embedding_params else ""
+    yield Correction("exact FLOPs", (plain - usual) / rated, counted + lookup)
+    why = f"checkpointing repeats {_tflop(recomputed)} of matmuls, not {number(again / 1e12)}"
+    yield Correction("recomputation", (recomputed - again) / rated, why)
+    yield Correction("reference model", reference / rated, f"DPO runs one more forward pass, of {_tflop(reference)}")
+
+    flops = plain + recomputed + reference
+    large_s = repeats * sum(sum(_flops(one)) / kernels.roof.flops_per_s[one.op.kind] for one in matmuls)
+    why = f"large matmuls run at {number(flops / large_s / 1e12) if flops else 0} TFLOP/s, not {number(rated / 1e12)}"
+    yield Correction("matmul rate", large_s - flops / rated, why)
+    small_s = seconds("matmul") - large_s - (_gpu_s(page) - page.compute_s)
+    yield Correction("small matmuls", small_s, "they waste parts of tiles, start slowly, or wait for memory")
+    yield Correction("attention", seconds("attention"), "tokens are multiplied by other tokens, which takes no weights")
+    yield Correction("elementwise traffic", seconds("elementwise"), "norms, activations and the loss only move memory")
+    yield Correction("other arithmetic", seconds("other"), "it does not run on the tensor cores")
+    yield Correction("weight copies", seconds("weights"), "weights are cast or copied, and gradients are added up")
+    yield Correction("optimizer", kernels.optimizer_s, "it reads and writes each weight, gradient and state")
+
+
+def _host_terms(step: Step) -> Iterator[Correction]:
+    """What the GPU would wait for even if communication were free."""
+    kernels, free, repeats = step.kernels, step.free, step.micro_batches
+    passes_s = repeats * (free.forward_s + free.backward_s)
+    launches_s = repeats * (kernels.launch_forward_s + kernels.launch_backward_s)
+    waits_s = passes_s - repeats * (kernels.forward_s + kernels.backward_s)
+    yield Correction(
+        "launches", waits_s, f"the CPU needs {duration(launches_s)} to launch the kernels, and falls behind"
+    )
+    yield Correction("offloaded optimizer", kernels.offload_s, "its step runs on the CPU, or its state crosses PCIe")
+    copies_s = free.busy_s - passes_s - kernels.optimizer_s - kernels.offload_s
+    why = f"what is not hidden of {duration(repeats * kernels.copies_s)} of copies to and from host memory"
+    yield Correction("offload copies", copies_s, why)
+    why = f"it needs {duration(step.inputs.recipe.loader_s)} per step"
+    yield Correction("data loader", free.step_s - free.busy_s - free.bubble_s, why)
+
+
+def without_latency(step: Step) -> Communication:
+    """The step's transfers if they took only their bytes over their bandwidth."""
+    latencies = {name: 0.0 for name in vars(step.constants) if name.endswith("_us")}
+    return Step(step.inputs, step.constants.replace(**latencies)).communication
+
+
+def _activations_s(step: Step) -> float:
+    return float(step.micro_batches * (step.communication.forward.seconds + step.communication.backward.seconds))
+
+
+def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
+    """These add up to comm_s, less the textbook's."""
+    repeats, bus = step.micro_batches, page.bus_bytes_per_s
+    bare = without_latency(step)
+    total, activations = bare.total(repeats), bare.forward.plus(bare.backward).times(repeats)
+    sent, wire_s = total.bytes - activations.bytes, total.seconds - activations.seconds
+    why = f"{data_size(sent)} are sent, not {data_size(page.sent_bytes)}: see the list of transfers"
+    yield Correction("exact bytes", (sent - page.sent_bytes) / bus, why)
+    why = f"these GPUs' own links give {number(sent / wire_s / GB) if wire_s else 0} GB/s, not {number(bus / GB)}"
+    yield Correction("other links", wire_s - sent / bus, why)
+    why = f"tensor and pipeline parallelism send {data_size(activations.bytes)} of them"
+    yield Correction("activations sent", activations.seconds, why)
+    yield Correction("latency", step.comm_s - total.seconds, "each collective takes time to start, and for each hop")
+
+
+def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
+    """The next layer waits for the activations that tp and pp send, so only weights and gradients can be hidden."""
+    times, sent, compute_s = step.times(), step.communication, compute_time_s(step)
+    state_s = step.comm_s - _activations_s(step)
+    in_passes_s = state_s - sent.update.seconds - sent.exchange.seconds if sent.overlap else 0.0
+    before_s, ideal_s, possible_s = (
+        min(_gpu_s(page), page.communication_s),
+        min(compute_s, state_s),
+        min(compute_s, in_passes_s),
+    )
+    hidden_s = step.comm_s - times["exposed_comm_s"]
+    why = f"with these terms, perfect overlap hides {duration(ideal_s)} and not {duration(before_s)}"
+    yield Correction("hidden by overlap", before_s - ideal_s, why)
+    why = (
+        "the updated weights are sent after the passes"
+        if sent.overlap
+        else "this setup communicates between the passes"
+    )
+    yield Correction("no overlap", ideal_s - possible_s, why)
+    why = f"only {duration(max(0, hidden_s))} of {duration(possible_s)} is hidden: see the schedule"
+    if hidden_s > possible_s:
+        why = "activations are sent while the GPU waits for the host anyway"
+    yield Correction("imperfect overlap", possible_s - hidden_s, why)

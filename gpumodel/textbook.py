@@ -1,0 +1,141 @@
+"""The model on one page: how long a training step takes, and from what batch communication stops being the limit.
+
+A GPU does three things in a step. It computes, it reads its own memory, and it sends data to the other GPUs. Each takes
+an amount divided by a rate, and the slowest sets the time. For Llama 3 8B on eight RTX 4090s:
+
+    >>> step = TextbookStep(params=8e9, tokens=2048, flops_per_s=165e12, memory_bytes_per_s=1008e9,
+    ...                     gpus=8, bus_bytes_per_s=15e9, strategy="fsdp")
+    >>> round(step.compute_s, 1), round(step.communication_s, 1), round(step.crossover_tokens)
+    (0.6, 2.8, 9625)
+
+`gpumodel explain` starts from these lines, and names each thing that they leave out.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+def all_gather_bytes(size: float, gpus: float) -> float:
+    """What each GPU sends, so that all of them end up with the whole of a tensor of `size` bytes.
+
+    Each of N GPUs starts with one shard of size / N. They stand in a ring, and in each of N - 1 rounds every GPU passes
+    one shard to its neighbour. A reduce-scatter is the same ring, except that each GPU adds to what it passes on.
+    """
+    return (gpus - 1) / gpus * size
+
+
+def all_reduce_bytes(size: float, gpus: float) -> float:
+    """A reduce-scatter leaves each GPU with the sum of one shard, and an all-gather then shares those sums."""
+    return 2 * all_gather_bytes(size, gpus)
+
+
+@dataclass(frozen=True)
+class TextbookStep:
+    """One optimizer step, as one GPU sees it."""
+
+    params: float  # P, the model's weights
+    tokens: float  # T, on each GPU in one micro-batch
+    flops_per_s: float  # the card's rated speed at matrix multiplication
+    memory_bytes_per_s: float  # the card's memory bandwidth
+    gpus: float = 1  # N
+    bus_bytes_per_s: float = float("inf")  # how fast each GPU can send: the "busbw" of nccl-tests
+    strategy: Literal["ddp", "zero1", "zero2", "fsdp"] = "ddp"
+    micro_batches: float = 1  # gradient accumulation
+    checkpointing: bool = False
+    weight_bytes: float = 2  # of one weight, in bf16
+    grad_bytes: float = 2  # of one gradient. PyTorch's DDP with autocast sends 4
+    active_params: float | None = None  # those that one token uses, if not all: a mixture of experts uses a few
+    lora_params: float = 0  # with LoRA only these train, and the model's own weights are frozen
+
+    @property
+    def trained_params(self) -> float:
+        return self.lora_params or self.params
+
+    @property
+    def passes(self) -> int:
+        """How many matrix multiplications each weight takes part in, per micro-batch.
+
+        The forward pass has one. The backward pass has one for the gradient of the layer's input, and one for the
+        gradient of the weight itself, unless that is frozen. Checkpointing runs the forward pass again.
+        """
+        forward = 2 if self.checkpointing else 1
+        backward = 1 if self.lora_params else 2
+        return forward + backward
+
+    @property
+    def flops_per_token(self) -> float:
+        """In each pass a weight is multiplied once and added once. That gives the usual 6P (Kaplan et al. 2020)."""
+        return 2 * self.passes * (self.params if self.active_params is None else self.active_params)
+
+    @property
+    def compute_s(self) -> float:
+        """Arithmetic grows with the batch."""
+        return self.micro_batches * self.tokens * self.flops_per_token / self.flops_per_s
+
+    @property
+    def memory_s(self) -> float:
+        """Each pass reads every weight, or writes its gradient, however few tokens there are.
+
+        With bf16 weights, compute_s / memory_s = T x bandwidth / FLOP/s. So memory is the limit only below
+        T = FLOP/s / bandwidth, the ridge of the roofline: 164 tokens on an RTX 4090.
+        """
+        return self.micro_batches * self.passes * self.params * self.weight_bytes / self.memory_bytes_per_s
+
+    @property
+    def sent_bytes(self) -> float:
+        """What each GPU sends in a step. No line has T in it: communication does not grow with the micro-batch."""
+        gradients = self.trained_params * self.grad_bytes
+        if self.strategy == "ddp":
+            # Every GPU has the whole model. They average their gradients once, after the last micro-batch.
+            return all_reduce_bytes(gradients, self.gpus)
+
+        reduce_scatter = all_gather_bytes(gradients, self.gpus)
+        if self.strategy in ("zero1", "zero2"):
+            # Each GPU updates 1/N of the weights, so it needs only that part of the gradients. Then the new weights
+            # are gathered. ZeRO-2 keeps no other gradients, so it must reduce them after every micro-batch.
+            reductions = self.micro_batches if self.strategy == "zero2" else 1
+            return reductions * reduce_scatter + all_gather_bytes(self.trained_params * self.weight_bytes, self.gpus)
+
+        if self.strategy == "fsdp":
+            # Each GPU holds 1/N of every layer, and gathers the rest for the forward pass and again for the backward
+            # pass. That is ZeRO-3 (Rajbhandari et al. 2020). Accumulation does not help, since it repeats all of this.
+            gather = all_gather_bytes(self.params * self.weight_bytes, self.gpus)
+            return self.micro_batches * (2 * gather + reduce_scatter)
+        raise ValueError(f"strategy: {self.strategy!r} is not known. Use ddp, zero1, zero2 or fsdp.")
+
+    @property
+    def communication_s(self) -> float:
+        return self.sent_bytes / self.bus_bytes_per_s
+
+    @property
+    def step_s(self) -> float:
+        """A GPU can compute, read its memory and communicate all at once. At best, only the slowest of them counts."""
+        return max(self.compute_s, self.memory_s, self.communication_s)
+
+    @property
+    def state_bytes(self) -> float:
+        """What each GPU holds before any activations: 2 + 2 + 12 = 16 bytes per parameter, unless they are sharded.
+
+        In mixed precision, Adam keeps three fp32 values for each weight that trains: a copy, and two running means.
+        """
+        weights, gradients, optimizer = 2 * self.params, 2 * self.trained_params, 12 * self.trained_params
+        return {
+            "ddp": weights + gradients + optimizer,
+            "zero1": weights + gradients + optimizer / self.gpus,
+            "zero2": weights + (gradients + optimizer) / self.gpus,
+            "fsdp": (weights + gradients + optimizer) / self.gpus,
+        }[self.strategy]
+
+    @property
+    def crossover_tokens(self) -> float:
+        """The T at which compute takes as long as communication. Below it, the step is communication-bound.
+
+        Set compute_s = communication_s, and solve for T. For FSDP in bf16:
+
+            6 P T / FLOP/s = 6 P (N-1)/N / bus,   so   T = (N-1)/N x FLOP/s / bus
+
+        P has cancelled. A larger model sends more and computes more, in the same proportion, so the crossover belongs
+        to the machine: it is the card's speed over the bus's. For DDP the 6 on the right is 2 x grad_bytes, and T
+        counts the tokens of all micro-batches together.
+        """
+        return self.communication_s * self.flops_per_s / (self.micro_batches * self.flops_per_token)
