@@ -1,66 +1,25 @@
 """How long a training step takes, where the time goes, and when communication becomes the bottleneck."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from gpumodel import textbook
-from gpumodel.analysis.host_catalogue import hosts
-from gpumodel.api import crossover, estimate, infer, infer_table, predict, sweep
-from gpumodel.calibration.rigs.diagnose import diagnose
-from gpumodel.calibration.rigs.rig import rig
-from gpumodel.calibration.validate import validate
-from gpumodel.errors import InputError
-from gpumodel.guides.claims import check_claim, claims
-from gpumodel.guides.spec_sheet import explain_spec
-from gpumodel.inputs.cluster import Cluster
-from gpumodel.inputs.gpu import GPU
-from gpumodel.inputs.model import Model, Operator
-from gpumodel.inputs.training import Training
-from gpumodel.jobs import read_job
-from gpumodel.planning.compare import compare
-from gpumodel.planning.plan import plan
-from gpumodel.readers.gpus import read_gpus
-from gpumodel.readers.model_file import save_trace
-from gpumodel.tracing import trace
-
 if TYPE_CHECKING:
-    from gpumodel.views.explorer import explorer
+    from gpumodel import textbook as textbook
+    from gpumodel.api import *  # noqa: F403
+    from gpumodel.views.explorer import explorer as explorer
 else:
 
     def __getattr__(name):
-        """The explorer loads widgets and plotly, so it is imported on first use."""
-        if name != "explorer":
+        """Names load on first use, so that a command can catch Ctrl-C while NumPy loads. The explorer needs plotly."""
+        if name == "textbook":
+            return importlib.import_module("gpumodel.textbook")
+        if name == "explorer":
+            return importlib.import_module("gpumodel.views.explorer").explorer
+        if name == "__all__":
+            return [*importlib.import_module("gpumodel.api").__all__, "explorer", "textbook"]
+        if name.startswith("_") or name not in __getattr__("__all__"):
             raise AttributeError(f"module 'gpumodel' has no attribute {name!r}")
-        from gpumodel.views.explorer import explorer
+        return globals().setdefault(name, getattr(importlib.import_module("gpumodel.api"), name))
 
-        return explorer
-
-
-__all__ = [
-    "GPU",
-    "Cluster",
-    "InputError",
-    "Model",
-    "Operator",
-    "Training",
-    "check_claim",
-    "claims",
-    "compare",
-    "crossover",
-    "diagnose",
-    "estimate",
-    "explain_spec",
-    "explorer",
-    "hosts",
-    "infer",
-    "infer_table",
-    "plan",
-    "predict",
-    "read_gpus",
-    "read_job",
-    "rig",
-    "save_trace",
-    "sweep",
-    "textbook",
-    "trace",
-    "validate",
-]
+    def __dir__():
+        return __getattr__("__all__")

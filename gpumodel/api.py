@@ -1,4 +1,4 @@
-"""The public functions of analysis/ and inference/. Each reads its rig and its job's files once, and calls down."""
+"""The public names. Each function reads its rig and its job's files once, and calls down."""
 
 from __future__ import annotations
 
@@ -9,15 +9,57 @@ from gpumodel.analysis import predict as tables
 from gpumodel.analysis import sweep as grids
 from gpumodel.analysis.crossover import Crossover, solve
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.host_catalogue import hosts
 from gpumodel.analysis.scenario import ModelLike, Scenario
+from gpumodel.calibration.rigs.diagnose import diagnose
+from gpumodel.calibration.rigs.rig import rig
 from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
+from gpumodel.calibration.validate import validate
+from gpumodel.errors import InputError
+from gpumodel.guides.claims import check_claim, claims
+from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.inference import infer as inference
 from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import Model, Operator
 from gpumodel.inputs.training import Training
-from gpumodel.jobs import JobLike, as_job
+from gpumodel.jobs import JobLike, as_job, read_job
+from gpumodel.planning.compare import compare
+from gpumodel.planning.plan import plan
+from gpumodel.readers.gpus import read_gpus
+from gpumodel.readers.model_file import save_trace
+from gpumodel.tracing import trace
 
 if TYPE_CHECKING:
     import pandas as pd
+
+__all__ = [
+    "GPU",
+    "Cluster",
+    "InputError",
+    "Model",
+    "Operator",
+    "Training",
+    "check_claim",
+    "claims",
+    "compare",
+    "crossover",
+    "diagnose",
+    "estimate",
+    "explain_spec",
+    "hosts",
+    "infer",
+    "infer_table",
+    "plan",
+    "predict",
+    "read_gpus",
+    "read_job",
+    "rig",
+    "save_trace",
+    "sweep",
+    "trace",
+    "validate",
+]
 
 
 def estimate(

@@ -7,8 +7,6 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 
-from gpumodel.inputs.other_names import meant_by
-
 
 class InputError(ValueError):
     """Refused input. The message is one line: the field, the value and the remedy."""
@@ -44,7 +42,6 @@ def shown(value: object) -> str:
 def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' for the names nearest to `word`, or '' if none is near."""
     names = {name.lower(): name for name in known}
-    near = [name for name in names if name.lstrip("-").replace("-", "_") in meant_by(word)]
     bare = {name.lstrip("-"): name for name in names}  # dashes that all flags share are no likeness
-    near = near or [bare[name] for name in difflib.get_close_matches(word.lower().lstrip("-")[:80], bare, cutoff=0.65)]
+    near = [bare[name] for name in difflib.get_close_matches(word.lower().lstrip("-")[:80], bare, cutoff=0.65)]
     return f" Did you mean {' or '.join(names[name] for name in near)}?" if near else ""

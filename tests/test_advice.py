@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import random
 import re
 
 import pytest
@@ -10,7 +11,7 @@ import gpumodel as gm
 from gpumodel.analysis import roots
 from gpumodel.analysis.answer import estimate_text, shown_changes
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
-from gpumodel.analysis.what_if import KINDS, helpful_changes
+from gpumodel.analysis.what_if import KINDS, helpful_changes, tried
 from gpumodel.core.factors import Factors
 from gpumodel.inputs.rig import Rig
 from gpumodel.reports.naming import flag
@@ -232,3 +233,80 @@ def test_durations_and_money_are_in_everyday_units():
 def test_lora_is_offered_before_qlora_where_it_fits():
     changes = gm.estimate("tinyllama-1.1b", gpu="4x4090", grad_accum=8).changes
     assert next(change.settings["finetune"] for change in changes if "finetune" in change.settings) == "lora"
+
+
+def seeded_jobs(count):
+    """Jobs as people run them. About half do not fit."""
+    draw = random.Random(7)
+    options = {
+        "strategy": ["zero1", "zero2", "fsdp"],
+        "framework": ["hf-trainer", "deepspeed", "unsloth"],
+        "finetune": ["lora", "qlora"],
+        "micro_batch": [2, 6, 16],
+        "seq_len": [512, 8192],
+        "checkpointing": ["full"],
+        "bus_gb_s": [1, 10],
+    }
+    for _ in range(count):
+        job = {name: draw.choice(values) for name, values in options.items() if draw.random() < 0.35}
+        job["model"] = draw.choice(["gpt2", "llama-3.2-1b", "llama-3.2-3b", "llama-3-8b", "qwen3-14b"])
+        job |= {"gpu": draw.choice(["3060", "4090", "A6000"]), "gpus_per_node": draw.choice([1, 2, 4, 8])}
+        job |= draw.choice([{}, {}, {"nodes": 2}]) | draw.choice(
+            [{}, {"grad_accum": 4}, {"global_batch_tokens": 2**21}]
+        )
+        yield job
+
+
+def test_advice_applies_without_refusal_and_gives_its_gain():
+    for job in seeded_jobs(60):
+        before = gm.estimate(**job)
+        for change in before.changes:
+            after = gm.estimate(**job | change.settings)
+            assert after.fits, (job, change.settings)
+            assert after.scenario.ready_made() or not before.scenario.ready_made(), (job, change.settings)
+            assert rate(after) / rate(before) == pytest.approx(change.gain), (job, change.settings)
+            if "global_batch_tokens" in job:
+                assert after.to_dict()["tokens_per_step"] == pytest.approx(job["global_batch_tokens"], rel=0.2)
+
+
+def test_a_remedy_has_no_part_that_it_does_not_need():
+    """Without any one of its settings the job cannot run, does not fit, or loses the room that the remedy gave."""
+    checked = 0
+    for job in seeded_jobs(60):
+        before = gm.estimate(**job)
+        for change in [] if before.fits else before.changes:
+            for name in change.settings.keys() - {"grad_accum"}:
+                rest = {other: value for other, value in change.settings.items() if other != name}
+                if name in ("micro_batch", "tp", "pp"):
+                    rest.pop("grad_accum", None)
+                for less in tried(before.scenario, before.step, [rest]):
+                    has_room = less.step.fits and (may_not_fit(change.step) or not may_not_fit(less.step))
+                    assert not has_room, (job, change.settings, name)
+                    checked += 1
+    assert checked > 100
+
+
+def test_the_same_batch_rearranged_comes_before_lora():
+    """The Trainer accumulates under no_sync, where FSDP holds whole gradients. One micro-batch of two needs none."""
+    job = {"model": "qwen3-14b", "gpu": "2x4090", "framework": "hf-trainer", "strategy": "fsdp", "offload": "both"}
+    first = offered(**job, checkpointing="full", loss="fused", grad_accum=2)[0]
+    assert first == {"micro_batch": 2, "grad_accum": 1}
+
+
+@pytest.mark.parametrize("cards", [{"machines": "2x3090"}, {"gpu": "2x3090"}])
+def test_more_gpus_are_not_offered_as_a_flag_that_would_be_refused(cards):
+    text = estimate_text(gm.estimate("llama-3.2-3b", **cards), flag, details=True)
+    assert "4 x RTX 3090" in text
+    assert "--gpus-per-node" not in text
+
+
+@pytest.mark.parametrize("machines", ["1x3090; 1x3070", "1x3070; 1x3090", "1x4090+1x3070+1x3060"])
+def test_a_verdict_names_the_card_whose_memory_it_gives(machines):
+    assert "of the RTX 3070's 8." in gm.estimate("llama-3-8b", finetune="lora", machines=machines).verdict
+
+
+def test_a_need_just_above_the_card_does_not_read_as_equal_to_it():
+    needed_gib = gm.estimate("gpt2", gpu="4090", micro_batch=16).step.memory.needed_bytes / 2**30
+    verdict = gm.estimate("gpt2", gpu="4090", micro_batch=16, memory_gib=needed_gib - 0.004).verdict
+    needs, has = map(float, re.search(r"needs ([\d.]+) GiB of each card's (\d+\.\d+)", verdict).groups())
+    assert needs > has

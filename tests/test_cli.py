@@ -216,3 +216,17 @@ def test_control_characters_in_a_name_do_not_reach_the_terminal(run):
 def test_the_program_returns_the_status():
     done = subprocess.run([sys.executable, "-m", "gpumodel", "estimate"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+
+
+def test_ctrl_c_while_numpy_loads_ends_the_command_quietly():
+    code = """if True:
+        import runpy, sys
+        class Interrupt:
+            def find_spec(self, name, *_):
+                if name == "numpy":
+                    raise KeyboardInterrupt
+        sys.meta_path.insert(0, Interrupt())
+        runpy.run_module("gpumodel", run_name="__main__")
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (130, "")

@@ -120,3 +120,37 @@ def test_one_nodes_bus_does_not_hide_the_assumed_network():
     measured = gm.crossover(**job, bus_gb_s=15)
     assert measured.value == gm.crossover(**job).value > 1
     assert "network" in [note.topic for note in measured.typed_notes]
+
+
+def test_it_gives_the_efficiency_there_and_where_that_reaches_90_percent():
+    found = gm.crossover(**JOB, over="bus_gb_s")
+    there, later = (gm.estimate(**JOB, bus_gb_s=value) for value in (found.value, found.value_90))
+    assert found.scaling_efficiency == pytest.approx(there.scaling_efficiency)
+    assert later.scaling_efficiency == pytest.approx(0.9, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("network", "rdma"), [({}, False), ({"inter_gbps_per_node": 200}, True), ({"rdma": True}, True)]
+)
+def test_solving_for_the_network_holds_its_transport_fixed(network, rdma):
+    """The default transport changes at 100 Gbit/s, and that jump is no crossover."""
+    job = {"model": "tinyllama-1.1b", "gpu": "4x8x4090", "cpu": "Genoa", "micro_batch": 4, "grad_accum": 16}
+    found = gm.crossover(**job, **network, over="inter_gbps_per_node", efficiency=0.9)
+    there = gm.estimate(**job, inter_gbps_per_node=found.value, rdma=rdma)
+    assert (found.rdma, there.scaling_efficiency) == (rdma, pytest.approx(0.9, abs=1e-3))
+    assert ("over RDMA" in found.verdict, "over TCP" in found.verdict) == (True, "rdma" not in network)
+
+
+def test_fit_is_judged_at_the_first_whole_micro_batch():
+    job = {"model": "tinyllama-1.1b", "gpu": "2x4090", "strategy": "fsdp", "bus_gb_s": 5}
+    found = gm.crossover(**job)
+    whole = gm.estimate(**job, micro_batch=math.ceil(found.micro_batch)).step
+    between_gib = (found.step.memory.needed_bytes + whole.memory.needed_bytes) / 2 / 2**30
+    tight = gm.crossover(**job, memory_gib=between_gib)
+    assert (bool(tight.step.fits), tight.fits) == (True, False)
+
+
+def test_one_of_a_thing_is_singular():
+    assert (
+        "above 1 node (" in gm.crossover("gpt2", gpu="4090", grad_accum=8, inter_gbps_per_node=1, over="nodes").verdict
+    )

@@ -8,11 +8,12 @@ import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.calibration.rigs.stored_runs import as_rig
-from gpumodel.cli.usage import RareFlag
+from gpumodel.cli.usage import Commands as Commands
+from gpumodel.cli.usage import Parser
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import FIGURES, GPU, listed_gpus
@@ -28,41 +29,43 @@ from gpumodel.reports.naming import flag
 if TYPE_CHECKING:
     import pandas as pd
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
-
-COMMON = {"model", "gpu", "seq_len", "micro_batch", "grad_accum", "strategy", "finetune", "checkpointing", "bus_gb_s"}
+COMMON = {"model", "gpu", "seq_len", "micro_batch", "grad_accum", "strategy", "finetune", "checkpointing"}
+COMMON |= {"host", "cpu", "bus_gb_s"}
 """The settings of a scenario that --help explains. It names the others."""
 
 
-def add_flags(parser: Any, settings: Mapping[str, Setting], rare: bool = False, **keywords: Any) -> None:
+def add_flags(
+    parser: Parser, settings: Mapping[str, Setting], title: str = "", rare: bool = False, **keywords: Any
+) -> None:
     """A flag for each setting. Values stay text: the settings check themselves. --help only names `rare` ones."""
+    group = parser.add_argument_group(title) if title else parser
     for name, declared in settings.items():
         metavar = {bool: "yes|no", int: "N", float: "X"}.get(declared.kind, "NAME")
         alone = {"nargs": "?", "const": "yes"} if declared.kind is bool else {}
-        action = RareFlag if rare or (name in SETTINGS and name not in COMMON) else "store"
         about = declared.described().replace("%", "%%")
-        parser.add_argument(flag(name), action=action, metavar=metavar, help=about, **{**alone, **keywords})
+        added = group.add_argument(flag(name), metavar=metavar, help=about, **{**alone, **keywords})
+        if rare or (name in SETTINGS and name not in COMMON):
+            parser.make_rare(added, title or "options")
 
 
-def add_files(parser: argparse.ArgumentParser) -> None:
+def add_files(parser: Parser) -> None:
     parser.add_argument("--rig", metavar="FILE", help="a rig.json from `gpumodel rig`")
-    parser.add_argument(
-        "--gpu-table", action=RareFlag, metavar="FILE", help="your own GPUs, with the columns of `gpumodel gpus --csv`"
-    )
+    about = "your own GPUs, with the columns of `gpumodel gpus --csv`"
+    parser.make_rare(parser.add_argument("--gpu-table", metavar="FILE", help=about))
 
 
-def add_scenario(parser: argparse.ArgumentParser, **keywords: Any) -> None:
+def add_scenario(parser: Parser, **keywords: Any) -> None:
     """Every setting of a scenario, in groups."""
     groups = {"training": settings_of(Training), "the model's shape": settings_of(Model), "the GPU's figures": FIGURES}
     first = {
         name: declared for name, declared in SETTINGS.items() if all(name not in group for group in groups.values())
     }
     for title, settings in {"the model and the cluster": first, **groups}.items():
-        add_flags(parser.add_argument_group(title), settings, **keywords)
+        add_flags(parser, settings, title, **keywords)
     add_files(parser)
 
 
-def add_job(parser: argparse.ArgumentParser) -> None:
+def add_job(parser: Parser) -> None:
     about = "a training config or its log; repeat it for several. Flags override what they say"
     parser.add_argument("--job", action="append", default=[], metavar="FILE", help=about)
 
@@ -75,11 +78,11 @@ def job(args: argparse.Namespace) -> Job | None:
     return read_job(*map(source, args.job)) if getattr(args, "job", None) else None
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_details(parser: argparse.ArgumentParser, about: str = "also print the breakdown and every note") -> None:
+def add_details(parser: Parser, about: str = "also print the breakdown and every note") -> None:
     parser.add_argument("--details", action="store_true", help=about)
 
 

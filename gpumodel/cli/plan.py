@@ -28,7 +28,7 @@ def register(commands: options.Commands) -> None:
     about = "such as 4x4090, 2x8x4090 (two nodes), '2x3090; 4x4090', 8x3090,card_price_usd=700, a rig.json or a table"
     rigs.add_argument("rigs", nargs="*", metavar="RIG", help=about)
     options.add_flags(rigs, WORK)
-    options.add_flags(rigs.add_argument_group("prices and power"), PRICES, rare=True)
+    options.add_flags(rigs, PRICES, "prices and power", rare=True)
     rigs.set_defaults(run=_compare)
     for parser in (planner, rigs):
         options.add_flags(parser, BATCH)

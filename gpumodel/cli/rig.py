@@ -27,7 +27,7 @@ def register(commands: options.Commands) -> None:
     make.set_defaults(run=_rig)
 
     check = commands.add_parser("diagnose", help="say whether a measured run is normal, and if not, why")
-    options.add_flags(check.add_argument_group("what you measured (one of these, or a log as --job)"), MEASURES)
+    options.add_flags(check, MEASURES, "what you measured (one of these, or a log as --job)")
     options.add_details(check, "also print every cause and note")
     check.set_defaults(run=_diagnose)
     for parser in (make, check):

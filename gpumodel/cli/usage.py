@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import itertools
+import re
 import textwrap
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.errors import InputError
 
 WIDTH = 110
 EXAMPLES = {
@@ -33,16 +36,10 @@ EXAMPLES = {
 }
 
 
-class RareFlag(argparse.Action):
-    """A flag that --help only names, and --help-all explains."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        setattr(namespace, self.dest, values)
-
-
 class _HelpAll(argparse.Action):
     def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
-        print(parser.format_help(everything=True), end="")
+        parser.explain_rare_flags()
+        parser.print_help()
         parser.exit()
 
 
@@ -50,34 +47,42 @@ class Parser(argparse.ArgumentParser):
     """Refuses with one line, and takes no abbreviation for a flag."""
 
     def __init__(self, **keywords: Any) -> None:
-        super().__init__(allow_abbrev=False, **keywords)
+        layout = functools.partial(argparse.HelpFormatter, max_help_position=30, width=WIDTH)
+        super().__init__(allow_abbrev=False, formatter_class=layout, **keywords)
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
+        self.rare: dict[str, list[tuple[argparse.Action, str | None]]] = {}  # by title, each with its help
+
+    def make_rare(self, flag: argparse.Action, title: str = "options") -> None:
+        """--help then only names the flag, and --help-all explains it."""
+        self.rare.setdefault(title, []).append((flag, flag.help))
+        flag.help = argparse.SUPPRESS
+
+    def explain_rare_flags(self) -> None:
+        for flag, about in itertools.chain(*self.rare.values()):
+            flag.help = about
+        self.rare = {}
+
+    def flags(self) -> list[str]:
+        rare = (flag.option_strings[0] for flag, _ in itertools.chain(*self.rare.values()))
+        return [*re.findall(r"--[\w-]+", self.format_usage()), *rare, "--help", "--help-all"]
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
-        if action.dest == "command" and value not in (names := action.choices or ()):
-            raise InputError(f"{shown(value)} is not a command.{suggestion(value, names) or ' See --help.'}")
-        super()._check_value(action, value)
-
-    def format_help(self, everything: bool = False) -> str:
-        page = argparse.HelpFormatter(self.prog, max_help_position=30, width=WIDTH)
-        places = [action for action in self._actions if not action.option_strings]
-        page.add_usage(None, places, [], prefix="usage: ")
-        page.add_text(self.description)
-        rare = []
-        for group in self._action_groups:
-            actions = group._group_actions
-            named = [] if everything else [action for action in actions if isinstance(action, RareFlag)]
-            page.start_section(group.title)
-            page.add_arguments([action for action in actions if action not in named])
-            page.end_section()
-            if named:
-                text = f"{group.title}: {' '.join(action.option_strings[0] for action in named)}"
-                rare += textwrap.wrap(
-                    text, WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False
-                )
+    def format_help(self) -> str:
         example = f"example: gpumodel {EXAMPLES[self.prog.removeprefix('gpumodel').strip()]}\n"
-        more = "\n".join(["", "more flags, which --help-all explains:", *rare, ""]) if rare else ""
-        return example + page.format_help() + more
+        more = ["", "more flags, which --help-all explains:"] if self.rare else []
+        for title, flags in self.rare.items():
+            text = f"{title}: {' '.join(flag.option_strings[0] for flag, _ in flags)}"
+            more += textwrap.wrap(text, WIDTH, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+        usage = self.format_usage()
+        without_flags = " ".join(re.sub(r"\[-[^\]]*\]+", "", usage).split())
+        return (
+            example + super().format_help().replace(usage, f"{without_flags}\n") + "".join(f"{line}\n" for line in more)
+        )
+
+
+class Commands(Protocol):
+    """What argparse's `add_subparsers` returns."""
+
+    def add_parser(self, name: str, *, help: str, description: str | None = None) -> Parser: ...

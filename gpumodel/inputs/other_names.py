@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Collection
+
+from gpumodel.errors import suggestion
 
 _SHORT = {"sequence": "seq", "length": "len", "gradient": "grad", "accumulation": "accum", "parameters": "params"}
 _SHORT |= dict.fromkeys(("sec", "second", "seconds"), "s")
@@ -88,3 +91,9 @@ def meant_by(name: str) -> tuple[str, ...]:
     if same := synonym(name):
         return (same,)
     return factors_of(name)[:1] or _look_up(_OTHER_NAMES, name)
+
+
+def setting_suggestion(word: str, known: Collection[str]) -> str:
+    """' Did you mean ...?' for the settings or flags that other tools call `word`, or else for similar names."""
+    meant = [name for name in known if name.lstrip("-").replace("-", "_") in meant_by(word)]
+    return f" Did you mean {' or '.join(meant)}?" if meant else suggestion(word, known)

@@ -11,12 +11,13 @@ import inspect
 import numbers
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gpumodel.errors import InputError, printable, shown, suggestion
+from gpumodel.errors import InputError, printable, shown
+from gpumodel.inputs.other_names import setting_suggestion
 
 T = TypeVar("T")
 
@@ -185,10 +186,11 @@ def name_and_value(text: str) -> tuple[str, str]:
     return name.strip().replace("-", "_"), value.strip()
 
 
-def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
+def refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
-            raise InputError(f"{shown(name)} is not a setting.{suggestion(name, known) or ' See docs/settings.md.'}")
+            near = setting_suggestion(name, known) or " See docs/settings.md."
+            raise InputError(f"{shown(name)} is not a setting.{near}")
 
 
 @typing.dataclass_transform(frozen_default=True)

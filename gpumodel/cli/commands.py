@@ -1,0 +1,94 @@
+"""The list of commands, and what is the same for all of them. Each module here adds its own."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import io
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpumodel.cli import claims, hosts, infer, job, lab, look_up, plan, probe, rig, steps, validate
+from gpumodel.cli.usage import Parser
+from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.inputs.other_names import meant_by, setting_suggestion
+
+MODULES = (steps, job, probe, rig, plan, infer, hosts, look_up, claims, validate, lab)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="gpumodel", description="Estimate a training step's time, memory and communication.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("gpumodel"))
+    parser.set_defaults(run=lambda _: parser.parse_args(["--help"]))
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND [--help]")
+    for module in MODULES:
+        module.register(commands)
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
+        near = suggestion(arguments[0], commands.choices) or " See --help."
+        raise InputError(f"{shown(arguments[0])} is not a command.{near}")
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        command = commands.choices.get(args.command, parser)
+        remedy = _remedy(unknown[0], command, commands.choices)
+        raise InputError(f"{shown(unknown[0])} is not an option of `{command.prog}`.{remedy}")
+    return args
+
+
+def _remedy(word: str, command: Parser, commands: Mapping[str, Parser]) -> str:
+    """The commands that do take a flag, or the flag that was probably meant."""
+    flag = word.partition("=")[0]
+    if not word.startswith("-") and "--job" in command.flags() and os.path.isfile(word):  # noqa: PTH113
+        return " Put --job before each config or log. Tables are for `gpumodel predict` and `gpumodel rig`."
+    others = [f"`{other.prog}`" for other in commands.values() if flag in other.flags()]
+    near = setting_suggestion(flag, command.flags()) if flag.startswith("--") else ""
+    if others and not (near and meant_by(flag)):
+        return f" It belongs to {' and '.join(others[:2])}."
+    return near or " See --help."
+
+
+def _warn(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"gpumodel: warning: {message}", file=sys.stderr)
+
+
+def _prepare_streams() -> None:
+    """A closed stream is None in Python, and an unbuffered one drops in silence what a short write leaves over."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
+    sys.stderr = sys.stderr or io.StringIO()
+    if sys.stdout is None:
+        raise InputError("the output cannot be written: standard output is closed.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if isinstance(sys.stdout.buffer, io.FileIO) and sys.stdout is sys.__stdout__:
+            sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, closefd=False)  # noqa: SIM115
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+
+
+def _run(arguments: Sequence[str] | None) -> int:
+    _prepare_streams()
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = _warn
+        try:
+            args = _parse(sys.argv[1:] if arguments is None else arguments)
+            return int(args.run(args))
+        finally:
+            sys.stdout.flush()
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Exit 0, or 1 if some rows of a table were refused, or 2 if the input was or the output cannot be written."""
+    try:
+        return _run(arguments)
+    except InputError as refusal:
+        print(f"gpumodel: {refusal}", file=sys.stderr)
+        return 2
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+            return 0
+        print(
+            f"gpumodel: {error.filename or 'the output cannot be written'}: {error.strerror or error}.", file=sys.stderr
+        )
+        return 2
