@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpumodel.analysis import answer as words
-from gpumodel.analysis.answer import DAY_S, Answer, share_rows, without_slowest
+from gpumodel.analysis.answer import Answer, share_rows, without_slowest
 from gpumodel.analysis.crossover import Crossover, range_words, reason
 from gpumodel.analysis.host_advice import other_host_rows, other_hosts_heading
+from gpumodel.analysis.scenario import DAY_S
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB
 from gpumodel.jobs.job_text import job_notes
@@ -100,9 +101,12 @@ def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[
     label = "Throughput" if answer.fits else "Throughput, if it did fit"
     yield Tile(label, number(middle), f"{scenario.unit}/s per GPU", detail)
     if answer.days:
-        low, high = (duration(DAY_S * end) for end in (answer.days_low, answer.days_high))
+        least, most = (duration(DAY_S * end) for end in (answer.days_low, answer.days_high))
         yield Tile(
-            f"Time for {count(scenario.tokens)} tokens", duration(DAY_S * answer.days), "", f"80% range {low} to {high}"
+            f"Time for {count(scenario.tokens)} tokens",
+            duration(DAY_S * answer.days),
+            "",
+            f"80% range {least} to {most}",
         )
     if found is not None:
         yield _crossover_tile(found, naming)

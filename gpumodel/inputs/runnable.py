@@ -31,7 +31,7 @@ Refusals = Iterator[tuple[Array, str]]
 
 TRAINERS = ("hf-trainer", "unsloth")
 LAUNCHED = ("pytorch", "deepspeed", *TRAINERS)  # the frameworks whose limits are known, and whose code is printed
-LACKS = {  # the choices that a framework does not have, by setting
+LACKS: dict[str, dict[str, tuple[str, ...]]] = {  # the choices that a framework does not have, by setting
     "pytorch": {"strategy": ("zero1", "zero2"), "offload": ("optimizer", "params")},
     "deepspeed": {"strategy": ("hsdp",), "compression": ("powersgd",)},
     **{trainer: {"checkpointing": ("selective",)} for trainer in TRAINERS},
