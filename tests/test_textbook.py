@@ -80,15 +80,19 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "reference model": run.objective == "dpo",
             "offloaded optimizer": run.offload != "none",
             "offload copies": run.offload != "none" or run.checkpointing == "offloaded",
+            "shared lanes": run.offload != "none" or run.checkpointing == "offloaded",
             "data loader": run.loader_samples_per_s is not None,
             "activations sent": run.tp * run.pp > 1,
             "pipeline bubble": run.pp > 1,
-            **dict.fromkeys(["exact bytes", "hidden by overlap", "no overlap"], step.inputs.dims.replicas > 1),
-            **dict.fromkeys(["latency", "other links", "imperfect overlap"], answer.comm_s > 0),
+            **dict.fromkeys(
+                ["exact bytes", "hidden by overlap", "no overlap", "imperfect overlap"], step.inputs.dims.replicas > 1
+            ),
+            **dict.fromkeys(["latency", "other links"], answer.comm_s > 0),
+            "hidden by the host": run.tp * run.pp > 1 or run.loader_samples_per_s is not None,
         }
         assert all(possible.get(name, True) for name in terms), (settings, terms)
         signed = {"exact FLOPs", "recomputation", "matmul rate", "small matmuls", "exact bytes", "other links"}
-        signed |= {"slowest card", "hidden by overlap", "imperfect overlap"}
+        signed |= {"slowest card", "hidden by overlap", "hidden by the host"}
         assert all(seconds > 0 for name, seconds in terms.items() if name not in signed), (settings, terms)
         # Each group is complete by itself, so the overlap cannot hide a term that another group lacks
         page, groups, own = textbook_of(step.slowest), corrections_of(step), step.slowest

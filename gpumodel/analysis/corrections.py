@@ -230,10 +230,6 @@ def without_latency(step: Step) -> Communication:
     return Step(step.inputs, step.constants.replace(**latencies)).communication
 
 
-def _activations_s(step: Step) -> float:
-    return float(step.micro_batches * (step.communication.forward.seconds + step.communication.backward.seconds))
-
-
 def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     """These add up to comm_s, less the textbook's."""
     repeats, bus = step.micro_batches, page.bus_bytes_per_s
@@ -250,25 +246,29 @@ def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]
 
 
 def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
-    """The next layer waits for the activations that tp and pp send, so only weights and gradients can be hidden."""
-    times, sent, compute_s = step.times(), step.communication, compute_time_s(step)
-    state_s = step.comm_s - _activations_s(step)
-    in_passes_s = state_s - sent.update.seconds - sent.exchange.seconds if sent.overlap else 0.0
-    before_s, ideal_s, possible_s = (
-        min(_gpu_s(page), page.communication_s),
-        min(compute_s, state_s),
-        min(compute_s, in_passes_s),
-    )
-    hidden_s = step.comm_s - times["exposed_comm_s"]
+    """The next layer waits for the activations that tp and pp send, so compute hides only weights and gradients."""
+    sent, schedule, free = step.communication, step.schedule, step.free
+    activations_s = step.micro_batches * (sent.forward.seconds + sent.backward.seconds)
+    state_s = step.comm_s - activations_s
+    before_s, ideal_s = min(_gpu_s(page), page.communication_s), min(free.busy_s, state_s)
     why = f"with these terms, perfect overlap hides {duration(ideal_s)} and not {duration(before_s)}"
     yield Correction("hidden by overlap", before_s - ideal_s, why)
+
+    possible_s = min(free.busy_s, state_s - sent.update.seconds - sent.exchange.seconds) if sent.overlap else 0.0
     why = (
         "the updated weights are sent after the passes"
         if sent.overlap
-        else "this setup communicates between the passes"
+        else "this setup does not send during the passes"
     )
     yield Correction("no overlap", ideal_s - possible_s, why)
+
+    waits_s = step.micro_batches * schedule.gather_wait_s + (step.micro_batches - 1) * schedule.backward_wait_s
+    hidden_s = state_s - (waits_s + schedule.last_wait_s + sent.update.seconds + sent.exchange.seconds)
     why = f"only {duration(max(0, hidden_s))} of {duration(possible_s)} is hidden: see the schedule"
-    if hidden_s > possible_s:
-        why = "activations are sent while the GPU waits for the host anyway"
     yield Correction("imperfect overlap", possible_s - hidden_s, why)
+
+    longer_s = step.micro_batches * (schedule.forward_s + schedule.backward_s - free.forward_s - free.backward_s)
+    lanes_s = schedule.busy_s - free.busy_s - longer_s - (state_s - hidden_s)
+    yield Correction("shared lanes", lanes_s, "offload copies cannot be hidden while collectives use the PCIe lanes")
+    idle_s = activations_s - longer_s + schedule.busy_s - free.busy_s - step.times()["exposed_comm_s"]
+    yield Correction("hidden by the host", -idle_s, "data is sent while the GPU waits for launches or its data loader")

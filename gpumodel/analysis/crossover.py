@@ -121,10 +121,11 @@ class Crossover:
     def explain(self) -> str:
         """The textbook's crossover with its numbers put in, and the corrections that lead from it to `value`."""
         asked = step_of(self.scenario.step_inputs())
-        if self.step is None:
+        if self.step is None or self.value is None:
             return explanation(self.scenario, asked)
+        moved = _at(self.scenario, self.over, self.value)[0]
         in_tokens = self.over == "tokens_per_gpu" and self.efficiency is None and textbook_of(asked).compute_s > 0
-        return crossover_explanation(self.scenario, asked, self.step, self.value if in_tokens else None)
+        return crossover_explanation(moved, asked, self.step, self.value if in_tokens else None)
 
     def to_dict(self) -> dict[str, Any]:
         names = ["over", "value", "low", "high", "micro_batch", "scaling_efficiency", "value_90"]
@@ -278,7 +279,8 @@ def reason(found: Crossover, naming: Naming = keyword) -> str | None:
     scenario, goal, (first, last) = found.scenario, _goal(found), AXES[found.over]
     span = f"from {first:g} to {_amount(found, last)}"
     if found.over == "nodes" and _most_nodes(scenario) < last:
-        span = f"up to {_amount(found, _most_nodes(scenario))}, which is as far as its global batch can be split"
+        span = f"up to {_amount(found, _most_nodes(scenario))}, which is as far as its global batch can be split. "
+        span += f"Give a larger one as {naming('global_batch_tokens', None)}"
     sharding, stays = scenario.step_inputs().sharding, f"The job stays {goal} {span}:"
     sender = scenario.training.strategy if sharding.syncs_each_micro_batch or sharding.shards_weights else "tp or pp"
     return {
@@ -328,7 +330,8 @@ def _efficiency_words(found: Crossover) -> Iterator[str]:
         reach = f"stays above {EFFICIENT:.0%} up to" if found.over == "nodes" else f"reaches {EFFICIENT:.0%} at"
         yield f"Efficiency {reach} {_amount(found, found.value_90)}."
     elif found.scaling_efficiency is not None and found.scaling_efficiency < EFFICIENT:
-        yield f"It does not reach {EFFICIENT:.0%} by this change alone."
+        even = "even on the fewest nodes" if found.over == "nodes" else "however far this goes"
+        yield f"Efficiency stays below {EFFICIENT:.0%} {even}."
 
 
 def _other_transport(found: Crossover, naming: Naming) -> str:
