@@ -153,3 +153,13 @@ def test_the_commands_begin_with_the_textbook(capsys):
         assert text.startswith("1. The textbook's step")
         assert "2 x 7/8 x 1.1B x 4 bytes" in text
     assert walked(text)[0] == round(2 * 7 / 8 * 4 / 6 * 165.2e12 / 15e9)
+
+
+def test_the_manuals_worked_example_is_current():
+    """docs/textbook.md rounds these to hundreds of tokens."""
+    found = gm.crossover(**DDP)
+    per_s = found.value / textbook_of(found.step).compute_s
+    moves = {one.name: one.seconds * per_s for one in corrections_of(found.step).compute}
+    figures = [found.value, moves["elementwise traffic"], moves["optimizer"], moves["attention"]]
+    assert figures == pytest.approx([4500, 4300, 3300, 600], rel=0.1)
+    assert gm.crossover(**DDP, kernels="compiled").value > found.value

@@ -84,7 +84,8 @@ def listed(words: Iterable[str], last: str = "and") -> str:
 def wrapped(text: str, indent: str = "") -> str:
     """Each line cut to a terminal's width. The lines that continue one start with `indent`."""
     wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
-    return "\n".join(map(wrapper.fill, text.split("\n")))
+    glued = re.sub(r"(?<=\d) (?=(s|ms|us|min|h|days|[GM]i?B)\b)", "\0", text)  # a unit stays with its number
+    return "\n".join(map(wrapper.fill, glued.split("\n"))).replace("\0", " ")
 
 
 def publisher(url: str) -> str:
