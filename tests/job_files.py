@@ -1,5 +1,7 @@
 """Made-up configs and logs for the tests of jobs."""
 
+import yaml
+
 AXOLOTL = """\
 base_model: meta-llama/Meta-Llama-3-8B
 adapter: qlora
@@ -15,12 +17,45 @@ gradient_checkpointing: true
 learning_rate: 2e-4
 wandb_project:
 """
+FULL = "base_model: Qwen/Qwen3-8B\nsequence_len: 1024\nmicro_batch_size: 1\ngradient_checkpointing: true\n"
 LLAMA_FACTORY = "model_name_or_path: Qwen/Qwen3-8B\nstage: sft\nbf16: true\nper_device_train_batch_size: 2\n"
 TRL = "model_name_or_path: gpt2\ndataset_name: mine\n"
+SWIFT = "swift sft --model Qwen/Qwen3-8B --dataset mine#500 --max_length 1024"
 TRAINER = '{"per_device_train_batch_size": 4, "bf16": true}\n'
 ACCELERATE = "distributed_type: MULTI_GPU\nmixed_precision: bf16\nnum_machines: 2\nnum_processes: 8\n"
 DEEPSPEED = """{"train_micro_batch_size_per_gpu": "auto", "bf16": {"enabled": "auto"},
 "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": true}}}"""
+
+CHANGES = [  # those that advice and plans try
+    {"finetune": "lora"},
+    {"strategy": "zero1"},
+    {"loss": "fused"},
+    {"strategy": "zero2", "offload": "optimizer"},
+    {"checkpointing": "none"},
+    {"finetune": "qlora"},
+    {"strategy": "fsdp"},
+    {"optimizer": "adamw8bit"},
+    {"kernels": "fused"},
+    {"strategy": "fsdp", "offload": "both"},
+    {"checkpointing": "offloaded"},
+    {"strategy": "fsdp", "reshard": False},
+    {"micro_batch": 2, "grad_accum": 3},
+    {"strategy": "ddp", "offload": "none"},
+    {"precision": "bf16"},
+    {"kernels": "compiled"},
+    {"checkpointing": "full"},
+    {"seq_len": 256},
+]
+
+
+def edited(config, edits):
+    """A YAML config with printed edits typed into it. A section's other keys stay."""
+
+    def merged(old, new):
+        both = isinstance(old, dict) and isinstance(new, dict)
+        return old | {key: merged(old.get(key), value) for key, value in new.items()} if both else new
+
+    return merged(yaml.safe_load(config), yaml.safe_load("\n".join(edits)) or {})
 
 
 def bar(step, total, elapsed_s, rate):

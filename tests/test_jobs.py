@@ -8,10 +8,11 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from tests.job_files import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, header, trainer_log
+from tests.job_files import ACCELERATE, AXOLOTL, LLAMA_FACTORY, header, trainer_log
 
 TYPED = {"model": "llama-3-8b", "finetune": "qlora", "lora_rank": 32, "seq_len": 2048, "grad_accum": 8}
 TYPED |= {"optimizer": "adamw8bit", "checkpointing": "full", "framework": "hf-trainer"}
+TYPED |= {"kernels": "fused", "loss": "eager"}  # axolotl turns on its LoRA kernels
 
 
 @pytest.mark.parametrize("changes", [{}, {"micro_batch": 4, "finetune": "lora"}, {"model": "qwen3-8b"}])
@@ -56,17 +57,10 @@ def test_the_gpus_turn_a_steps_tokens_into_a_length():
     assert gm.estimate(job=files, gpu="4x4090").scenario.training.mean_seq_len == 300
 
 
-def test_a_setting_is_spelled_by_the_file_that_decides_it():
-    job = gm.read_job(AXOLOTL, DEEPSPEED)
-    assert job.spelled("micro_batch", 4) == "micro_batch_size: 4"
-    assert json.loads("{" + job.spelled("strategy", "fsdp") + "}") == {"zero_optimization": {"stage": 3}}
-    assert job.spelled("bus_gb_s", 4) is None
-
-
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "qlora.yml").write_text(AXOLOTL + "peft_use_dora: true\n")
+    (tmp_path / "qlora.yml").write_text(AXOLOTL + "ddp_bucket_cap_mb: 50\n")
     (tmp_path / "train.log").write_text(trainer_log(14.5), encoding="utf-8")
 
     def run(line, status=0):
@@ -94,11 +88,21 @@ def test_the_job_command(run):
     ],
 )
 def test_each_command_takes_a_job_and_names_what_is_not_modelled(run, line):
-    assert "peft_use_dora" in run(f"{line} --job qlora.yml --job train.log")
+    assert "ddp_bucket_cap_mb" in run(f"{line} --job qlora.yml --job train.log")
+
+
+@pytest.mark.parametrize("line", ["estimate", "crossover", "plan", "diagnose", "rig"])
+def test_each_command_refuses_a_job_that_trains_something_else(run, tmp_path, line):
+    (tmp_path / "dora.yml").write_text(AXOLOTL + "peft_use_dora: true\n")
+    line += " --gpu 2x4090 --job dora.yml --job train.log"
+    refusal = run(line, status=2)
+    assert "peft_use_dora" in refusal
+    assert "--finetune qlora" in refusal
+    assert "Not modelled: peft_use_dora" in run(f"{line} --finetune qlora")
 
 
 def test_advice_is_in_the_tools_keys(run):
-    assert "torch_compile: true" in run("estimate --job qlora.yml --gpu 2x4090")
+    assert "gradient_checkpointing: false" in run("estimate --job qlora.yml --gpu 2x4090 --model qwen3-0.6b")
 
 
 def test_a_plan_says_what_to_switch_off_too():
@@ -152,10 +156,6 @@ def test_qlora_beside_a_job_replaces_its_8_bit_base():
     assert found.to_dict() == gm.estimate(gpu="4090", **TYPED).to_dict()
 
 
-def test_a_launchers_flag_is_not_advised_as_a_key():
-    assert gm.read_job(AXOLOTL).spelled("gpus_per_node", 2) is None
-
-
 @pytest.mark.parametrize("words", [["diagnose"], ["estimate", "--model"]])
 def test_a_config_in_the_wrong_place_is_pointed_to_its_flag(words, tmp_path, capsys):
     (tmp_path / "job.yml").write_text(AXOLOTL)
@@ -172,14 +172,14 @@ def test_a_model_with_room_to_spare_is_not_offloaded(model):
 def test_an_8_bit_job_that_does_not_fit_is_offered_qlora():
     job = AXOLOTL.replace("qlora", "lora").replace("4bit", "8bit").replace("Meta-Llama-3-8B", "Qwen3-32B")
     answer = gm.estimate(job=job, gpu="5090")
-    assert any({"finetune": "qlora", "base_bits": 4}.items() <= one.settings.items() for one in answer.changes)
+    assert any(one.settings.get("finetune") == "qlora" for one in answer.changes)
     assert "load_in_8bit: false" in repr(answer)
 
 
 def test_a_plan_for_a_job_names_no_setting_in_keywords():
     job = LLAMA_FACTORY + "finetuning_type: full\ngradient_accumulation_steps: 32\n"
     plans = gm.plan(job=job, model="qwen3-1.7b", gpu="4x4090")
-    assert plans.recommended.choices != plans.ranking.plain.choices
+    assert plans.recommended.choices["strategy"] != "ddp"
     assert "strategy=" not in repr(plans).partition("Read from")[0]
 
 

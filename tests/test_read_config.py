@@ -330,7 +330,7 @@ def test_any_config_gives_a_model_or_a_one_line_refusal(config):
         ({"quant_method": "awq", "bits": 4, "group_size": 128}, 4),
         ({"quant_method": "gptq", "bits": 8}, 8),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False}, 4),
-        ({"quant_method": "fp8"}, 8),
+        ({"quant_method": "fp8"}, 0),
         ({"config_groups": {"group_0": {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}}}, 4),
         (None, 0),
     ],
@@ -340,7 +340,7 @@ def test_a_quantised_checkpoint_says_its_bits(stored, bits):
 
 
 @pytest.mark.parametrize(
-    ("ending", "bits"), [("", 0), ("-AWQ", 4), ("-GPTQ-Int8", 8), ("-unsloth-bnb-4bit", 4), ("-FP8", 8), ("-bf16", 0)]
+    ("ending", "bits"), [("", 0), ("-AWQ", 4), ("-GPTQ-Int8", 8), ("-unsloth-bnb-4bit", 4), ("-FP8", 0), ("-bf16", 0)]
 )
 def test_so_does_its_name(ending, bits):
     assert read_model(f"someone/Llama-3.1-8B-Instruct{ending}").stored_bits == bits

@@ -4,12 +4,12 @@ import itertools
 import json
 
 import pytest
-import yaml
 
 import gpumodel as gm
 from gpumodel.jobs import Named
-from gpumodel.jobs.tools import spelling, tools
-from tests.job_files import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, TRAINER, TRL, bar, header, trainer_log
+from gpumodel.jobs.facts import parse_facts
+from gpumodel.jobs.tools import reason, tables, tools
+from tests.job_files import ACCELERATE, AXOLOTL, DEEPSPEED, LLAMA_FACTORY, SWIFT, TRAINER, TRL, bar, header, trainer_log
 
 BARE = "base_model: gpt2\n"
 
@@ -42,6 +42,28 @@ BARE = "base_model: gpt2\n"
         ([BARE + "adapter: lora\nload_in_8bit: true"], {"finetune": "lora", "base_bits": 8}),
         ([LLAMA_FACTORY.replace("sft", "dpo") + "quantization_bit: 4"], {"objective": "dpo", "finetune": "qlora"}),
         ([LLAMA_FACTORY + "use_unsloth: true"], {"checkpointing": "offloaded", "kernels": "fused"}),
+        ([BARE + "adapter: lora"], {"kernels": "fused", "loss": "eager", "lora_targets": "q+v"}),
+        ([BARE + "adapter: lora\nlora_mlp_kernel: false"], {"kernels": "eager"}),
+        ([BARE + "fsdp_version: 2\nfsdp_config: {offload_params: false}"], {"strategy": "fsdp", "precision": "bf16"}),
+        (
+            [BARE + "adapter: lora\n" r"lora_target_modules: layers.[\d]+.mlp.(up|down)_proj"],
+            {"lora_targets": "up+down"},
+        ),
+        ([BARE + "fsdp: [full_shard]\ndp_shard_size: 4\ndp_replicate_size: 2"], {"strategy": "hsdp", "nodes": 2}),
+        ([BARE + "deepspeed: deepspeed_configs/zero2.json"], {"strategy": "zero2", "offload": "optimizer"}),
+        ([LLAMA_FACTORY.replace("sft", "dpo") + "enable_liger_kernel: true"], {"kernels": "fused", "loss": "eager"}),
+        (["trl dpo --model_name_or_path gpt2\n"], {"objective": "dpo", "checkpointing": "full"}),
+        ([TRL + "beta: 0.1\noutput_dir: mine-sft-dpo"], {"objective": "dpo"}),
+        ([SWIFT + "\n"], {"finetune": "lora", "lora_rank": 8, "checkpointing": "full", "micro_batch": 1}),
+        (
+            [f"n=2\nCUDA_VISIBLE_DEVICES=0,1 \\\nNPROC_PER_NODE=$n \\\n{SWIFT} --tuner_type full --deepspeed zero3\n"],
+            {"gpus_per_node": 2, "grad_accum": 8, "strategy": "fsdp", "finetune": "full", "precision": "bf16-mixed"},
+        ),
+        (["model: gpt2\ntuner_type: lora\nquant_bits: 4\n"], {"finetune": "qlora", "model": "gpt2"}),
+        (
+            ['export M="gpt2"\nARGS=(\n --lora_rank ${R:-4} # a\n)\nlmf train --model_name_or_path $M "${ARGS[@]}"'],
+            {"model": "gpt2", "lora_rank": 4},
+        ),
         ([ACCELERATE, '{"train_batch_size": 256, "train_micro_batch_size_per_gpu": 4}'], {"grad_accum": 8}),
         (
             ["torchrun --nproc_per_node 4 sft.py \\\n --model_name_or_path 'gpt2' --use_peft \\\n --lora_r=4 > log\n"],
@@ -79,41 +101,108 @@ def test_a_file_that_another_names(tmp_path):
     assert (upload["ignored"], upload["settings"].get("strategy")) == (["deepspeed"], None)
 
 
-def test_what_is_not_modelled_is_named():
-    extra = "peft_use_dora: true\nrl: grpo\noptimizer: galore_adamw\nsome_new_key: {depth: 3}\nrelora: false\nseed: 1"
-    job = gm.read_job(BARE + extra)
-    assert set(job["ignored"]) == {"peft_use_dora", "rl", "optimizer", "some_new_key.depth"}
-    assert all(key in repr(job) for key in job["ignored"])
+def test_a_key_that_matters_little_or_is_not_known_is_named():
+    job = gm.read_job(BARE + "ddp_bucket_cap_mb: 50\nsome_new_key: {depth: 3}\nrelora: false\nseed: 1")
+    assert job["ignored"] == ["ddp_bucket_cap_mb", "some_new_key.depth"]
+    assert all(key in repr(gm.estimate(job=job, gpu="4090")) for key in job["ignored"])
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "flags"),
+    [
+        (LLAMA_FACTORY + "finetuning_type: freeze", "finetuning_type", {"finetune": "full"}),
+        (LLAMA_FACTORY + "use_galore: true", "use_galore", {"optimizer": "adamw8bit"}),
+        (LLAMA_FACTORY + "pref_loss: simpo", "pref_loss", {"objective": "dpo"}),
+        (LLAMA_FACTORY + "quantization_bit: 3", "quantization_bit", {"base_bits": 4}),
+        (LLAMA_FACTORY + "deepspeed: mine.json", "deepspeed", {"strategy": "zero2"}),
+        (BARE + "rl: orpo", "rl", {"objective": "dpo"}),
+        (BARE + "optimizer: galore_adamw", "optimizer", {"optimizer": "adamw8bit"}),
+        (BARE + "unfrozen_parameters: [lm_head]", "unfrozen_parameters", {"finetune": "full"}),
+        (
+            BARE + r"adapter: lora" "\n" r"lora_target_modules: .*\.(3|7)\.q_proj",
+            "lora_target",
+            {"lora_targets": "all"},
+        ),
+        (BARE + "adapter: lora\nactivation_offloading: true", "activation_offloading", {"checkpointing": "none"}),
+        (TRL + "beta: 0.1", "beta", {"objective": "dpo"}),
+        (TRL + "beta: 0.1\noutput_dir: runs/mine-orpo", "name or command", {"objective": "dpo"}),
+        ("python mine.py --model_name_or_path gpt2 --lora_r 8\n", "lora_r", {"finetune": "lora"}),
+        (SWIFT + " --lisa_activated_layers 2\n", "lisa_activated_layers", {"finetune": "lora"}),
+    ],
+    ids=range(14),
+)
+def test_a_key_that_changes_the_job_refuses_it_until_flags_describe_another(config, key, flags):
+    ((name, value),) = flags.items()
+    with pytest.raises(gm.InputError, match=f"{key}.*--{name.replace('_', '-')} {value}"):
+        gm.estimate(job=config + "\n", gpu="2x4090")
+    assert key in repr(gm.estimate(job=config + "\n", gpu="2x4090", **flags))
+
+
+@pytest.mark.parametrize("key", ["use_new_method: true", "new_parallel_degree: 2", "lora_new_kind: x", "freeze_odd: 3"])
+@pytest.mark.parametrize("config", [AXOLOTL, LLAMA_FACTORY, TRL], ids=range(3))
+def test_a_newer_versions_key_is_refused_by_its_name(config, key):
+    with pytest.raises(gm.InputError, match=f"{key} .*not modelled"):
+        gm.estimate(job=config + key, gpu="2x4090")
+
+
+def test_every_reason_and_fact_in_the_tables_exists():
+    outcomes = [row for tool in tools().values() for row in tool.implies.values()]
+    outcomes += [
+        row
+        for tool in tools().values()
+        for rule in tool.keys.values()
+        if isinstance(rule, dict)
+        for row in rule.values()
+    ]
+    for facts, _, why in (outcome.partition("!") for outcome in outcomes):
+        assert len(parse_facts(facts)) == len(facts.split())
+        assert not why or reason(why.split()[0]).says
+    assert {kind for tool in tools().values() for kind in tool.kinds} <= {"harmless", "slight", *tables()["reasons"]}
+
+
+def test_a_quantised_checkpoint_is_held_in_its_own_bits(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "quantization_config": {"bits": 4}}')
+    for model in ("someone/Llama-2-7b-AWQ", tmp_path):
+        job = f"model_name_or_path: {model}\nstage: sft\nbf16: true\nper_device_train_batch_size: 1\n"
+        (tmp_path / "job.yaml").write_text(job)
+        settings = gm.read_job(tmp_path / "job.yaml")["settings"]
+        assert (settings["finetune"], settings["base_bits"]) == ("qlora", 4)
+        # 6.7 billion weights would take 12.6 GiB in 16 bits
+        assert gm.estimate(job=tmp_path / "job.yaml", gpu="4090", seq_len=128).device_gib < 8
+        (tmp_path / "job.yaml").write_text(job + "finetuning_type: full")
+        with pytest.raises(gm.InputError, match="only adapters"):
+            gm.estimate(job=tmp_path / "job.yaml", gpu="4090")
+
+
+def test_a_command_and_the_config_that_it_names_are_one(tmp_path):
+    (tmp_path / "a{1}|.yaml").write_text(TRL)
+    (tmp_path / "mine.yaml").write_text(TRL + "per_device_train_batch_size: 2\nmax_length: 256")
+    (tmp_path / "run.sh").write_text("trl dpo --config mine.yaml --max_length 512\n")
+    for files in (["run.sh"], ["run.sh", "mine.yaml"]):
+        settings = gm.read_job(*(tmp_path / name for name in files))["settings"]
+        assert (settings["objective"], settings["micro_batch"], settings["seq_len"]) == ("dpo", 2, 512)
+    assert gm.read_job(str(tmp_path / "a{1}|.yaml")) == gm.read_job(TRL)
+
+
+def test_a_comment_is_no_log_and_a_pasted_terminal_is_both():
+    log = "{'train_runtime': 100.0, 'train_samples_per_second': 8.0, 'train_steps_per_second': 0.5, 'epoch': 1.0}\n"
+    assert gm.read_job(f"{SWIFT}\n# {log}") == gm.read_job(SWIFT + "\n")
+    both = gm.read_job(f"$ {SWIFT}\n{log}")
+    assert (both["settings"]["finetune"], both["measured"]["step_time_s"]) == ("lora", 2)
+
+
+@pytest.mark.parametrize(
+    ("samples", "steps", "batch"), [(8, 0.25, 32), (14.427, 0.128, 112), (0.9, 0.3, 3), (1, 0.004, None)]
+)
+def test_the_trainers_two_rates_give_the_batch(samples, steps, batch):
+    log = json.dumps(RESULTS | {"train_samples_per_second": samples, "train_steps_per_second": steps})
+    assert gm.read_job(log)["measured"].get("samples_per_step") == batch
 
 
 def test_a_log_overrules_the_config():
     job = gm.read_job(AXOLOTL, header(4, 8, 2))
     assert (job["settings"]["micro_batch"], job["settings"]["gpus_per_node"]) == (4, 2)
     assert [one.fact for one in job.overruled] == ["micro_batch"]
-
-
-ADVICE = [
-    (tool, *change.split("="))
-    for tool in tools()
-    for change, words in tools()[tool].advice.items()
-    if "a config with" not in words
-]
-STARTS = {"axolotl": BARE, "llamafactory": LLAMA_FACTORY, "accelerate": ACCELERATE, "trl": TRL, "trainer": TRAINER}
-STARTS |= {"deepspeed": DEEPSPEED, "run_clm": "block_size: 512\n"}
-
-
-@pytest.mark.parametrize(
-    ("tool", "name", "value"), [*ADVICE, *((tool, "grad_accum", 3) for tool in STARTS if tool != "accelerate")]
-)
-def test_advice_in_a_tools_keys_reads_back_as_its_setting(tool, name, value):
-    start = yaml.safe_load(STARTS[tool]) | ({"dtype": "float32"} if value == "bf16-mixed" else {})
-    if name == "base_bits":  # it is advised together with qlora, to a job in 8 bits
-        start |= {"quantization_bit": 8} if tool == "llamafactory" else {"load_in_8bit": True}
-        start |= yaml.safe_load(f"{{{spelling(tool, 'finetune', 'qlora')}}}")
-    job = gm.read_job(json.dumps(start | yaml.safe_load(f"{{{spelling(tool, name, value)}}}")))
-    found = {"loss": job["settings"].get("kernels"), "base_bits": job.facts.get("bits")} | job.facts | job["settings"]
-    assert str(found.get(name, "ddp")).replace("True", "yes") == str(value).replace("True", "yes")
-    assert job["ignored"] == []
 
 
 def stamped(step_s, line, every=10):
@@ -123,6 +212,7 @@ def stamped(step_s, line, every=10):
     )
 
 
+SWIFT_LINE = "{{'loss': 1.2, 'epoch': 0.1, 'global_step/max_steps': '{}/500', 'elapsed_time': '{}m {}s'}}\n"
 RESULTS = {"train_runtime": 1000.0, "train_samples_per_second": 8.0, "train_steps_per_second": 0.25}
 STATE = {
     "log_history": [{"epoch": 1, "loss": float("nan"), "step": 200, "train_runtime": 900.0}],
@@ -150,8 +240,9 @@ STATE = {
         (stamped(0.6, "[INFO] [logging.py:96:log_dist] [Rank 0] step={}, skipped=0, lr=[0.1]"), 0.6),
         ("iter 0: loss 9.1, time 30000.00ms\n", 0),
         (bar(1, 500, 80, "80.00s/it"), 0),
+        ("".join(SWIFT_LINE.format(step, *divmod(4 * step, 60)) for step in (50, 100)), 4),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_the_steady_step_time(log, seconds):
     assert gm.read_job(log)["measured"].get("step_time_s", 0) == pytest.approx(seconds, rel=0.02)
@@ -189,8 +280,24 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for 
         ([BARE, AXOLOTL], "files of one job"),
         ([trainer_log(2), trainer_log(9)], "logs of one run"),
         ([ACCELERATE.replace("8", "7")], "7 processes"),
+        (["// mine\n" + DEEPSPEED], "line 1 has a comment"),
+        (
+            ["model:\n  _component_: torchtune.models.llama3.lora_llama3_8b\ngradient_accumulation_steps: 4"],
+            "torchtune",
+        ),
+        (['[job]\ndump_folder = "out"\n[training]\nseq_len = 2048'], "torchtitan"),
+        (["model: gpt2\ncutoff_len: 512\npeft_config: {name: lora}"], "LLaMA-Factory v1"),
+        (["megatron sft --model gpt2 --tuner_type lora\n"], "megatron sft"),
+        ([TRL + "num_generations: 8\nbeta: 0.04"], "GRPO.*infer"),
+        (["trl grpo --model_name_or_path gpt2\n"], "GRPO.*infer"),
+        ([BARE + "rl: grpo"], "GRPO.*infer"),
+        ([trainer_log(2) + "{'loss': 0.1, 'completions/mean_length': 200.0}"], "GRPO.*infer"),
+        ([LLAMA_FACTORY + "do_predict: true"], "do_predict: true .*does not train"),
+        ([f"{SWIFT}\n{SWIFT} --lora_rank 4\n"], "starts 2 jobs"),
+        ([SWIFT + " --lora_rank $RANK\n"], r"lora_rank: '\$RANK'"),
+        (["axolotl train mine.yml\n"], "'mine.yml', which was not found"),
     ],
-    ids=range(18),
+    ids=range(31),
 )
 def test_refusals_take_one_line(files, message):
     with pytest.raises(gm.InputError, match=message) as refusal:

@@ -21,8 +21,8 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import COUNTS, Cluster
-from gpumodel.jobs.job_text import job_naming, job_notes
-from gpumodel.reports.naming import Naming, flag, keyword, settings_words
+from gpumodel.jobs.job_text import edit_words, job_notes
+from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.notes import Note, sentences
 from gpumodel.reports.words import apart, count, data_size, duration, gain, lined_up, listed, number, wrapped
 
@@ -269,7 +269,7 @@ def change_words(change: Change, naming: Naming = keyword) -> str:
     if change.settings == FAST_LOADER:
         return "a data loader that keeps up"
     others = {name: value for name, value in change.settings.items() if name not in COUNTS}
-    words = settings_words(others, job_naming(change.scenario.job, naming))
+    words = edit_words(change.start, change.settings, naming, without=COUNTS)
     if others == change.settings:
         return words
     # A count is refused as a flag beside `--gpu 2x3090` or `--machines`

@@ -29,7 +29,7 @@ from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import Job
-from gpumodel.jobs.scenario import derived_settings, filled_settings
+from gpumodel.jobs.edits import brought_along, derived_settings, filled_settings
 from gpumodel.readers.models import read_model
 
 ModelLike = Model | str | os.PathLike[str]
@@ -170,7 +170,9 @@ class Scenario:
             )
         if figures:
             cluster = dataclasses.replace(cluster, gpu=GPU.named(cluster.gpu, **figures))
-        after = dataclasses.replace(self, model=model, given=cluster, training=changed(self.training, settings))
+        along = brought_along(self, settings)
+        training, from_job = changed(self.training, along | settings), self.from_job.difference(settings).union(along)
+        after = dataclasses.replace(self, model=model, given=cluster, training=training, from_job=from_job)
         if self.global_batch_tokens is None:
             return after
         if "grad_accum" in settings:

@@ -19,6 +19,7 @@ from gpumodel.heterogeneous.step import UnlikeStep, step_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
+from gpumodel.jobs.edits import config_edits
 from gpumodel.reports.notes import Note
 
 KINDS = {
@@ -42,6 +43,7 @@ class Change:
     scenario: Scenario  # after
     step: Step
     before: Step
+    start: Scenario  # the one that it changes
 
     @functools.cached_property
     def gain(self) -> float:
@@ -89,11 +91,13 @@ def tried(scenario: Scenario, step: Step, candidates: Iterable[Settings]) -> Ite
             kinds = [kind for kind, names in KINDS.items() if not settings.keys().isdisjoint(names)]
             kinds += ["batch"] * (_global_batch(timed) > _global_batch(step) * (1 + tolerance))
             kind = max(kinds, key=list(KINDS).index, default="same")
-            yield Change(settings, kind, after, timed, step)
+            yield Change(settings, kind, after, timed, step, scenario)
 
 
 def _lacks(before: Scenario, after: Scenario, settings: Settings) -> bool:
     """Whether these settings are part of a mix that cannot be launched. A gap that the job had before is not theirs."""
+    if config_edits(before, settings) is None:  # the job's own tool cannot run them
+        return True
     lacked = [*after.unavailable(), *(name for where, names in after.gaps() if where for name in names)]
     return bool(lacked and (settings.keys() & lacked or before.ready_made()))
 

@@ -1,37 +1,115 @@
-"""YAML, JSON or a command line, as keys and values."""
+"""YAML, JSON or a shell script, as keys and values; and keys and values as they are typed in each. Nothing is run."""
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from gpumodel.errors import InputError
 from gpumodel.readers.text import MAX_JSON_DEPTH, parse_json
 
+Document = dict[str, Any]
+
 MAX_CONFIG_BYTES = 1_000_000
 MAX_VALUES = 20_000  # with each alias counted as what it stands for
-_FLAG = re.compile(r"(?<!\S)--([\w-]+)(?:=|[ \t]+(?!--))?((?:[^\s\\]|[ \t]+(?!--|[>|&#]|\d>))*)")
+
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*+\""""
+_SHELL_TOKEN = re.compile(
+    r"(?P<skipped>[\\`^][ \t]*\n|#[^\n]*|(?:\d|&)?>[>&]? *[^\s;|&]*)"  # a continued line, a comment, a redirection
+    r"|(?P<end>[\n;|&](?!\s*--))"
+    rf"|(?P<word>(?:{_QUOTED}|[$=]\((?:[^()]|\([^()]*+\))*+\)|\\\S|[^\s;|&>\\])++)",
+    re.DOTALL,
+)
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\})")
+_LAUNCH_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|USE_\w+|\w*MAX_(PIXELS|TOKEN_NUM|FRAMES)")
 
 
-def parse_document(text: str, name: str) -> dict[str, Any]:
+def parse_documents(text: str, name: str) -> tuple[str, list[Document]]:
+    """The text's style (yaml, json or flags), and its keys and values. A script has a document for each command."""
     text = re.sub(r"(?m)^```\w*$", "", text.replace("\xa0", " "))  # as pasted from a web page
-    if text.lstrip().startswith("{") and not name.lower().endswith((".yml", ".yaml")):
-        return parse_json(text, name)
-    return _flags(text) if is_command(text) else _parse_yaml(text, name)
+    start = re.sub(r"(?m)^\s*?(//|/\*).*", "", text[:10_000]).lstrip()
+    if start.startswith("{") and not name.lower().endswith((".yml", ".yaml")):
+        if comment := re.search(r"(?m)(?:^|[,{])[ \t]*(//|/\*|#)", text[:10_000]):
+            line = text.count("\n", 0, comment.end()) + 1
+            raise InputError(f"{name}: line {line} has a comment, which JSON does not allow. Remove it.")
+        return "json", [parse_json(text, name)]
+    if is_script(text):
+        return "flags", list(_commands(text, name))
+    return "yaml", [_parse_yaml(text, name)]
 
 
-def is_command(text: str) -> bool:
-    return bool(_FLAG.search(text)) and not re.search(r"(?m)^[ \t{]*[\"']?\w+[\"']? *:", text)
+def without_comments(text: str) -> str:
+    return re.sub(r"(?m)^[ \t]*#.*", "", text)
 
 
-def _flags(text: str) -> dict[str, Any]:
-    """A flag without a value is on. The launcher's flags are followed by the script, which is no part of a value."""
-    found = _FLAG.findall(re.sub(r"(?m)^[ \t]*#.*", "", text))
-    values = {key.replace("-", "_"): re.sub(r"[ \t]+\S+\.py\b.*|[\"']", "", value).strip() for key, value in found}
-    return {key: "true" if not value or value.endswith(".py") else value for key, value in values.items()}
+def is_script(text: str) -> bool:
+    """Whether a command comes before any line that starts with a key."""
+    code = without_comments(text)
+    command = re.search(r"(?m)(?<!\S)--\w|^[^:\n]{0,200} \S{1,300}\.(ya?ml|json)\b", code)
+    key = re.search(r"(?m)^[ \t{]*[\"']?(?!run sh)\w+[\"']? *:", code)
+    return bool(command) and (not key or (command is not None and command.start() < key.start()))
 
 
-def _parse_yaml(text: str, name: str) -> dict[str, Any]:
+def _commands(text: str, name: str) -> Iterator[Document]:
+    """Each command of a script, with the variables and arrays that earlier lines set."""
+    variables: dict[str, str] = {}
+    words: list[str] = []
+    for count, token in enumerate(_SHELL_TOKEN.finditer(text + "\n")):
+        if len(words) > MAX_VALUES or count > 10 * MAX_VALUES:
+            raise InputError(f"{name}: more than {MAX_VALUES:,} values. Check that it is the right file.")
+        if token["end"] and words:
+            yield _flags(words, variables, name)
+            words = []
+        elif (word := token["word"]) and not (word in ("export", "$", "env") and not words):
+            if not words and (assigned := re.fullmatch(r"(?s)([A-Za-z_]\w*)=(.*)", word)):
+                value = re.sub(r"(?<!\S)#.*", "", assigned[2][1:-1]) if assigned[2][:1] == "(" else assigned[2]
+                variables[assigned[1]] = _expanded(value, variables)
+            elif re.fullmatch(rf'{_VARIABLE.pattern}|"\$\{{\w+\[@\]\}}"', word):  # it may hold several words
+                words += _expanded(word, variables).replace("\\\n", " ").split()
+            else:
+                words.append(_expanded(word, variables))
+
+
+def _expanded(word: str, variables: dict[str, str]) -> str:
+    """A word without its quotes. A variable that is not set stays as it is written, for its key to refuse."""
+    plain = re.sub(_QUOTED, lambda quoted: quoted[0][1:-1].replace('\\"', '"'), word, flags=re.DOTALL)
+    whole = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), plain[:10_000])
+    return whole[:10_000]
+
+
+def _flags(words: list[str], variables: dict[str, str], name: str) -> Document:
+    """A flag without a value is on. `command` holds the words outside any flag, and `config` a file among them."""
+    values: dict[str, list[str]] = {"command": []}
+    key = "command"
+    for word in words:
+        if word.startswith("--"):
+            key, _, value = word[2:].partition("=")
+            key = key.replace("-", "_")
+            values[key] = [value] if value else []
+        elif word.endswith(".py") or word == "-m":  # a launcher's flags end at the script
+            key = "command"
+            values[key].append(word)
+        elif key == "command" and word.endswith((".yml", ".yaml", ".json")):
+            values["config"] = [word]
+        elif key == "command" and "config" in values and "=" in word:  # LLaMA-Factory's overrides
+            values[word.partition("=")[0]] = [word.partition("=")[2]]
+        elif word not in ("$@", "--"):
+            values[key].append(word)
+    document: Document = {key: value for key, value in variables.items() if _LAUNCH_VARIABLES.fullmatch(key)}
+    if devices := document.pop("CUDA_VISIBLE_DEVICES", None):
+        document |= {} if "$" in devices else {"CUDA_VISIBLE_DEVICES": devices.count(",") + 1}
+    command = " ".join(values.pop("command"))
+    for key, given in values.items():
+        value = given[0] if len(given) == 1 else given or True
+        is_object = isinstance(value, str) and re.match(r'\{\s*"', value)
+        document[key] = parse_json(str(value), f"{name}: {key}") if is_object else value
+    return document | {"command": command}
+
+
+def _parse_yaml(text: str, name: str) -> Document:
     import yaml
 
     try:
@@ -66,7 +144,7 @@ def _check_extent(text: str) -> None:
             raise InputError(f"more than {MAX_VALUES:,} values, with its aliases written out.")
 
 
-def flattened(document: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(document: dict[Any, Any], prefix: str = "") -> Document:
     """Every key by its dotted path, the outer ones too. What is left empty is not stated."""
     flat = {}
     for key, value in document.items():
@@ -76,3 +154,19 @@ def flattened(document: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             flat |= flattened(value, path + ".")
     return flat
+
+
+def typed(changes: Document, style: str) -> list[str]:
+    """Each key with its value, as it is written in a file of this style."""
+    import yaml
+
+    if style == "json":
+        return [json.dumps({key: value})[1:-1] for key, value in changes.items()]
+    if style == "yaml":
+        lines = (
+            yaml.safe_dump(dict([one]), default_flow_style=True, sort_keys=False, width=10**6)
+            for one in changes.items()
+        )
+        return [line.strip()[1:-1] for line in lines]
+    words = {key: value if isinstance(value, str) else json.dumps(value) for key, value in changes.items()}
+    return [f"no --{key}" if changes[key] is None else f"--{key} {shlex.quote(word)}" for key, word in words.items()]

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpumodel.core.adapters import target_names
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import USUAL_NODE, Cluster
-from gpumodel.inputs.settings import Setting, settings_of
+from gpumodel.inputs.settings import Setting, name_and_value, settings_of
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 
 Facts = dict[str, Any]
 
 LAUNCHER, TRAINER, LOG = 1, 2, 4  # ranks, as in data/tools.toml. A log shows what ran, so it is above any config
-_SETTINGS = {"model": Setting(str, ""), **settings_of(Cluster), **settings_of(Training)}
+SETTINGS = {"model": Setting(str, ""), **settings_of(Cluster), **settings_of(Training)}
 _FACTS = {  # what tools say, and no single setting does
     "compute": Setting(str, "What matmuls run in; pure is bf16 throughout", ("off", "bf16", "fp16", "fp8", "pure")),
     "or_fp16": Setting(bool, "A card without bf16 gets fp16"),
     "tf32": Setting(bool, "fp32 matmuls may use tensor cores"),
     "weights": Setting(int, "Bits of a weight that trains"),
     "bits": Setting(int, "Bits of a quantised base"),
+    "stored_bits": Setting(int, "Bits of a weight in a checkpoint that is already quantised"),
+    "dequantised": Setting(bool, "Such a checkpoint is loaded in 16 bits"),
+    "adapted_experts": Setting(bool, "The experts' weights get adapters"),
+    "whole_language_model": Setting(bool, "The weights that are named to train are all of the language model's"),
+    "layers_fused": Setting(bool, "Norms or activations run as fused kernels, whatever the loss does"),
+    "cut_loss": Setting(bool, "The plugin for cut cross-entropy is loaded"),
+    "offloads_checkpoints": Setting(bool, "What checkpointing keeps lives in the host's memory"),
+    "fsdp_version": Setting(int, "FSDP1 or FSDP2"),
+    "shards": Setting(int, "GPUs that share one copy of the weights"),
+    "copies": Setting(int, "Groups of such GPUs"),
+    "visible": Setting(int, "GPUs that the processes can see"),
     "embedding": Setting(bool, "It trains beside the adapters"),
     "head": Setting(bool, "It trains beside the adapters"),
     "offload_optimizer": Setting(bool, "Its state lives in the host's memory"),
@@ -38,12 +51,37 @@ _MADE_OF = {  # a setting is stated if one of these facts is
     "precision": ("compute", "weights"),
     "grad_accum": ("samples_per_replica", "samples_per_step", "tokens_per_step"),
     "finetune": ("bits",),
-    "base_bits": ("bits",),
+    "base_bits": ("bits", "stored_bits"),
+    "kernels": ("layers_fused",),
+    "loss": ("cut_loss",),
+    "checkpointing": ("offloads_checkpoints",),
     "train_embeddings": ("embedding", "head"),
     "offload": ("offload_optimizer", "offload_params"),
-    "gpus_per_node": ("gpus", "samples_per_step"),
+    "gpus_per_node": ("gpus", "samples_per_step", "shards"),
 }
 _OF_ADAPTERS = ("lora_rank", "lora_targets", "train_embeddings", "base_bits")
+_OTHER_NAMES = {  # of optimizers with the same state and a like step, and of modules in the same place
+    "optimizer": {
+        r"(optimi|adopt|stable|schedule_free)_adamw|adamc|adamw_(anyprecision|torch_npu_fused)|fused_?adam": "adamw",
+        r"ao_adamw_(8bit|fp8)": "adamw8bit",
+    },
+    "lora_targets": {
+        r".*\bin_proj(_qkvz?)?": "qkv",
+        r".*\bin_proj_(z|a|b|ba)": "q",
+        r".*shared_expert_gate": "gate",
+        r"mlp_up": "up",
+        r"mlp_down": "down",
+    },
+}
+
+
+class Unmodelled(NamedTuple):
+    """A key that changes what trains or is computed, in a way that no setting describes."""
+
+    file: str
+    key: str
+    value: Any
+    reason: str  # of [reasons] in data/tools.toml
 
 
 @dataclasses.dataclass
@@ -54,10 +92,14 @@ class File:
     label: str  # what kind of file it is
     rank: int  # where files disagree, the higher one wins
     tool: str = ""  # its table in data/tools.toml; a log has none
+    style: str = "yaml"  # or json, or flags
+    document: dict[str, Any] = dataclasses.field(default_factory=dict)  # as it was written
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)  # the same, by each key's dotted path
     folder: Path | None = None  # where it lies, if it was read from the disk
     stated: Facts = dataclasses.field(default_factory=dict)
     defaults: Facts = dataclasses.field(default_factory=dict)
-    ignored: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys that are not modelled, and their values
+    ignored: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys that matter little or are not known
+    unmodelled: list[Unmodelled] = dataclasses.field(default_factory=list)
     names: dict[str, str] = dataclasses.field(default_factory=dict)  # keys that name other files, and those files
     measured: dict[str, float] = dataclasses.field(default_factory=dict)
     steady: bool = False  # its step time is that of single steps, and not the mean of a whole run
@@ -66,15 +108,35 @@ class File:
 def checked(name: str, value: Any, key: str) -> Any:
     """A fact's value in its standard form. `key` is what the user's file calls it."""
     if name == "lora_targets":
-        return target_names(value)
+        return target_names([_usual_name(name, module) for module in _modules(value)])
     if isinstance(value, list | dict | set | bytes):
         raise InputError(f"{key}: {shown(value)} is not allowed. Give a single value.")
-    return str(value) if name == "model" else (_SETTINGS | _FACTS)[name].check(key, value)
+    if name == "model":
+        return str(value)
+    return (SETTINGS.get(name) or _FACTS[name]).check(key, _usual_name(name, value) if name == "optimizer" else value)
 
 
-def parse_facts(text: str) -> Facts:
+def _usual_name(name: str, value: Any) -> Any:
+    rows = _OTHER_NAMES[name].items()
+    return next((usual for pattern, usual in rows if re.fullmatch(pattern, str(value).lower()[:200])), value)
+
+
+def _modules(targets: Any) -> list[Any]:
+    """peft takes a list of names, or one regular expression. That is read for the projections it names, and not run."""
+    if isinstance(targets, list) and len(targets) != 1:
+        return targets
+    text = str(targets[0] if isinstance(targets, list) else targets)
+    if not re.search(r"[(*\\]|\[\d", text):
+        return re.findall(r"[^\s,;+|\[\]'\"]+", text)
+    if re.search(r"\d", text.replace("0-9", "")):
+        raise InputError(f"lora_targets: {shown(text)} picks layers by their numbers.")
+    return re.findall(r"\b(?:in_proj_[a-z]+|(?:qkv|gate_up|q|k|v|o|out|gate|up|down)(?=\b|_proj))", text)
+
+
+@functools.cache
+def parse_facts(text: str) -> Mapping[str, Any]:
     """From 'name=value name=value'."""
-    return {name: checked(name, value, name) for name, _, value in (pair.partition("=") for pair in text.split())}
+    return {name: checked(name, value, name) for name, value in map(name_and_value, text.split())}
 
 
 def is_stated(name: str, stated: Mapping[str, Any]) -> bool:
@@ -85,10 +147,15 @@ def settings_from(facts: Facts) -> dict[str, Any]:
     settings = facts | _size(facts)
     if "compute" in facts:
         settings["precision"] = _precision(facts)
-    if facts.get("bits") == 8:
-        settings["base_bits"] = 8
-    elif facts.get("bits") == 4 and facts.get("finetune") == "lora":
+    bits = facts.get("stored_bits") or facts.get("bits")
+    if bits == 8 or facts.get("stored_bits") == 4:  # a checkpoint's bits hold whatever finetune says
+        settings["base_bits"] = bits
+    if bits == 4 and facts.get("finetune") == "lora":
         settings["finetune"] = "qlora"
+    if facts.get("adapted_experts"):
+        settings["lora_targets"] = target_names(f"{facts.get('lora_targets', '')} mlp")
+    if facts.get("copies", 1) > 1 and facts.get("strategy") == "fsdp":
+        settings["strategy"] = "hsdp"
     for name, pair in (
         ("train_embeddings", {"embedding": "embedding", "head": "head"}),
         ("offload", {"offload_optimizer": "optimizer", "offload_params": "params"}),
@@ -97,17 +164,22 @@ def settings_from(facts: Facts) -> dict[str, Any]:
             settings[name] = chosen[0] if len(chosen) == 1 else "both"
     unused = [*_OF_ADAPTERS] if settings.get("finetune") == "full" else []
     unused += ["loss"] if settings.get("loss") == settings.get("kernels") else []
-    return {name: settings[name] for name in _SETTINGS if name in settings and name not in unused}
+    return {name: settings[name] for name in SETTINGS if name in settings and name not in unused}
 
 
 def _size(facts: Facts) -> dict[str, int]:
-    """From a count of all GPUs."""
+    """From a count of all GPUs, or from the sizes of the groups. HSDP keeps one copy of the weights in each node."""
     gpus = facts.get("gpus")
+    if facts.get("shards", 1) > 1 and "gpus_per_node" not in facts and (gpus is None or "copies" in facts):
+        group = facts["shards"] * facts.get("tp", 1)
+        if facts.get("copies", 1) > 1:
+            return {"gpus_per_node": group, "nodes": facts["copies"]}
+        gpus = group
     if gpus is None or "gpus_per_node" in facts:
         return {}
     nodes = facts.get("nodes", gpus // USUAL_NODE if gpus % USUAL_NODE == 0 else 1)
     if gpus % nodes:
-        raise InputError(f"{gpus} processes do not divide among {nodes} machines. Correct one of the two.")
+        raise InputError(f"{gpus} processes do not divide among {nodes} nodes. Correct one of the two.")
     return {"gpus_per_node": gpus // nodes, "nodes": nodes}
 
 

@@ -1,18 +1,29 @@
-"""A job: what its configs and logs say together."""
+"""A job: what its configs and logs say together, and that in words."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.errors import InputError, shown
-from gpumodel.jobs.facts import TRAINER, Facts, File, checked, is_stated, settings_from
-from gpumodel.jobs.tools import spelling
+from gpumodel.errors import InputError, printable, shown
+from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, is_stated, parse_facts, settings_from
+from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
+from gpumodel.readers.models import bits_in_name
 from gpumodel.readers.values import rounded
+from gpumodel.reports.naming import flag, settings_words, value_words
+from gpumodel.reports.words import duration, listed, number, wrapped
 
 UNLIKE = 1.5  # step times further apart than this are not of one run
-_OF_SHARDING = ("strategy", "offload", "reshard", "overlap", "grad_bits")
+SHARDING = ("strategy", "offload", "reshard", "overlap", "grad_bits")
+_MOST_KEYS = 12
+_RATES = {
+    "tokens_per_s": "tokens/s in all",
+    "tokens_per_s_per_gpu": "tokens/s per GPU",
+    "samples_per_s": "samples/s in all",
+    "mean_seq_len": "tokens per sample",
+}
 
 
 class Overruled(NamedTuple):
@@ -26,34 +37,43 @@ class Overruled(NamedTuple):
 class Job(dict[str, Any]):
     """`settings`, with the tool's defaults; what was `measured`; and the keys that are `ignored`, as not modelled."""
 
-    def __init__(self, files: Sequence[File], missing: Mapping[str, str]) -> None:
-        self.files = sorted(files, key=lambda file: (file.rank, file.name))
-        self.missing = dict(missing)  # keys that name a file which was not found
+    def __init__(self, files: Sequence[File], forced: Mapping[str, Any] | None = None) -> None:
+        """`forced` facts hold whatever the files say."""
+        self.sources = list(files)
+        self.edited: dict[Any, Job] = {}  # the same job with other settings, as jobs/edits.py has made it
+        unread = [(file, key, path) for file in files for key, path in file.names.items() if not is_given(key, files)]
+        shipped = {key: shipped_config(path) for _, key, path in unread}
+        missing = [Unmodelled(file.name, key, path, "missing_file") for file, key, path in unread if not shipped[key]]
+        self.files = sorted([*files, *filter(None, shipped.values())], key=lambda file: (file.rank, file.name))
         self.overruled: list[Overruled] = []
-        self._origin: dict[str, File] = {}
-        stated = self._stated()
+        self.stated = self._stated()
         by_say = sorted(self.files, key=lambda file: file.rank == TRAINER)  # the trainer's defaults come last, and win
-        self.facts = {name: value for file in by_say for name, value in file.defaults.items()} | stated
-        if self.missing:  # that file would have said
-            self.facts = {
-                name: value for name, value in self.facts.items() if name in stated or name not in _OF_SHARDING
-            }
+        defaults = {name: value for file in by_say for name, value in file.defaults.items()}
+        if missing:  # that file would have said
+            defaults = {name: value for name, value in defaults.items() if name not in SHARDING}
+        self.facts = defaults | self.stated | dict(forced or {})
         self.timed_by, self.measured = self._measured()
+        found = [*(one for file in self.files for one in file.unmodelled), *self._implied(), *missing]
+        found.sort(key=lambda one: list(tables()["reasons"]).index(one.reason))
+        self.unmodelled = [one for one in found if holds(reason(one.reason).when, self.facts, {})]
         self.is_timed = not self.measured.keys().isdisjoint(("step_time_s", "samples_per_s", "tokens_per_s_per_gpu"))
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)
         gpus = self.settings.get("gpus_per_node", 0) * self.settings.get("nodes", 1)
         self.settings |= self.batch(self.settings, gpus // self.settings.get("tp", 1), "seq_len" in self.settings)
-        self.assumed = {name for name in self.settings if not is_stated(name, stated)} - {"mean_seq_len"}
-        self.ignored = [*dict.fromkeys([*self.missing, *(key for file in self.files for key in file.ignored)])]
+        self.assumed = {name for name in self.settings if not is_stated(name, self.stated)} - {"mean_seq_len"}
+        self._ignored = {one.key: one.value for one in self.unmodelled}
+        self._ignored |= {key: value for file in self.files for key, value in file.ignored.items()}
+        self.ignored = list(self._ignored)
         self._as_read = dict(self.settings)
         super().__init__(settings=self.settings, measured=self.measured, ignored=self.ignored)
 
     def _stated(self) -> Facts:
         stated: Facts = {}
+        origin: dict[str, File] = {}
         for file in self.files:
             for name, value in file.stated.items():
-                earlier = self._origin.setdefault(name, file)
+                earlier = origin.setdefault(name, file)
                 if stated.setdefault(name, value) == value:
                     continue
                 if earlier.rank == file.rank:
@@ -61,12 +81,28 @@ class Job(dict[str, Any]):
                     raise InputError(f"{both}. Give the files of one job.")
                 if (stated[name], value) != ("qlora", "lora"):  # a log calls both LoRA
                     self.overruled.append(Overruled(name, earlier, file))
-                    stated[name], self._origin[name] = value, file
+                    stated[name], origin[name] = value, file
         if stated.keys() >= {"samples_per_step", "micro_batch", "grad_accum"}:
             replicas, rest = divmod(stated["samples_per_step"], stated["micro_batch"] * stated["grad_accum"])
             if not rest:
                 stated["gpus"] = replicas * stated.get("tp", 1)
+        if bits := stated.get("stored_bits") or bits_in_name(stated.get("model", "")):
+            stated["stored_bits"] = bits
         return stated
+
+    def _implied(self) -> list[Unmodelled]:
+        """Add to the facts what each tool makes of them together. Some mixes are not modelled."""
+        found = []
+        for file in self.files:
+            for condition, outcome in tools()[file.tool].implies.items() if file.tool else ():
+                if not holds(condition, self.facts, file.values):
+                    continue
+                if outcome.startswith("!"):
+                    why, key = outcome[1:].split()
+                    found.append(Unmodelled(file.name, key, file.values.get(key, self.facts.get(key)), why))
+                else:
+                    self.facts |= parse_facts(outcome)
+        return found
 
     def _measured(self) -> tuple[File | None, dict[str, float]]:
         """A steady time wins, and then the log that tells the most."""
@@ -88,16 +124,6 @@ class Job(dict[str, Any]):
         """The settings that the user has changed in this dict since it was read."""
         return {name: value for name, value in self["settings"].items() if self._as_read.get(name) != value}
 
-    def beside(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that the user has not `chosen`. Some choices change what the tool does with the others."""
-        leading = [name for name in ("finetune", "strategy", "framework") if name in chosen]
-        facts = self.facts | {name: checked(name, chosen[name], name) for name in leading}
-        if "finetune" in chosen and facts["finetune"] == "qlora":  # four bits, whatever the file says
-            facts.pop("bits", None)
-        settings = settings_from(facts)
-        guessed = {"nodes"} & self.assumed if "gpus_per_node" in chosen else ()
-        return {name: value for name, value in settings.items() if name not in chosen and name not in guessed}
-
     def batch(self, settings: Mapping[str, Any], replicas: int, has_cap: bool) -> dict[str, Any]:
         """The settings that follow from a whole step's samples or tokens. `replicas` is 0 if it is not known."""
         facts, measured, found = self.facts, self.measured, dict[str, Any]()
@@ -105,8 +131,8 @@ class Job(dict[str, Any]):
         if "tokens_per_step" in facts and "seq_len" in settings:
             samples = facts["tokens_per_step"] / settings["seq_len"]
         each = facts.get("samples_per_replica") or (replicas and samples / replicas)
-        if each and "grad_accum" not in self._origin and "micro_batch" in settings:
-            found["grad_accum"] = max(1, round(each / settings["micro_batch"]))
+        if each and "grad_accum" not in self.stated and "micro_batch" in settings:
+            found["grad_accum"] = max(1, math.ceil(round(each / settings["micro_batch"], 1)))
         tokens = measured.get("mean_seq_len", 0)
         if not tokens and replicas and "micro_batch" in facts:
             rows = (each or facts["micro_batch"] * facts.get("grad_accum", 1)) * replicas
@@ -116,18 +142,70 @@ class Job(dict[str, Any]):
             found["mean_seq_len"] = float(max(1, min(mean, settings["seq_len"]) if has_cap else mean))
         return found
 
-    def spelled(self, name: str, value: Any) -> str | None:
-        """A setting in the keys of the config that decides it, as in 'micro_batch_size: 4'. None if none can."""
-        configs = [file for file in self.files if file.tool]
-        origin = self._origin.get("strategy" if name in _OF_SHARDING else name)
-        configs.sort(key=lambda file: (file is not origin, file.rank != TRAINER))
-        # Another file's keys would not undo what this one says of sharding
-        for file in [origin] if name in _OF_SHARDING and origin in configs else configs:
-            if file and (text := spelling(file.tool, name, value)):
-                return text
+    def refusal(self, chosen: Iterable[str] = ()) -> str | None:
+        """Why the job cannot be timed, unless the `chosen` settings describe another in its place."""
+        for file, key, value, name in self.unmodelled:
+            why = reason(name)
+            parts = (pair.partition("=") for pair in why.flags.split())
+            flags = {setting: given or self.settings.get(setting) for setting, _, given in parts}
+            if flags and next(iter(flags)) in chosen:
+                continue
+            remedy = why.remedy or "Remove the key to time the job without it."
+            if flags:
+                remedy = f"For the nearest job that is, give {settings_words(flags)} ({settings_words(flags, flag)})."
+            return f"{file}: {_key_words(key, value)} {why.says}. Such a job is not modelled. {remedy}"
         return None
 
-    def __repr__(self) -> str:
-        from gpumodel.jobs.job_text import job_text
+    def file_words(self) -> str:
+        return listed(dict.fromkeys(f"{printable(file.name)} ({file.label})" for file in self.files))
 
-        return job_text(self)
+    def warnings(self) -> list[str]:
+        named = [_key_words(key, value) for key, value in list(self._ignored.items())[:_MOST_KEYS]]
+        named += [f"{len(self._ignored) - _MOST_KEYS} more"] * (len(self._ignored) > _MOST_KEYS)
+        lines = [f"Not modelled: {'; '.join(named)}."] if named else []
+        for fact, loser, winner in self.overruled:
+            first, second = (f"{pairs(file.stated, [fact])} in {file.name}" for file in (winner, loser))
+            lines.append(f"Warning: {first} is used, and not {second}.")
+        return lines
+
+    def _measurement(self) -> str:
+        measured, log = self.measured, self.timed_by
+        figures = [f"{number(measured[name])} {unit}" for name, unit in _RATES.items() if name in measured]
+        if log is not None:
+            kind = "without the warm-up" if log.steady else "the whole run's mean, with warm-up, evaluations and saves"
+            figures.insert(0, f"{duration(measured['step_time_s'])} per step ({kind})")
+        return ", ".join(figures)
+
+    def __repr__(self) -> str:
+        settings = self.settings
+        rows = {
+            "files": self.file_words(),
+            "read": pairs(settings, (name for name in settings if name not in self.assumed)),
+            "assumed": pairs(settings, (name for name in settings if name in self.assumed)),
+            "measured": self._measurement(),
+            "refused": self.refusal(),
+        }
+        lines = [wrapped(f"{title:<10}{text}", " " * 10) for title, text in rows.items() if text]
+        if self.timed_by is None and any(not file.tool for file in self.sources):
+            lines.append("The log gives no time of a step after the warm-up.")
+        if self.capped and "seq_len" in settings and "mean_seq_len" not in settings:
+            lines.append("Samples are not packed, so seq_len is only a cap.")
+        return "\n".join([*lines, *(wrapped(line, "  ") for line in self.warnings())])
+
+
+def tool_named_by(key: str) -> str:
+    """The tool of the file that such a key names."""
+    return "deepspeed" if "deepspeed" in key else "accelerate" if key == "config_file" else "fsdp"
+
+
+def is_given(key: str, files: Iterable[File]) -> bool:
+    return any(file.tool == tool_named_by(key) for file in files)
+
+
+def pairs(settings: Mapping[str, Any], names: Iterable[str]) -> str:
+    return ", ".join(f"{name}={printable(value_words(settings[name]))}" for name in names)
+
+
+def _key_words(key: str, value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else shown(value).strip("'")
+    return f"{printable(key[:60])}: {text}"

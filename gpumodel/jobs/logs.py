@@ -9,12 +9,14 @@ from __future__ import annotations
 import collections
 import datetime
 import itertools
+import math
 import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from gpumodel.errors import refused_in
-from gpumodel.jobs.facts import LOG, File, checked, parse_facts
+from gpumodel.jobs.facts import LOG, File, Unmodelled, checked, parse_facts
+from gpumodel.readers.text import as_text
 
 MAX_LOG_BYTES = 128_000_000
 _KEPT = 50_000  # of a kind of line, the last
@@ -27,6 +29,9 @@ _BAR = rf"\| *(\d{{1,9}})/(\d{{1,9}}) \[([\d:]{{4,11}})<[\d:?]{{1,11}}, +{_X} ?(
 _OTHER_BAR = re.compile(r"(?i)^(?!.*(train|epoch|step)).*[a-z)]: *\d+%\|[^|]*$")  # such as "Loading checkpoint shards"
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:[,.](\d{3}))?")
 _FIGURE = re.compile(r"""["']([\w/]{1,40})["']: *["']?(\d[\d.:]{0,30}(?:e[-+]?\d\d?)?)""")
+_SWIFT_STEP = re.compile(r"""global_step/max_steps["']: *["'](\d{1,9})/.*?elapsed_time["']: *["']([\ddhms ]{2,30})""")
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_ROLLOUTS = r"""(completion(?:s/mean)?_length)["']: *["']?([\d.]{1,20})"""
 _TOKEN_COUNTS = ("num_input_tokens_seen", "tokens/total", "total_tokens", "num_tokens")  # the last has no padding
 
 _STATEMENTS = {  # a line, and the fact that its number gives, or the facts that it means
@@ -53,20 +58,17 @@ _STATEMENTS = {  # a line, and the fact that its number gives, or the facts that
     r"elapsed time per iteration": "framework=megatron",
 }
 _NANOGPT = "model=gpt2 seq_len=1024 micro_batch=12 tokens_per_step=491520 strategy=ddp kernels=compiled"
+_NANOGPT_COMMAND = r"(?m) train\.py( +config/train_gpt2\.py)?\s*$"  # that config keeps the defaults
 _NANOCHAT = "seq_len=2048 micro_batch=32 tokens_per_step=524288 optimizer=muon kernels=compiled"
 
 Point = tuple[float, float]  # a step's number, and a figure of that step
 
-
-def ascii_text(data: bytes) -> str:
-    """All that is read of a log is ASCII, whatever its encoding: UTF-16 only pads that with zeros."""
-    spaces = bytes.maketrans(b"\xa0\r", b" \n")  # web pages have no-break spaces, and progress bars end in returns
-    return data.translate(spaces, bytes({0, *range(128, 256)} - {0xA0})).decode("ascii")
+ascii_text = as_text
 
 
-def read_log(data: bytes, name: str) -> File | None:
+def read_log(text: str, name: str) -> File | None:
     """None if it is no log that is known."""
-    text = ascii_text(data)
+    text = text.replace("\xa0", " ")  # web pages have no-break spaces
     log = File(name, "", LOG)
     with refused_in(name):
         for line, meaning in _STATEMENTS.items():
@@ -82,6 +84,8 @@ def read_log(data: bytes, name: str) -> File | None:
         "DeepSpeed log": _deepspeed,
     }
     log.label = next((label for label, read in readers.items() if read(text, log)), "")
+    for found in _last(_ROLLOUTS, text, 1):
+        log.unmodelled.append(Unmodelled(name, found[1], found[2], "rollouts"))
     log.measured = {name: value for name, value in log.measured.items() if value > 0}
     return log if log.label else None
 
@@ -148,8 +152,8 @@ def _timed(log: File, seconds: float, steady: bool = True) -> None:
 def _nanogpt(text: str, log: File) -> bool:
     lines = _last(rf"iter (\d{{1,9}}): loss \S{{1,20}} time {_X}ms", text)
     _timed(log, _median(lines) / 1e3)
-    if lines and re.search(r"(?m) train\.py\s*$", text[:10_000]):  # no config file changes its defaults
-        log.defaults = parse_facts(_NANOGPT)
+    if lines and re.search(_NANOGPT_COMMAND, text[:10_000]):
+        log.defaults |= parse_facts(_NANOGPT)
     return bool(lines)
 
 
@@ -157,7 +161,8 @@ def _nanochat(text: str, log: File) -> bool:
     lines = _last(rf"step (\d{{1,9}})/\d+ \([^\n]{{0,120}}?dt: {_X}ms \| tok/sec: {_N}", text)
     if not lines:
         return False
-    log.defaults, seconds = parse_facts(_NANOCHAT), _median(lines) / 1e3
+    log.defaults |= parse_facts(_NANOCHAT)
+    seconds = _median(lines) / 1e3
     _timed(log, seconds)
     # Early versions' rate counts one micro-batch of a step
     counted = round(_number(lines[-1][2]) * _number(lines[-1][3]) / 1e3 / 2048) * 2048
@@ -214,7 +219,7 @@ def _trainer(text: str, log: File) -> bool:
     ):
         return False
 
-    log.defaults = parse_facts(f"framework={'unsloth' if 'Unsloth' in text else 'hf-trainer'} packed=no")
+    log.defaults |= parse_facts(f"framework={'unsloth' if 'Unsloth' in text else 'hf-trainer'} packed=no")
     for found in _last(rf'"train_batch_size": *"?{_N}', text, 1) if '"log_history"' in text else ():
         log.stated["micro_batch"] = checked("micro_batch", _number(found[1]), f"{log.name}: train_batch_size")
     _timed(log, _pace([(int(bar[1]), _number(bar[3])) for bar in bars], 1))
@@ -228,7 +233,21 @@ def _trainer(text: str, log: File) -> bool:
     if len(saves) > 1 and saves[-1][0] > saves[0][0] and "Continuing training from" not in text:
         _timed(log, (saves[-1][1] - saves[0][1]) / (saves[-1][0] - saves[0][0]), steady=False)
     _count_tokens(log, totals, records)
+    if batch := _batch(totals.get("train_samples_per_second", 0), totals.get("train_steps_per_second", 0)):
+        log.stated.setdefault("samples_per_step", batch)
     return True
+
+
+def _batch(samples_per_s: float, steps_per_s: float) -> int:
+    """The samples in a step, or 0. Both rates have three decimals, and an epoch's last step may be short or dropped.
+
+    So a few whole numbers may fit, and the one that halves most often is taken.
+    """
+    if min(samples_per_s, steps_per_s) < 0.01 or samples_per_s / steps_per_s > 1e5:
+        return 0
+    least, most = (samples_per_s - 5e-4) / (steps_per_s + 5e-4), (samples_per_s + 5e-4) / (steps_per_s - 5e-4)
+    fitting = range(math.ceil(0.99 * least), math.floor(1.02 * most) + 1)
+    return max(fitting, key=lambda samples: samples & -samples, default=0)
 
 
 def _training_bars(text: str) -> list[re.Match[str]]:
@@ -248,6 +267,9 @@ def _bar_pace(bar: re.Match[str]) -> float:
 def _figures(record: re.Match[str]) -> dict[str, float]:
     """The numbers of a dict as Python or JSON prints it. One that names no step follows the bar of its step."""
     figures = {name: _number(value) for name, value in _FIGURE.findall(record[0])}
+    if swift := _SWIFT_STEP.search(record[0]):  # ms-swift writes '50/500' and '3m 20s'
+        seconds = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([dhms])", swift[2]))
+        return figures | {"step": float(swift[1]), "elapsed_time": seconds}
     if "epoch" not in figures and "current_steps" not in figures:
         return {}
     bars = re.findall(_BAR, record.string[max(0, record.start() - 400) : record.start()])

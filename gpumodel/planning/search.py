@@ -26,6 +26,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.jobs.edits import config_edits, in_configs
 from gpumodel.readers.progress import with_progress
 
 SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
@@ -89,7 +90,7 @@ class Search:
         if name == "precision":
             return ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops) if gpu.bf16_tflops else ["fp16-mixed"]
         if name == "loss":
-            return [scenario.training.kernels, "fused"]
+            return list(dict.fromkeys([scenario.training.loss or scenario.training.kernels, "fused"]))
         own = [scenario.stated[name]] if name in scenario.stated else []  # from a job's file
         return list(dict.fromkeys([*TRIED.get(name, SETTINGS[name].choices), *own]))
 
@@ -98,8 +99,9 @@ class Search:
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
         kv_heads, layers = (round(shape.kv_heads), shape.layers) if shape.kind == "transformer" else (1, 1)
-        tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in self.free else [run.tp]
-        pps = [pp for pp in divisors(gpus) if pp <= layers] if "pp" in self.free else [run.pp]
+        free = self.free - in_configs(scenario.job, ("tp", "pp")) if scenario.job else self.free  # no edit sets these
+        tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in free else [run.tp]
+        pps = [pp for pp in divisors(gpus) if pp <= layers] if "pp" in free else [run.pp]
         pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp) == 0]
         if "strategy" not in self.free:  # sharding among one replica is not the strategy that was asked for
             pairs = [pair for pair in pairs if (math.prod(pair) < gpus) == STRATEGIES[run.strategy].replicates] or pairs
@@ -162,6 +164,8 @@ class Search:
             scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])
             kept = points[self._distinct(scenario) & _runs(scenario, scenario.unchecked_inputs(), ready_made)]
             mixes = [outer | mix for mix in inner if self._worth_timing(outer | mix)]
+            if ready_made and self.scenario.job:  # only what its own tool can run
+                mixes = [mix for mix in mixes if config_edits(self.scenario, mix) is not None]
             count = max(1, AT_ONCE // max(1, len(kept)))
             for start in range(0, len(mixes), count) if len(kept) else ():
                 yield mixes[start : start + count], kept

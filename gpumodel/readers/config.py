@@ -35,12 +35,15 @@ def read_config(path: FilePath) -> Model:
 
 def parse_model(data: bytes, name: str) -> Model:
     """The model of an uploaded file."""
-    return model_of(_content(data, name), label(name).removesuffix(".json"), label(name))
+    config, called = _content(data, name), label(name).removesuffix(".json")
+    if called == "config":  # every model's file has this name
+        called = label(config.get("_name_or_path") or config.get("model_type")).rstrip("/").rpartition("/")[2]
+    return model_of(config, called, label(name))
 
 
 def _content(data: bytes, name: str) -> dict[str, Any]:
     if name.lower().endswith((".yml", ".yaml")):
-        raise InputError(f"{label(name)}: a model's config is JSON. Give a training config as the job (--job).")
+        raise InputError(f"{label(name)}: a model's config is JSON. Give a training config as the `job` (--job).")
     return parse_json(decode(data, name), name, infinity=True)  # as Python writes it, in keys that a shape never uses
 
 
@@ -73,7 +76,7 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
     with refused_in(source):
         if config.get("format") == model_file.TRACE_FILE.format:
             return model_file.saved_model(config)
-        model, bits = _shape_or_trace(config, name), _stored_bits(config)
+        model, bits = _shape_or_trace(config, name), stored_bits(config)
         return dataclasses.replace(model, stored_bits=bits) if bits else model
 
 
@@ -88,16 +91,13 @@ def _shape_or_trace(config: dict[str, Any], name: str) -> Model:
     return _traced(json.dumps(config), name)
 
 
-def _stored_bits(config: dict[str, Any]) -> int:
-    """The bits of a quantised checkpoint's weights, or 0. Each method has its own key for them."""
+def stored_bits(config: dict[str, Any]) -> int:
+    """The bits of a quantised checkpoint's weights, or 0. FP8 and MXFP4 are loaded in 16 bits for training."""
     stored = config.get("quantization_config")
     if not isinstance(stored, dict):
         return 0
-    method = str(stored.get("quant_method"))
-    if stored.get("load_in_4bit") or method in ("mxfp4", "fp_quant"):
-        return 4
-    if stored.get("load_in_8bit") or method in ("fp8", "fbgemm_fp8", "eetq"):
-        return 8
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        return 4 if stored.get("load_in_4bit") else 8
     # GPTQ and AWQ say bits, HQQ nbits, and compressed-tensors num_bits in the group of the weights
     bits = re.search(r'"(?:bits|w_bit|nbits|weights": {[^{}]*"num_bits)": ([1-8])\b', json.dumps(stored))
     return int(bits[1]) if bits else 0

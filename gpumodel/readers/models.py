@@ -49,7 +49,7 @@ def _names_as_typed() -> dict[str, str]:
 def bits_in_name(name: str) -> int:
     """The bits of the weights of a checkpoint whose name says that it is quantised, as in -AWQ or -bnb-4bit; or 0."""
     last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
-    if stated := re.search(r"[-_.](?:(?:int|nf|(?:mx|nv)?fp)([1-8])|([1-8])-?bits?|w([1-8])a\d+)(?![a-z\d])", last):
+    if stated := re.search(r"[-_.](?:(?:int|nf|nvfp)([1-8])|([1-8])-?bits?|w([1-8])a\d+)(?![a-z\d])", last):
         return int(next(filter(None, stated.groups())))
     return 4 if re.search(r"[-_.](?:awq|gptq)(?![a-z])", last) else 0
 
@@ -93,5 +93,5 @@ def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
         return read_config(path)
     if hub and re.fullmatch(r"[\w.-]+/[\w.-]+", name):
         return read_hub_config(name)
-    near = suggestion(name, preset_names()) or " `gpumodel model --help` lists the presets."
-    raise InputError(f"model: {shown(name)} is not known.{near} A size such as 8B or a config.json also works.")
+    near = suggestion(name, preset_names())
+    raise InputError(f"model: {shown(name)} is not known.{near} Give a preset, a size such as 8B, or a config.json.")

@@ -37,6 +37,8 @@ def as_text(data: bytes) -> str:
     """Bytes as text with \\n newlines: in the encoding of their byte-order mark, or else UTF-8 or Windows-1252."""
     from bs4 import UnicodeDammit
 
+    if not data.strip(b"\0\xbb\xbf\xef\xfe\xff"):  # empty, but for a byte-order mark
+        return ""
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
