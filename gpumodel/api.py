@@ -12,8 +12,8 @@ from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.host_catalogue import hosts
 from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.calibration.rigs.diagnose import diagnose
+from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.rig import rig
-from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
 from gpumodel.calibration.validate import validate
 from gpumodel.errors import InputError
 from gpumodel.guides.claims import check_claim, claims

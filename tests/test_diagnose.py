@@ -1,10 +1,12 @@
 """A fault is put into a simulated run, and the diagnosis must find it with its size."""
 
+import random
+
 import pytest
 
 import gpumodel as gm
-from gpumodel.calibration.rigs.causes import OFTEN_MISTAKEN
-from gpumodel.calibration.rigs.causes_text import CAUSES
+from gpumodel.core.factors import Factors
+from gpumodel.inputs.rig import Rig
 from tests.rig_inputs import JOB, NCCL, nccl, runs
 
 ONE_GPU = {**JOB, "gpus_per_node": 1}
@@ -38,7 +40,7 @@ def test_the_range_is_the_estimates(end, nudge, status):
     [
         ({**JOB, "bus_gb_s": 15}, "bus_gb_s", 2.4),
         ({**JOB, "bus_gb_s": 3}, "bus_gb_s", 12.0),
-        ({**JOB, "host": "direct"}, "intra_link", "pcie4x4"),
+        ({**JOB, "cpu": "EPYC Genoa"}, "intra_link", "pcie4x4"),
         (NODES, "rdma", False),
         (DDP, "sync", "micro_batch"),
         (ONE_GPU, "loader_samples_per_s", 1.5),
@@ -160,8 +162,53 @@ def test_a_slow_run_is_not_normal_by_a_rig_that_was_fitted_to_it():
     assert (found.status, [remark.topic for remark in found.remarks]) == ("normal", ["slow_rig"])
 
 
-def test_every_cause_that_is_tried_has_words():
-    assert {f"{name}={value}" for name, values in OFTEN_MISTAKEN.items() for value in values} <= CAUSES.keys()
+SLIPS = {"whole_job_rate", "micro_batch_time", "milliseconds", "unsynchronized_timer"}  # of the figure, not the run
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_cause_put_back_in_gives_the_measured_figure(seed):
+    choice = random.Random(seed).choice
+    job = {"model": choice(["gpt2", "llama-3.2-1b"]), "gpu": choice(["4090", "4x4090", "2x2x3090", "2x8xH100 SXM"])}
+    job |= choice([{}, {"micro_batch": 2}, {"micro_batch": 4, "grad_accum": 8, "seq_len": 1024}])
+    job |= choice([{}, {"strategy": "fsdp"}, {"finetune": "lora", "framework": "hf-trainer"}])
+    job |= choice([{}, {}, {"bus_gb_s": 9}, {"host": "patched"}, {"rig": Rig({"bus_gb_s": 20}, bus_gpus_per_node=8)}])
+    measure = choice(["step_time_s", "step_time_s", "tokens_per_s_per_gpu", "samples_per_s_per_gpu"])
+    slowdown = choice([0.3, 0.45, 1.9, 2.5, 4, 9])
+    figure = getattr(gm.estimate(**job), measure) * slowdown ** (1 if measure == "step_time_s" else -1)
+    found = gm.diagnose(**job, **{f"measured_{measure}": figure})
+    assert found.causes or slowdown < 1
+    for cause in found.causes:
+        assert bool(cause.settings or cause.factors) == (cause.name not in SLIPS)
+        if cause.name not in SLIPS:
+            rig = Rig(**vars(job.get("rig", Rig())) | {"factors": Factors(**cause.factors)})
+            again = gm.estimate(**job | cause.settings | {"rig": rig})
+            assert 1 / 1.1 < getattr(again, measure) / figure < 1.1, cause
+
+
+def test_short_samples_that_a_usual_cpu_could_not_launch_so_fast_are_no_whole_cause():
+    job = {"model": "llama-3.2-1b", "gpu": "4090", "finetune": "lora", "micro_batch": 1, "grad_accum": 16}
+    fastest_s = gm.estimate(**job, mean_seq_len=8).step_time_s
+    found = gm.diagnose(**job, measured_step_time_s=0.6 * fastest_s)
+    assert "mean_seq_len" not in causes(found)
+    assert found.partial_causes[0].startswith("Short samples")
+    assert all(found.partial_causes[0] in text for text in (repr(found), found._repr_html_()))
+
+
+def test_a_guessed_batch_is_suspected_before_the_machine():
+    log = "".join(f"iter {step}: loss 9.0000, time 4500.00ms, mfu 29.93%\n" for step in range(10, 50, 10))
+    found = gm.diagnose("gpt2", gpu="4090", job=log)
+    first = found.causes[0]
+    assert first.name == "grad_accum"
+    assert gm.estimate("gpt2", gpu="4090", grad_accum=first.value).step_time_s == pytest.approx(4.5, rel=0.02)
+    assert "batch" in found.verdict
+    stated = gm.diagnose("gpt2", gpu="4090", job=log, micro_batch=1, grad_accum=1)
+    assert not causes(stated).keys() & {"grad_accum", "micro_batch"}
+
+
+@pytest.mark.parametrize(("stated", "first"), [({}, True), ({"sync": "step"}, False)])
+def test_a_guessed_setting_comes_before_the_bus_and_a_stated_one_after(stated, first):
+    names = list(causes(with_fault(DDP | stated, sync="micro_batch")))
+    assert (names.index("sync") < names.index("bus_gb_s")) == first
 
 
 @pytest.mark.parametrize(("gpu", "fits"), [("A100 SXM 80GB", True), ("4090", False)])

@@ -6,7 +6,8 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.calibration.rigs.probe_factors import expected_rates
+from gpumodel.calibration.rigs.nccl_log import transports_in
+from gpumodel.calibration.rigs.probe_reading import expected_rates
 from gpumodel.calibration.rigs.rig import with_probe
 from gpumodel.cli import main
 from gpumodel.core.factors import Factors
@@ -92,6 +93,72 @@ def test_several_machines_keep_both_buses():
     rig = probed(machines=[[CARD] * 2] * 2, bus_gb_s=1.1, node_bus_gb_s=14.0)
     assert [rig.settings[name] for name in ("gpus_per_node", "nodes", "bus_gb_s")] == [2, 2, 1.1]
     assert rig.smaller_buses == ((1, 2, 14.0),)
+
+
+ROME = {"cpus": ["2x AMD EPYC 7402 24-Core Processor"], "numa_nodes": 2, "sockets": 1, "backend": "nccl"}
+
+
+def test_a_probe_records_the_host_and_names_the_card_that_trained_down(tmp_path):
+    rig = probed(**ROME, links=["pcie4x16", "pcie4x16", "pcie4x8", "pcie4x16"], transports=["SHM"])
+    rig.save(tmp_path / "rig.json")
+    assert gm.rig(tmp_path / "rig.json") == rig
+    cluster = gm.estimate(**JOB, rig=rig).scenario.cluster
+    assert (cluster.cpu_family.name, cluster.numa_nodes, cluster.sockets, cluster.pcie) == ("EPYC Rome", 2, 1, (4, 8))
+    assert "pcie4x8 for GPU 2" in repr(rig)
+
+
+def test_an_unknown_cpu_is_shown_but_not_set():
+    rig = probed(**ROME | {"cpus": ["Hygon C86 7185"]})
+    assert ("cpu" in rig.settings, rig.settings["bus_gb_s"]) == (False, 11.5)
+    assert "Hygon C86 7185" in rig.warnings[0]
+    assert gm.rig(rig, cpu="Naples").warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("transports", "settings"),
+    [
+        (["P2P"], {"p2p": True}),
+        (["SHM"], {"p2p": False}),
+        (["NET/Socket", "SHM"], {"p2p": False, "rdma": False}),
+        (["NET/IB", "P2P"], {"p2p": True, "rdma": True}),
+        ([], {}),
+    ],
+)
+def test_the_path_is_that_of_nccls_log_and_not_of_peer_access(transports, settings):
+    rig = probed(**ROME, p2p=True, transports=transports)
+    assert {name: rig.settings[name] for name in ("p2p", "rdma") if name in rig.settings} == settings
+    assert ("NCCL_P2P_LEVEL=SYS" in repr(rig)) == ("P2P" not in transports)
+
+
+def test_the_lines_of_nccls_log():
+    """The formats are those in libnccl 2.30.7."""
+    lines = {
+        "Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer/read": "P2P",
+        "Channel 01 : 1[1] -> 0[0] via SHM/direct": "SHM",
+        "Channel 00/0 : 3[3] -> 4[0] [receive] via NET/Socket/0": "NET/Socket",
+        "Channel 00/0 : 3[3] -> 4[0] [send] via NET/IB/0(1)/GDRDMA": "NET/IB",
+        "NET/Socket : Using [0]eth0:10.0.0.2<0>": None,
+        "Connected all rings, use ring PXN 0 GDR 1": None,
+    }
+    for line, path in lines.items():
+        assert transports_in(f"box:71:71 [0] NCCL INFO {line}\n") == {path} - {None}
+
+
+def test_a_bus_faster_than_the_slot_is_not_limited_by_it():
+    assert "intra_link" not in probed(links=["pcie4x8"] * 4, bus_gb_s=40.0).settings
+
+
+def test_gloos_figure_is_no_bus():
+    assert "bus_gb_s" not in probed(backend="gloo").settings
+    assert probed(gm.rig(bus_gb_s=7), backend="gloo").settings["bus_gb_s"] == 7
+
+
+@pytest.mark.parametrize("other", [{"cpu": "Xeon"}, {"host": "4090x8-cloud-direct"}])
+def test_another_machine_gets_nothing_of_the_rigs_host(other):
+    rig = probed(**ROME, links=["pcie4x8"] * 4, bus_gb_s=3.0)
+    plain = gm.estimate(**JOB, gpu="4x4090", **other)
+    assert gm.estimate(**JOB, rig=rig, **other).comm_s == pytest.approx(plain.comm_s)
+    assert gm.estimate(**JOB, rig=rig, cpu="Rome").comm_s == gm.estimate(**JOB, rig=rig).comm_s
 
 
 def test_wrong_sums_set_no_bus():

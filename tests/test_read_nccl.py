@@ -124,6 +124,19 @@ def test_the_json_report_is_read():
         read_nccl(json.dumps({"results": [{"out_of_place": 3}]}))
 
 
+@pytest.mark.parametrize(("hosts", "threads", "gpus"), [(1, 1, 8), (2, 1, 8), (2, 2, 4)])
+def test_the_json_report_lists_processes_and_keeps_its_decimals(hosts, threads, gpus):
+    ranks, bus = 8 * hosts, 0.599512
+    algbw = bus * ranks / 2 / (ranks - 1)
+    half = {"time": 2**30 / algbw / 1e3, "alg_bw": algbw, "bus_bw": bus, "nwrong": 0.0}
+    row = {"size": 2**30, "count": 2**28, "type": "float", "redop": "sum", "root": "    -1", "out_of_place": half}
+    devices = [{"rank": 8 * n, "hostname": f"n{n}", "device": 0, "device_info": "Tesla T4"} for n in range(hosts)]
+    config = {"nthreads": threads, "ngpus": gpus, "devices": devices}
+    rig = gm.rig(json.dumps({"args": ["all_reduce_perf"], "env": ["TOKEN=secret"], "config": config, "results": [row]}))
+    assert [rig.settings[name] for name in ("nodes", "gpus_per_node", "bus_gb_s")] == [hosts, 8, bus]
+    assert "secret" not in repr(rig.readings)
+
+
 def test_unlike_cards_become_the_rigs_machines():
     rig = gm.rig(output(hosts=2).replace("Tesla T4", "NVIDIA L4", 1))
     assert rig.readings[0]["machines"] == [["NVIDIA L4", "Tesla T4"], ["Tesla T4", "Tesla T4"]]

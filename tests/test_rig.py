@@ -302,11 +302,12 @@ def test_a_link_setting_that_the_measured_bus_overrides_is_named():
 
 
 def test_naming_the_host_does_not_count_its_speed_twice():
-    rig = gm.rig(runs({"measured_step_time_s": step(host="direct").step_time_s}))
+    fast = step(cpu="Genoa")
+    rig = gm.rig(runs({"measured_step_time_s": fast.step_time_s}))
     assert rig.factors.link_speed > 2
-    assert step(rig, host="direct").comm_s == step(host="direct").comm_s
-    described = gm.rig(runs({"host": "direct", "measured_step_time_s": 2 * step(host="direct").step_time_s}))
-    assert step(described, host="direct").comm_s > 1.8 * step(host="direct").comm_s
+    assert step(rig, cpu="Genoa").comm_s == fast.comm_s
+    described = gm.rig(runs({"cpu": "Genoa", "measured_step_time_s": 2 * fast.step_time_s}))
+    assert step(described, cpu="Genoa").comm_s > 1.8 * fast.comm_s
 
 
 def test_a_starved_run_leaves_the_range_wide_and_warns_in_every_answer():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 
 import pandas as pd
 import pytest
@@ -72,7 +73,7 @@ def test_the_other_commands_take_the_rig(run, tmp_path):
 
 
 def test_diagnose(run):
-    line = f"diagnose {JOB} {HOST} --bus-gb-s 20 --measured-step-time-s 3"
+    line = f"diagnose {JOB} {HOST} --grad-accum 1 --seq-len 2048 --bus-gb-s 20 --measured-step-time-s 3"
     found = json.loads(run(f"{line} --json"))
     assert (found["normal"], found["status"], found["causes"][0]["name"]) == (False, "slow", "bus_gb_s")
     assert "all_reduce_perf -b 8 -e 1G -f 2 -g 4" in run(line)
@@ -89,3 +90,9 @@ def test_replacing_a_rig_names_the_readings_that_go(run):
 def test_a_reading_is_removed_by_its_number(run):
     assert "2. Topology" in run("rig --out rig.json", NCCL, TOPO)
     assert [one["kind"] for one in json.loads(run("rig rig.json --remove 2 --json"))["readings"]] == ["nccl-tests"]
+
+
+def test_the_saved_path_is_printed_as_a_shell_reads_it(tmp_path, capsys):
+    path = str(tmp_path / f"my rig; $(x) {'long ' * 30}.json")
+    assert main(["rig", str(NCCL), "--out", path]) == 0
+    assert shlex.split(capsys.readouterr().out.partition("Give other commands")[2]) == ["--rig", path]

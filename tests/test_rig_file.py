@@ -56,7 +56,7 @@ def test_an_earlier_rig_is_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"version": 2}, "version 2 .* Upgrade gpumodel"),
+        ({"version": 2}, "version 2.* Upgrade gpumodel"),
         ({"format": None}, "not a rig"),
         ({"setings": {}}, "Did you mean settings"),
         ({"settings": {"bus_gb_s": -1}}, "bus_gb_s: -1"),

@@ -31,7 +31,7 @@ jobs:
       - run: .ci/run
       # The very files that the browser test has just passed
       - if: inputs.publish || (github.event_name == 'push' && vars.PUBLISH_SITE == 'true')
-        uses: actions/upload-pages-artifact@v4
+        uses: actions/upload-pages-artifact@v5
         with:
           path: build/site
 
@@ -48,4 +48,4 @@ jobs:
       url: ${{ steps.deployment.outputs.page_url }}
     steps:
       - id: deployment
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.calibration.rigs.stored_runs import as_rig
+from gpumodel.calibration.rigs.factors import as_rig
 from gpumodel.cli.usage import Commands as Commands
 from gpumodel.cli.usage import Parser
 from gpumodel.errors import InputError, shown

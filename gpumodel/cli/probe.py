@@ -7,10 +7,9 @@ import importlib.util
 import os
 from pathlib import Path
 
-from gpumodel.calibration.rigs.probe_text import show_progress
 from gpumodel.calibration.rigs.rig import with_probe
 from gpumodel.calibration.rigs.rig_file import read_rig
-from gpumodel.calibration.rigs.rig_text import saved_words
+from gpumodel.calibration.rigs.summary import saved_words
 from gpumodel.cli import options
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Rig
@@ -19,8 +18,9 @@ from gpumodel.readers.text import label
 
 def register(commands: options.Commands) -> None:
     about = (
-        "It needs PyTorch and idle GPUs, and takes about a minute. For several machines, run on each: "
-        "torchrun --nnodes 2 --nproc-per-node gpu --rdzv-backend c10d --rdzv-endpoint HOST:29500 -m gpumodel probe"
+        "It needs PyTorch and idle GPUs, and takes about a minute. For two machines, run this on each, with "
+        "--node-rank 1 on the second: torchrun --nnodes 2 --node-rank 0 --master-addr IP_OF_THE_FIRST "
+        "--nproc-per-node gpu -m gpumodel probe"
     )
     parser = commands.add_parser("probe", help="time this machine's GPUs and bus, for a rig.json", description=about)
     parser.add_argument("--out", metavar="FILE", default="rig.json", help="the rig to write or add to (rig.json)")
@@ -42,7 +42,7 @@ def _probe(args: argparse.Namespace) -> int:
         raise InputError("probe: PyTorch is not installed here. Install gpumodel where your training runs.")
     from gpumodel.calibration.rigs.probe import probe
 
-    reading = probe(args.device, show_progress)
+    reading = probe(args.device)
     if reading is not None:
         made = with_probe(earlier, reading)
         made.save(args.out)

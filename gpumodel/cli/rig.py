@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 
-from gpumodel.calibration.rigs.diagnose import checks, diagnosis
-from gpumodel.calibration.rigs.diagnose_text import diagnosis_text
+from gpumodel.calibration.rigs.diagnose import checks, diagnosis, diagnosis_text
+from gpumodel.calibration.rigs.factors import as_rig
 from gpumodel.calibration.rigs.rig import KINDS, rig
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_to_dict
-from gpumodel.calibration.rigs.rig_text import saved_words
-from gpumodel.calibration.rigs.stored_runs import MEASURES, as_rig
+from gpumodel.calibration.rigs.runs import MEASURES
+from gpumodel.calibration.rigs.summary import saved_words
 from gpumodel.cli import options
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Rig

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
+from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.guides.claims_file import COMPARISONS, Claim, claim_of, read_claims
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge

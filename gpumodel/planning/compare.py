@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.scenario import SETTINGS, ModelLike
-from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
+from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus

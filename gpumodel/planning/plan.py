@@ -14,7 +14,7 @@ from gpumodel.analysis import answer as words
 from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
-from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
+from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.shares import fewer_machines
 from gpumodel.inputs.cluster import Cluster

@@ -10,8 +10,8 @@ from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
+from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.rig_file import rig_text
-from gpumodel.calibration.rigs.stored_runs import RigLike, as_rig
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import SIZE, Cluster, with_counts
 from gpumodel.inputs.training import Training

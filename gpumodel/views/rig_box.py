@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis
-from gpumodel.calibration.rigs.diagnose_text import diagnosis_html
+from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis, diagnosis_html
 from gpumodel.calibration.rigs.rig import MeasuredRig, rig
 from gpumodel.calibration.rigs.rig_file import rig_text
 from gpumodel.errors import InputError

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from gpumodel.analysis import answer as estimate
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.what_if import Change
-from gpumodel.calibration.rigs.readings import Reading
-from gpumodel.calibration.rigs.rig_text import reading_title
+from gpumodel.calibration.rigs.summary import reading_title
 from gpumodel.errors import InputError
+from gpumodel.inputs.rig import Reading
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration
 from gpumodel.views.labels import labelled

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +29,8 @@ def test_it_starts_its_own_processes_and_writes_a_rig(tmp_path, capsys):
     assert main(["probe", "--device", "cpu", "--out", str(tmp_path / "rig.json")]) == 0
     rig = gm.rig(tmp_path / "rig.json")
     (reading,) = rig.readings
-    assert rig.settings == {"gpus_per_node": 2, "nodes": 1, "bus_gb_s": reading["bus_gb_s"]}
+    assert rig.settings.items() >= {"gpus_per_node": 2, "nodes": 1, "bus_gb_s": reading["bus_gb_s"]}.items()
+    assert reading["backend"] == "gloo"
     assert len(reading["matmul_tflops"]) == 2
     assert repr(rig) in capsys.readouterr().out
 
@@ -97,3 +99,62 @@ def test_the_bus_is_that_of_a_ring(monkeypatch, wire_gb_s, mib, adds):
     monkeypatch.setattr(torch, "ones", lambda count, device: Values(nbytes=4 * count, value=1))
     monkeypatch.setattr(probe, "dist", SimpleNamespace(all_reduce=all_reduce, get_world_size=lambda _: 4))
     assert gpu.bench.bus() == (wire_gb_s if adds else None, mib * 2**20)
+
+
+def test_a_hang_gets_its_advice_while_it_lasts(monkeypatch):
+    said, advised = [], threading.Event()
+    monkeypatch.setattr(probe, "HANG_S", 0.01)
+    monkeypatch.setattr(probe, "_say", lambda text: (said.append(text), advised.set()))
+    monkeypatch.setattr(probe.dist, "all_reduce", lambda *_: advised.wait(60))
+    probe.Bench(torch.device("cpu")).slowest(0.0)
+    assert "NCCL_P2P_DISABLE=1" in said[0]
+
+
+def test_a_full_dev_shm_is_named_and_not_blamed_on_p2p():
+    reason = (
+        "Error while creating shared memory segment /dev/shm/nccl-a (size 9637888), error: No space left on device (28)"
+    )
+    lines = ["torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:94, unhandled system error"]
+    words = probe.failure_words(
+        RuntimeError("\n".join([*lines, "ncclSystemError: System call failed.", "Last error:", reason]))
+    )
+    assert reason in words
+    assert ("--shm-size" in words, "P2P" in words) == (True, False)
+
+
+def test_the_host_is_read_from_linuxs_files(monkeypatch, tmp_path):
+    """Two sockets of two NUMA nodes each, with a card on the last node."""
+    files = {"sys/bus/pci/devices/0000:c1:00.0/numa_node": "3\n", "proc/cpuinfo": ""}
+    for cpu in range(4):
+        files["proc/cpuinfo"] += f"model name\t: AMD EPYC 7402 24-Core Processor\nphysical id\t: {cpu // 2}\n\n"
+        files[f"sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id"] = f"{cpu // 2}\n"
+        files[f"sys/devices/system/cpu/cpu{cpu}/node{cpu}"] = ""
+    monkeypatch.setattr(probe, "ROOT", tmp_path)
+    assert probe._host("0000:c1:00.0").items() >= {"numa_nodes": None, "socket": None}.items()
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert probe._host("0000:c1:00.0") == {"cpu": "2x AMD EPYC 7402 24-Core Processor", "numa_nodes": 4, "socket": "1"}
+
+
+def test_the_link_is_read_under_load(monkeypatch, tmp_path):
+    """This nvidia-smi answers only once a copy is made while it runs."""
+    gpu, started, copied = Queue(monkeypatch), tmp_path / "started", tmp_path / "copied"
+    smi = tmp_path / "nvidia-smi"
+    smi.write_text(f"#!/bin/sh\n: > {started}\nuntil [ -e {copied} ]; do :; done\necho '4, 8, 00000000:C1:00.0'\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="1"))
+    monkeypatch.setattr(torch, "empty", lambda _: SimpleNamespace(to=lambda _: started.exists() and copied.touch()))
+    assert gpu.bench.slot() == (None, "")  # it cannot be run
+    smi.chmod(0o755)
+    assert gpu.bench.slot() == ("pcie4x8", "0000:c1:00.0")
+
+
+def test_an_old_display_card_is_left_out_unless_it_is_asked_for(monkeypatch):
+    cards = [SimpleNamespace(name="card", major=major, total_memory=2**30) for major in (6, 8, 8)]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert [device.index for device in probe._training_gpus()] == [1, 2]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    assert [probe._card(device)["format"] for device in probe._training_gpus()] == ["fp32", "bf16", "bf16"]

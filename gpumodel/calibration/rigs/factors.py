@@ -8,16 +8,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
+import math
+import os
+import statistics
+import warnings
+import zlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.core.arrays import Array
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.calibration.rigs.hardware import modelled_speed
+from gpumodel.calibration.rigs.probe_reading import probed
+from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_text
+from gpumodel.calibration.rigs.runs import Cells, Run, runs_on
+from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants, fitted
 from gpumodel.core.factors import Factors
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.rig import Rig
+from gpumodel.readers.values import rounded
+
+RigLike = Rig | str | os.PathLike[str] | None
 
 TAILS = 4  # degrees of freedom of Student's t, for rigs and for runs: very odd rigs and stray runs both exist
 END = 1.533  # where that distribution's 80% range ends
@@ -26,6 +42,15 @@ SHARED = 0.5  # the correlation of arithmetic and memory speed: a slow code base
 OTHER_JOBS = 1.14  # how far a factor differs between jobs on one rig, which no number of runs removes
 # No machine is further from the default than this, either way. A run that asks for more has some other fault
 FURTHEST = Factors(5, 5, 5, 5, link_speed=200, network_speed=200, bus_speed=50, overlap=20)
+POOR_FIT = 0.2  # a median error above this, on the very runs that were fitted, keeps the default ranges
+NO_FIT = 1.0  # and above this, the default factors too
+_REFERENCE_JOBS: tuple[Cells, ...] = (  # their times move with most changes to the model's formulas
+    {"model": "gpt2", "gpu": "4090", "gpus_per_node": 4, "kernels": "compiled"},
+    {"model": "gpt2", "gpu": "4090", "gpus_per_node": 8, "cpu": "2x EPYC Rome"},
+    {"model": "llama-3-8b", "gpu": "4090", "finetune": "qlora", "checkpointing": "full", "framework": "hf-trainer"},
+    {"model": "llama-3-8b", "gpu": "H100 SXM", "gpus_per_node": 8, "nodes": 2, "strategy": "fsdp", "offload": "both"},
+)
+UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
 _AT_ONCE = 50_000  # trials x runs in one call, to bound memory
 _NAMES = [field.name for field in dataclasses.fields(Factors)]
 
@@ -121,8 +146,108 @@ def fit_factors(
         return np.where((np.abs(logs) <= bounds).all(axis=1), matches, -np.inf)
 
     trials, weights = _weighed(log_match, len(to_logs), len(all_inputs))
-    logs = trials @ to_logs
-    middle = weights @ logs
-    reach = END * weights @ np.abs(logs - middle)  # the mean deviation of this t is 1
+    # The average of machines that each match the runs need not match them, so its size is fitted once more
+    averages = np.linspace(0.7, 1.3, 61)[:, None] * (weights @ trials)
+    middle = averages[np.argmax(_log_density(averages) + log_match(averages))] @ to_logs
+    reach = END * weights @ np.abs((trials - weights @ trials) @ to_logs)  # the mean deviation of this t is 1
     uncertainty = np.minimum(open_before, np.where(felt, np.maximum(reach, np.log(OTHER_JOBS)) / spreads, 1))
     return Factors(*(start * np.exp(middle)).round(3).tolist()), Factors(*uncertainty.round(2).tolist())
+
+
+def with_factors(rig: Rig, runs: Sequence[Run]) -> Rig:
+    """The rig with the factors that its readings give: first a probe's, then those of its `runs`."""
+    factors, doubts = probed(rig)
+    rig = dataclasses.replace(rig, factors=factors, doubts=doubts)
+    rig = _with_node_link(_fitted_to(rig, runs) if runs else rig)
+    if rig.factors == rig.doubts == Factors() and not runs:
+        return rig
+    return dataclasses.replace(rig, fitted_factors=rig.factors, fitted_with=_fingerprint(rig))
+
+
+def _fitted_to(rig: Rig, runs: Sequence[Run]) -> Rig:
+    """Factors that are not plausible get a warning, and keep the default ranges."""
+    # A table that has grown and is given again repeats its earlier runs. They count once
+    runs = list({repr((one.model, one.cluster, one.training, s)): Run(row, one, s) for row, one, s in runs}.values())
+    all_inputs, times = [run.scenario.step_inputs() for run in runs], [run.step_time_s for run in runs]
+    factors, doubts = fit_factors(all_inputs, times, prior=(rig.factors, rig.doubts))
+    fit = dataclasses.replace(rig, factors=factors, doubts=doubts)
+    ratios = [run.modelled_s(fit) / run.step_time_s for run in runs]
+    error = statistics.median(max(ratio, 1 / ratio) for ratio in ratios) - 1
+    if error > NO_FIT:
+        factors, problem = rig.factors, "No plausible machine matches the runs, so they are not used."
+    elif error > POOR_FIT:
+        problem = f"The factors leave {error:.0%} of error on the runs, so the ranges stay wide."
+    elif factors.odd():
+        problem = f"{factors.odd()} is far from 1, so the ranges stay wide."
+    else:
+        return fit
+    warning = f"{problem} Check the runs' settings and units, or ask `gpumodel diagnose` about one."
+    return dataclasses.replace(rig, factors=factors, doubts=Factors(), warnings=(*rig.warnings, warning))
+
+
+def _with_node_link(rig: Rig) -> Rig:
+    """Where bus_gb_s crosses the network, groups inside a node use the modelled link: scale that to its own test."""
+    inside = [bus for bus in rig.smaller_buses if bus.nodes == 1]
+    if rig.bus_nodes == 1 or not inside or "gpu" not in rig.settings or rig.doubts.link_speed < UNCERTAIN:
+        return rig
+    bus = max(inside)
+    modelled = modelled_speed(rig.settings, bus.gpus_per_node)
+    speed = rounded(rig.factors.bus_speed * bus.bus_gb_s * GB / modelled.middle, 3)
+    left_open = math.log(fitted().bus_slow) / math.log(modelled.middle / modelled.low)
+    return dataclasses.replace(
+        rig,
+        factors=dataclasses.replace(rig.factors, link_speed=speed),
+        doubts=dataclasses.replace(rig.doubts, link_speed=min(1.0, round(left_open, 2))),
+    )
+
+
+def with_edits(rig: Rig, earlier: Rig) -> Rig:
+    """The rig with each factor that the user set in an `earlier` one, and that factor's range."""
+    names = earlier.edited_factors()
+    return dataclasses.replace(
+        rig,
+        factors=dataclasses.replace(rig.factors, **{name: getattr(earlier.factors, name) for name in names}),
+        doubts=dataclasses.replace(rig.doubts, **{name: getattr(earlier.doubts, name) for name in names}),
+    )
+
+
+@functools.cache
+def _model_figures() -> str:
+    steps = (step_of(Scenario.of(**job).step_inputs()) for job in _REFERENCE_JOBS)
+    return " ".join(f"{figure:.4g}" for figure in (*vars(fitted()).values(), *(one.schedule.step_s for one in steps)))
+
+
+def _fingerprint(rig: Rig) -> str:
+    """Stands for all that factors are relative to: the constants, a few jobs' times, and the rig's modelled link."""
+    gpus = rig.settings.get("gpus_per_node", 1)
+    link = modelled_speed(rig.settings, gpus).middle if gpus > 1 and "gpu" in rig.settings else 0
+    return f"{zlib.crc32(f'{_model_figures()} {link:.4g}'.encode()):08x}"
+
+
+def as_rig(rig: RigLike) -> Rig | None:
+    """The rig that a public function was given, read and brought up to date."""
+    return None if rig is None else up_to_date(rig if isinstance(rig, Rig) else read_rig(rig))
+
+
+def up_to_date(rig: Rig) -> Rig:
+    """Factors that were fitted against another model or another host are fitted again, to the rig's own readings."""
+    if rig.fitted_factors is None or not rig.readings or rig.fitted_with == _fingerprint(rig):
+        return rig
+    return _refitted(rig_text(rig))
+
+
+@functools.lru_cache(maxsize=8)
+def _refitted(text: str) -> Rig:
+    old = rig_from_dict(json.loads(text))
+    try:
+        new = with_edits(with_factors(old, runs_on(old, old.readings)), old)
+    except InputError as refusal:
+        warnings.warn(f"The rig's factors are out of date, and could not be fitted again. {refusal}", stacklevel=1)
+        return old
+    if new.factors != old.factors:
+        warnings.warn(
+            "The rig's factors were fitted by another version of gpumodel, or for another host, so they were fitted "
+            "again. `gpumodel rig rig.json --out rig.json` saves them.",
+            stacklevel=1,
+        )
+    return dataclasses.replace(new, warnings=tuple(dict.fromkeys(new.warnings)))

@@ -8,10 +8,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.analysis.notes import Note, note
-from gpumodel.calibration.rigs.readings import Reading, as_tools
+from gpumodel.calibration.rigs.probe_reading import as_tools
 from gpumodel.calibration.rigs.rig_file import hardware_settings
-from gpumodel.calibration.rigs.stored_runs import Cells, stored_runs
+from gpumodel.calibration.rigs.runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
 from gpumodel.core.constants import fitted
 from gpumodel.core.links import Speed, link_of
@@ -26,44 +25,45 @@ from gpumodel.inputs.cluster import (
     Cluster,
     fabric,
 )
+from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
 from gpumodel.inputs.machines import Machines, read_machines
-from gpumodel.inputs.rig import Bus, Rig
+from gpumodel.inputs.rig import Bus, Reading, Rig
 from gpumodel.readers.values import rounded
+from gpumodel.reports.words import listed, number
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
 _TRAINING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+_ONE_KIND = "A rig is one kind of machine: make one for each."
 
 
 def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU] = ()) -> Rig:
     """A rig without factors. What the user has `given` wins, then what all runs state, then what the tools show."""
-    from gpumodel.calibration.rigs.hardware_text import hardware_warnings
-
-    notes: list[Note] = []
-    made = _hardware(readings, given, gpus, notes)
-    return dataclasses.replace(made, warnings=hardware_warnings(notes))
-
-
-def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Sequence[GPU], notes: list[Note]) -> Rig:
+    warnings: list[str] = []
     readings = [part for one in readings for part in (as_tools(one) if one["kind"] == "probe" else [one])]
     tests, hosts = ([one for one in readings if one["kind"] == kind] for kind in ("nccl-tests", "topology"))
     tables = [stored_runs(one) for one in readings if one["kind"] == "runs"]
     stated = {**_agreed(tables), **given}
     listings = [one for one in readings if one["kind"] == "cards"]
-    machines = stated.get("machines") or ("gpu" not in stated and _unlike([*listings, *tests], gpus))
+    machines = stated.get("machines") or ("gpu" not in stated and _mixed([*listings, *tests], gpus))
     if machines and (given.keys().isdisjoint(SIZE) or "machines" in given):
         machines = read_machines(machines)
         given, stated = {**given, **machines.settings}, stated | machines.settings
-        card, matrix = stated["gpu"], _host(hosts, machines.links, notes)
-        host = {**_listed(listings, None, notes), **matrix}
+        card, matrix = stated["gpu"], _host(hosts, machines.links, warnings)
+        host = {**_listed(listings, None), **matrix}
     else:
         stated.pop("machines", None)
-        card = _card([*listings, *tests], stated.get("gpu"), gpus, notes)
+        card = _card([*listings, *tests], stated.get("gpu"), gpus, warnings)
         if "gpu" not in given:
-            tests, listings = (_on_card(kind, card, gpus, notes) for kind in (tests, listings))
-        matrix = _host(hosts, card, notes)
-        host = {**_listed(listings, card, notes), **matrix}
-    buses = _tested_buses(tests, {**host, **given}, notes)
+            tests, listings = (_on_card(kind, card, gpus, warnings) for kind in (tests, listings))
+        card = _with_shown_memory(card, listings, warnings)
+        matrix = _host(hosts, card, warnings)
+        host = {**_listed(listings, card), **matrix}
+    host |= _processors(listings, hosts, [] if "cpu" in stated else warnings)
+    if "cpu" in stated and "sockets" in host:  # a matrix cannot tell sockets from NUMA nodes, but the CPU's name can
+        cpu = read_cpu(stated["cpu"])
+        host["sockets"] = min(host["sockets"], cpu.sockets or cpu.family.most_sockets)
+    buses = _tested_buses(tests, {**host, **given}, warnings)
 
     settings = hardware_settings({**host, **stated, "gpu": card})
     sized = [run for runs in tables for run in runs]
@@ -75,16 +75,17 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
             settings[name] = max(seen)
     nodes, node = settings.get("nodes", 1), settings.get("gpus_per_node", 1)
     if any("gpus_per_node" not in run for run in sized):
-        notes.append(note("assumed", "unsized_runs", gpus=node))
+        warnings.append(f"Runs that state no gpus_per_node are taken to use {node}.")
+    settings = _paths(tests, listings, settings, warnings) | settings
 
     if "bus_gb_s" in given:
         buses = [Bus(nodes, node, given["bus_gb_s"])]
     else:
         buses = list({bus[:2]: bus for bus in [*_stated_buses(sized, nodes, node), *buses]}.values())
     if not buses:
-        return Rig(hardware_settings(settings))
+        return Rig(hardware_settings(settings), warnings=tuple(warnings))
     widest = max(buses, key=lambda bus: (bus.nodes > 1, bus.nodes * bus.gpus_per_node))
-    whole = _for_whole_nodes(widest, buses, settings, bool(matrix), notes)
+    whole = _for_whole_nodes(widest, buses, settings, bool(matrix), warnings)
     return Rig(
         hardware_settings({**settings, "bus_gb_s": whole.bus_gb_s}),
         measured_gpus_per_node=max(bus.gpus_per_node for bus in buses),
@@ -92,6 +93,7 @@ def _hardware(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seque
         bus_gpus_per_node=widest.gpus_per_node,
         bus_nodes=widest.nodes,
         smaller_buses=tuple(sorted(bus for bus in buses if bus != whole)),
+        warnings=tuple(warnings),
     )
 
 
@@ -118,10 +120,10 @@ def _names(reading: Reading) -> list[str]:
     return list(dict.fromkeys(name for cards in machines for name in cards if name))
 
 
-def _unlike(readings: Sequence[Reading], gpus: Sequence[GPU]) -> Machines | None:
-    """The machines of the reading that shows most cards, if they are unlike and all known."""
+def _mixed(readings: Sequence[Reading], gpus: Sequence[GPU]) -> Machines | None:
+    """The machines of the reading that shows most cards, if the cards are mixed and all known."""
     listings: list[Any] = [one.get("machines", []) for one in readings]
-    largest = max(listings, key=lambda boxes: sum(map(len, boxes)), default="")
+    largest = max(listings, key=lambda nodes: sum(map(len, nodes)), default="")
     with contextlib.suppress(InputError):
         return read_machines(largest, gpus).settings["machines"]
     return None
@@ -136,23 +138,28 @@ def _named(reading: Reading, gpus: Sequence[GPU]) -> GPU | None:
     return None
 
 
-def _card(readings: Sequence[Reading], stated: str | GPU | None, gpus: Sequence[GPU], notes: list[Note]) -> GPU | None:
+def _card(
+    readings: Sequence[Reading], stated: str | GPU | None, gpus: Sequence[GPU], warnings: list[str]
+) -> GPU | None:
     """The stated card, else the one that a tool shows the most of."""
     printed = sorted(filter(_names, readings), key=lambda one: -(one.get("ranks") or one.get("gpus", 1)))
     known = [card for one in printed if (card := _named(one, gpus))]
     if stated is not None:
         card = GPU.named(stated)
         if known and card.name not in [other.name for other in known]:
-            notes.append(note("warning", "other_card", given=card.name, shown=known[0].name))
+            warnings.append(f"The gpu is given as {card.name}, but the output shows the {known[0].name}.")
         return card
     if printed and len(_names(printed[0])) > 1 and not known:
-        notes.append(note("warning", "unlike_cards", cards=", ".join(_names(printed[0]))))
+        cards = ", ".join(_names(printed[0]))
+        warnings.append(f"The GPUs are mixed ({cards}), and the rig cannot name them all. Give them as machines.")
     elif printed and not known:
-        notes.append(note("warning", "unknown_card", name=shown(_names(printed[0])[0])))
+        warnings.append(
+            f"The output shows {shown(_names(printed[0])[0])}, which names no one listed card. Give the gpu."
+        )
     return known[0] if known else None
 
 
-def _on_card(readings: list[Reading], card: GPU | None, gpus: Sequence[GPU], notes: list[Note]) -> list[Reading]:
+def _on_card(readings: list[Reading], card: GPU | None, gpus: Sequence[GPU], warnings: list[str]) -> list[Reading]:
     """The readings that are not of another card. Without its memory, a driver's name may be either of two."""
     if card is None:
         return readings
@@ -165,39 +172,95 @@ def _on_card(readings: list[Reading], card: GPU | None, gpus: Sequence[GPU], not
         else:
             others.add(name)
     if others:
-        notes.append(note("warning", "other_cards_test", cards=" and the ".join(sorted(others))))
+        warnings.append(f"The output from the {' and the '.join(sorted(others))} is not used. {_ONE_KIND}")
     return kept
 
 
-def _listed(listings: Sequence[Reading], card: GPU | None, notes: list[Note]) -> dict[str, Any]:
-    """The settings that nvidia-smi and p2pBandwidthLatencyTest show. The last to show one counts."""
+def _with_shown_memory(card: GPU | None, listings: Sequence[Reading], warnings: list[str]) -> GPU | None:
+    """A listed card may have been rebuilt with more memory. ECC and the driver take up to 15% of any card's."""
+    sizes = [one["memory_gib"] for one in listings if "memory_gib" in one]
+    if card is None or card not in listed_gpus() or not sizes or 0.85 < sizes[-1] / card.memory_gib < 1.15:
+        return card
+    gib = max(1, round(sizes[-1]))
+    warnings.append(
+        f"The listed {card.name} has {card.memory_gib:g} GiB. The rig has memory_gib={gib}, as the output shows."
+    )
+    return GPU.named(card, memory_gib=gib)
+
+
+def _listed(listings: Sequence[Reading], card: GPU | None) -> dict[str, Any]:
+    """The settings that the lists of cards show. The last to show one counts."""
     seen = {key: value for listing in listings for key, value in listing.items()}
     settings = {"gpus_per_node": min(max(one["gpus"] for one in listings), 1024)} if listings else {}
-    if "p2p" in seen:
-        settings["p2p"] = seen["p2p"]
-    if card is not None:
-        if 10 <= seen.get("power_limit_w", 0) < (card.tdp_w or 0):
-            settings["power_limit_w"] = seen["power_limit_w"]
-        if not 0.85 < seen.get("memory_gib", card.memory_gib) / card.memory_gib < 1.15:  # ECC and the driver take some
-            notes.append(
-                note("warning", "other_memory", shown=seen["memory_gib"], gpu=card.name, listed=card.memory_gib)
-            )
+    if card is not None and 10 <= seen.get("power_limit_w", 0) < (card.tdp_w or 0):
+        settings["power_limit_w"] = seen["power_limit_w"]
+    if "intra_link" in seen and not (card and card.is_module):
+        settings["intra_link"] = seen["intra_link"]
     return settings
 
 
-def _host(hosts: Sequence[Reading], card: GPU | None, notes: list[Note]) -> dict[str, Any]:
+def _processors(listings: Sequence[Reading], hosts: Sequence[Reading], warnings: list[str]) -> dict[str, Any]:
+    """The CPU, its NUMA nodes and its sockets. A matrix shows only the NUMA nodes that have GPUs, so a probe wins."""
+    numa_nodes = max((host["numa_nodes"] or 0 for host in hosts), default=0)
+    found: dict[str, Any] = {"numa_nodes": numa_nodes} if 2 < numa_nodes <= 128 else {}
+    found |= {name: one[name] for one in listings for name in ("numa_nodes", "sockets") if name in one}
+    names = [name for one in listings for name in one.get("cpus", ())]
+    try:
+        families = {read_cpu(name).family for name in names}
+    except InputError:
+        warnings.append(
+            f"The CPU ({listed(map(shown, dict.fromkeys(names)))}) is not a known one. Give its family as cpu."
+        )
+        return found
+    return found | {"cpu": names[0]} if len(families) == 1 else found
+
+
+def _paths(
+    tests: Sequence[Reading], listings: Sequence[Reading], settings: Mapping[str, Any], warnings: list[str]
+) -> dict[str, Any]:
+    """Whether NCCL uses P2P and RDMA. Only its log tells: that the driver allows P2P is not enough."""
+    gpus = settings.get("gpus_per_node", 1)
+    logged = [test for test in tests if test.get("transports") and test["ranks"] >= gpus * (test["nodes"] or 1)]
+    last_of_each_size = {test["nodes"]: test for test in logged}
+    used = {path for test in last_of_each_size.values() for path in test["transports"]}
+    allowed = [one["p2p"] for one in listings if "p2p" in one]
+    paths = {}
+    if "NET/Socket" in used or any(path.startswith("NET/IB") for path in used):
+        paths["rdma"] = "NET/Socket" not in used
+    if ("P2P" in used) != ("SHM" in used):
+        paths["p2p"] = "P2P" in used
+    elif "P2P" in used or allowed[-1:] == [True]:
+        if _p2p_by_default(settings):
+            paths["p2p"] = True
+        elif "p2p" not in settings and settings.get("intra_link") not in FABRIC_PEERS:
+            warnings.append(
+                "The driver allows P2P, but by default NCCL uses it only below a PCIe switch, or for two GPUs on an "
+                "AMD CPU. If you set NCCL_P2P_LEVEL=SYS, give p2p=yes. `gpumodel probe` shows the path that NCCL takes."
+            )
+    elif allowed:
+        paths["p2p"] = False
+    return paths
+
+
+def _p2p_by_default(settings: Mapping[str, Any]) -> bool:
+    """Whether NCCL uses P2P on this layout, given a driver that allows it. Which card it is makes no difference."""
+    layout = {name: settings[name] for name in ("gpus_per_node", "cpu", "gpus_per_uplink") if name in settings}
+    return bool(Cluster(GPU.named(listed_gpus()[0], p2p=True), **layout).uses_p2p)
+
+
+def _host(hosts: Sequence[Reading], card: GPU | None, warnings: list[str]) -> dict[str, Any]:
     """The settings of the largest matrix that suits the card."""
     found = [host["settings"] for host in hosts]
     if card is not None and card.nvlink_gb_s is None:
         found = [host for host in found if host.get("intra_link") not in FABRIC_PEERS]
         if len(found) < len(hosts):
-            notes.append(note("warning", "no_nvlink", gpu=card.name))
+            warnings.append(f"A topology with NVLink is not used, since the {card.name} has none. {_ONE_KIND}")
     if any(host != found[0] for host in found):
-        notes.append(note("warning", "topologies_differ"))
+        warnings.append(f"The topologies differ, and the last of the largest is used. {_ONE_KIND}")
     return dict(max(reversed(found), key=lambda host: host.get("gpus_per_node", 1), default={}))
 
 
-def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], notes: list[Note]) -> list[Bus]:
+def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], warnings: list[str]) -> list[Bus]:
     """The best test of each group of GPUs: one that reached its plateau, unsplit, an all-reduce, the last given."""
     best: dict[tuple[int, int], Reading] = {}
     sound = [test for test in tests if not test["wrong_values"] and test["largest_bytes"] >= LEAST_BYTES]
@@ -205,30 +268,39 @@ def _tested_buses(tests: Sequence[Reading], known: Mapping[str, Any], notes: lis
     for test in sorted(
         usable, key=lambda test: (test["reached_plateau"], "groups" not in test, test["collective"] == "all_reduce")
     ):
-        nodes = test["nodes"] or _guess_nodes(test["ranks"], known, notes)
+        nodes = test["nodes"] or _guess_nodes(test["ranks"], known, warnings)
         if nodes > 1 and "groups" in test:  # they share each node's network, and the figure is one group's
             groups, each = test["groups"], test["bus_gb_s"]
             test = {**test, "ranks": test["ranks"] * groups, "bus_gb_s": rounded(each * groups, 8)}
-            notes.append(note("assumed", "split_groups", groups=groups, each=each, total=test["bus_gb_s"]))
+            warnings.append(
+                f"{groups} groups crossed the network side by side at {number(each)} GB/s each, so the nodes moved "
+                f"{number(test['bus_gb_s'])} GB/s. That is the bus only if the links inside a node keep up: run the "
+                "test unsplit too."
+            )
         size = (nodes, max([math.ceil(test["ranks"] / nodes), *map(len, test.get("machines", ()))]))
         earlier, best[size] = best.get(size, test), test
         rates = earlier["bus_gb_s"], test["bus_gb_s"]
         if earlier["collective"] == test["collective"] and max(rates) > 1.2 * min(rates):
-            notes.append(note("warning", "tests_differ", ranks=test["ranks"], first=rates[0], second=rates[1]))
+            both = " and ".join(map(number, rates))
+            warnings.append(f"Two tests on {test['ranks']} GPUs give {both} GB/s; the second is used.")
     if tests and not usable:
         collectives = " or ".join(_TRAINING_COLLECTIVES)
-        notes.append(note("warning", "no_usable_test", collectives=collectives, mib=LEAST_BYTES // 2**20))
+        warnings.append(
+            f"No test sets bus_gb_s: that takes {collectives} on {LEAST_BYTES >> 20} MiB or more, without wrong values."
+        )
     return [Bus(*size, test["bus_gb_s"]) for size, test in best.items()]
 
 
-def _guess_nodes(ranks: int, known: Mapping[str, Any], notes: list[Note]) -> int:
+def _guess_nodes(ranks: int, known: Mapping[str, Any], warnings: list[str]) -> int:
     """When in doubt, few nodes: a figure that is taken to cross the network would hide a slow one."""
     if "gpus_per_node" in known:
         return math.ceil(ranks / known["gpus_per_node"])
     if "nodes" in known and ranks % known["nodes"] == 0:
         return int(known["nodes"])
     nodes = math.ceil(ranks / USUAL_NODE)
-    notes.append(note("assumed", "guessed_nodes", ranks=ranks, nodes=nodes))
+    warnings.append(
+        f"The test on {ranks} GPUs does not show its nodes: {nodes} is assumed. If not, give gpus_per_node."
+    )
     return nodes
 
 
@@ -240,7 +312,7 @@ def _stated_buses(runs: Sequence[Cells], nodes: int, node: int) -> list[Bus]:
 
 
 def _for_whole_nodes(
-    widest: Bus, buses: Sequence[Bus], settings: Mapping[str, Any], has_matrix: bool, notes: list[Note]
+    widest: Bus, buses: Sequence[Bus], settings: Mapping[str, Any], has_matrix: bool, warnings: list[str]
 ) -> Bus:
     """A test on a few of a node's GPUs misses the links that all of them share, so those links limit its figure."""
     node = settings.get("gpus_per_node", 1)
@@ -252,7 +324,10 @@ def _for_whole_nodes(
         limit = min(limit, max(fuller).bus_gb_s)
     elif has_matrix and "gpu" in settings:
         limit = min(limit, rounded(modelled_speed(settings, node).middle / GB, 3))
-    notes.append(note("assumed", "part_of_a_node", measured=widest.gpus_per_node, gpus=node, limit=limit))
+    warnings.append(
+        f"The bus was measured with {widest.gpus_per_node} of a node's {node} GPUs. With more, {number(limit)} GB/s is "
+        "assumed and the range is wider: run nccl-tests on all of them."
+    )
     return widest._replace(bus_gb_s=limit)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.calibration.rigs.nccl_log import Line, Run, is_header, is_row, read_runs
 from gpumodel.errors import InputError
+from gpumodel.inputs.rig import Reading
 from gpumodel.readers.values import rounded
 
 COMMAND = "all_reduce_perf -b 8 -e 1G -f 2 -g <GPUs>"
@@ -33,7 +34,7 @@ def looks_like_nccl(lines: Sequence[str]) -> bool:
     return any(is_header(line) or is_row(line) or "nThread " in line for line in lines)
 
 
-def read_nccl(lines: Sequence[str]) -> list[dict[str, Any]]:
+def read_nccl(lines: Sequence[str]) -> list[Reading]:
     """A reading for each stretch of runs of one collective on the same ranks.
 
     A table that measures no link is left out, with a warning.
@@ -123,7 +124,7 @@ def _nodes(run: Run, ranks: int) -> int | None:
 
 
 def _layout(run: Run) -> dict[str, Any]:
-    """The card, or each machine's cards if they are unlike; and how many groups shared the printed group's machines."""
+    """The card, or each machine's cards if they are mixed; and how many groups shared the printed group's machines."""
     hosts = {device.host for device in run.devices.values()}
     beside = [device for _, device in sorted(run.everyone.items()) if device.host in hosts]
     cards = {device.card for device in beside} - {""}
@@ -138,7 +139,7 @@ def _layout(run: Run) -> dict[str, Any]:
     return layout
 
 
-def _reading(group: list[_Identified]) -> dict[str, Any]:
+def _reading(group: list[_Identified]) -> Reading:
     """All figures are out of place. time = latency_s + bytes x bus_factor / fitted_bus_gb_s"""
     run, collective, ranks, _ = group[0]
     rows = [line for one in group for line in one.run.lines]
@@ -180,6 +181,7 @@ def _reading(group: list[_Identified]) -> dict[str, Any]:
         "reached_plateau": plateau,
         "wrong_values": wrong,
         "warnings": warnings,
+        **({"transports": sorted(run.transports)} if run.transports else {}),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from gpumodel.errors import InputError
 from gpumodel.readers.text import parse_json
 
+MOST_RANKS = 100_000
 TYPE_BYTES = dict.fromkeys(("int8", "uint8", "char", "f8e4m3", "f8e5m2", "fp8_e4m3", "fp8_e5m2"), 1)
 TYPE_BYTES |= dict.fromkeys(("half", "bfloat16"), 2) | dict.fromkeys(("int", "int32", "uint32", "float"), 4)
 TYPE_BYTES |= dict.fromkeys(("int64", "uint64", "double"), 8)
@@ -35,6 +37,7 @@ _PROGRAM = re.compile(
 _THREADS = re.compile(r"\bnThread (\d{1,4}) nGpus (\d{1,4})\b")
 _LOG = re.compile(r":\d+:\d+ \[\d+\] ")  # follows the host's name in each of NCCL's own log lines
 _LOGGED_RANKS = re.compile(r"\bn[rR]anks (\d{1,6})\b(?: nNodes (\d{1,6})\b)?")
+_CHANNEL = re.compile(r"\] (?:\[send\] |\[receive\] )?via (P2P|SHM|NET/[\w ]{1,40})")
 _FAILED = re.compile(r"Out of bounds values ?: ?(?:[1-9]|\d+ FAILED)")
 
 
@@ -69,6 +72,7 @@ class Run:
     logged_ranks: int | None = None
     logged_nodes: int | None = None
     header: list[str] = field(default_factory=list)
+    transports: set[str] = field(default_factory=set)
     wrong: bool = False
     ended: bool = False
 
@@ -76,6 +80,14 @@ class Run:
     def devices(self) -> dict[int, Device]:
         """The group whose figures are printed."""
         return {rank: device for rank, device in self.everyone.items() if device.group == 0}
+
+
+def transports_in(log: str) -> set[str]:
+    """How NCCL joined the GPUs, by its log: P2P, SHM (through host memory), or a network such as NET/Socket or NET/IB.
+
+    It logs each connection, as in 'Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM'.
+    """
+    return set(_CHANNEL.findall(log))
 
 
 def is_header(line: str) -> bool:
@@ -97,15 +109,19 @@ def json_as_lines(text: str) -> list[str]:
     report = parse_json(text, "the nccl-tests report")
     try:
         lines = [str(word) for word in report.get("args", [])[:1]]
-        for one in report.get("config", {}).get("devices", []):
-            place = f"on {one['hostname']} device {one['device']} {one.get('device_info', '')}"
-            lines.append(f"Rank {one['rank']} Group {one.get('group', 0)} {place}")
+        config = report.get("config", {})
+        each = config.get("nthreads", 1) * config.get("ngpus", 1)  # `devices` has one entry for each process
+        if not 1 <= each * max(1, len(config.get("devices", []))) <= MOST_RANKS:
+            raise ValueError
+        for rank, (one, device) in enumerate(itertools.product(config.get("devices", []), range(each))):
+            place = f"on {one['hostname']} device {one['device'] + device} {one.get('device_info', '')}"
+            lines.append(f"Rank {rank} Group {one.get('group', 0)} {place}")
         for row in report["results"]:
             line = " ".join(str(row.get(key, "")) for key in ("size", "count", "type", "redop", "root"))
             for half in filter(None, (row.get("out_of_place"), row.get("in_place"))):
                 check = "N/A" if half.get("nwrong") is None else f"{float(half['nwrong']):.0f}"
                 time = half.get("time", half.get("cpu_time"))
-                line += f" {float(time):.2f} {float(half['alg_bw']):.2f} {float(half['bus_bw']):.2f} {check}"
+                line += f" {float(time):.6f} {float(half['alg_bw']):.6f} {float(half['bus_bw']):.6f} {check}"
             lines.append(line)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError("not an nccl-tests report as -J writes it. Give the text that the run printed.") from None
@@ -204,6 +220,8 @@ def _add_remark(run: Run, line: str) -> None:
     elif logged := _LOGGED_RANKS.search(line):
         if not run.ended:
             run.logged_ranks, run.logged_nodes = int(logged[1]), int(logged[2] or 0) or run.logged_nodes
+    elif transports := transports_in(line):
+        run.transports |= transports
     elif program := _program(line):
         run.programs = [*run.programs[-9:], program]
     elif is_header(line):

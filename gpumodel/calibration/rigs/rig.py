@@ -3,36 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.calibration.rigs.hardware import hardware_of, modelled_speed
-from gpumodel.calibration.rigs.probe_factors import probed
-from gpumodel.calibration.rigs.readings import Reading, machine_readings
+from gpumodel.calibration.rigs.factors import up_to_date, with_edits, with_factors
+from gpumodel.calibration.rigs.hardware import hardware_of
+from gpumodel.calibration.rigs.probe_reading import stands_for_nccl
+from gpumodel.calibration.rigs.readings import machine_readings
 from gpumodel.calibration.rigs.rig_file import hardware_settings, rig_from_dict, write_rig
-from gpumodel.calibration.rigs.runs import read_run, read_runs
-from gpumodel.calibration.rigs.stored_runs import MEASURES, fitted_to, runs_on, stored_runs, up_to_date
-from gpumodel.core.arrays import GB
-from gpumodel.core.constants import fitted
+from gpumodel.calibration.rigs.runs import MEASURES, read_run, read_runs, runs_on, stored_runs
+from gpumodel.calibration.rigs.summary import rig_html, rig_summary
 from gpumodel.errors import InputError, refused_in
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
 from gpumodel.inputs.gpu import FIGURES, GPU
-from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
 from gpumodel.jobs import Job, JobLike, as_job, files_in, jobs_of
 from gpumodel.jobs.facts import File
 from gpumodel.jobs.logs import MAX_LOG_BYTES, ascii_text
 from gpumodel.readers.gpus import own_gpus
+from gpumodel.readers.headers import Headers
 from gpumodel.readers.sources import Named, named
 from gpumodel.readers.text import FilePath, decode, parse_json
-from gpumodel.readers.values import rounded, single
+from gpumodel.readers.values import single
+from gpumodel.reports.words import listed
 
 KINDS = "nccl-tests output, `nvidia-smi` output, a training config and its log, a table of runs or a rig.json"
-UNCERTAIN = 0.8  # a factor that keeps this much of its default range was not determined
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -51,16 +49,12 @@ class MeasuredRig(Rig):
         runs = [run for reading in rest if reading["kind"] == "runs" for run in stored_runs(reading)]
         needed = [name for name in (*SIZE, "machines") if any(name not in run for run in runs)]
         given = {name: value for name, value in self.settings.items() if name in needed} | _own_settings(self, ())
-        return _finished(_fitted(hardware_of(rest, given), rest))
+        return _fitted(hardware_of(rest, given), rest, [self])
 
     def __repr__(self) -> str:
-        from gpumodel.calibration.rigs.rig_text import rig_summary
-
         return rig_summary(self)
 
     def _repr_html_(self) -> str:
-        from gpumodel.calibration.rigs.rig_text import rig_html
-
         return rig_html(self)
 
 
@@ -79,7 +73,8 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     found = list(_read([*sources, *filter(None, [as_job(job)])]))
     earlier = [item for item in found if isinstance(item, Rig)]
     if len(found) == len(earlier) == 1 and not settings:  # as it stands, with any edits
-        return _finished(up_to_date(earlier[0]))
+        runs_on(earlier[0], earlier[0].readings)  # a run that was edited into nonsense is refused now
+        return MeasuredRig(**vars(up_to_date(earlier[0])))
 
     readings = _once([one for old in earlier for one in old.readings] + [one for one in found if type(one) is dict])
     given = {name: value for old in earlier for name, value in _own_settings(old, own).items()}
@@ -87,29 +82,46 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
         given.pop("bus_gb_s", None)  # a measurement replaces a typed figure
     if not settings.keys().isdisjoint(SIZE):  # they take the place of an earlier rig's machines
         given.pop("machines", None)
-    if "gpu" in settings:
-        settings["gpu"] = GPU.named(settings["gpu"], **{name: settings[name] for name in FIGURES if name in settings})
+    figures = {name: settings[name] for name in FIGURES if name in settings}
     given |= hardware_settings({name: settings[name] for name in settings_of(Cluster) if name in settings})
-
     hardware = hardware_of(readings, given, own)
+    if figures and "gpu" in hardware.settings and "machines" not in hardware.settings:
+        settings["gpu"] = GPU.named(hardware.settings["gpu"], **figures)
+        given |= hardware_settings({"gpu": settings["gpu"]})
+        hardware = hardware_of(readings, given, own)
+
     sizes = {name: old.settings[name] for old in earlier for name in COUNTS if name in old.settings}
     sizes = {} if "machines" in hardware.settings else sizes
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
     jobs = [*(one for one in found if isinstance(one, Job)), *jobs_of(one for one in found if isinstance(one, File))]
     readings = _once([*readings, *tables, *(read_run(one, fill, hardware, own) for one in jobs if one.is_timed)])
-    notes = [note("detail", "untimed_job", file=one.files[0].name) for one in jobs if not one.is_timed]
-    unused = tuple(name for name in settings if name not in given and not (name in FIGURES and "gpu" in settings))
+    warnings = [
+        f"{one.files[0].name} is not a run yet: add a log that times some steps after the warm-up."
+        for one in jobs
+        if not one.is_timed
+    ]
+    unused = [name for name in settings if name not in given and not (name in figures and "gpu" in settings)]
     if unused and all(reading["kind"] != "runs" for reading in readings):
-        notes.append(note("detail", "needs_runs", names=unused))
-    return _finished(_fitted(hardware_of(readings, given, own), readings, earlier, notes))
+        warnings.append(f"Not used without a run: {listed(unused)}.")
+    return _fitted(hardware_of(readings, given, own), readings, earlier, warnings)
 
 
 def with_probe(earlier: Rig, probe: Reading) -> MeasuredRig:
     """The rig with this probe in place of any earlier one. What it measures replaces what was typed."""
     readings = [*(reading for reading in earlier.readings if reading["kind"] != "probe"), probe]
-    given = {name: value for name, value in _own_settings(earlier, ()).items() if name not in ("bus_gb_s", "p2p")}
-    return _finished(_fitted(hardware_of(readings, given), readings))
+    measured = ("bus_gb_s", "p2p") if stands_for_nccl(probe) else ()
+    given = {name: value for name, value in _own_settings(earlier, ()).items() if name not in measured}
+    return _fitted(hardware_of(readings, given), readings)
+
+
+def is_table(source: Named) -> bool:
+    """Whether it is a workbook, or text in which some line names a measured column."""
+    headers = Headers(MEASURES, {})
+    text = ascii_text(source.content[:1_000_000])
+    lines = (line[:50_000] for line in text.splitlines() if "measured" in line.lower())
+    named_column = any(headers.count(line.split(separator)) for line in lines for separator in ",;\t|")
+    return named_column or source.content.startswith(_WORKBOOKS)
 
 
 def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
@@ -124,7 +136,7 @@ def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
     elif (file := named(source, "rig", MAX_LOG_BYTES)).content.startswith(_WORKBOOKS):
         yield file
     else:
-        has_header = _has_header(ascii_text(file.content[:1_000_000]))
+        has_header = is_table(file)
         yield from (not has_header and files_in(file)) or _read_text(file.name, file.content, has_header)
 
 
@@ -143,15 +155,6 @@ def _read_text(name: str, content: bytes, has_header: bool) -> Sequence[Rig | Re
     return readings
 
 
-def _has_header(text: str) -> bool:
-    """Whether some line names a measured column."""
-    from gpumodel.readers.headers import Headers
-
-    headers = Headers(MEASURES, {})
-    lines = (line[:50_000] for line in text.splitlines() if "measured" in line.lower())
-    return any(headers.count(line.split(separator)) for line in lines for separator in ",;\t|")
-
-
 def _once(readings: Sequence[Reading]) -> list[Reading]:
     """A file that is given again counts once."""
     return list({repr(reading): reading for reading in readings}.values())
@@ -162,57 +165,32 @@ def _own_settings(old: Rig, own: Sequence[GPU]) -> dict[str, Any]:
     derived = hardware_of(old.readings, {}, own).settings
     typed = {name: value for name, value in old.settings.items() if name != "bus_gb_s" and derived.get(name) != value}
     bus = old.settings.get("bus_gb_s")
-    return (
-        typed
-        if bus in (None, hardware_of(old.readings, typed, own).settings.get("bus_gb_s"))
-        else {**typed, "bus_gb_s": bus}
-    )
+    if bus not in (None, hardware_of(old.readings, typed, own).settings.get("bus_gb_s")):
+        typed["bus_gb_s"] = bus
+    return typed
 
 
-def _fitted(hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig] = (), said: Sequence[Note] = ()) -> Rig:
-    """The hardware, with the factors that its runs give."""
-    from gpumodel.calibration.rigs.rig_text import worded
-
-    made, notes = dataclasses.replace(hardware, readings=tuple(readings)), list(said)
+def _fitted(
+    hardware: Rig, readings: Sequence[Reading], earlier: Sequence[Rig] = (), warnings: Sequence[str] = ()
+) -> MeasuredRig:
+    """The hardware, with the factors that its readings give. Those that the user set stay, unless there are runs."""
+    warnings = [*(text for one in readings for text in one.get("warnings", ())), *hardware.warnings, *warnings]
+    made = dataclasses.replace(hardware, readings=tuple(readings))
     if "gpu" in made.settings:
         fabric(Cluster(**made.settings))  # refuses a link that the card lacks
         made = dataclasses.replace(made, measured_gpu=GPU.named(made.settings["gpu"]).name)
-    factors, doubts = probed(made)
-    made = dataclasses.replace(made, factors=factors, doubts=doubts)
     if runs := runs_on(hardware, readings):
         clusters = [run.scenario.cluster for run in runs]
         cards = Counter(cluster.gpu.name for cluster in clusters)
-        notes += [note("detail", "several_cards", kinds=len(cards))] * (len(cards) > 1)
+        if len(cards) > 1:
+            warnings.append(f"The runs use {len(cards)} kinds of GPU, and share their factors. Make a rig for each.")
         made = dataclasses.replace(
             made,
             measured_gpu=cards.most_common(1)[0][0],
             measured_gpus_per_node=max(made.measured_gpus_per_node, *(one.gpus_per_node for one in clusters)),
             measured_nodes=max(made.measured_nodes, *(one.nodes for one in clusters)),
         )
-        made, of_fit = fitted_to(made, runs)
-        notes += of_fit
-    elif typed := [old for old in earlier if not old.readings]:
-        made = dataclasses.replace(made, factors=typed[-1].factors, doubts=typed[-1].doubts)
-    warnings = [*(text for one in readings for text in one.get("warnings", ())), *hardware.warnings, *worded(notes)]
-    return dataclasses.replace(_with_node_link(made), warnings=tuple(dict.fromkeys(warnings)))
-
-
-def _with_node_link(made: Rig) -> Rig:
-    """Where bus_gb_s crosses the network, groups inside a node use the modelled link: scale that to its own test."""
-    inside = [bus for bus in made.smaller_buses if bus.nodes == 1]
-    if made.bus_nodes == 1 or not inside or "gpu" not in made.settings or made.doubts.link_speed < UNCERTAIN:
-        return made
-    bus = max(inside)
-    modelled = modelled_speed(made.settings, bus.gpus_per_node)
-    speed = rounded(made.factors.bus_speed * bus.bus_gb_s * GB / modelled.middle, 3)
-    left_open = math.log(fitted().bus_slow) / math.log(modelled.middle / modelled.low)
-    return dataclasses.replace(
-        made,
-        factors=dataclasses.replace(made.factors, link_speed=speed),
-        doubts=dataclasses.replace(made.doubts, link_speed=min(1.0, round(left_open, 2))),
-    )
-
-
-def _finished(made: Rig) -> MeasuredRig:
-    runs_on(made, made.readings)  # a run that was edited into nonsense is refused now, not when it is shown
-    return MeasuredRig(**{name: getattr(made, name) for name in Rig.__dataclass_fields__})
+    made = with_factors(dataclasses.replace(made, warnings=tuple(dict.fromkeys(warnings))), runs)
+    if earlier and not runs:
+        made = with_edits(made, earlier[-1])
+    return MeasuredRig(**vars(made))

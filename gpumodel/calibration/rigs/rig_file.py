@@ -11,15 +11,17 @@ from typing import Any
 from gpumodel.core.factors import Factors
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.inputs.cluster import Cluster, link_name
+from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, listed_gpus
+from gpumodel.inputs.hosts import host_name
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
-from gpumodel.readers.saved import write_atomic
+from gpumodel.readers.saved import FileKind
 from gpumodel.readers.text import FilePath, label, read_json
 from gpumodel.readers.values import single
 
-FORMAT, VERSION = "gpumodel-rig", 1
+RIG_FILE = FileKind("rig", 1, "Make one with `gpumodel rig FILE... --out rig.json`.")
 _LINE = 110
 _HARDWARE = settings_of(Cluster)
 _SIZES = ("measured_gpus_per_node", "measured_nodes", "bus_gpus_per_node", "bus_nodes")
@@ -64,71 +66,46 @@ def hardware_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = gpu_from_json(gpu_to_json(value))
         elif name == "machines":
             checked[name] = value
+        elif name == "host":
+            checked[name] = host_name(str(single(name, value)))
         else:
             checked[name] = (
                 link_name(value) if name == "intra_link" else _HARDWARE[name].check(name, single(name, value))
             )
+    if "cpu" in checked:
+        read_cpu(checked["cpu"])  # refuses one that is not known
     return {name: checked[name] for name in _HARDWARE if name in checked}
 
 
 def rig_to_dict(rig: Rig) -> dict[str, Any]:
     """The content of a rig.json."""
     forms: dict[str, Any] = {"gpu": gpu_to_json, "machines": machines_to_json}
-    return {
-        "format": FORMAT,
-        "version": VERSION,
+    fields = dataclasses.asdict(rig) | {
         "settings": {name: forms[name](value) if name in forms else value for name, value in rig.settings.items()},
-        "factors": dataclasses.asdict(rig.factors),
-        "doubts": dataclasses.asdict(rig.doubts),
-        **{name: getattr(rig, name) for name in ("measured_gpu", *_SIZES)},
-        **({"fitted_with": rig.fitted_with} if rig.fitted_with else {}),
         "smaller_buses": [bus._asdict() for bus in rig.smaller_buses],
-        "warnings": list(rig.warnings),
-        "readings": list(rig.readings),
     }
+    unfitted = {"fitted_factors", "fitted_with"} if rig.fitted_factors is None else set()
+    return RIG_FILE.stamped(_validated(fields).model_dump(mode="json", exclude=unfitted))
 
 
 def rig_from_dict(data: Any, name: str = "rig") -> Rig:
     """The Rig that the content of a rig.json describes. `name` starts the message if it is refused."""
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise InputError(f'{label(name)}: not a rig: it lacks "format": "{FORMAT}". Make one with `gpumodel rig`.')
-    version = data.get("version")
-    if version != VERSION:
-        remedy = (
-            "Upgrade gpumodel." if isinstance(version, int | float) and version > VERSION else f"Set it to {VERSION}."
-        )
-        raise InputError(f"{label(name)}: version {shown(version)} is not the one read here ({VERSION}). {remedy}")
     with refused_in(label(name)):
-        return _rig(data)
+        file = _validated(RIG_FILE.fields(data)).model_dump()
+        for holder in (file, *(reading for reading in file["readings"] if reading["kind"] == "topology")):
+            holder["settings"] = hardware_settings(holder["settings"])
+    for size in _SIZES:
+        file[size] = file[size] or file["settings"].get(size.partition("_")[2], 1)
+    for part in ("factors", "doubts", "fitted_factors"):
+        file[part] = file[part] and Factors(**file[part])
+    return Rig(**file | {"smaller_buses": tuple(Bus(**bus) for bus in file["smaller_buses"])})
 
 
-def _rig(data: dict[str, Any]) -> Rig:
-    from gpumodel.calibration.rigs.rig_schema import RigFile
+def _validated(fields: Mapping[str, Any]) -> Any:
+    from gpumodel.calibration.rigs.rig_schema import RigFile  # pydantic is slow to import
     from gpumodel.readers.schema import checked
 
-    file = checked(RigFile, data).model_dump(exclude={"format", "version"})
-    settings = hardware_settings(file["settings"])
-    file.update(
-        {size: file[size] or settings.get(size.partition("_")[2], 1) for size in _SIZES},
-        settings=settings,
-        factors=Factors(**file["factors"]),
-        doubts=Factors(**file["doubts"]),
-        smaller_buses=tuple(Bus(**bus) for bus in file["smaller_buses"]),
-        warnings=tuple(file["warnings"]),
-        readings=tuple(map(_reading, file["readings"])),
-    )
-    return Rig(**file)
-
-
-def _reading(entry: dict[str, Any]) -> dict[str, Any]:
-    from gpumodel.calibration.rigs.rig_schema import READINGS
-    from gpumodel.readers.schema import checked
-
-    kind = str(entry.get("kind"))
-    if kind not in READINGS:
-        raise InputError(f"readings.kind: {shown(kind)} is not known. Use {', '.join(READINGS)}.")
-    reading = checked(READINGS[kind], entry, "readings").model_dump(exclude_defaults=True)
-    return {**reading, "settings": hardware_settings(reading["settings"])} if kind == "topology" else reading
+    return checked(RigFile, fields)
 
 
 def rig_text(rig: Rig) -> str:
@@ -147,32 +124,15 @@ def _laid_out(value: Any, indent: str) -> str:
     return "{\n" + ",\n".join(entries) + f"\n{indent}}}"
 
 
-def _path(path: Any) -> str:
+def read_rig(path: FilePath) -> Rig:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"rig: {shown(path)} is not allowed. Use the path of a rig.json, or what gpumodel.rig gave.")
-    return os.path.expanduser(path)  # noqa: PTH111  (unlike Path, os.path takes any text)
-
-
-def read_rig(path: FilePath) -> Rig:
-    _path(path)
     try:
         data = read_json(path)
     except InputError as refusal:
-        raise InputError(f"{refusal} A rig is the file that `gpumodel rig FILE... --out rig.json` writes.") from None
+        raise InputError(f"{refusal} {RIG_FILE.remedy}") from None
     return rig_from_dict(data, str(path))
 
 
 def write_rig(rig: Rig, path: FilePath) -> None:
-    """Write a rig.json atomically. It may replace an earlier rig, but no other file."""
-    file = _path(path)
-    if os.path.isfile(file) and os.path.getsize(file) and not _holds_a_rig(file):  # noqa: PTH113, PTH202
-        raise InputError(f"{label(path)}: exists, and is no rig of version {VERSION}. Choose another name, or move it.")
-    write_atomic(path, rig_text(rig))
-
-
-def _holds_a_rig(path: str) -> bool:
-    try:
-        data = read_json(path)
-    except InputError:
-        return False
-    return (data.get("format"), data.get("version")) == (FORMAT, VERSION)
+    RIG_FILE.write(path, rig_text(rig))

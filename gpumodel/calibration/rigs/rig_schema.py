@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, StrictBool, StrictInt, create_model, model_validator
+from pydantic import AfterValidator, Field, StrictBool, StrictInt, create_model, model_validator
 
 from gpumodel.core.factors import Factors
 from gpumodel.errors import InputError, shown
@@ -13,7 +13,8 @@ from gpumodel.readers.schema import Form
 Count = Annotated[int, Field(ge=1, le=10**18)]
 Size = Annotated[int, Field(ge=1, le=10**6)]
 Amount = Annotated[float, Field(ge=1e-12, le=1e9)]
-Machines = list[Annotated[list[str], Field(min_length=1)]]  # the cards of each, as their driver names them
+CardNames = list[Annotated[list[str], Field(min_length=1)]]  # the cards of each, as their driver names them
+Link = Annotated[str, Field(pattern=r"^pcie[1-7]x(1|2|4|8|16|32)$")]
 
 
 class NcclTests(Form):
@@ -30,7 +31,8 @@ class NcclTests(Form):
     wrong_values: StrictBool
     warnings: list[str]
     groups: Size = 1  # of `ranks` each, which ran side by side
-    machines: Machines = Field(default=[])  # only where they are unlike
+    machines: CardNames = Field(default=[])  # only where they are mixed
+    transports: list[str] = Field(default=[])  # if it holds NCCL's log
 
 
 class Topology(Form):
@@ -60,8 +62,8 @@ class Cards(Form):
 
     kind: str
     gpus: Size
-    machines: Machines = Field(default=[])
-    p2p: StrictBool | None = None
+    machines: CardNames = Field(default=[])
+    p2p: StrictBool | None = None  # whether the driver allows it
     power_limit_w: Amount | None = None
     memory_gib: Amount | None = None
     copy_gb_s: Amount | None = None
@@ -80,9 +82,9 @@ class Probe(Form):
     kind: str
     device: Literal["cuda", "cpu"]
     torch: str
-    machines: Annotated[Machines, Field(min_length=1)]
+    machines: Annotated[CardNames, Field(min_length=1)]
     memory_gib: Amount | None
-    p2p: StrictBool | None
+    p2p: StrictBool | None  # whether the driver allows it
     bus_gb_s: Amount | None
     node_bus_gb_s: Amount | None  # inside a machine, where there are several
     bus_bytes: Count
@@ -91,6 +93,12 @@ class Probe(Form):
     matmul_tflops: Annotated[list[Amount], Field(min_length=1)]  # of each GPU
     copy_gb_s: Amount
     launch_us: Amount
+    backend: Literal["nccl", "gloo"] | None = None
+    transports: list[str] = Field(default=[])  # from NCCL's log
+    cpus: list[str] = Field(default=[])  # of each machine, as in "2x AMD EPYC 7402 24-Core Processor"
+    numa_nodes: Size | None = None
+    sockets: Size | None = None  # that a machine's GPUs are attached to
+    links: list[Link | None] = Field(default=[])  # of each GPU
 
 
 READINGS: dict[str, type[Form]] = {
@@ -110,15 +118,20 @@ def _factors(least: float, most: float) -> Any:
 Speeds, Shares = _factors(1e-4, 1e4), _factors(0, 1)
 
 
-class Bus(Form):
+class MeasuredBus(Form):
     nodes: Size
     gpus_per_node: Annotated[int, Field(ge=1, le=1024)]
     bus_gb_s: Annotated[float, Field(ge=1e-4, le=1e9)]
 
 
+def _reading(entry: dict[str, Any]) -> dict[str, Any]:
+    kind = str(entry.get("kind"))
+    if kind not in READINGS:
+        raise InputError(f"the kind {shown(kind)} is not known. Use {', '.join(READINGS)}.")
+    return READINGS[kind].model_validate(entry).model_dump(exclude_defaults=True)
+
+
 class RigFile(Form):
-    format: str
-    version: int
     settings: dict[str, Any] = Field(default={})
     factors: Speeds = Speeds()  # type: ignore[valid-type]
     doubts: Shares = Shares()  # type: ignore[valid-type]
@@ -127,7 +140,20 @@ class RigFile(Form):
     measured_nodes: Size | None = None
     bus_gpus_per_node: Size | None = None
     bus_nodes: Size | None = None
+    fitted_factors: Speeds | None = None  # type: ignore[valid-type]
     fitted_with: str = ""
-    smaller_buses: list[Bus] = Field(default=[])
-    warnings: list[str] = Field(default=[])
-    readings: list[dict[str, Any]] = Field(default=[])
+    smaller_buses: tuple[MeasuredBus, ...] = ()
+    warnings: tuple[str, ...] = ()
+    readings: tuple[Annotated[dict[str, Any], AfterValidator(_reading)], ...] = ()
+
+    @model_validator(mode="after")
+    def _from_before_fitted_factors(self) -> Self:
+        """Older files lack that key. Their manual said that factors with at most two decimals are the user's own."""
+        if self.fitted_factors is None:
+            factors, doubts = dict(self.factors), dict(self.doubts)
+            timed = any(reading["kind"] in ("runs", "probe") for reading in self.readings)
+            if timed and (self.factors == Speeds() or any(round(value, 2) != value for value in factors.values())):
+                self.fitted_factors = self.factors
+            elif self.readings and self.smaller_buses and doubts["link_speed"] < 1 and not timed:
+                self.fitted_factors = Speeds(link_speed=factors["link_speed"])  # from a test inside one node
+        return self

@@ -1,43 +1,105 @@
-"""A user's own timed runs: from a table, or a config and its log, to the reading that a rig keeps."""
+"""A user's timed runs: from a table, or a config and its log, to the reading that a rig keeps, and back."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
-from gpumodel.analysis.notes import note
-from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.scenario import SETTINGS, Scenario, model_from
 from gpumodel.analysis.uncertainty import ABOVE_RATED
-from gpumodel.calibration.rigs.readings import Reading
-from gpumodel.calibration.rigs.rig_file import gpu_to_json
-from gpumodel.calibration.rigs.stored_runs import MEASURES, Cells, Run, scenario_of, step_time_of
-from gpumodel.errors import InputError
+from gpumodel.calibration.rigs.rig_file import gpu_from_json, gpu_to_json
+from gpumodel.errors import InputError, refused_in
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import presets
-from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.rig import Reading, Rig
+from gpumodel.inputs.settings import Setting, refuse_unknown
 from gpumodel.jobs import Job
-from gpumodel.readers.model_file import model_to_dict
+from gpumodel.jobs.job_text import job_warnings
+from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.progress import with_progress
-from gpumodel.readers.values import rounded
+from gpumodel.readers.tables import read_table
+from gpumodel.readers.values import rounded, single
 
+Cells = dict[str, Any]  # the settings of one run, and what was measured
+
+MEASURES = {
+    "measured_step_time_s": Setting(float, "Seconds for one optimizer step", least=1e-6, most=1e7),
+    "measured_tokens_per_s_per_gpu": Setting(float, "Tokens per second per GPU", least=1e-6, most=1e12),
+    "measured_samples_per_s_per_gpu": Setting(float, "Samples per second per GPU", least=1e-9, most=1e12),
+}
+_STORED = {"row": Setting(int, ""), **SETTINGS, **MEASURES}  # the keys of a run in a rig
 MOST_RUNS = 200  # that a rig keeps of one table: plenty for its few factors, and the file stays small
-UNLIKE = 1.3  # times further apart than this are not repeats of one job, if a column went unread
+REPEAT_RATIO = 1.3  # times further apart than this are not repeats of one job, if a column went unread
 _MOST_MESSAGES = 5
 _CHUNK_ROWS = 2000
 
 
+class Run(NamedTuple):
+    row: int
+    scenario: Scenario
+    step_time_s: float
+
+    def modelled_s(self, rig: Rig) -> float:
+        return float(step_of(dataclasses.replace(self.scenario, rig=rig).step_inputs()).schedule.step_s)
+
+
+def step_time_of(scenario: Scenario, measured: Mapping[str, Any]) -> float:
+    """The step time that a measured time or rate means. If there are several, they must agree."""
+    run = scenario.training
+    samples = run.micro_batch * run.grad_accum / scenario.dims.model_parallel
+    length = (scenario.seq_len if run.mean_seq_len is None else run.mean_seq_len) * (1 + (run.objective == "dpo"))
+    work = dict(zip(MEASURES, (None, samples * length, samples), strict=True))
+    given = {name: single(name, measured[name]) for name in MEASURES if measured.get(name) is not None}
+    values = {name: MEASURES[name].check(name, value) for name, value in given.items()}
+    times = {name: value if work[name] is None else work[name] / value for name, value in values.items()}
+    if not times:
+        raise InputError(f"No measurement. Give {' or '.join(MEASURES)}, or a log that times some steps.")
+    if max(times.values()) > 1.1 * min(times.values()):
+        steps = " and ".join(f"{name} a step of {seconds:.3g} s" for name, seconds in times.items())
+        raise InputError(f"The measurements disagree: they give {steps}. Check the batch settings, or keep one.")
+    return float(next(iter(times.values())))
+
+
+def scenario_of(cells: Mapping[str, Any], rig: Rig, gpus: Sequence[GPU] = ()) -> Scenario:
+    return Scenario.of(rig=rig, gpus=gpus, **{name: value for name, value in cells.items() if name in SETTINGS})
+
+
+def stored_runs(reading: Reading) -> list[Cells]:
+    """Each run of a reading with all its stated settings, checked, since a file may have been edited."""
+    runs = [{**reading["shared"], **run} for run in reading["runs"]]
+    for run in runs:
+        refuse_unknown(run, _STORED)
+        for name, value in run.items():
+            if name in ("gpu", "model") and isinstance(value, dict):
+                run[name] = gpu_from_json(value) if name == "gpu" else model_from_dict(value)
+            else:
+                run[name] = _STORED[name].check(name, single(name, value))
+    return runs
+
+
+def runs_on(rig: Rig, readings: Iterable[Reading]) -> list[Run]:
+    """The runs of these readings, with the rig filled in."""
+    found = []
+    for cells in (cells for reading in readings if reading["kind"] == "runs" for cells in stored_runs(reading)):
+        with refused_in(f"The rig's run of row {cells.get('row', 1)}"):
+            if cells.get("model"):  # a rig may come from anyone, so it names no path and nothing on the hub
+                cells["model"] = model_from(cells, files=False)
+            scenario = scenario_of(cells, rig)
+            scenario.step_inputs()
+            found.append(Run(cells.get("row", 1), scenario, step_time_of(scenario, cells)))
+    return found
+
+
 def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gpus: Sequence[GPU]) -> Reading:
     """A table as a reading. `fill`, then the rig's `hardware`, give what it omits. A bad row spoils no other."""
-    from gpumodel.calibration.rigs.rig_text import worded
-    from gpumodel.readers.tables import read_table
-
     table = read_table(source, {key: declared.kind for key, declared in (SETTINGS | MEASURES).items()}, name=name)
     problems = {number: error for number, error in zip(table.row_numbers, table.errors, strict=True) if error}
     sound, reasons = {}, dict[int, str]()
@@ -62,15 +124,17 @@ def read_runs(source: Any, name: str, fill: Mapping[str, Any], hardware: Rig, gp
 
     for (row, _, first), *others in repeats.values():
         for other, _, seconds in others:
-            if table.doubtful and not 1 / UNLIKE < seconds / first < UNLIKE:
+            if table.doubtful and not 1 / REPEAT_RATIO < seconds / first < REPEAT_RATIO:
                 differ = f"rows {row} and {other} read as the same job, but their times differ."
                 raise InputError(" ".join([f"{name}: {differ}", *table.warnings]))
 
-    notes = [note("detail", "left_out", reason=refusal) for refusal in refusals[:_MOST_MESSAGES]]
-    notes += [note("detail", "more_refused", rows=len(refusals) - _MOST_MESSAGES)] * (len(refusals) > _MOST_MESSAGES)
-    notes += [note("detail", "untimed", rows=len(sound) - len(timed))] * (len(timed) < len(sound))
+    warnings = [f"Left out: {refusal}" for refusal in refusals[:_MOST_MESSAGES]]
+    if len(refusals) > _MOST_MESSAGES:
+        warnings.append(f"{len(refusals) - _MOST_MESSAGES:,} more rows were refused.")
+    if len(timed) < len(sound):
+        warnings.append(f"Rows without a measured time or rate are left out: {len(sound) - len(timed):,}.")
     kept = [_stored(same, hardware, gpus) for same in _spread(list(repeats.values()))]
-    return _reading(kept, sum(map(len, repeats.values())), len(refusals), [*table.warnings, *worded(notes)])
+    return _reading(kept, sum(map(len, repeats.values())), len(refusals), [*table.warnings, *warnings])
 
 
 def measurement(scenario: Scenario) -> dict[str, float]:
@@ -86,8 +150,6 @@ def measurement(scenario: Scenario) -> dict[str, float]:
 
 def read_run(job: Job, settings: Mapping[str, Any], hardware: Rig, gpus: Sequence[GPU]) -> Reading:
     """A config and its log, as a table of one run."""
-    from gpumodel.jobs.job_text import job_warnings
-
     reasons: dict[int, str] = {}
     try:
         scenario = Scenario.of(rig=hardware, gpus=gpus, job=job, **settings)

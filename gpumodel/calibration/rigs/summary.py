@@ -4,44 +4,36 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import shlex
 import statistics
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpumodel.analysis.note_text import sentences
-from gpumodel.analysis.notes import Note
-from gpumodel.calibration.rigs.causes import causes_of
-from gpumodel.calibration.rigs.diagnose import Check, as_it_ran, checks
-from gpumodel.calibration.rigs.hardware_text import cards_line, p2p_hint, test_line
-from gpumodel.calibration.rigs.probe_text import probe_lines
-from gpumodel.calibration.rigs.readings import Reading
-from gpumodel.calibration.rigs.rig import UNCERTAIN
+from gpumodel.calibration.rigs.causes import Gap, causes_of
+from gpumodel.calibration.rigs.diagnose import RunCheck, as_it_ran, checks
+from gpumodel.calibration.rigs.factors import UNCERTAIN
+from gpumodel.calibration.rigs.probe_reading import (
+    expected_rates,
+    factors_of,
+    link_gb_s,
+    measured_rates,
+    stands_for_nccl,
+)
 from gpumodel.calibration.rigs.topology import topology_text, topology_url
 from gpumodel.core.factors import Factors
+from gpumodel.errors import printable
 from gpumodel.inputs.cluster import SIZE
-from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.readers.text import label
 from gpumodel.reports import palette
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, listed, number, wrapped
 
+STRAGGLER = 0.85  # of the fastest card's rate
 _LISTED_RUNS = 30
-_CHECK = " Check the runs' settings and units, or ask `gpumodel diagnose` about one."
-_WARNINGS = {
-    "left_out": "Left out: {reason}",
-    "more_refused": "{rows} more rows were refused.",
-    "untimed": "Rows without a measured time or rate are left out: {rows}.",
-    "untimed_job": "{file} is no run yet: add a log that times some steps after the warm-up.",
-    "needs_runs": "Not used without a run: {names:names}.",
-    "several_cards": "The runs use {kinds} kinds of GPU, and share one set of factors. Make a rig for each.",
-    "no_fit": "No plausible machine matches the runs, so they are not used." + _CHECK,
-    "poor_fit": "The factors leave {error:percent} of error on the runs, so the ranges stay wide." + _CHECK,
-    "odd_factor": "{factor} is far from 1, so the ranges stay wide." + _CHECK,
-    "refitted": "The rig was saved by another version of gpumodel, so its factors were fitted again to its runs. "
-    "`gpumodel rig rig.json --out rig.json` saves them.",
-    "not_refitted": "The rig's factors are of another version of gpumodel, and could not be fitted again. {reason}",
-}
+_PATHS = {"P2P": "P2P", "SHM": "host memory (SHM)", "NET/Socket": "TCP (NET/Socket)", "NET/IB": "RDMA (NET/IB)"}
 
 
 class Section(NamedTuple):
@@ -49,11 +41,6 @@ class Section(NamedTuple):
     lines: list[str]
     topology: Reading | None = None  # to be drawn above the lines
     color: str = "transparent"
-
-
-def worded(notes: Iterable[Note]) -> list[str]:
-    """The warnings that a rig keeps in its file."""
-    return sentences(notes, own=_WARNINGS)
 
 
 def reading_title(reading: Reading) -> str:
@@ -74,7 +61,7 @@ def _sections(rig: Rig) -> list[Section]:
     sections = [Section("Your rig", _hardware_lines(rig))]
     for place, reading in enumerate(rig.readings, 1):
         title, host = f"{place}. {reading_title(reading)}", reading if reading["kind"] == "topology" else None
-        sections.append(Section(title, _LINES.get(reading["kind"], lambda *_: ["Read."])(rig, reading), host))
+        sections.append(Section(title, list(_LINES[reading["kind"]](rig, reading)), host))
     sections.append(Section("Factors (1 is the default machine)", _factor_lines(rig)))
     sections.append(Section("Warnings", list(rig.warnings), color=palette.ORANGE))
     return [section for section in sections if section.lines]
@@ -96,9 +83,9 @@ def saved_words(rig: Rig, earlier: Rig | None, path: str | None) -> str:
     if path is None:
         return "Nothing was saved. Add --out rig.json, then give other commands --rig rig.json."
     lost = [reading_title(reading) for reading in (earlier.readings if earlier else ()) if reading not in rig.readings]
-    replaced = f" It replaces an earlier rig{f', and drops its readings: {listed(lost)}' if lost else ''}."
-    advice = " To add to a rig, name it among the files." * bool(lost)
-    return wrapped(f"Saved. Give other commands --rig {label(path)}.{replaced * (earlier is not None)}{advice}")
+    dropped = f", and drops its readings: {listed(lost)}. To add to a rig, name it among the files" if lost else ""
+    replaced = "" if earlier is None else "\n" + wrapped(f"It replaces an earlier rig{dropped}.")
+    return f"Saved. Give other commands --rig {printable(shlex.quote(path))}{replaced}"
 
 
 def _size(nodes: int, gpus_per_node: int) -> str:
@@ -118,7 +105,9 @@ def _hardware_lines(rig: Rig) -> list[str]:
         lines.append(f"Measured on up to {size}{card}. Beyond that, or on another card, the range widens again.")
     if not tested and rig.settings.get("gpus_per_node", 2) > 1:
         lines.append("Add the output of `gpumodel probe` or nccl-tests to measure the bus.")
-    lines += p2p_hint(rig)
+    on_pcie = any(len(reading["nvlink_groups"]) > 1 for reading in rig.readings if reading["kind"] == "topology")
+    if on_pcie and "p2p" not in rig.settings and all(reading.get("p2p") is None for reading in rig.readings):
+        lines.append("To show whether the driver allows P2P, add the output of `nvidia-smi topo -p2p r`.")
     if not timed:
         lines.append("Add a timed run to narrow the GPU's part of the range.")
     return lines
@@ -148,20 +137,88 @@ def _runs_lines(rig: Rig, table: Reading) -> list[str]:
     return lines + [f"Row {check.run.row}: {_run_line(check)}" for check in worst]
 
 
-_LINES: dict[str, Callable[[Rig, Reading], list[str]]] = {
-    "nccl-tests": lambda _, test: [test_line(test)],
+def _machines_words(machines: Sequence[Sequence[str]]) -> str:
+    """'1 x RTX 4090 + 1 x RTX 3090; 2 x RTX 3090' is two machines."""
+    return "; ".join(" + ".join(f"{count} x {card}" for card, count in Counter(cards).items()) for cards in machines)
+
+
+def _path_lines(reading: Reading) -> Iterator[str]:
+    if used := reading.get("transports"):
+        yield printable(f"NCCL's log shows that it used {listed(_PATHS.get(path, path) for path in used)}.")
+        if reading.get("p2p") and "SHM" in used:
+            yield "The driver allows P2P between all GPUs. To use it, set NCCL_P2P_LEVEL=SYS, and probe again."
+
+
+def _test_lines(_: Rig, test: Reading) -> Iterator[str]:
+    groups = f"each of {test['groups']} groups of " if "groups" in test else ""
+    nodes = f" in {test['nodes']} nodes" if (test["nodes"] or 1) > 1 else ""
+    line = f"{test['collective']} on {groups}{test['ranks']} GPUs{nodes}: {test['bus_gb_s']:g} GB/s"
+    line += f" at {number(test['largest_bytes'] / 2**20)} MiB"
+    if test["latency_s"]:
+        line += f"; fitted, {duration(test['latency_s'])} of latency and {number(test['fitted_bus_gb_s'])} GB/s"
+    yield line + (" (wrong values: not used)." if test["wrong_values"] else ".")
+    yield from _path_lines(test)
+
+
+def _cards_lines(_: Rig, cards: Reading) -> Iterator[str]:
+    capped = f", capped at {cards['power_limit_w']:g} W" if "power_limit_w" in cards else ""
+    yield printable(f"{_machines_words(cards.get('machines', [])) or _size(1, cards['gpus'])}{capped}.")
+    if "p2p" in cards:
+        yield f"The driver {'allows' if cards['p2p'] else 'does not allow'} P2P between all GPUs."
+    if "copy_gb_s" in cards:
+        yield f"The slowest pair copies at {cards['copy_gb_s']:g} GB/s. An all-reduce gets less."
+
+
+def _probe_lines(rig: Rig, probe: Reading) -> Iterator[str]:
+    cpus = f" on {listed(dict.fromkeys(probe['cpus']))}" if probe.get("cpus") else ""
+    yield printable(f"{_machines_words(probe['machines'])}{cpus}, under PyTorch {probe['torch']}.")
+    yield from _link_lines(probe.get("links", []))
+    yield from _path_lines(probe)
+    if probe["bus_gb_s"] is not None:
+        inside = f", and {number(probe['node_bus_gb_s'])} inside a machine" if probe["node_bus_gb_s"] else ""
+        yield f"All-reduce: {number(probe['bus_gb_s'])} GB/s of bus bandwidth{inside}."
+        if not stands_for_nccl(probe):
+            yield "This PyTorch has no NCCL, so that figure is gloo's. If you train with gloo, give it as bus_gb_s."
+    elif sum(map(len, probe["machines"])) > 1:
+        yield "An all-reduce gave wrong sums, and so would training. Try NCCL_P2P_DISABLE=1, or a newer driver."
+    measured, expected = measured_rates(probe), expected_rates(rig, probe)
+    subjects = ((f"{probe['number_format']} matmuls", "TFLOP/s"), ("Memory", "GB/s"), ("A kernel launch", "us"))
+    for index, (subject, unit) in enumerate(subjects):
+        usual = f" (expected {number(expected[index])})" if expected else ""
+        yield f"{subject}: {number(measured[index])} {unit}{usual}."
+    rates = probe["matmul_tflops"]
+    if probe["device"] != "cuda":
+        yield "These are CPU processes with gloo, so the figures say nothing of any GPU, or of NCCL."
+    elif min(rates) < STRAGGLER * max(rates):
+        yield f"GPU {rates.index(min(rates))} is the slowest: the fastest reaches {number(max(rates))} TFLOP/s."
+    if expected and (odd := factors_of(measured, expected).odd()):
+        yield f"{odd} is far from 1, so the rates are not used. Was another job running?"
+
+
+def _link_lines(links: Sequence[str | None]) -> Iterator[str]:
+    known = sorted({link for link in links if link}, key=link_gb_s)
+    if len(known) == 1:
+        yield f"PCIe link under load: {known[0]}."
+    elif known:
+        narrow = listed(f"GPU {gpu}" for gpu, link in enumerate(links) if link == known[0])
+        yield f"PCIe link under load: {known[0]} for {narrow}, and up to {known[-1]} for the others."
+        yield "A ring is no faster than its narrowest link. Check the slot, its riser and the BIOS's bifurcation."
+
+
+_LINES: dict[str, Callable[[Rig, Reading], Iterable[str]]] = {
+    "nccl-tests": _test_lines,
     "topology": _host_lines,
-    "cards": lambda _, cards: [cards_line(cards)],
+    "cards": _cards_lines,
     "runs": _runs_lines,
-    "probe": probe_lines,
+    "probe": _probe_lines,
 }
 
 
-def _miss(step_s: float, check: Check) -> float:
+def _miss(step_s: float, check: RunCheck) -> float:
     return abs(math.log(step_s / check.run.step_time_s))
 
 
-def _run_line(check: Check) -> str:
+def _run_line(check: RunCheck) -> str:
     (_, scenario, measured_s), expected_s = check.run, check.before.schedule.step_s
     size = scenario.cluster.machines or _size(scenario.cluster.nodes, scenario.cluster.gpus_per_node)
     line = f"{size}, micro_batch={scenario.training.micro_batch}: {check.status}. {duration(measured_s)}"
@@ -169,7 +226,7 @@ def _run_line(check: Check) -> str:
     line += f", fitted {duration(check.fitted_s)}."
     if not (ran := as_it_ran(scenario, check.before)).fits:
         line += f" But as described it does not fit: it needs {number(ran.results()['device_gib'])} GiB."
-    causes = [] if check.status == "normal" else causes_of(scenario, check.before, measured_s)
+    causes = [] if check.status == "normal" else causes_of(Gap(scenario, check.before, measured_s)).whole
     return line + (f" Possible cause: {causes[0].words[0].lower()}{causes[0].words[1:]}." if causes else "")
 
 

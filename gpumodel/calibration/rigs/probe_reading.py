@@ -1,10 +1,11 @@
-"""What a probe says of a rig: its rates, over what the model expects of the same three kernels."""
+"""What a probe's reading says of a rig: its host, its bus, and its rates over those that the model expects."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpumodel.calibration.rigs.readings import Reading
 from gpumodel.core.arrays import GB
 from gpumodel.core.constants import fitted
 from gpumodel.core.device import device_of
@@ -12,12 +13,14 @@ from gpumodel.core.factors import Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import cost, roof
+from gpumodel.inputs.cluster import pcie_bytes_per_s
 from gpumodel.inputs.gpu import GPU
-from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.rig import Reading, Rig
 
 USUAL_LAUNCH_US = 6.0  # a 128 x 128 matmul in a Python loop takes 3.2 to 10.4 us in kernels.csv
 LAUNCH_SHARE = 0.5  # of the log of that ratio: in training, much of a launch is the code around it
-# Kernel benchmarks miss the model by about 10% and training runs by 20%. Errors add in squares, so the code's part is
+# Kernel benchmarks miss the model by about 10% and training runs by 20%. Errors add in squares, so a probe leaves
+# this share of a factor's range open
 LEFT_OPEN = 0.85
 
 
@@ -58,3 +61,30 @@ def probed(rig: Rig) -> tuple[Factors, Factors]:
     if expected is None or (factors := factors_of(measured_rates(probes[-1]), expected)).odd():
         return Factors(), Factors()
     return factors, Factors(kernel_speed=LEFT_OPEN, memory_speed=LEFT_OPEN, host_overhead=LEFT_OPEN)
+
+
+def link_gb_s(link: str) -> float:
+    """One way, of a link such as pcie4x16."""
+    return float(pcie_bytes_per_s(*map(int, re.findall(r"\d+", link))) / GB)
+
+
+def stands_for_nccl(probe: Reading) -> bool:
+    """gloo copies GPU tensors through the CPU, so its speed says nothing of NCCL's. CPU processes have only gloo."""
+    return bool(probe["device"] == "cpu" or probe.get("backend") != "gloo")
+
+
+def as_tools(probe: Reading) -> Iterator[Reading]:
+    """A probe's reading, as those of the two tools that it stands in for: nvidia-smi and nccl-tests."""
+    counts = [len(cards) for cards in probe["machines"]]
+    cards = {name: probe[name] for name in ("machines", "memory_gib") if probe["device"] == "cuda" and probe[name]}
+    host = {name: probe[name] for name in ("p2p", "cpus", "numa_nodes", "sockets") if probe.get(name) is not None}
+    narrowest = min(filter(None, probe.get("links", ())), key=link_gb_s, default=None)
+    if narrowest and (probe["node_bus_gb_s"] or probe["bus_gb_s"] or 0) <= link_gb_s(narrowest):  # else it is NVLink
+        host["intra_link"] = narrowest
+    yield {"kind": "cards", "gpus": max(counts), **cards, **host}
+
+    test = {"kind": "nccl-tests", "collective": "all_reduce", "largest_bytes": probe["bus_bytes"], **cards}
+    test |= {"reached_plateau": True, "wrong_values": False, "transports": probe.get("transports", [])}
+    for name, ranks, nodes in (("bus_gb_s", sum(counts), len(counts)), ("node_bus_gb_s", max(counts), 1)):
+        if probe[name] is not None and stands_for_nccl(probe):
+            yield {**test, "bus_gb_s": probe[name], "ranks": ranks, "nodes": nodes}
