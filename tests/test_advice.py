@@ -12,7 +12,7 @@ from gpumodel.analysis import roots
 from gpumodel.analysis.answer import estimate_text, shown_changes
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes, tried
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.inputs.rig import Rig
 from gpumodel.reports.naming import flag
 from gpumodel.reports.notes import sentences

@@ -6,7 +6,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.recipe import ParallelDims
 from gpumodel.inputs.families import FAMILIES, Family
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.runnable import LACKS

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import gpumodel as gm
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.inputs.rig import Rig
 from tests.rig_inputs import JOB, NCCL, nccl, runs
 

@@ -7,7 +7,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.core.shape import shape_of, with_assumed_shape
+from gpumodel.inputs.as_numbers import shape_of, with_assumed_shape
 from gpumodel.inputs.model import presets
 from gpumodel.readers.models import read_model
 from tests.scenarios import MLP, step_of

@@ -10,7 +10,7 @@ from gpumodel.calibration.rigs.nccl_log import transports_in
 from gpumodel.calibration.rigs.probe_reading import expected_rates
 from gpumodel.calibration.rigs.rig import with_probe
 from gpumodel.cli import main
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.inputs.rig import Rig
 
 CARD = "NVIDIA GeForce RTX 4090"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
-from gpumodel.core.shape import shape_of
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of, read_config, read_hub_config

@@ -11,7 +11,7 @@ import scipy.stats
 import gpumodel as gm
 from gpumodel.calibration.rigs.factors import TAILS, t_quantile
 from gpumodel.calibration.rigs.runs import MOST_RUNS
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.inputs.rig import Rig
 from gpumodel.paths import DATA
 from tests.rig_inputs import JOB, NCCL, TOPO, nccl, runs, topo

@@ -4,7 +4,6 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.memory import state_of
 
 LAYERS, HIDDEN, FFN, VOCAB = 4, 512, 2048, 8000
 SHAPE = {"family": "llama", "layers": LAYERS, "hidden": HIDDEN, "heads": 8, "kv_heads": 8, "ffn": FFN, "vocab": VOCAB}
@@ -20,7 +19,7 @@ def ring(ranks):
 
 
 def state(**settings):
-    return state_of(Scenario.of(**JOB, **settings).step_inputs())
+    return Scenario.of(**JOB, **settings).step_inputs().workload.state
 
 
 @pytest.mark.parametrize("period", [2, 30, 500])

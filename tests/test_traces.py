@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
 from gpumodel.calibration.validate import unfitted_errors
-from gpumodel.core.shape import shape_of
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
 from gpumodel.views.scenario_file import Saved, parse_scenario, scenario_text

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, stack
+from gpumodel.core.arrays import Array
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.tables import stack
 
 
 class Batch:

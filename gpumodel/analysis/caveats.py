@@ -9,7 +9,7 @@ from gpumodel.analysis import uncertainty
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.shape import Shape

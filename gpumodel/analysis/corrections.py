@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpumodel.core.arrays import GB, GIB
-from gpumodel.core.communication import Communication
 from gpumodel.core.kernels import Timed
 from gpumodel.core.operators import forward_flops
 from gpumodel.core.step import Step
+from gpumodel.core.strategies import Communication
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.words import count, data_size, duration, number
 from gpumodel.textbook import TextbookStep
 
@@ -227,7 +228,7 @@ def _host_terms(step: Step) -> Iterator[Correction]:
 def without_latency(step: Step) -> Communication:
     """The step's transfers if they took only their bytes over their bandwidth."""
     latencies = {name: 0.0 for name in vars(step.constants) if name.endswith("_us")}
-    return Step(step.inputs, step.constants.replace(**latencies)).communication
+    return step_of(step.inputs, step.constants.replace(**latencies)).communication
 
 
 def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:

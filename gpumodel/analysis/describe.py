@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from gpumodel.analysis.caveats import shape_notes
 from gpumodel.core.operators import forward_flops, operators, runs
 from gpumodel.core.recipe import Recipe
-from gpumodel.core.shape import shape_of
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.runnable import impossible_for_trace, refuse

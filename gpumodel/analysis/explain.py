@@ -170,8 +170,8 @@ def _bytes_formula(step: Step, part: str, transfer: Transfer) -> str:
         tensor = f"{number(recipe.tokens)} tokens x {inputs.shape.hidden:g} x {recipe.value_bytes:g} bytes"
         if dims.tp == 1:
             return f"{number(transfer.bytes / each)} handovers per stage x {tensor}"
-        ring = 2 * (dims.tp - 1) / dims.tp
-        return f"{number(transfer.bytes / each / ring)} all-reduces x 2 x {dims.tp - 1:g}/{dims.tp:g} x {tensor}"
+        twice = 2 * (dims.tp - 1) / dims.tp
+        return f"{number(transfer.bytes / each / twice)} all-reduces x 2 x {dims.tp - 1:g}/{dims.tp:g} x {tensor}"
     trained, wire = inputs.trained_params / dims.model_parallel, inputs.sharding.wire_grad_bytes
     ring, share = f"{dims.shards - 1:g}/{dims.shards:g}", (dims.shards - 1) / dims.shards
     if part == "exchange":

@@ -12,6 +12,7 @@ from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
@@ -49,7 +50,7 @@ def predict(table: Any, *, rig: Rig | None = None, gpus: Any = None, **settings:
             except InputError as refusal:
                 answers[index]["error"] = str(refusal)
         if all_inputs:
-            columns = Batch(list(all_inputs.values())).map(lambda inputs, _: _results(Step(inputs)))
+            columns = Batch(list(all_inputs.values())).map(lambda inputs, _: _results(step_of(inputs)))
             for index, tight, *values in zip(
                 all_inputs, *(columns[name].tolist() for name in ("tight", *RESULTS)), strict=True
             ):

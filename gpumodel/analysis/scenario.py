@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum
-from gpumodel.core.device import device_of
-from gpumodel.core.parallel import ParallelDims
-from gpumodel.core.recipe import recipe_of, sharding_of
-from gpumodel.core.shape import shape_of
+from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step_inputs import UnlikeInputs
 from gpumodel.inputs import runnable
+from gpumodel.inputs.as_numbers import device_of, recipe_of, shape_of, sharding_of
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, GPU
@@ -155,7 +153,7 @@ class Scenario:
             chosen = dict.fromkeys(settings_of(Cluster)) | chosen
         filled = filled_settings(job, chosen)
         first = Scenario.of(**filled, **given)
-        batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, first.dims.replicas)
+        batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, int(first.dims.replicas))
         derived = derived_settings(job, chosen, filled, first.cluster.gpu, batch)
         return dataclasses.replace(first.replace(**derived), job=job, from_job=frozenset(filled | derived))
 

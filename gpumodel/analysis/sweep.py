@@ -13,8 +13,9 @@ from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
 from gpumodel.analysis.scenario import DAYS, RESULTS, SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
-from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.core.step import BOTTLENECKS
 from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import Cluster, link_name, with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import read_machines
@@ -182,7 +183,7 @@ class _Grid:
         inputs = scenario.unchecked_inputs()
         if tokens is not None:
             inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
-        step = Step(inputs)
+        step = step_of(inputs)
         results = results_with_ranges(step)
         if "tokens_per_s" in self.results:
             rates = [results[f"tokens_per_s_per_gpu{end}"] for end in ("", "_high", "_low")]

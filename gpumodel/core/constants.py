@@ -1,19 +1,23 @@
-"""The fitted constants. Their files in data/ give each one's value, unit, bounds, evidence and meaning."""
+"""The fitted constants, and the factors by which a measured machine differs from them.
+
+The files in data/ give each constant's value, unit, bounds, evidence and meaning.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from gpumodel.core.arrays import Array
+from gpumodel.core.arrays import Array, Number
 from gpumodel.paths import data_rows
 
 FILES = ("constants.csv", "inference_constants.csv")
 
 
 class Constants(SimpleNamespace):
-    """One attribute a constant. While they are being fitted, the values are arrays."""
+    """Each constant is an attribute. While they are being fitted, the values are arrays."""
 
     def replace(self, **values: Array) -> Constants:
         return Constants(**{**vars(self), **values})
@@ -30,3 +34,23 @@ def constant_rows(files: Sequence[str] = FILES) -> list[dict[str, str]]:
 @functools.cache
 def fitted() -> Constants:
     return Constants(**{row["name"]: float(row["value"]) for row in constant_rows()})
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """How a rig differs from the default machine. 1 is no difference."""
+
+    kernel_speed: Number = 1.0  # arithmetic
+    attention_speed: Number = 1.0  # fused attention, beyond that: its kernels differ twofold
+    memory_speed: Number = 1.0  # memory-bound kernels
+    host_overhead: Number = 1.0  # launches and the CPU optimizer
+    link_speed: Number = 1.0  # the modelled link inside a node
+    network_speed: Number = 1.0  # the modelled network
+    bus_speed: Number = 1.0  # what training gets of a measured bus_gb_s
+    overlap: Number = 1.0
+
+    def odd(self) -> str:
+        """The factor that no healthy machine has, if any. Links differ severalfold between hosts; kernels do not."""
+        usual = {"kernel_speed": (0.4, 2), "memory_speed": (0.4, 2), "host_overhead": (0.2, 3)}
+        far = (name for name, (least, most) in usual.items() if not least < getattr(self, name) < most)
+        return next((f"{name} = {getattr(self, name):g}" for name in far), "")

@@ -1,167 +1,151 @@
-"""What one GPU and its host do in a step, before any waiting for links."""
+"""The time of all that one GPU and its host do in a step, before any waiting for communication."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GB, Array, anywhere, maximum, minimum, where
+from gpumodel.core.arrays import GB, Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
-from gpumodel.core.op import Op, amended
-from gpumodel.core.operators import runs
-from gpumodel.core.powersgd import HOOK_TENSORS
+from gpumodel.core.op import Op
+from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Cost, Roof, cost, roof
-from gpumodel.core.shape import Shape
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.traffic import BUCKET_COPIES, CAST, CLIPPING, FOREACH_ADAM, FP32, FUSED_ADAM, MAP, PAIR
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
-COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of the PCIe wire
+COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of PCIe's rated speed
 NATIVE_COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
-# Muon, for each weight and unit of width: five rounds of X.X', its square (about half the work), and that times X
-NEWTON_SCHULZ_FLOPS = 5 * (2 + 1 + 2)
 
 
 class Timed(NamedTuple):
+    """One operator's times, on one GPU and in one micro-batch."""
+
     op: Op
-    runs: Array  # on one GPU, in one micro-batch
-    forward: Cost
+    runs: Number
+    forward: Cost  # of one run
     backward: Cost
-    forward_s: Array  # of all its runs
-    backward_s: Array
+    forward_s: Number  # of all its runs
+    backward_s: Number  # with what checkpointing recomputes
 
 
 @dataclasses.dataclass
 class KernelTimes:
-    """Times are an average GPU's; those up to `copies_s` are for one micro-batch."""
+    """The times of an average GPU."""
 
     roof: Roof
-    forward_s: Array = 0.0
-    backward_s: Array = 0.0  # with what checkpointing recomputes
-    compute_s: Array = 0.0  # the part of those two that arithmetic limits
-    flops: Array = 0.0
-    embedding_and_head_s: Array = 0.0  # the part that is outside the layers: mostly the head and the loss
-    launch_forward_s: Array = 0.0
-    launch_backward_s: Array = 0.0
-    copies_s: Array = 0.0  # offloaded weights and gradients crossing PCIe
-    copy_overlap: Array = 0.0  # the share of them that hides behind the passes
-    optimizer_s: Array = 0.0
-    optimizer_compute_s: Array = 0.0
-    offload_s: Array = 0.0  # an offloaded optimizer's step
-    timed: list[Timed] = dataclasses.field(default_factory=list)
+    timed: list[Timed]
+    # In one micro-batch
+    forward_s: Number
+    backward_s: Number
+    compute_s: Number  # the part of those two that arithmetic limits
+    flops: Number
+    embedding_and_head_s: Number  # the part that a pipeline cannot spread over its stages
+    launch_forward_s: Number  # the host's time to launch the kernels
+    launch_backward_s: Number
+    copies_s: Number  # offloaded tensors crossing PCIe
+    copy_overlap: Number  # the share of those copies that hides behind the passes
+    # Once in a step
+    optimizer_s: Number
+    optimizer_compute_s: Number
+    offload_s: Number  # an offloaded optimizer's step
 
 
-def recomputed(op: Op, inputs: StepInputs, selective_share: Array) -> Array:
-    """How much of `op` checkpointing repeats. Selective takes eager attention's scores, else a share of everything."""
-    recipe = inputs.recipe
-    selective = where(recipe.flash, selective_share, op.makes_scores)
-    return op.in_layers * (recipe.full_recompute * op.repeated + recipe.selective * selective)
+def recomputed(ops: list[Op], recipe: Recipe, selective_share: Number) -> list[Number]:
+    """How much of each operator checkpointing runs again.
+
+    Selective checkpointing takes eager attention's scores. With fused attention, code bases differ in what they pick,
+    so it takes a fitted share of everything.
+    """
+    if not anywhere(recipe.full_recompute) and not anywhere(recipe.selective):
+        return [0] * len(ops)
+    of_scores, of_others = (where(recipe.selective, where(recipe.flash, selective_share, own), 0) for own in (1, 0))
+    return [
+        where(recipe.full_recompute, op.repeated, of_scores if op.makes_scores else of_others) if op.in_layers else 0
+        for op in ops
+    ]
 
 
 def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
-    shape, recipe, stages = inputs.shape, inputs.recipe, inputs.dims.pp
-    times = KernelTimes(roof(inputs.device, recipe, constants, inputs.factors))
-    own_us = where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
-    elementwise_us = where(recipe.fused * (1 - recipe.native), constants.fused_launch_us, own_us)
-    launch_s, elementwise_launch_s = (1e-6 * us * inputs.factors.host_overhead for us in (own_us, elementwise_us))
-    for op in (*inputs.ops, *_weight_ops(inputs)):
-        forward, backward = cost(op, times.roof, constants)
-        count, repeats = runs(op, shape) / stages, recomputed(op, inputs, constants.selective_recompute)
-        forwards = 1 + recipe.dpo * op.in_reference
-        forward_s = count * forwards * forward.seconds
-        backward_s = count * (backward.seconds + repeats * forward.seconds)
-        launches_s = count * op.launches * (elementwise_launch_s if op.kind == "elementwise" else launch_s)
-        times.forward_s = times.forward_s + forward_s
-        times.backward_s = times.backward_s + backward_s
-        times.launch_forward_s = times.launch_forward_s + launches_s * forwards
-        times.launch_backward_s = times.launch_backward_s + launches_s * (op.backward_ratio + repeats)
-        if op.kind != "elementwise":
-            times.compute_s = times.compute_s + count * ((forwards + repeats) * forward.compute_s + backward.compute_s)
-            times.flops = times.flops + count * ((forwards + repeats) * op.flops + op.backward_flops)
-        times.timed.append(Timed(op, count, forward, backward, forward_s, backward_s))
-    if anywhere(stages > 1):  # of the model's own operators: traffic over the weights falls on every stage
-        outside = (one for one in times.timed[: len(inputs.ops)] if not one.op.in_layers)
-        times.embedding_and_head_s = sum(one.forward_s + one.backward_s for one in outside)
-    _add_collective_launches(times, inputs, constants)
-    _add_optimizer(times, inputs)
-    if anywhere(recipe.offload_optimizer + recipe.offload_params + recipe.offload_checkpoints):
-        _add_offload(times, inputs, constants)
-    return times
+    recipe, workload, stages = inputs.recipe, inputs.workload, inputs.dims.pp
+    rates, ops = roof(inputs.device, recipe, constants, inputs.factors), workload.ops + workload.weight_traffic
+    launch_s, elementwise_launch_s = _launch_s(inputs, constants)
+    launch_forward_s, launch_backward_s = _collective_launches_s(inputs, constants)
+    layers, passes = inputs.shape.layers / stages, recipe.forward_passes
+    timed: list[Timed] = []
+    forward_s = backward_s = compute_s = flops = outside_s = 0.0
+    for op, again in zip(ops, recomputed(ops, recipe, constants.selective_recompute), strict=True):
+        forward, backward = cost(op, rates, constants)
+        runs = op.count * layers if op.in_layers else op.count / stages
+        forwards = 1 if op.part == "adapters" else passes  # DPO's reference is the model without its adapters
+        own_forward_s, own_backward_s = (
+            runs * forwards * forward.seconds,
+            runs * (backward.seconds + again * forward.seconds),
+        )
+        forward_s, backward_s = forward_s + own_forward_s, backward_s + own_backward_s
+        if op.kind == "elementwise":
+            launches_s = runs * op.launches * elementwise_launch_s
+        else:
+            launches_s = runs * op.launches * launch_s
+            compute_s = compute_s + runs * ((forwards + again) * forward.compute_s + backward.compute_s)
+            flops = flops + runs * ((forwards + again) * op.flops + op.backward_flops)
+        launch_forward_s = launch_forward_s + launches_s * forwards
+        launch_backward_s = launch_backward_s + launches_s * (op.backward_ratio + again)
+        timed.append(Timed(op, runs, forward, backward, own_forward_s, own_backward_s))
+    if anywhere(stages > 1):  # traffic over the weights is left out, since it falls on every stage
+        outside_s = sum(one.forward_s + one.backward_s for one in timed[: len(workload.ops)] if not one.op.in_layers)
+
+    optimizer_compute_s = workload.optimizer.flops / rates.flops_per_s["matmul"]
+    copies_s, offload_s = _offload_s(inputs, constants)
+    return KernelTimes(
+        roof=rates,
+        timed=timed,
+        forward_s=forward_s,
+        backward_s=backward_s,
+        compute_s=compute_s,
+        flops=flops,
+        embedding_and_head_s=outside_s,
+        launch_forward_s=launch_forward_s,
+        launch_backward_s=launch_backward_s,
+        copies_s=copies_s,
+        copy_overlap=where(recipe.native, NATIVE_COPY_OVERLAP, constants.copy_overlap),
+        optimizer_s=workload.optimizer.bytes / rates.bytes_per_s + optimizer_compute_s,
+        optimizer_compute_s=optimizer_compute_s,
+        offload_s=offload_s,
+    )
 
 
-def _weight_ops(inputs: StepInputs) -> list[Op]:
-    """Traffic over the weights in every micro-batch: autocast's casts, FSDP's copies, and adding up gradients."""
+def _launch_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number]:
+    """The host's time to launch a matmul, and an elementwise kernel. Fused ones have a slow launcher, in Python."""
+    recipe, seconds = inputs.recipe, 1e-6 * inputs.factors.host_overhead
+    matmul_us = where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
+    fused_us = where(recipe.native, NATIVE_LAUNCH_US, constants.fused_launch_us)
+    return seconds * matmul_us, seconds * where(recipe.fused, fused_us, matmul_us)
+
+
+def _collective_launches_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number]:
+    """Tensor parallelism and FSDP run Python around each collective. This is its time in each of the two passes."""
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
-    trained = inputs.trained_params / dims.tp
-    casts = recipe.autocast * CAST * trained
-    # FSDP reads and writes what goes through a collective's buffer: weights out of it, and gradients into it
-    copied = MAP.tensors * sharding.shards_weights * (dims.shards > 1) * (1 - recipe.native)
-    copies = copied * sum(inputs.weight_bytes(recipe.value_bytes)) / dims.tp
-    # Each micro-batch but the first reads two gradients and writes their sum
-    grads = recipe.grad_bytes * trained / where(sharding.shards_grads, dims.shards, 1)
-    sums = (1 - 1 / recipe.grad_accum) * PAIR.tensors * grads
-    backward = casts + copies * sharding.reshard + copied * recipe.value_bytes * trained + sums
-    if not anywhere(backward > 0):
-        return []
-    op = Op("weight casts, copies and sums", "vector", bytes=casts + copies, backward_bytes=backward, in_layers=False)
-    return [amended(op, launches=recipe.autocast * shape.layers * _layer_matrices(shape), backward_ratio=1)]
+    tensor = where(dims.tp > 1, 4, 0)  # before and after both the attention and the MLP
+    gathers = where(sharding.gathers_each_matrix, shape.layer_matrices, 1)
+    gathers = where(sharding.shards_weights & (dims.shards > 1), gathers, 0)
+    backward = where(recipe.full_recompute, 2 * tensor, tensor) + 2 * gathers  # FSDP gathers again, and scatters
+    each_s = where(recipe.native, 0, 1e-6 * constants.collective_launch_us) * inputs.factors.host_overhead
+    layers = shape.layers / dims.pp
+    return each_s * (layers * (tensor + gathers)), each_s * (layers * backward)
 
 
-def _layer_matrices(shape: Shape) -> Array:
-    return 4 + (2 + shape.gated) * shape.experts  # q, k, v, the output, and each MLP's
-
-
-def _add_collective_launches(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
-    """Tensor parallelism and FSDP run Python around each collective, in every layer."""
-    recipe, dims = inputs.recipe, inputs.dims
-    each_s = 1e-6 * constants.collective_launch_us * (1 - recipe.native) * inputs.factors.host_overhead
-    layers_s = each_s * inputs.shape.layers / dims.pp
-    tensor = 4 * (dims.tp > 1)  # before and after both the attention and the MLP
-    units = where(inputs.sharding.gathers_each_matrix, _layer_matrices(inputs.shape), 1)
-    fsdp = units * inputs.sharding.shards_weights * (dims.shards > 1)  # a gather; backward, a scatter too
-    times.launch_forward_s = times.launch_forward_s + layers_s * (tensor + fsdp)
-    times.launch_backward_s = times.launch_backward_s + layers_s * (tensor * (1 + recipe.full_recompute) + 2 * fsdp)
-
-
-def _optimized_params(inputs: StepInputs) -> Array:
-    dims = inputs.dims
-    return inputs.trained_params / dims.model_parallel / where(inputs.sharding.shards_optimizer, dims.shards, 1)
-
-
-def _add_optimizer(times: KernelTimes, inputs: StepInputs) -> None:
-    """A fused step reads each gradient, and reads and writes each weight and state."""
-    recipe, own = inputs.recipe, _optimized_params(inputs)
-    params = own * recipe.steps * (1 - recipe.offload_optimizer * recipe.cpu_step)
-    moved = params * (recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes)
-    moved = moved * where(recipe.foreach, FOREACH_ADAM.tensors / FUSED_ADAM.tensors, 1)
-    copies = inputs.sharding.copies_grads * (inputs.dims.replicas > 1) * BUCKET_COPIES.tensors
-    moved = moved + params * (recipe.grad_bytes * (CLIPPING.tensors + copies) + recipe.widens_grads * CAST)
-    if anywhere(inputs.sharding.powersgd_rank):
-        compresses = (inputs.sharding.powersgd_rank > 0) * (inputs.dims.replicas > 1)
-        moved = moved + compresses * own * recipe.grad_bytes * (HOOK_TENSORS.forward + HOOK_TENSORS.backward)
-    side = where(recipe.lora_rank, minimum(recipe.lora_rank, inputs.shape.hidden), inputs.shape.hidden)
-    times.optimizer_compute_s = recipe.muon * NEWTON_SCHULZ_FLOPS * params * side / times.roof.flops_per_s["matmul"]
-    times.optimizer_s = moved / times.roof.bytes_per_s + times.optimizer_compute_s
-
-
-def _add_offload(times: KernelTimes, inputs: StepInputs, constants: Constants) -> None:
-    recipe, fabric, sharding, dims = inputs.recipe, inputs.fabric, inputs.sharding, inputs.dims
+def _offload_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number]:
+    """The time of offloading's copies in each micro-batch, and of its optimizer step."""
+    recipe, fabric = inputs.recipe, inputs.fabric
+    if not anywhere(recipe.offload_optimizer + recipe.offload_params + recipe.offload_checkpoints):
+        return 0.0, 0.0
     sharing = maximum(1, minimum(fabric.gpus_per_uplink, fabric.gpus_per_node))
     host_bytes_per_s = constants.host_copy_gb_s * GB / fabric.gpus_per_node
-    copy_bytes_per_s = minimum(COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing, host_bytes_per_s)
-    times.copy_overlap = where(recipe.native, NATIVE_COPY_OVERLAP, constants.copy_overlap)
-    weights = sum(inputs.weight_bytes(recipe.value_bytes)) / where(sharding.shards_weights, dims.shards, 1)
-    grads = inputs.trained_params * recipe.value_bytes / where(sharding.shards_grads, dims.shards, 1)
-    grads = grads * (1 - inputs.holds_whole_grads) * (2 - 1 / recipe.grad_accum)
-    # Weights come up for each pass. Gradients go down, after their sum so far has come up. Checkpoints go both ways
-    state = recipe.offload_params * 2 * weights + recipe.offload_optimizer * recipe.cpu_step * grads
-    checkpoints = recipe.offload_checkpoints * 2 * inputs.stage_layers * inputs.checkpoint_bytes
-    times.copies_s = (state / dims.model_parallel + checkpoints) / copy_bytes_per_s
-
-    params = _optimized_params(inputs)
-    node_params = params * fabric.gpus_per_node  # the CPUs are shared
-    on_cpu_s = node_params / constants.cpu_params_per_s * inputs.factors.host_overhead
-    on_cpu_s = on_cpu_s + params * (FP32 + recipe.value_bytes) / copy_bytes_per_s  # gradients down, weights back
-    streamed_s = 2 * params * recipe.optimizer_bytes / copy_bytes_per_s  # the state comes up, and goes down again
-    returned_s = recipe.offload_params * params * recipe.value_bytes / copy_bytes_per_s  # what the GPU has updated
-    times.offload_s = where(recipe.offload_optimizer, where(recipe.cpu_step, on_cpu_s, streamed_s), returned_s)
+    bytes_per_s = minimum(COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing, host_bytes_per_s)
+    offload = inputs.workload.offload
+    # Checkpoints go down in the forward pass, and come back in the backward pass
+    checkpoints = where(recipe.offload_checkpoints, 2 * inputs.stage_layers * inputs.workload.checkpoint_bytes, 0)
+    copies_s = (offload.micro_batch_bytes + checkpoints) / bytes_per_s
+    node_params = offload.cpu_params * fabric.gpus_per_node  # a node's GPUs share its CPUs
+    cpu_s = node_params / constants.cpu_params_per_s * inputs.factors.host_overhead
+    return copies_s, cpu_s + offload.step_bytes / bytes_per_s

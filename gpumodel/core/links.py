@@ -8,8 +8,7 @@ import functools
 from typing import NamedTuple
 
 from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
-from gpumodel.core.constants import Constants
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Constants, Factors
 
 BEST_PCIE = 0.9  # of the wire: no measured copy gets more, after packet headers
 UNLIMITED = float("inf")

@@ -1,60 +1,123 @@
-"""One operator's costs, and the two ways to make one."""
+"""One operator: what it computes, moves, saves and launches."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Literal
+import enum
+from collections.abc import Iterable
+from typing import Any, Literal
 
-from gpumodel.core.arrays import Array, anywhere
-from gpumodel.core.recipe import Recipe
-from gpumodel.core.traffic import Passes
+from gpumodel.core.arrays import Number
+from gpumodel.core.recipe import Projection
+from gpumodel.core.traffic import Tensors
 
 Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elementwise"]
-"""Which rate does the arithmetic. An elementwise operator has none, and its traffic depends on fusion."""
+"""Which of the card's rates does the arithmetic. Only the layers' own matmuls are "linear", and may use 8 bits."""
+
+Part = Literal["embedding", "norm", "attention", "mlp", "router", "experts", "adapters", "head", "other"]
+"""The part of the model that an operator belongs to, which is also the group of its parameters."""
+
+
+class Split(enum.Enum):
+    """How tensor parallelism divides an operator among GPUs."""
+
+    EVENLY = enum.auto()  # by attention heads, or by the columns of the linear layer before it
+    BY_TOKENS = enum.auto()  # and its output is then gathered, so each GPU saves all of it
+    BY_COLUMNS = enum.auto()  # of its weight: each GPU makes some of the outputs
+    BY_ROWS = enum.auto()  # of its weight: each GPU reads some of the inputs, and the results are all-reduced
+    NOT_AT_ALL = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class Weight:
+    """Weight matrices of one shape, before any parallelism."""
+
+    inputs: Number
+    outputs: Number
+    count: Number = 1  # in each layer; or in the whole model, for an operator outside the layers
+    name: Projection = Projection.NONE
+    active_share: Number = 1  # of them, that one token passes through
 
 
 @dataclasses.dataclass
 class Op:
-    """Costs on one GPU, for one micro-batch, each time that the operator runs."""
+    """The costs on one GPU, for one micro-batch, each time that the operator runs."""
 
     name: str
     kind: Kind
-    flops: Array = 0.0
-    bytes: Array = 0.0
-    backward_flops: Array = 0.0
-    backward_bytes: Array = 0.0
-    saved_bytes: Array = 0.0  # kept for the backward pass
-    launches: Array = 1  # kernels in the forward pass
-    sides: tuple[Array, ...] = ()  # a matmul's three sides: short ones waste part of each tile
-    backward_ratio: Array = 2  # kernels in the backward pass for each one in the forward pass
-    count: Array = 1  # runs in each layer, or in the whole model if not `in_layers`
-    scratch_bytes: Array = 0.0  # held beyond that while the backward pass runs
+    flops: Number = 0.0
+    bytes: Number = 0.0
+    backward_flops: Number = 0.0
+    backward_bytes: Number = 0.0
+    launches: Number = 1  # kernels in the forward pass
+    backward_ratio: Number = 2  # kernels in the backward pass for each one in the forward pass
+    sides: tuple[Number, ...] = ()  # a matmul's rows, inputs and outputs: a short side wastes part of each tile
+    masked_flops: Number = 0.0  # that it skips, and that MFU counts all the same
+    # Its place in the model
+    count: Number = 1  # runs in each layer, or in the whole model if not `in_layers`
     in_layers: bool = True
-    makes_scores: bool = False  # what selective checkpointing recomputes first
-    repeated: Array = 1  # whether full checkpointing runs it again
-    masked_flops: Array = 0.0  # that it skips, and that MFU counts all the same
-    in_reference: bool = True  # whether DPO's reference model runs it too
+    part: Part = "other"
+    split: Split = Split.EVENLY
+    weights: tuple[Weight, ...] = ()
+    trains: bool = True
+    # What it keeps for the backward pass
+    saved_bytes: Number = 0.0  # to find its input's gradient
+    saved_for_weight: Number = 0.0  # to find its own weight's gradient
+    saved_output: Number = 0.0  # which the linear layers that read it need for their weights' gradients
+    readers: tuple[
+        tuple[Projection, Number], ...
+    ] = ()  # those linear layers, and the share of its runs that each reads
+    scratch_bytes: Number = 0.0  # held beyond all that while the backward pass runs
+    # Checkpointing
+    repeated: bool = True  # full checkpointing runs it again
+    makes_scores: bool = False  # selective checkpointing runs it again
+
+    @property
+    def key(self) -> object:
+        """What tells it from the model's other operators, when the rows of a table are put together."""
+        return self.name, self.kind, self.part, self.in_layers, len(self.sides), len(self.weights)
 
 
-def linear(name: str, rows: Array, inputs: Array, outputs: Array, recipe: Recipe, kind: Kind = "linear") -> Op:
-    """(rows x inputs) by a weight (inputs x outputs). Backward has two such matmuls, or one if the weight is frozen."""
+def amended(op: Op, **changes: Any) -> Op:
+    """A copy with some fields changed. It is dataclasses.replace, but twice as fast."""
+    return Op(**vars(op) | changes)
+
+
+def matmul_costs(sides: tuple[Number, ...], value_bytes: int, gradients: int = 2) -> dict[str, Any]:
+    """(rows x inputs) times (inputs x outputs). Backward, the input's and the weight's gradient each cost the same."""
+    rows, inputs, outputs = sides
     flops = 2 * rows * inputs * outputs
-    weight_bytes = recipe.linear_bytes if kind == "linear" else recipe.value_bytes
-    moved = recipe.value_bytes * rows * (inputs + outputs) + weight_bytes * inputs * outputs
-    backward = 2 - (recipe.lora_rank > 0)
-    return Op(name, kind, flops, moved, backward * flops, backward * moved, sides=(rows, inputs, outputs))
+    moved = value_bytes * (rows * (inputs + outputs) + inputs * outputs)
+    return {
+        "sides": sides,
+        "flops": flops,
+        "bytes": moved,
+        "backward_flops": gradients * flops,
+        "backward_bytes": gradients * moved,
+    }
 
 
-def elementwise(name: str, elements: Array, *parts: tuple[Array, Passes]) -> Op:
-    """Each part is the bytes of a value, or 0 where it does not run, and the tensors that its kernels move."""
-    forward = backward = launches = 0
-    for size, part in parts:
-        if anywhere(size):
-            forward, backward = forward + size * part.forward, backward + size * part.backward
-            launches = launches + (size > 0) * part.launches
-    return Op(name, "elementwise", bytes=elements * forward, backward_bytes=elements * backward, launches=launches)
+def linear(name: str, sides: tuple[Number, ...], value_bytes: int, kind: Kind = "linear", **fields: Any) -> Op:
+    """A linear layer, whose `sides` are its tokens, its inputs and its outputs."""
+    weights = fields.pop("weights", None) or (Weight(sides[1], sides[2], fields.get("count", 1)),)
+    return Op(name, kind, weights=weights, **matmul_costs(sides, value_bytes), **fields)
 
 
-def amended(op: Op, **fields: Array) -> Op:
-    vars(op).update(fields)
-    return op
+KernelList = list[tuple[Number, Tensors]]
+"""The kernels of an elementwise operator: for each, the bytes of a value, and the tensors that it moves."""
+
+
+def traffic_of(elements: Number, kernels: Iterable[tuple[Number, Tensors]]) -> tuple[Number, Number, Number]:
+    """The bytes that kernels move in the forward pass and in the backward pass, and their launches."""
+    forward = backward = launches = 0.0
+    for value_bytes, tensors in kernels:
+        forward = forward + value_bytes * tensors.forward
+        backward = backward + value_bytes * tensors.backward
+        launches = launches + tensors.launches
+    return elements * forward, elements * backward, launches
+
+
+def elementwise(name: str, elements: Number, kernels: KernelList, **fields: Any) -> Op:
+    """An operator that only moves memory."""
+    forward, backward, launches = traffic_of(elements, kernels)
+    return Op(name, "elementwise", 0.0, forward, 0.0, backward, fields.pop("launches", launches), **fields)

@@ -1,92 +1,160 @@
-"""A model as a short list of operators. Time and memory both come from this list."""
+"""A model as a short list of operators, from which both time and memory come.
+
+The list starts as the plain model's. Each way of training it differently is one function from a list to a new list.
+"""
 
 from __future__ import annotations
 
-from gpumodel.core import resnet, traffic
-from gpumodel.core.arrays import Array
-from gpumodel.core.op import Op, amended, elementwise, linear
+from gpumodel.core import traffic
+from gpumodel.core.arrays import Number, anywhere, maximum
+from gpumodel.core.op import KernelList, Op, Split, Weight, amended, matmul_costs, traffic_of
+from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.shape import Shape
-from gpumodel.core.traced import traced_ops
-from gpumodel.core.transformer import transformer_ops
+from gpumodel.core.tables import grouped_by
+from gpumodel.core.trace import traced_ops
+from gpumodel.core.traffic import CAST, FP8
+from gpumodel.core.transformer import tokens_of, transformer_ops
 
-SHORTCUT_SHARE = 0.5  # of a ResNet-50's outputs are those of a block, to which its shortcut is added
 
-
+@grouped_by(
+    shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss",
+    recipe="value_bytes autocast fp8 flash fused compiled native eager_loss stops_early "
+    "lora lora_targets trains_head casts_adapters quantized",
+)
 def operators(shape: Shape, recipe: Recipe) -> list[Op]:
     """The operators of one micro-batch on one GPU."""
     if shape.trace is not None:
         return traced_ops(shape.trace, recipe)
-    lists = {"transformer": transformer_ops, "resnet": _resnet_ops, "mlp": _mlp_ops, "custom": _custom_ops}
-    return lists[shape.kind](shape, recipe)
+    if shape.kind != "transformer":
+        return {"resnet": resnet_ops, "mlp": mlp_ops, "custom": custom_ops}[shape.kind](shape, recipe)
+    ops = transformer_ops(shape, recipe)
+    if recipe.lora:
+        ops = with_lora(ops, shape, recipe)
+    if recipe.quantized:
+        ops = with_quantized_weights(ops, shape, recipe)
+    if recipe.fp8:
+        ops = with_fp8(ops, shape, recipe)
+    if anywhere(recipe.dims.tp > 1):
+        ops = with_tensor_parallelism(ops, recipe)
+    return ops
 
 
-def runs(op: Op, shape: Shape) -> Array:
+def runs(op: Op, shape: Shape) -> Number:
     """How often `op` runs in the whole model."""
     return op.count * shape.layers if op.in_layers else op.count
 
 
-def forward_flops(shape: Shape, seq_len: Array) -> Array:
-    """One sample's matmuls, at 2 FLOPs a multiply-add, with the full attention square."""
+def forward_flops(shape: Shape, seq_len: Number) -> Number:
+    """One sample's matmuls, at 2 FLOPs for each multiply-add, with the full attention square."""
     return sum(runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, flash=False)))
 
 
-def _resnet_ops(shape: Shape, recipe: Recipe) -> list[Op]:
-    size, images = recipe.value_bytes, recipe.micro_batch * (recipe.seq_len / resnet.SIDE) ** 2
-    ops = [
-        amended(linear("classifier", recipe.micro_batch, shape.hidden, shape.vocab, recipe, "matmul"), in_layers=False)
-    ]
-    for stage in resnet.stages():
-        flops, moved = images * stage.flops, size * (images * (stage.inputs + stage.outputs) + stage.params)
-        convolutions = Op(f"{stage.name} convolutions", "convolution", flops, moved, 2 * flops, 2 * moved)
-        convolutions.sides = (stage.channels, 4 * stage.channels)
-        values = size * images * stage.outputs
-        norms = elementwise(
-            f"{stage.name} norms",
-            values,
-            (recipe.fused, traffic.FUSED_BATCH_NORM),
-            (1 - recipe.fused, traffic.BATCH_NORM_AND_RELU),
-            ((1 - recipe.fused) * SHORTCUT_SHARE, traffic.FUSED_RESIDUAL),
+def _layer_weights(ops: list[Op]) -> list[Weight]:
+    return [weight for op in ops if op.kind == "linear" for weight in op.weights]
+
+
+def _widths_per_token(weights: list[Weight]) -> tuple[Number, Number]:
+    """All the values that one token feeds into these linear layers, and all that come out."""
+    inputs = sum(weight.count * weight.active_share * weight.inputs for weight in weights)
+    return inputs, sum(weight.count * weight.active_share * weight.outputs for weight in weights)
+
+
+def with_lora(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """The model's own weights are frozen, and each targeted linear layer gets an adapter: y + B(A(x))."""
+    targets = [weight for weight in _layer_weights(ops) if weight.name in recipe.lora_targets]
+    return [*(_frozen(op, recipe) for op in ops), _adapters(targets, tokens_of(shape, recipe).layer, recipe)]
+
+
+def _frozen(op: Op, recipe: Recipe) -> Op:
+    """A frozen weight has no gradient. That halves a linear layer's backward pass, and less has to be saved."""
+    if op.weights:
+        if op.part == "head" and recipe.trains_head:
+            return op
+        adapted = any(weight.name in recipe.lora_targets for weight in op.weights)  # an adapter saves tensors after it
+        return amended(
+            op, trains=False, backward_flops=op.flops, backward_bytes=op.bytes, repeated=op.repeated or adapted
         )
-        norms.kind, norms.saved_bytes = "vector", 2 * values  # the norm's input and ReLU's output
-        ops += [
-            amended(convolutions, launches=stage.convolutions, count=1 / shape.layers),
-            amended(norms, launches=(2 + SHORTCUT_SHARE) * stage.convolutions, count=1 / shape.layers),
-        ]
-    return ops
+    if op.part != "norm" and not op.readers:
+        return op
+    # Its output is saved only where something that trains reads it
+    if not op.in_layers:
+        needed: Number = 1 if recipe.trains_head else 0
+    elif recipe.casts_adapters:  # the adapters save their own copies instead
+        needed = 0
+    else:
+        needed = sum(share for names, share in op.readers if names & recipe.lora_targets)
+    return amended(op, saved_for_weight=0.0, saved_output=needed * op.saved_output)
 
 
-def _mlp_ops(shape: Shape, recipe: Recipe) -> list[Op]:
-    size, rows, hidden = recipe.value_bytes, recipe.micro_batch * recipe.seq_len, shape.hidden
-    activation = elementwise("activation", rows * hidden, (size, traffic.ACTIVATION))
-    return [
-        amended(
-            linear("input layer", rows, shape.width, hidden, recipe),
-            in_layers=False,
-            saved_bytes=size * rows * shape.width,
-        ),
-        amended(linear("hidden layers", rows, hidden, hidden, recipe), count=1 - 1 / shape.layers),
-        amended(activation, saved_bytes=size * rows * hidden),
-        amended(linear("output layer", rows, hidden, shape.vocab, recipe, "matmul"), in_layers=False),
-        amended(elementwise("loss", rows * shape.vocab, (traffic.FP32, traffic.EAGER_LOSS)), in_layers=False),
-    ]
+def _adapters(targets: list[Weight], tokens: Number, recipe: Recipe) -> Op:
+    """All of one layer's adapters. A is inputs x rank and B is rank x outputs, so their time is memory traffic."""
+    size, rank, count = recipe.value_bytes, recipe.lora_rank, sum(weight.count for weight in targets)
+    inputs, outputs = _widths_per_token(targets)
+    kernels: KernelList = [(size * inputs, traffic.ADAPTER_INPUT), (size * outputs, traffic.ADAPTER_OUTPUT)]
+    if recipe.compiled:
+        kernels = [(size * inputs, traffic.COMPILED_ADAPTER_INPUT), (size * outputs, traffic.COMPILED_ADAPTER_OUTPUT)]
+    saved = rank * count  # A's output
+    if recipe.casts_adapters:
+        kernels.append((CAST * inputs, traffic.CAST_AND_BACK))
+        saved = saved + inputs
+    forward_bytes, backward_bytes, launches = traffic_of(tokens, kernels)
+    flops = 2 * tokens * (inputs + outputs) * rank
+    mean_inputs = sum(weight.count * weight.inputs for weight in targets) / maximum(1, count)
+    mean_outputs = sum(weight.count * weight.outputs for weight in targets) / maximum(1, count)
+    return Op(
+        "LoRA adapters",
+        "matmul",
+        flops=flops,
+        bytes=forward_bytes,
+        backward_flops=2 * flops,
+        backward_bytes=backward_bytes,
+        launches=count * launches,
+        part="adapters",
+        split=Split.BY_TOKENS,
+        weights=(Weight(mean_inputs, rank, count), Weight(rank, mean_outputs, count)),
+        saved_output=size * tokens * saved,
+    )
 
 
-def _custom_ops(shape: Shape, recipe: Recipe) -> list[Op]:
-    ops = []
-    for own in shape.operators:
-        flops, moved = recipe.micro_batch * own.flops, recipe.micro_batch * own.bytes
-        op = Op(
-            own.name,
-            "matmul" if own.tensor_cores else "vector",
-            flops,
-            moved,
-            own.backward * flops,
-            own.backward * moved,
-        )
-        ops.append(
-            amended(
-                op, saved_bytes=recipe.micro_batch * own.saved_bytes, launches=own.launches, backward_ratio=own.backward
-            )
-        )
-    return ops
+def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """Each pass unpacks every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
+    matrices = sum(weight.count for weight in _layer_weights(ops))
+    moved = shape.layer_params / shape.layers * (recipe.frozen_bytes + recipe.value_bytes)
+    return [*ops, Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * matrices)]
+
+
+def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """Both operands of each linear layer are cast to 8 bits. Backward, so is its output's gradient."""
+    weights, tokens = _layer_weights(ops), tokens_of(shape, recipe).layer
+    inputs, outputs = (tokens * width for width in _widths_per_token(weights))
+    params = shape.layer_params / shape.layers
+    reads = 1 if recipe.native else 2  # PyTorch first reads a tensor to find its largest value
+    cast = reads * recipe.value_bytes + FP8
+    casts = Op(
+        "FP8 casts",
+        "elementwise",
+        bytes=cast * (inputs + params),
+        backward_bytes=cast * outputs + FP8 * (inputs + params + outputs),  # all three are also written transposed
+        launches=2 * sum(weight.count for weight in weights),
+    )
+    return [*ops, casts]
+
+
+def with_tensor_parallelism(ops: list[Op], recipe: Recipe) -> list[Op]:
+    """One GPU's part of every operator, as in Megatron with sequence parallelism. strategies.py has what is sent."""
+    return [op if op.split is Split.NOT_AT_ALL else _tensor_slice(op, recipe) for op in ops]
+
+
+def _tensor_slice(op: Op, recipe: Recipe) -> Op:
+    tp = recipe.dims.tp
+    if op.split in (Split.BY_COLUMNS, Split.BY_ROWS):
+        rows, inputs, outputs = op.sides
+        sides = (rows, inputs / tp, outputs) if op.split is Split.BY_ROWS else (rows, inputs, outputs / tp)
+        costs = matmul_costs(sides, recipe.value_bytes, gradients=2 if op.trains else 1)
+        return amended(op, **costs, saved_bytes=op.saved_bytes / tp if anywhere(op.saved_bytes) else 0.0)
+    sizes = ["flops", "bytes", "backward_flops", "backward_bytes", "masked_flops"]
+    sizes += ["saved_bytes", "saved_for_weight", "scratch_bytes"]
+    if op.split is not Split.BY_TOKENS:
+        sizes.append("saved_output")
+    return amended(op, **{name: getattr(op, name) / tp for name in sizes if anywhere(getattr(op, name))})

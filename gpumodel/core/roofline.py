@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array, maximum, minimum, where
-from gpumodel.core.constants import Constants
-from gpumodel.core.device import Device, Rate
-from gpumodel.core.factors import Factors
+from gpumodel.core.arrays import Number, maximum, minimum, where
+from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 
@@ -20,21 +18,53 @@ YEARLY_GAIN = 1.35
 WINOGRAD_GAIN = 1 / (1 - 0.4 * 5 / 9)
 
 
+@dataclasses.dataclass
+class Rate:
+    """A rated arithmetic rate."""
+
+    flops_per_s: Number
+    bits: Number
+    tensor_cores: bool
+
+
+@dataclasses.dataclass
+class Device:
+    """One GPU's data sheet, at one number format."""
+
+    linear: Rate  # the layers' matmuls, which alone use 8-bit formats
+    matmul: Rate  # attention, the head and all other matmuls
+    vector_flops_per_s: Number
+    dual_issue: Number  # rated fp32 rate over that of 128 operations per SM and clock
+    bytes_per_s: Number
+    capacity_bytes: Number
+    cache_bytes: Number  # L2
+    watts: Number
+    power_share: Number  # the power limit over the rated power
+    year: Number
+    consumer: bool
+    hbm: bool
+    ecc: bool  # check bits take some of its GDDR memory and bandwidth
+    amd: bool
+    shared_memory: bool  # with the CPU, so that offloading frees nothing
+    cut_down: bool  # a Hopper with a fraction of its tensor rate, which any kernel can feed
+    hopper_class: bool  # Hopper, datacenter Blackwell or CDNA: ordinary kernels leave its fastest instructions unused
+
+
 class Roof(NamedTuple):
     """What a card delivers on large operators."""
 
-    flops_per_s: dict[str, Array]  # by kind of operator
-    bytes_per_s: Array
-    traffic: Array  # elementwise kernels take this much longer than their counted bytes would
-    cache_bytes: Array = 0
+    flops_per_s: dict[str, Number]  # by kind of operator
+    bytes_per_s: Number
+    traffic: Number  # elementwise kernels take this much longer than their counted bytes would
+    cache_bytes: Number = 0
 
 
-def capped_clock(power_share: Array) -> Array:
+def capped_clock(power_share: Number) -> Number:
     """Power goes as the clock cubed, until the voltage can fall no further, at half power."""
     return minimum(power_share ** (1 / 3), 0.5 ** (1 / 3) * power_share / 0.5)
 
 
-def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Array = 1.0) -> Array:
+def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Number = 1.0) -> Number:
     """A large matmul's rate: the rated one, less what the card cannot feed or cannot power."""
     professional = where(device.cut_down, constants.cut_down_efficiency, constants.pro_efficiency)
     tensor = where(device.consumer, constants.consumer_efficiency, professional)
@@ -48,23 +78,25 @@ def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: 
 
 
 def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors = Factors()) -> Roof:
-    untuned = device.hopper_class * device.matmul.tensor_cores * (1 - recipe.native)
+    # PyTorch's usual kernels leave the fastest instructions of the newest datacenter cards unused
+    untuned = where(recipe.native, False, where(device.matmul.tensor_cores, device.hopper_class, False))
     speed = factors.kernel_speed * where(untuned, constants.hopper_efficiency, constants.training_efficiency)
     # A GeForce has a large cooler and holds its clock. Passive and blower cards lose theirs as they warm up
-    power = where(maximum(device.hbm, device.consumer), 1, constants.sustained_power)
+    power = where(device.hbm, 1, where(device.consumer, 1, constants.sustained_power))
     matmul = speed * matmul_flops_per_s(device, device.matmul, constants, power)
+    linear = matmul
+    if device.linear is not device.matmul:
+        linear = speed * matmul_flops_per_s(device, device.linear, constants, power)
     attention = matmul * constants.attention_efficiency * where(untuned, constants.untuned_attention, 1)
     rates = {
-        "linear": speed * matmul_flops_per_s(device, device.linear, constants, power),
+        "linear": linear,
         "matmul": matmul,
         "convolution": matmul * where(device.matmul.tensor_cores, constants.convolution_efficiency, WINOGRAD_GAIN),
         "attention": attention * factors.attention_speed,
         "vector": speed * constants.fp32_efficiency * device.vector_flops_per_s * capped_clock(device.power_share),
     }
-    reached = where(
-        device.hbm, constants.hbm_efficiency, where(device.ecc, constants.ecc_efficiency, constants.gddr_efficiency)
-    )
-    memory = device.bytes_per_s * reached * factors.memory_speed
+    gddr = where(device.ecc, constants.ecc_efficiency, constants.gddr_efficiency)
+    memory = device.bytes_per_s * where(device.hbm, constants.hbm_efficiency, gddr) * factors.memory_speed
     fused = where(recipe.compiled, constants.compiled_traffic, constants.fused_traffic)
     traffic = where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic))
     return Roof(rates, memory, traffic, device.cache_bytes)
@@ -74,10 +106,10 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
 class Cost:
     """One pass of one operator."""
 
-    arithmetic_s: Array
-    traffic_s: Array
-    seconds: Array
-    compute_s: Array  # its time, if arithmetic is what limits it
+    arithmetic_s: Number
+    traffic_s: Number
+    seconds: Number
+    compute_s: Number  # its time, if arithmetic is what limits it
 
 
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
@@ -86,35 +118,31 @@ def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
     if op.kind == "elementwise":  # it has no arithmetic to speak of, and no tiles to drain
         s_per_byte, start_s = roof.traffic * _uncached(op, roof, constants) / roof.bytes_per_s, start_s / 2
         forward_s, backward_s = op.bytes * s_per_byte, op.backward_bytes * s_per_byte
-        return Cost(0, forward_s, start_s + forward_s, 0), Cost(
-            0, backward_s, op.backward_ratio * start_s + backward_s, 0
-        )
+        backward_start_s = op.backward_ratio * start_s
+        return Cost(0, forward_s, start_s + forward_s, 0), Cost(0, backward_s, backward_start_s + backward_s, 0)
     s_per_flop = _padding(op, constants) / roof.flops_per_s[op.kind]
     backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
-    return (
-        _longer(op.flops * s_per_flop, op.bytes / roof.bytes_per_s, start_s),
-        _longer(
-            op.backward_flops * backward_s_per_flop, op.backward_bytes / roof.bytes_per_s, op.backward_ratio * start_s
-        ),
-    )
+    backward_s, backward_start_s = op.backward_flops * backward_s_per_flop, op.backward_ratio * start_s
+    forward = _longer(op.flops * s_per_flop, op.bytes / roof.bytes_per_s, start_s)
+    return forward, _longer(backward_s, op.backward_bytes / roof.bytes_per_s, backward_start_s)
 
 
-def _uncached(op: Op, roof: Roof, constants: Constants) -> Array:
+def _uncached(op: Op, roof: Roof, constants: Constants) -> Number:
     """The share of its traffic that reaches memory. A small tensor is still in L2 when the next kernel reads it."""
     kernel_bytes = op.bytes / maximum(1, op.launches)
     return 1 - constants.cached_share * roof.cache_bytes / (roof.cache_bytes + kernel_bytes + 1)
 
 
-def _longer(arithmetic_s: Array, traffic_s: Array, start_s: Array) -> Cost:
+def _longer(arithmetic_s: Number, traffic_s: Number, start_s: Number) -> Cost:
     seconds = start_s + maximum(arithmetic_s, traffic_s)
     return Cost(arithmetic_s, traffic_s, seconds, seconds * (arithmetic_s > traffic_s))
 
 
-def _padding(op: Op, constants: Constants) -> Array:
-    """Arithmetic done over arithmetic needed."""
+def _padding(op: Op, constants: Constants) -> Number:
+    """The arithmetic done, over what is needed. A matmul works in whole tiles, which short sides do not fill."""
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]
-    padding, tile = 1, constants.tile_side
+    padding, tile = 1.0, constants.tile_side
     for side in op.sides:
         padding = padding + tile / (side + tile)
     return padding

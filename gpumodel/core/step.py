@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import enum
+from functools import cached_property
 
-from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum, where
-from gpumodel.core.communication import Communication, communication_of
+from gpumodel.core.arrays import GIB, Array, Number, anywhere, maximum, minimum, where
+from gpumodel.core.collectives import Transfer
 from gpumodel.core.constants import Constants, fitted
 from gpumodel.core.kernels import KernelTimes, kernel_times
 from gpumodel.core.memory import Memory, memory_of
@@ -13,28 +14,58 @@ from gpumodel.core.operators import operators, runs
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.schedule import Schedule, schedule_of
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.strategies import Communication, communication_of
 
-BOTTLENECKS = ("communication", "bubble", "overhead", "compute", "memory")
+
+class Bottleneck(enum.IntEnum):
+    COMMUNICATION = 0
+    BUBBLE = 1
+    OVERHEAD = 2
+    COMPUTE = 3
+    MEMORY = 4
+
+
+BOTTLENECKS = tuple(bottleneck.name.lower() for bottleneck in Bottleneck)
 
 
 class Step:
-    """The terms of one step, each computed when it is first read."""
-
-    def __new__(cls, inputs: StepInputs | None = None, constants: Constants | None = None) -> Step:
-        """Unlike machines have a step of their own, made of one of these for each kind of card."""
-        if inputs is None or type(inputs) is StepInputs:
-            return super().__new__(cls)
-        from gpumodel.heterogeneous.step import UnlikeStep
-
-        return super().__new__(UnlikeStep)
+    """The terms of one step on identical GPUs. Each is computed when it is first read."""
 
     def __init__(self, inputs: StepInputs, constants: Constants | None = None) -> None:
+        assert type(inputs) is StepInputs or type(self) is not Step, "Use step_of, since the GPUs are mixed."
         self.inputs, self.constants, recipe = inputs, constants or fitted(), inputs.recipe
         self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.model_parallel
 
+    @cached_property
+    def kernels(self) -> KernelTimes:
+        return kernel_times(self.inputs, self.constants)
+
+    @cached_property
+    def communication(self) -> Communication:
+        return communication_of(self.inputs, self.constants)
+
+    @cached_property
+    def memory(self) -> Memory:
+        return memory_of(self.inputs.at_longest, self.constants)
+
+    def scaled(self, gpu: Number = 1.0, link: Number = 1.0) -> Schedule:
+        """The schedule if GPU and host times were `gpu` times as long, and communication `link` times."""
+        return schedule_of(self.inputs, self.kernels, self.communication, gpu, link)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.scaled()
+
+    @cached_property
+    def free(self) -> Schedule:
+        """The schedule if communication took no time."""
+        return self.scaled(link=0.0)
+
+    # On mixed GPUs (heterogeneous/), each kind of card has a step of its own
+
     @property
     def slowest(self) -> Step:
-        """The step of the cards that set the pace."""
+        """The step of the cards that the others wait for."""
         return self
 
     @property
@@ -43,57 +74,16 @@ class Step:
         return self
 
     @property
-    def micro_batches(self) -> Array:
+    def micro_batches(self) -> Number:
         return self.slowest.inputs.recipe.grad_accum
 
     @property
-    def capacity_bytes(self) -> Array:
+    def capacity_bytes(self) -> Number:
         return self.fullest.inputs.device.capacity_bytes
 
     @property
-    def rated_flops_per_s(self) -> Array:
+    def rated_flops_per_s(self) -> Number:
         return self.inputs.device.linear.flops_per_s
-
-    @functools.cached_property
-    def kernels(self) -> KernelTimes:
-        return kernel_times(self.inputs, self.constants)
-
-    @functools.cached_property
-    def communication(self) -> Communication:
-        return communication_of(self.inputs, self.constants)
-
-    @functools.cached_property
-    def gpu_s(self) -> Array:
-        return self.micro_batches * (self.kernels.forward_s + self.kernels.backward_s) + self.kernels.optimizer_s
-
-    @functools.cached_property
-    def schedule(self) -> Schedule:
-        return self.scaled()
-
-    def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
-        return schedule_of(self.inputs, self.kernels, self.communication, gpu, link)
-
-    @functools.cached_property
-    def free(self) -> Schedule:
-        """The same step if communication took no time."""
-        return self.scaled(link=0.0)
-
-    @functools.cached_property
-    def memory(self) -> Memory:
-        return memory_of(self.inputs.at_longest, self.constants)
-
-    @functools.cached_property
-    def model_flops(self) -> Array:
-        """One GPU's share of the step: forward, and twice that backward (once, past frozen weights)."""
-        shape, recipe = self.inputs.shape, self.inputs.recipe
-        if shape.kind in ("custom", "traced"):  # they know their own backward pass
-            ops = operators(shape, Recipe(1, recipe.seq_len, flash=False, dpo=recipe.dpo))
-            flops = (runs(op, shape) * ((1 + recipe.dpo) * op.flops + op.backward_flops) for op in ops)
-            return self.samples_per_gpu * sum(flops)
-        passes = 3 - (recipe.lora_rank > 0) + recipe.dpo  # the reference model's is a forward pass
-        own = (op for op in self.inputs.ops if op.in_reference and op.kind != "elementwise")  # not the adapters
-        forward = sum(runs(op, shape) * (op.flops + op.masked_flops) for op in own)
-        return recipe.grad_accum * passes * forward / recipe.dims.pp
 
     @property
     def fits(self) -> Array:
@@ -101,62 +91,92 @@ class Step:
 
     @property
     def has_room(self) -> bool:
-        """`fits`, for one point. On unlike machines it is known before the work is dealt."""
+        """`fits`, for one point. On mixed GPUs it is known before the load is balanced."""
         return bool(self.fits)
 
+    # What sets the pace
+
+    @cached_property
+    def gpu_s(self) -> Number:
+        """The time of all the GPU's kernels."""
+        return self.micro_batches * (self.kernels.forward_s + self.kernels.backward_s) + self.kernels.optimizer_s
+
     @property
-    def host_s(self) -> Array:
-        """All that the host does, hidden or not. The loader works beside the rest."""
+    def host_s(self) -> Number:
+        """All that the host does, hidden or not. The data loader works beside the rest."""
         kernels, count = self.kernels, self.micro_batches
         launches_s = count * maximum(kernels.launch_forward_s + kernels.launch_backward_s, kernels.copies_s)
         return maximum(launches_s + kernels.offload_s, self.slowest.inputs.recipe.loader_s)
 
-    @functools.cached_property
-    def comm_s(self) -> Array:
+    @cached_property
+    def sent(self) -> Transfer:
         """All communication in the step, whether it is hidden or not."""
-        return self.communication.total(self.micro_batches).seconds
+        return self.communication.total(self.micro_batches)
 
-    def comm_over_compute(self, gpu: Array = 1.0, link: Array = 1.0) -> Array:
+    @property
+    def comm_s(self) -> Number:
+        return self.sent.seconds
+
+    def comm_over_compute(self, gpu: Number = 1.0, link: Number = 1.0) -> Number:
         """Communication time over all that the GPU and its host do, with those times scaled by `link` and `gpu`."""
         free = self.scaled(gpu, 0.0) if anywhere(gpu != 1) else self.free
         return link * self.comm_s / (free.step_s - free.bubble_s)
 
     @property
-    def communication_bound(self) -> Array:
+    def communication_bound(self) -> bool:
         """Whether communication takes longer than compute, so that even perfect overlap could not hide it."""
         return self.comm_over_compute() > 1
 
-    def times(self) -> dict[str, Array]:
-        """The step's time, its five parts, and all communication."""
-        schedule, count = self.schedule, self.micro_batches
-        compute_s = count * self.kernels.compute_s + self.kernels.optimizer_compute_s
-        exposed_s = minimum(schedule.busy_s - self.free.busy_s, schedule.step_s - self.free.step_s)
-        overhead_s = self.free.step_s - self.free.bubble_s - self.gpu_s
-        sent = self.communication.total(count)
+    def _bottleneck(self, times: dict[str, Number]) -> Bottleneck:
+        """The last of these that holds."""
+        found = where(times["compute_s"] >= times["memory_s"], Bottleneck.COMPUTE, Bottleneck.MEMORY)
+        found = where(self.host_s > self.gpu_s, Bottleneck.OVERHEAD, found)
+        found = where(times["bubble_s"] > times["step_time_s"] / 2, Bottleneck.BUBBLE, found)
+        return where(self.communication_bound, Bottleneck.COMMUNICATION, found)
+
+    # The results
+
+    @cached_property
+    def model_flops(self) -> Number:
+        """The FLOPs that MFU counts, on one GPU: a forward pass and twice that backward, with nothing recomputed."""
+        shape, recipe = self.inputs.shape, self.inputs.recipe
+        if shape.kind in ("custom", "traced"):  # they know their own backward pass
+            ops = operators(shape, Recipe(1, recipe.seq_len, flash=False, dpo=recipe.dpo))
+            flops = (runs(op, shape) * (recipe.forward_passes * op.flops + op.backward_flops) for op in ops)
+            return self.samples_per_gpu * sum(flops)
+        matmuls = (op for op in self.inputs.ops if op.kind != "elementwise" and op.part != "adapters")
+        forward = sum(runs(op, shape) * (op.flops + op.masked_flops) for op in matmuls)
+        passes = recipe.forward_passes + where(recipe.lora, 1, 2)  # frozen weights have no gradient
+        return recipe.grad_accum * passes * forward / recipe.dims.pp
+
+    def times(self) -> dict[str, Number]:
+        """The step's time, the five parts that add up to it, and all communication."""
+        schedule, free = self.schedule, self.free
+        compute_s = self.micro_batches * self.kernels.compute_s + self.kernels.optimizer_compute_s
+        slower_s = schedule.step_s - free.step_s
+        exposed_s = minimum(schedule.busy_s - free.busy_s, slower_s)
+        overhead_s = free.step_s - free.bubble_s - self.gpu_s
         return {
             "step_time_s": schedule.step_s,
             "compute_s": compute_s,
             "memory_s": maximum(0.0, self.gpu_s - compute_s),
-            "overhead_s": overhead_s * (overhead_s > 1e-12 * self.gpu_s),  # not rounding's dust
+            "overhead_s": where(overhead_s > 1e-12 * self.gpu_s, overhead_s, 0.0),  # less is a rounding error
             "exposed_comm_s": exposed_s,
-            "bubble_s": self.free.bubble_s + (schedule.step_s - self.free.step_s - exposed_s),
-            "comm_s": sent.seconds,
-            "comm_bytes_per_gpu": sent.bytes,
+            "bubble_s": free.bubble_s + (slower_s - exposed_s),
+            "comm_s": self.sent.seconds,
+            "comm_bytes_per_gpu": self.sent.bytes,
         }
 
     def results(self) -> dict[str, Array]:
-        """Every named result. `bottleneck` is an index into BOTTLENECKS."""
-        inputs, times = self.inputs, self.times()
+        """Every named result."""
+        recipe, times = self.inputs.recipe, self.times()
         step_s = times["step_time_s"]
-        on_gpu = where(self.host_s > self.gpu_s, 2, where(times["compute_s"] >= times["memory_s"], 3, 4))
-        off_link = where(times["bubble_s"] > step_s / 2, 1, on_gpu)
-        samples = self.samples_per_gpu / step_s
-        tokens = samples * (1 + inputs.recipe.dpo) * inputs.recipe.seq_len
+        samples_per_s = self.samples_per_gpu / step_s
         return {
             **times,
-            "bottleneck": where(self.communication_bound, 0, off_link),
-            "tokens_per_s_per_gpu": tokens,
-            "samples_per_s_per_gpu": samples,
+            "bottleneck": self._bottleneck(times),
+            "tokens_per_s_per_gpu": samples_per_s * (recipe.tokens / recipe.micro_batch),
+            "samples_per_s_per_gpu": samples_per_s,
             "mfu": self.model_flops / self.rated_flops_per_s / step_s,
             "scaling_efficiency": self.free.step_s / step_s,
             "allocated_gib": self.memory.allocated_bytes / GIB,

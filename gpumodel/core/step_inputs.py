@@ -1,103 +1,131 @@
-"""A scenario as numbers: all that the timing code reads."""
+"""A scenario as numbers: the work to be done, and the hardware that does it."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
+from functools import cached_property
 
-from gpumodel.core.adapters import adapter_params
-from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
-from gpumodel.core.device import Device
-from gpumodel.core.factors import Factors
+from gpumodel.core.arrays import Number, anywhere
+from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric
 from gpumodel.core.op import Op
 from gpumodel.core.operators import operators
-from gpumodel.core.parallel import ParallelDims
-from gpumodel.core.recipe import Recipe, Sharding
+from gpumodel.core.recipe import ParallelDims, Recipe, Sharding
+from gpumodel.core.roofline import Device
 from gpumodel.core.shape import Shape
-from gpumodel.core.traced import block_input_bytes
+from gpumodel.core.state import (
+    Offload,
+    OptimizerStep,
+    Params,
+    State,
+    offload_of,
+    optimizer_step,
+    params_of,
+    stage_layers,
+    state_of,
+    weight_traffic,
+)
+from gpumodel.core.tables import grouped_by
+from gpumodel.core.trace import block_input_bytes
+
+
+@grouped_by(recipe="autocast value_bytes")
+def _checkpoint_bytes(shape: Shape, recipe: Recipe) -> Number:
+    if shape.trace is not None:
+        return block_input_bytes(shape.trace, recipe)
+    return recipe.tokens / recipe.dims.tp * shape.hidden * recipe.residual_bytes
+
+
+class Workload:
+    """All that is counted rather than timed. No fitted constant enters it, so a fit counts each run only once."""
+
+    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
+        self.shape, self.recipe, self.sharding, self.device = shape, recipe, sharding, device
+
+    def is_of(self, inputs: StepInputs) -> bool:
+        same_job = self.shape is inputs.shape and self.recipe is inputs.recipe and self.sharding is inputs.sharding
+        return same_job and self.device.shared_memory is inputs.device.shared_memory
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        return operators(self.shape, self.recipe)
+
+    @cached_property
+    def params(self) -> Params:
+        adapters = [weight for op in self.ops if op.part == "adapters" for weight in op.weights]
+        in_a_layer = sum(weight.count * weight.inputs * weight.outputs for weight in adapters)
+        return params_of(self.shape, self.recipe, self.shape.layers * in_a_layer)
+
+    @cached_property
+    def state(self) -> State:
+        return state_of(self.shape, self.recipe, self.sharding, self.params, self.device)
+
+    @cached_property
+    def weight_traffic(self) -> list[Op]:
+        return weight_traffic(self.shape, self.recipe, self.sharding, self.params)
+
+    @cached_property
+    def optimizer(self) -> OptimizerStep:
+        return optimizer_step(self.shape, self.recipe, self.sharding, self.params)
+
+    @cached_property
+    def offload(self) -> Offload:
+        return offload_of(self.recipe, self.sharding, self.params)
+
+    @cached_property
+    def checkpoint_bytes(self) -> Number:
+        """The input of one layer, which is all that full checkpointing keeps of it."""
+        return _checkpoint_bytes(self.shape, self.recipe)
+
+    @cached_property
+    def at_longest(self) -> Workload:
+        longest = self.recipe.seq_len * self.recipe.longest_over_mean
+        recipe = dataclasses.replace(self.recipe, seq_len=longest, longest_over_mean=1)
+        return Workload(self.shape, recipe, self.sharding, self.device)
 
 
 @dataclasses.dataclass
 class StepInputs:
+    """Make a changed one with dataclasses.replace, which keeps what was counted if that still holds."""
+
     shape: Shape
     recipe: Recipe
     sharding: Sharding
     device: Device
     fabric: Fabric
     factors: Factors = Factors()
-    uncertainty: Factors = Factors()
+    uncertainty: Factors = Factors()  # the share of each factor's usual range that measurements leave open
+    workload: Workload = dataclasses.field(default=None, compare=False, repr=False)  # type: ignore[assignment]
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        if self.workload is None or not self.workload.is_of(self):
+            self.workload = Workload(self.shape, self.recipe, self.sharding, self.device)
+
+    @property
     def ops(self) -> list[Op]:
-        return operators(self.shape, self.recipe)
+        return self.workload.ops
 
     @property
     def dims(self) -> ParallelDims:
         return self.recipe.dims
 
-    def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
-        """The same step at a batch that need not be whole."""
-        return dataclasses.replace(
-            self, recipe=dataclasses.replace(self.recipe, micro_batch=micro_batch, grad_accum=grad_accum)
-        )
+    @property
+    def trained_params(self) -> Number:
+        return self.workload.params.trained
+
+    @property
+    def stage_layers(self) -> Number:
+        return stage_layers(self.shape, self.recipe)
+
+    def with_batch(self, micro_batch: Number, grad_accum: Number) -> StepInputs:
+        """The same step at another batch, which need not be a whole number."""
+        recipe = dataclasses.replace(self.recipe, micro_batch=micro_batch, grad_accum=grad_accum)
+        return dataclasses.replace(self, recipe=recipe)
 
     @property
     def at_longest(self) -> StepInputs:
-        """The same step with every sequence at its cap."""
-        recipe = self.recipe
-        if not anywhere(recipe.longest_over_mean != 1):
+        """The same step with every sequence as long as it may be."""
+        if not anywhere(self.recipe.longest_over_mean != 1):
             return self
-        longest = dataclasses.replace(recipe, seq_len=recipe.seq_len * recipe.longest_over_mean, longest_over_mean=1)
-        return dataclasses.replace(self, recipe=longest)
-
-    @functools.cached_property
-    def added_params(self) -> tuple[Array, Array]:
-        """What LoRA adds and trains: the layers' adapters, and whole copies of the embedding and the head."""
-        shape, recipe = self.shape, self.recipe
-        if not anywhere(recipe.lora_rank):
-            return 0, 0
-        copies = recipe.trains_embedding * shape.embedding_params + recipe.trains_head * shape.head_width * shape.vocab
-        return adapter_params(shape, recipe.lora_rank, recipe.lora_targets), copies
-
-    @functools.cached_property
-    def trained_params(self) -> Array:
-        """Of the whole model."""
-        return sum(self.added_params) + (self.recipe.lora_rank == 0) * (self.shape.params - self.shape.frozen_params)
-
-    @property
-    def checkpoint_bytes(self) -> Array:
-        """The input of one transformer layer, which is all that full checkpointing keeps of it."""
-        if self.shape.trace is not None:
-            return block_input_bytes(self.shape.trace, self.recipe)
-        return self.recipe.tokens / self.dims.tp * self.shape.hidden * self.recipe.stream_bytes
-
-    @property
-    def stage_layers(self) -> Array:
-        """Layers on the fullest pipeline stage."""
-        return ceil(self.shape.layers / self.dims.pp)
-
-    @property
-    def holds_whole_grads(self) -> Array:
-        """Gradients that wait for a reduction stay whole and on the card. Only native code offloads them meanwhile."""
-        recipe, sharding = self.recipe, self.sharding
-        deferred = (1 - sharding.syncs_each_micro_batch) * (recipe.grad_accum > 1)
-        waits = (self.dims.replicas > 1) * maximum(1 - sharding.shards_grads, deferred)
-        return waits * (1 - recipe.native * recipe.offload_optimizer)
-
-    @property
-    def kept_share(self) -> Array:
-        """Of the weights, what stays gathered between the passes although the rest is resharded."""
-        return minimum(1, self.sharding.kept_params * self.dims.model_parallel / maximum(1, self.shape.params))
-
-    def weight_bytes(self, trained_bytes: Array) -> tuple[Array, Array]:
-        """Bytes of the layers' weights and of all others, with `trained_bytes` for each weight that trains."""
-        shape, recipe, (adapters, copies) = self.shape, self.recipe, self.added_params
-        full = recipe.lora_rank == 0
-        layers = shape.layer_params * where(full, trained_bytes, recipe.frozen_bytes)
-        others = (shape.params - shape.layer_params) * where(full, trained_bytes, recipe.stream_bytes)
-        if anywhere(shape.frozen_params):  # they need no fp32 copy
-            spared = trained_bytes - recipe.value_bytes
-            layers = layers - spared * shape.frozen_layer_params
-            others = others - spared * (shape.frozen_params - shape.frozen_layer_params)
-        return layers + adapters * trained_bytes, others + copies * trained_bytes
+        longest = self.workload.at_longest
+        return dataclasses.replace(self, recipe=longest.recipe, workload=longest)

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Literal
+
+from gpumodel.core.arrays import Number, maximum, minimum, where
+from gpumodel.core.op import Op, amended
+from gpumodel.core.recipe import Recipe
+from gpumodel.core.traffic import FP32
 
 Polynomial = tuple[float, ...]
 """The factors of 1, b, s, b s, s^2 and b s^2, for a batch of b samples of s tokens. Zeros at the end are left out."""
@@ -15,7 +21,7 @@ GapKind = Literal["no formula", "unfused", "branch", "equal shares", "all expert
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """Like kernels, added up over the whole module."""
+    """Kernels of one kind, added up over the whole module."""
 
     name: str
     kind: KernelKind
@@ -75,3 +81,55 @@ class Trace:
 
     def __hash__(self) -> int:
         return hash((self.params, self.passes[0].saved_in_blocks))  # enough to tell traces apart, and quick
+
+
+def terms_of(batch: Number, length: Number) -> tuple[Number, ...]:
+    return 1, batch, length, batch * length, length**2, batch * length**2
+
+
+def value(polynomial: Polynomial, terms: tuple[Number, ...]) -> Number:
+    return sum(factor * term for factor, term in zip(polynomial, terms, strict=False) if factor)
+
+
+def _passes(trace: Trace, recipe: Recipe) -> Passes:
+    precision = "autocast" if recipe.autocast else "fp32" if recipe.value_bytes == FP32 else "16-bit"
+    return next(passes for passes in trace.passes if passes.precision == precision)
+
+
+def block_input_bytes(trace: Trace, recipe: Recipe) -> Number:
+    """The input of an average block."""
+    return value(_passes(trace, recipe).block_inputs, terms_of(recipe.sequences, recipe.seq_len)) / max(1, trace.blocks)
+
+
+def traced_ops(trace: Trace, recipe: Recipe) -> list[Op]:
+    """A trace's kernels as operators, like those of any other model. One run of an operator is an average kernel."""
+    at = functools.partial(value, terms=terms_of(recipe.sequences, recipe.seq_len))
+    passes, blocks, ops = _passes(trace, recipe), max(1, trace.blocks), []
+    for kernels in passes.kernels:
+        launches, flops = maximum(1, at(kernels.launches)), at(kernels.flops)
+        op = Op(
+            kernels.name,
+            kernels.kind,
+            flops=flops / launches,
+            bytes=at(kernels.bytes) / launches,
+            backward_flops=at(kernels.backward_flops) / launches,
+            backward_bytes=at(kernels.backward_bytes) / launches,
+            backward_ratio=at(kernels.backward_launches) / launches,
+            sides=tuple(maximum(1, flops / maximum(1, at(face))) for face in kernels.faces),
+            count=launches / blocks if kernels.in_blocks else launches,
+            in_layers=kernels.in_blocks,
+            repeated=not (kernels.last and recipe.stops_early),
+        )
+        ops.append(_fused(op, kernels) if kernels.kind == "attention" and recipe.flash else op)
+    scratch = maximum(at(passes.scratch), where(recipe.full_recompute, at(passes.largest_block), 0))
+    inside = Op("saved", "elementwise", launches=0, saved_bytes=at(passes.saved_in_blocks) / blocks)
+    return [*ops, inside, amended(inside, in_layers=False, saved_bytes=at(passes.saved_outside), scratch_bytes=scratch)]
+
+
+def _fused(attention: Op, kernels: Kernels) -> Op:
+    """Fused attention skips what is masked, and its backward pass makes the scores again."""
+    (keys,) = attention.sides
+    window = minimum(kernels.window, keys) if kernels.window else keys
+    seen = window * (1 - window / keys / 2) if kernels.causal else keys
+    flops, backward_flops = attention.flops * seen / keys, attention.backward_flops * seen / keys * 5 / 4
+    return amended(attention, flops=flops, backward_flops=backward_flops, sides=(seen,))

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 FP32 = 4  # bytes of a value
 HALF = 2
+FP8 = 1
+MASK = 1  # dropout's
 CAST = FP32 + HALF  # bytes that a cast moves for each value: it reads one format and writes the other
 
 
@@ -33,7 +35,7 @@ class Traffic:
         return Traffic(times * self.reads, times * self.writes, times * self.launches)
 
 
-class Passes(NamedTuple):
+class Tensors(NamedTuple):
     """The tensors that an operator moves in each pass, and the kernels of its forward pass."""
 
     forward: float
@@ -41,8 +43,8 @@ class Passes(NamedTuple):
     launches: float
 
 
-def passes(forward: Traffic, backward: Traffic) -> Passes:
-    return Passes(forward.tensors, backward.tensors, forward.launches)
+def passes(forward: Traffic, backward: Traffic) -> Tensors:
+    return Tensors(forward.tensors, backward.tensors, forward.launches)
 
 
 NOTHING = Traffic(launches=0)
@@ -73,13 +75,13 @@ FUSED_BATCH_NORM = passes(SUM + PAIR, 3 * SUM + PAIR)  # with the ReLU and the s
 # x + f(x). Backward, the gradients of the two paths are added; eager code also adds those of the norm's readers
 FUSED_RESIDUAL = passes(PAIR, PAIR)
 EAGER_RESIDUAL = passes(PAIR, 2 * PAIR)
-# Inductor adds the residual inside the next norm's kernel. Of the stream, it reads one tensor and writes the next;
-# backward it reads the norm's input and the stream's gradient, writes the next, and reads the input for the weight's
-COMPILED_NORM_STREAM = passes(MAP, PAIR + SUM)
+# Inductor adds the residual inside the next norm's kernel. That reads the residual stream and writes it. Backward, it
+# reads the norm's input and the incoming gradient, writes the next gradient, and reads the input again for the weight's
+COMPILED_NORM_RESIDUAL = passes(MAP, PAIR + SUM)
 # That kernel reads one matmul's output and writes another's input. Backward, both kernels read the latter's gradient
 COMPILED_NORM_VALUES = passes(Traffic(reads=1, writes=1, launches=0), 2 * SUM + FILL)
 DROPOUT = passes(MAP, MAP)
-DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)  # of one byte a value
+DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)
 
 # x * cos + rotate_half(x) * sin, for the queries and the keys, which take half of the elements each
 EAGER_ROTARY = passes(
@@ -100,7 +102,7 @@ ACTIVATION = passes(MAP, PAIR)
 GATE_PRODUCT = passes(PAIR, 2 * PAIR)
 FUSED_GATED_ACTIVATION = passes(PAIR, Traffic(reads=3, writes=2))
 # 0.5 * x * (1 + tanh(c * (x + 0.044715 * x^3))), one kernel for each operation
-GELU_IN_STEPS = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
+UNFUSED_GELU = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
 
 # Each routed token is gathered, weighed by the router, and added into the output
 DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))
@@ -124,3 +126,7 @@ EMBEDDING = passes(MAP + 5 * SMALL, PAIR)  # the small kernels make positions an
 # Cross-entropy, for each logit
 EAGER_LOSS = passes(MAP + 3 * SMALL, FILL + PAIR)  # log_softmax; the labels' one-hot gradient, then log_softmax's
 FUSED_LOSS = passes(SUM + 3 * SMALL, MAP)  # one pass finds the sum of exponentials, and one writes the gradient
+
+# PowerSGD's hook, for each gradient: add the last error and keep a copy, make each of the two factors, multiply them
+# out, and work out the new error
+POWERSGD_HOOK = PAIR + MAP + 2 * SUM + FILL + PAIR

@@ -1,252 +1,390 @@
-"""A transformer's operators, for one micro-batch on one GPU.
+"""A plain transformer's operators, for one micro-batch, on one GPU that holds and trains the whole model.
 
-traffic.py counts what the kernels between matmuls move. tests/oracle checks FLOPs, traffic and saved bytes against
-PyTorch. Under tensor parallelism every operator is split, the norms along the sequence.
+traffic.py counts what each kernel between the matmuls moves. tests/oracle checks the FLOPs, the traffic and the saved
+bytes against PyTorch.
 """
 
 from __future__ import annotations
 
-from gpumodel.core import traffic
-from gpumodel.core.adapters import linear_maps
-from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
-from gpumodel.core.attention import Tokens, attention_ops, tokens_of
-from gpumodel.core.op import Op, amended, elementwise, linear
-from gpumodel.core.recipe import Recipe
-from gpumodel.core.shape import Shape
-from gpumodel.core.traffic import CAST, FP32, HALF
+from typing import Any, NamedTuple
 
-FP8 = 1  # byte
+from gpumodel.core import traffic
+from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
+from gpumodel.core.op import KernelList, Op, Part, Split, Weight, amended, elementwise, linear
+from gpumodel.core.recipe import Projection, Recipe
+from gpumodel.core.shape import Shape
+from gpumodel.core.traffic import CAST, FP32, HALF, MASK
+
+
+class Tokens(NamedTuple):
+    """The tokens of one micro-batch. They differ only where a decoder's sequence is not as long as its encoder's."""
+
+    layer: Number  # through an average layer
+    queries: Number  # of an average attention
+    keys: Number
+    outputs: Number  # through the head
+
+
+def tokens_of(shape: Shape, recipe: Recipe) -> Tokens:
+    source = recipe.tokens
+    if recipe.target_len is None:
+        return Tokens(source, source, source, source)
+    target = recipe.sequences * recipe.target_len
+    decoder = shape.attentions - 1  # the share of layers that attend to themselves, and then to the source
+    layer = (1 - decoder) * source + decoder * target
+    queries, keys = layer + decoder * target, layer + decoder * source
+    return Tokens(layer, queries / shape.attentions, keys / shape.attentions, where(shape.causal, target, source))
 
 
 def transformer_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     tokens = tokens_of(shape, recipe)
-    layer = (_norms, _inner_norms, _projections, attention_ops, _mlp, _experts, _adapters, _narrow_weights)
-    groups = (*layer, _embedding_and_head)
-    return [op for group in groups for op in group(shape, recipe, tokens) if anywhere(op.count > 0)]
+    attention = _fused_attention if recipe.flash else _eager_attention
+    mlp = _mixture_of_experts if shape.routed else _dense_mlp
+    layer = (_norms_and_residuals, _inner_norms, _attention_projections, attention, mlp)
+    return [op for section in (*layer, _embedding, _head_and_loss) for op in section(shape, recipe, tokens)]
 
 
-def _norm_kernels(shape: Shape, recipe: Recipe, size: Array) -> list[tuple[Array, traffic.Passes]]:
-    """Of a norm whose input has values of `size` bytes."""
-    in_steps = (1 - recipe.fused) * shape.rms_norm
-    return [
-        ((1 - in_steps - recipe.compiled) * size, traffic.FUSED_NORM),
-        (recipe.compiled * size, traffic.COMPILED_NORM_STREAM),
-        (in_steps * FP32, traffic.RMS_STATISTICS),
-        (in_steps * (size == HALF) * CAST, traffic.CAST_AND_BACK),
-        (in_steps * size, traffic.NORM_WEIGHT),
-    ]
+# Norms and the residual stream
 
 
-def _norm_saved_bytes(shape: Shape, recipe: Recipe, size: Array) -> Array:
-    """Its input. In steps that is fp32, and a weight that trains needs the normalised value too."""
-    return where((1 - recipe.fused) * shape.rms_norm, FP32 + (recipe.lora_rank == 0) * size, size)
+def _bare_norm(shape: Shape, recipe: Recipe, size: int) -> tuple[KernelList, int, int]:
+    """The kernels of a norm whose input has `size` bytes a value, and what it saves for its input and its weight."""
+    if recipe.compiled:
+        return [(size, traffic.COMPILED_NORM_RESIDUAL)], size, 0
+    if recipe.fused or not shape.rms_norm:
+        return [(size, traffic.FUSED_NORM)], size, 0
+    # Unfused RMSNorm works in fp32, and saves its input so. Its weight's gradient needs the normalised values too
+    kernels: KernelList = [(FP32, traffic.RMS_STATISTICS), (size, traffic.NORM_WEIGHT)]
+    if size == HALF:
+        kernels.append((CAST, traffic.CAST_AND_BACK))
+    return kernels, FP32, size
 
 
-def _norm(shape: Shape, recipe: Recipe, tokens: Array, readers: Array, kept: Array) -> Op:
-    """A norm whose output `readers` matmuls read. If `kept`, that is whole under tp, and a copy each under autocast."""
-    stream, tp, casts = recipe.stream_bytes, recipe.dims.tp, (1 - recipe.fused) * recipe.autocast
-    one_qkv = (1 - shape.rms_norm) * (shape.causal == 1)  # GPT-2 makes q, k and v in one matmul
-    copies = where(casts * (1 - one_qkv), readers, 1)
-    elements = tokens * shape.hidden / tp
-    op = elementwise(
-        "norms",
+def _norm(name: str, shape: Shape, recipe: Recipe, tokens: Number, linear_layers: Number, **fields: Any) -> Op:
+    """A norm of the residual stream, whose output so many `linear_layers` read."""
+    kernels, saved, saved_for_weight = _bare_norm(shape, recipe, recipe.residual_bytes)
+    copies: Number = 1
+    if recipe.compiled:
+        kernels.append((recipe.value_bytes, traffic.COMPILED_NORM_VALUES))
+    elif recipe.autocast and not recipe.fused:  # each linear layer casts the output, and saves its own copy
+        copies = 1 if shape.joint_qkv else linear_layers
+        kernels.append((copies * CAST, traffic.ONE_CAST))
+    statistics = FP32 if shape.rms_norm else 2 * FP32  # for each token its scale, and LayerNorm's mean
+    elements = tokens * shape.hidden
+    return elementwise(
+        name,
         elements,
-        *_norm_kernels(shape, recipe, stream),
-        (recipe.compiled * recipe.value_bytes, traffic.COMPILED_NORM_VALUES),
-        (casts * copies * CAST, traffic.ONE_CAST),
+        kernels,
+        part="norm",
+        split=Split.BY_TOKENS,
+        saved_bytes=elements * saved + tokens * statistics,
+        saved_for_weight=elements * saved_for_weight,
+        saved_output=elements * (copies * recipe.value_bytes),
+        **fields,
     )
-    outputs = kept * copies * recipe.value_bytes * tp
-    statistics = (2 - shape.rms_norm) * FP32  # for each token its scale, and a LayerNorm's mean
-    op.saved_bytes = elements * (_norm_saved_bytes(shape, recipe, stream) + outputs) + tokens / tp * statistics
-    return op
+
+
+def _norms_and_residuals(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    blocks = shape.blocks
+    block_tokens = (shape.attentions * tokens.queries + tokens.layer) / blocks
+    readers = (Projection.QKV, shape.attentions / blocks), (Projection.GATE_UP, 1 / blocks)
+    norms = _norm("norms", shape, recipe, block_tokens, shape.block_inputs, count=blocks, readers=readers)
+
+    elements, kernels, saved = block_tokens * shape.hidden, KernelList(), 0.0
+    if not recipe.compiled:  # compiled code adds inside the next norm's kernel
+        kernels.append((recipe.residual_bytes, traffic.FUSED_RESIDUAL if recipe.fused else traffic.EAGER_RESIDUAL))
+    if shape.dropout:
+        saved = elements * MASK
+        kernels.append((MASK, traffic.DROPOUT_MASK))
+        if not recipe.fused:
+            kernels.append((recipe.value_bytes, traffic.DROPOUT))
+    return [norms, elementwise("residuals", elements, kernels, count=blocks, saved_bytes=saved)]
 
 
 def _inner_norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     """Some models also normalise the queries and the keys, or the outputs of the attention and the MLP."""
-    count = 2 * shape.qk_norm + 2 * shape.post_norms
-    if not anywhere(count):
+    widths = []
+    if shape.qk_norm:
+        widths += [shape.width, shape.kv_width]
+    if shape.post_norms:
+        widths += [shape.hidden, shape.hidden]
+    if not widths:
         return []
-    widths = shape.qk_norm * (shape.width + shape.kv_width) + shape.post_norms * 2 * shape.hidden
-    size, elements = recipe.value_bytes, tokens.layer * widths / maximum(1, count) / recipe.dims.tp
-    op = elementwise("inner norms", elements, *_norm_kernels(shape, recipe, size))
-    return [amended(op, count=count, saved_bytes=elements * _norm_saved_bytes(shape, recipe, size))]
+    elements = tokens.layer * sum(widths) / len(widths)
+    kernels, saved, saved_for_weight = _bare_norm(shape, recipe, recipe.value_bytes)
+    kept = {"saved_bytes": elements * saved, "saved_for_weight": elements * saved_for_weight}
+    return [elementwise("inner norms", elements, kernels, count=len(widths), part="norm", **kept)]
 
 
-def _norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """Each attention and each MLP is a block, with a norm before it and a residual add after it."""
-    blocks, eager = shape.attentions + 1, 1 - recipe.fused
-    mean_tokens = (shape.attentions * tokens.queries + tokens.layer) / blocks
-    readers = (3 * shape.attentions + 1 + shape.gated) / blocks  # q, k and v; up, and the gate
-    to = recipe.lora_targets
-    kept = recipe.saves_input((shape.attentions * minimum(1, to.q + to.k + to.v) + maximum(to.gate, to.up)) / blocks)
-    elements = mean_tokens * shape.hidden / recipe.dims.tp
-    residuals = elementwise(
-        "residuals",
-        elements,
-        ((recipe.fused - recipe.compiled) * recipe.stream_bytes, traffic.FUSED_RESIDUAL),
-        (eager * recipe.stream_bytes, traffic.EAGER_RESIDUAL),
-        (shape.dropout * eager * recipe.value_bytes, traffic.DROPOUT),
-        (shape.dropout, traffic.DROPOUT_MASK),
+# Attention
+
+
+def _attention_projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    size, hidden, count = recipe.value_bytes, shape.hidden, shape.attentions
+    qkv_width = shape.width + 2 * shape.kv_width
+    rows = (tokens.queries * shape.width + tokens.keys * 2 * shape.kv_width) / qkv_width
+    qkv = linear(
+        "q, k, v projections",
+        (rows, hidden, qkv_width),
+        size,
+        count=count,
+        part="attention",
+        split=Split.BY_COLUMNS,
+        launches=1 if recipe.fused else 3,
+        weights=(
+            Weight(hidden, shape.width, count, Projection.Q),
+            Weight(hidden, shape.kv_width, count, Projection.K),
+            Weight(hidden, shape.kv_width, count, Projection.V),
+        ),
     )
-    return [
-        amended(_norm(shape, recipe, mean_tokens, readers, kept), count=blocks),
-        amended(residuals, count=blocks, saved_bytes=elements * shape.dropout),
-    ]
-
-
-def _projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    size, tp, eager = recipe.value_bytes, recipe.dims.tp, 1 - recipe.fused
-    width, kv_width = shape.width / tp, shape.kv_width / tp
-    qkv_width = width + 2 * kv_width  # keys and values
-    rows = (tokens.queries * width + tokens.keys * 2 * kv_width) / qkv_width
-    qkv = linear("q, k, v projections", rows, shape.hidden, qkv_width, recipe)
-    out = linear("output projection", tokens.queries, width, shape.hidden, recipe)
-    rotary = elementwise(
-        "rotary positions",
-        tokens.queries * (width + kv_width),
-        (eager * recipe.stream_bytes, traffic.EAGER_ROTARY),  # cos and sin have the stream's format
-        (eager * recipe.autocast * CAST, traffic.ONE_CAST),
-        (recipe.fused * size, traffic.FUSED_ROTARY),
+    output = linear(
+        "output projection",
+        (tokens.queries, shape.width, hidden),
+        size,
+        count=count,
+        part="attention",
+        split=Split.BY_ROWS,
+        weights=(Weight(shape.width, hidden, count, Projection.O),),
+        saved_bytes=size * tokens.queries * shape.width,
     )
-    # q, k, v and the output change their layout, which for q and k the rotation does on its way
-    copies = maximum(eager, recipe.compiled * (1 - recipe.flash))
-    reshaped = copies * shape.attentions * (2 - shape.rotary) * (width + kv_width)
-    # The outputs of q, k and v; of the output projection and the MLP's last matmul; and of its first
-    biased = shape.biased * (shape.attentions * qkv_width + (2 * shape.hidden + shape.ffn) / tp)
-    reshapes = elementwise("reshapes and biases", size * rows, (reshaped, traffic.RESHAPE), (biased, traffic.BIAS))
-    return [
-        amended(reshapes, count=reshaped + biased > 0, launches=4),
-        amended(qkv, count=shape.attentions, launches=where(recipe.fused, 1, 3)),
-        amended(out, count=shape.attentions, saved_bytes=size * tokens.queries * width),
-        amended(rotary, count=shape.rotary),
-    ]
+    return [*_reshapes_and_biases(shape, recipe, rows), qkv, output, *_rotary_positions(shape, recipe, tokens)]
 
 
-def repeats_last_matmul(shape: Shape, recipe: Recipe) -> Array:
-    """Checkpointing skips a layer's last matmul, unless dropout, an adapter, a router or a norm saves after it."""
-    adapted = (recipe.lora_rank > 0) * recipe.lora_targets.down
-    return 1 - recipe.stops_early * (1 - shape.dropout) * (1 - adapted) * (shape.experts == 1) * (1 - shape.post_norms)
+def _reshapes_and_biases(shape: Shape, recipe: Recipe, rows: Number) -> list[Op]:
+    kernels = KernelList()
+    if not recipe.fused or (recipe.compiled and not recipe.flash):
+        # q, k, v and the output are copied into another layout. Rotary positions do that for q and k on their way
+        pairs = 1 if shape.rotary else 2
+        kernels.append((shape.attentions * pairs * (shape.width + shape.kv_width), traffic.RESHAPE))
+    if shape.biased:  # on the outputs of q, k and v, of the output and the down projection, and of the up projection
+        outputs = shape.attentions * (shape.width + 2 * shape.kv_width) + 2 * shape.hidden + shape.ffn
+        kernels.append((outputs, traffic.BIAS))
+    return [elementwise("reshapes and biases", recipe.value_bytes * rows, kernels, launches=4)] if kernels else []
 
 
-def _busy_experts(shape: Shape, tokens: Tokens) -> tuple[Array, Array]:
-    """The experts that have any token, and each one's equal share of the tokens."""
-    routed = tokens.layer * shape.active_experts
-    experts = minimum(shape.experts, maximum(routed, 1))
-    return experts, routed / experts
+def _rotary_positions(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    if not shape.rotary:
+        return []
+    kernels: KernelList
+    if recipe.fused:
+        kernels = [(recipe.value_bytes, traffic.FUSED_ROTARY)]
+    elif recipe.autocast:  # cos and sin are fp32, like the residual stream
+        kernels = [(FP32, traffic.EAGER_ROTARY), (CAST, traffic.ONE_CAST)]
+    else:
+        kernels = [(recipe.value_bytes, traffic.EAGER_ROTARY)]
+    return [elementwise("rotary positions", tokens.queries * (shape.width + shape.kv_width), kernels, part="attention")]
 
 
-def _mlp(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    size, ffn, gated = recipe.value_bytes, shape.ffn / recipe.dims.tp, shape.gated
-    experts, rows = _busy_experts(shape, tokens)
-    up = linear("MLP up", rows, shape.hidden, (1 + gated) * ffn, recipe)
-    down = linear("MLP down", rows, ffn, shape.hidden, recipe)
-    eager_gate, fused_gate = gated * (1 - recipe.fused), gated * recipe.fused
-    in_steps = shape.unfused_gelu * (1 - recipe.fused)
-    own_size = where(in_steps, recipe.stream_bytes, size)  # CUDA's autocast runs x^3, and so all after it, in fp32
+def _keys_per_query(shape: Shape, recipe: Recipe) -> tuple[Number, Number]:
+    """For an average query of an average attention: all its keys, and those that no mask hides."""
+    source = keys = target = recipe.seq_len
+    causal = shape.causal
+    if recipe.target_len is not None:  # each kind of attention counts by its queries
+        target, decoder = recipe.target_len, shape.attentions - 1
+        queries = (1 - decoder) * source + 2 * decoder * target
+        keys = ((1 - decoder) * source * source + decoder * target * (target + source)) / queries
+        causal = causal * shape.attentions * target / queries
+    # A causal query sees half of its sequence on average. With a window, the queries past it see the window alone
+    window = minimum(shape.sliding_window, target)
+    seen = (1 - shape.sliding_share) * target / 2 + shape.sliding_share * window * (1 - window / target / 2)
+    return keys, keys - causal * (target - seen)
+
+
+def _fused_attention(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """FlashAttention skips what is masked, and saves only q, k, v and one sum for each row of scores."""
+    all_keys, seen_keys = _keys_per_query(shape, recipe)
+    flops_per_key = 2 * 2 * tokens.queries * shape.width  # two matmuls: q.k, and scores.v
+    q_bytes = recipe.value_bytes * tokens.queries * shape.width
+    qkv_bytes = q_bytes + 2 * recipe.value_bytes * tokens.keys * shape.kv_width
+    flops = flops_per_key * seen_keys
+    attention = Op(
+        "fused attention",
+        "attention",
+        flops=flops,
+        bytes=qkv_bytes + q_bytes,  # the output is as large as q
+        backward_flops=5 / 2 * flops,  # two gradients for each matmul, and q.k again
+        backward_bytes=3 * qkv_bytes,  # q, k and v, their gradients, and about as much for the output and its gradient
+        launches=3,
+        sides=(seen_keys,),
+        masked_flops=flops_per_key * all_keys - flops,
+        count=shape.attentions,
+        part="attention",
+        saved_bytes=qkv_bytes + FP32 * tokens.queries * shape.heads,
+    )
+    return [attention]
+
+
+def _eager_attention(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """Every score is written and then read, masked or not. Keys and values are repeated for each head."""
+    keys, _ = _keys_per_query(shape, recipe)
+    flops, scores = 2 * 2 * tokens.queries * shape.width * keys, tokens.queries * shape.heads * keys
+    q_bytes = recipe.value_bytes * tokens.queries * shape.width
+    moved = 2 * recipe.value_bytes * scores + 4 * q_bytes  # the scores twice; q, k, v and the output
+    matmuls = Op(
+        "attention matmuls",
+        "matmul",
+        flops=flops,
+        bytes=moved,
+        backward_flops=2 * flops,
+        backward_bytes=2 * moved,
+        launches=2 + 4,  # q, k, v and the output are each copied too
+        sides=(keys, keys, shape.width / shape.heads),
+        count=shape.attentions,
+        part="attention",
+        saved_bytes=3 * q_bytes,
+        makes_scores=True,
+    )
+    return [matmuls, _softmax(shape, recipe, scores)]
+
+
+def _softmax(shape: Shape, recipe: Recipe, scores: Number) -> Op:
+    size = recipe.value_bytes
+    in_fp32 = not recipe.fused and size == HALF and (shape.rms_norm or recipe.autocast)
+    kernels: KernelList = (
+        [(FP32, traffic.SOFTMAX), (CAST, traffic.CAST_AND_BACK)] if in_fp32 else [(size, traffic.SOFTMAX)]
+    )
+    saved = FP32 if in_fp32 else size  # its output; or its input, in compiled code
+    if recipe.compiled:
+        kernels.append((FP32, traffic.COMPILED_SCORES))
+    elif not recipe.fused:
+        kernels.append((size, traffic.SCALE_AND_MASK))
+    if shape.dropout:
+        kernels += [(size, traffic.DROPOUT), (MASK, traffic.DROPOUT_MASK)]
+        saved += MASK
+    if in_fp32 or shape.dropout or recipe.compiled:  # the next matmul reads, and saves, a second tensor
+        saved += size
+    return elementwise(
+        "softmax",
+        scores,
+        kernels,
+        count=shape.attentions,
+        part="attention",
+        saved_bytes=scores * saved,
+        makes_scores=True,
+    )
+
+
+# The MLP
+
+
+def _dense_mlp(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    return _mlp(shape, recipe, tokens.layer, count=1, part="mlp")
+
+
+def _mlp(shape: Shape, recipe: Recipe, rows: Number, count: Number, part: Part) -> list[Op]:
+    """`count` MLPs, each of which takes so many `rows`."""
+    size, hidden, ffn, active = recipe.value_bytes, shape.hidden, shape.ffn, shape.active_experts / shape.experts
+    names = (Projection.GATE, Projection.UP) if shape.gated else (Projection.UP,)
+    up = linear(
+        "MLP up",
+        (rows, hidden, len(names) * ffn),
+        size,
+        count=count,
+        part=part,
+        split=Split.BY_COLUMNS,
+        launches=1 if recipe.fused else len(names),
+        weights=tuple([Weight(hidden, ffn, shape.experts, name, active) for name in names]),
+    )
+    kernels, saved = _activation(shape, recipe)
+    elements = rows * ffn
     activation = elementwise(
         "activation",
-        rows * ffn,
-        ((1 - fused_gate) * (1 - in_steps) * size, traffic.ACTIVATION),
-        (in_steps * own_size, traffic.GELU_IN_STEPS),
-        (in_steps * recipe.autocast * CAST, traffic.CAST_AND_BACK),
-        (eager_gate * size, traffic.GATE_PRODUCT),
-        (fused_gate * size, traffic.FUSED_GATED_ACTIVATION),
+        elements,
+        kernels,
+        count=count,
+        part=part,
+        saved_bytes=elements * saved,
+        saved_output=elements * size,
+        readers=((Projection.DOWN, 1),),
     )
-    # Its input, and in steps tanh and 1 + tanh. Its output; the gate's other input, the activated one; and 0.5 x
-    saved = own_size * (1 + 2 * in_steps) + size * (
-        recipe.saves_input(recipe.lora_targets.down) + gated + eager_gate + in_steps
+    # Checkpointing need not repeat a layer's last matmul, unless something after it saves a tensor
+    ends_layer = not (shape.dropout or shape.routed or shape.post_norms)
+    down = linear(
+        "MLP down",
+        (rows, ffn, hidden),
+        size,
+        count=count,
+        part=part,
+        split=Split.BY_ROWS,
+        weights=(Weight(ffn, hidden, shape.experts, Projection.DOWN, active),),
+        repeated=not (recipe.stops_early and ends_layer),
     )
-    return [
-        amended(up, count=experts, launches=1 + eager_gate),
-        amended(activation, count=experts, saved_bytes=saved * rows * ffn),
-        amended(down, count=experts, repeated=repeats_last_matmul(shape, recipe)),
-    ]
+    return [up, activation, down]
 
 
-def _experts(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    sparse = shape.experts > 1
-    if not anywhere(sparse):
-        return []
-    experts, rows = _busy_experts(shape, tokens)
-    router = linear("router", tokens.layer, shape.hidden, shape.experts, recipe, "matmul")
-    elements = rows * shape.hidden / recipe.dims.tp
-    dispatch = elementwise("expert dispatch", elements, (recipe.value_bytes, traffic.DISPATCH))
-    # Eager code saves each expert's input and output. It also finds the expert's tokens and their weights
-    saved, launches = (1 - recipe.fused) * 2 * recipe.value_bytes * elements, where(recipe.fused, 2, 3 + 4)
-    return [
-        amended(router, count=sparse, launches=8),  # the matmul, softmax, top-k, two to normalise, three for the masks
-        amended(dispatch, count=sparse * experts, saved_bytes=saved, launches=launches),
-    ]
+def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
+    """Its kernels, and the bytes that it saves for each element, beside its output."""
+    size = recipe.value_bytes
+    if recipe.fused and shape.gated:
+        return [(size, traffic.FUSED_GATED_ACTIVATION)], 2 * size  # both inputs
+    kernels: KernelList = [(size, traffic.ACTIVATION)]
+    saved = size  # its input
+    if shape.unfused_gelu and not recipe.fused:
+        own_size = recipe.residual_bytes  # CUDA's autocast runs x^3, and so all that follows it, in fp32
+        kernels, saved = [(own_size, traffic.UNFUSED_GELU)], 3 * own_size + size  # x, tanh, 1 + tanh, and 0.5 x
+        if recipe.autocast:
+            kernels.append((CAST, traffic.CAST_AND_BACK))
+    if shape.gated:
+        kernels.append((size, traffic.GATE_PRODUCT))
+        saved += 2 * size  # both factors of the product
+    return kernels, saved
 
 
-def _adapters(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    if not anywhere(recipe.lora_rank):
-        return []
-    size, rows, eager = recipe.value_bytes, tokens.layer / recipe.dims.tp, 1 - recipe.compiled
-    used = linear_maps(shape, shape.active_experts, recipe.lora_targets)
-    op = elementwise(
-        "LoRA adapters",
-        size * rows,
-        (eager * used.inputs, traffic.ADAPTER_INPUT),
-        (recipe.casts_adapters * used.inputs * CAST / size, traffic.CAST_AND_BACK),
-        (eager * used.outputs, traffic.ADAPTER_OUTPUT),
-        (recipe.compiled * used.inputs, traffic.COMPILED_ADAPTER_INPUT),
-        (recipe.compiled * used.outputs, traffic.COMPILED_ADAPTER_OUTPUT),
+def _mixture_of_experts(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """A loop over the experts, each of which takes an equal share of the tokens."""
+    size, routed = recipe.value_bytes, tokens.layer * shape.active_experts
+    busy = minimum(shape.experts, maximum(routed, 1))  # the experts that have any token
+    router = linear(
+        "router",
+        (tokens.layer, shape.hidden, shape.experts),
+        size,
+        "matmul",
+        part="router",
+        split=Split.NOT_AT_ALL,
+        launches=8,  # the matmul, softmax, top-k, two kernels to normalise, and three for the masks
     )
-    op.kind, op.flops = "matmul", 2 * rows * (used.inputs + used.outputs) * recipe.lora_rank
-    maps = linear_maps(shape, shape.experts, recipe.lora_targets).count
-    op.backward_flops, op.launches, op.in_reference = 2 * op.flops, maps * op.launches, False
-    saved = recipe.lora_rank * maps + recipe.casts_adapters * used.inputs  # A's output, and its own copy of its input
-    return [amended(op, count=recipe.lora_rank > 0, saved_bytes=size * tokens.layer * saved)]
-
-
-def _narrow_weights(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """What quantised weights and FP8 add around each of a layer's linear maps."""
-    if not anywhere(recipe.quantized + recipe.fp8):
-        return []
-    size, tp = recipe.value_bytes, recipe.dims.tp
-    weights, maps = shape.layer_params / shape.layers / tp, linear_maps(shape, shape.experts).count
-    unpacked = weights * (recipe.frozen_bytes + size)  # in each pass: two kernels for the scales, one for the weights
-    unpack = Op("unpacking weights", "elementwise", bytes=unpacked, backward_bytes=unpacked, launches=3 * maps)
-
-    # An FP8 operand is read for its largest value, then read again and written. Native code fuses the first read
-    cast, used = (2 - recipe.native) * size + FP8, linear_maps(shape, shape.active_experts)
-    inputs, outputs = tokens.layer * used.inputs / tp, tokens.layer * used.outputs / tp
-    casts = Op("FP8 casts", "elementwise", bytes=cast * (inputs + weights), launches=2 * maps)
-    casts.backward_bytes = cast * outputs + FP8 * (inputs + weights + outputs)  # each is also written transposed
-    return [amended(unpack, count=recipe.quantized), amended(casts, count=recipe.fp8)]
-
-
-def _embedding_and_head(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    tp, has_head = recipe.dims.tp, shape.head_width > 0
-    embedding = elementwise("embedding", tokens.layer * shape.hidden / tp, (recipe.value_bytes, traffic.EMBEDDING))
-    head = linear("head", tokens.outputs, maximum(1, shape.head_width), shape.vocab / tp, recipe, "matmul")
-    if anywhere(recipe.trains_head):  # beside frozen layers, its weight's gradient is a second matmul
-        head.backward_flops = head.backward_flops + recipe.trains_head * head.flops
-        head.backward_bytes = head.backward_bytes + recipe.trains_head * head.bytes
-    last_kept = maximum(recipe.lora_rank == 0, recipe.trains_head)
-    ops = [embedding, amended(_norm(shape, recipe, tokens.outputs, 1, last_kept), name="last norm")]
-    if anywhere(shape.outer_weights):
-        width = maximum(1, shape.outer_weights / shape.hidden / tp)
-        outer = linear("outer projections", tokens.layer, shape.hidden, width, recipe, "matmul")
-        ops.append(amended(outer, count=shape.outer_weights > 0))
-    loss = _loss(shape, recipe, tokens.outputs * shape.vocab / tp)
-    ops += [amended(head, count=has_head), amended(loss, count=has_head)]
-    return [amended(op, in_layers=False) for op in ops]
-
-
-def _loss(shape: Shape, recipe: Recipe, logits: Array) -> Op:
-    size, eager = recipe.value_bytes, recipe.eager_loss
-    upcast = eager * (size == HALF) * maximum(recipe.autocast, shape.fp32_loss)
-    own_size = where(upcast, FP32, size)
-    op = elementwise(
-        "loss",
-        logits,
-        (eager * own_size, traffic.EAGER_LOSS),
-        (eager * upcast * CAST, traffic.ONE_CAST),
-        ((1 - eager) * size, traffic.FUSED_LOSS),
+    elements = routed / busy * shape.hidden
+    dispatch = elementwise(
+        "expert dispatch", elements, [(size, traffic.DISPATCH)], count=busy, part="experts", launches=2
     )
-    # At the peak: the log-probabilities, the gradients that are alive, and in eager code the logits beside them
-    peak = recipe.loss_tensors * own_size + eager * size
+    if not recipe.fused:  # eager code also looks up each expert's tokens and weights, and saves its input and output
+        dispatch = amended(dispatch, launches=3 + 4, saved_bytes=2 * size * elements)
+    return [*_mlp(shape, recipe, routed / busy, count=busy, part="experts"), router, dispatch]
+
+
+# Before and after the layers
+
+
+def _embedding(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    size, outside = recipe.value_bytes, {"in_layers": False, "part": "embedding"}
+    ops = [elementwise("embedding", tokens.layer * shape.hidden, [(size, traffic.EMBEDDING)], **outside)]
+    if anywhere(shape.outer_weights):  # of an image's patches, or of a narrow embedding
+        sides = tokens.layer, shape.hidden, maximum(1, shape.outer_weights / shape.hidden)
+        count = where(shape.outer_weights, 1, 0)
+        ops.append(linear("outer projections", sides, size, "matmul", count=count, split=Split.BY_COLUMNS, **outside))
+    return ops
+
+
+def _head_and_loss(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    norm = _norm("last norm", shape, recipe, tokens.outputs, 1, in_layers=False)
+    if not shape.has_head:
+        return [norm]
+    sides = tokens.outputs, shape.head_width, shape.vocab
+    head = linear("head", sides, recipe.value_bytes, "matmul", in_layers=False, part="head", split=Split.BY_COLUMNS)
+    return [norm, head, _loss(shape, recipe, tokens.outputs * shape.vocab)]
+
+
+def _loss(shape: Shape, recipe: Recipe, logits: Number) -> Op:
+    """At its peak it holds the log-probabilities and their gradients, and in eager code the logits beside them."""
+    size = own_size = recipe.value_bytes
+    kernels: KernelList
+    if not recipe.eager_loss:
+        kernels, peak = [(size, traffic.FUSED_LOSS)], recipe.loss_tensors * size
+    elif size == HALF and (recipe.autocast or shape.fp32_loss):
+        own_size = FP32
+        kernels, peak = [(FP32, traffic.EAGER_LOSS), (CAST, traffic.ONE_CAST)], recipe.loss_tensors * FP32 + size
+    else:
+        kernels, peak = [(size, traffic.EAGER_LOSS)], recipe.loss_tensors * size + size
     saved = minimum(peak, own_size)
-    return amended(op, saved_bytes=logits * saved, scratch_bytes=logits * (peak - saved))
+    kept = {"saved_bytes": logits * saved, "scratch_bytes": logits * (peak - saved)}
+    return elementwise("loss", logits, kernels, in_layers=False, part="head", **kept)

@@ -13,12 +13,12 @@ from gpumodel.analysis import caveats
 from gpumodel.analysis.notes import Note, note
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.what_if import helpful_changes
-from gpumodel.core.device import FORMAT_BITS
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inference.infer import Served, infer
 from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.inputs.as_numbers import FORMAT_BITS
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
 from gpumodel.inputs.gpu import FIGURES, GPU, find_gpu, listed_gpus
 from gpumodel.inputs.model import Model, Operator

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, unstacked
+from gpumodel.core.arrays import Array
 
 HALVINGS = 16  # of the search for the finishing time, after which cards that finish so close together count as tied
 
@@ -19,6 +19,11 @@ class Taker(NamedTuple):
     unit_s: Array  # one card's time for a unit
     fixed_s: Array  # its time whatever it takes
     room: Array  # the most units that it can hold
+
+
+def unstacked(values: Array) -> list[Array]:
+    """Along the first axis, as plain numbers if that is the only one."""
+    return values.tolist() if values.ndim == 1 else list(values)
 
 
 def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Array]:

@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, picked, unstacked, where
-from gpumodel.core.communication import Communication
+from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes
 from gpumodel.core.memory import Memory
 from gpumodel.core.schedule import Schedule
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.heterogeneous.balance import Taker, deal
+from gpumodel.core.strategies import Communication
+from gpumodel.core.tables import picked
+from gpumodel.heterogeneous.balance import Taker, deal, unstacked
 from gpumodel.heterogeneous.step_inputs import UnlikeInputs
 from gpumodel.inputs.machines import Kind
 
@@ -43,7 +44,7 @@ def _with_layers(inputs: StepInputs, layers: Array) -> StepInputs:
     params = shape.params - shape.layer_params + layer_params
     deeper = dataclasses.replace(shape, layers=layers * inputs.dims.pp, layer_params=layer_params, params=params)
     changed = dataclasses.replace(inputs, shape=deeper)
-    changed.ops = inputs.ops  # those of one layer
+    changed.workload.ops = inputs.ops  # those of one layer
     return changed
 
 
@@ -171,7 +172,7 @@ class UnlikeStep(Step):
             mean = most * unit / count
             timed = held = Step(old.timed.inputs.with_batch(mean, count), self.constants)
             if not anywhere(mean != recipe.micro_batch):
-                timed.inputs.ops = old.timed.inputs.ops
+                timed.inputs.workload.ops = old.timed.inputs.ops
             if anywhere(up(mean) != mean):
                 held = Step(timed.inputs.with_batch(up(mean), count), self.constants)
             shares.append(Share(units * unit, timed, held))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from gpumodel.core.arrays import Array, anywhere, maximum, picked, where
-from gpumodel.core.device import Device
-from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.arrays import Array, anywhere, maximum, where
+from gpumodel.core.recipe import ParallelDims
+from gpumodel.core.roofline import Device
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.tables import picked
 from gpumodel.inputs.machines import Machines
 
 
@@ -38,7 +39,7 @@ class UnlikeInputs(StepInputs):
             recipe = dataclasses.replace(recipe, dims=picked(self.in_nodes, [self.dims, own]))
             fabric = dataclasses.replace(fabric, gpus_per_node=where(self.in_nodes, size, fabric.gpus_per_node))
         card = self.devices[index]
-        alike = StepInputs(self.shape, recipe, self.sharding, card, fabric, self.factors, self.uncertainty)
-        if recipe is self.recipe:
-            alike.ops = self.ops
+        alike = StepInputs(
+            self.shape, recipe, self.sharding, card, fabric, self.factors, self.uncertainty, self.workload
+        )
         return alike

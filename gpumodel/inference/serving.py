@@ -11,12 +11,12 @@ from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import combined
 from gpumodel.core.arrays import Array, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
-from gpumodel.core.device import device_of
-from gpumodel.core.shape import shape_of
+from gpumodel.core.step import Bottleneck
 from gpumodel.errors import InputError
 from gpumodel.inference.passes import Pass, ServingInputs, decode, prefill, serving_memory
 from gpumodel.inference.settings import Inference, engine_of, serving_of
 from gpumodel.inference.weight_formats import format_named
+from gpumodel.inputs.as_numbers import device_of, shape_of
 from gpumodel.inputs.cluster import fabric
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.runnable import impossible_to_serve, refuse
@@ -90,14 +90,15 @@ def _rates(name: str, tokens: Array, one: Pass, spread: Array) -> dict[str, Arra
 
 
 def serving_results(inputs: ServingInputs, constants: Constants) -> dict[str, Array]:
-    """Every named result. `decode_bottleneck` is an index into step.BOTTLENECKS."""
+    """Every named result."""
     serving, first, each = inputs.serving, prefill(inputs, constants), decode(inputs, constants)
     power = where(serving.listed, 1, UNLISTED)
     gpu_s, overhead_s = each.compute_s + each.memory_s, maximum(each.overhead_s, each.launches_s)
-    on_gpu = where(overhead_s > gpu_s, 2, where(each.compute_s > each.memory_s, 3, 4))
+    on_gpu = where(each.compute_s > each.memory_s, Bottleneck.COMPUTE, Bottleneck.MEMORY)
+    on_node = where(overhead_s > gpu_s, Bottleneck.OVERHEAD, on_gpu)
     return {
         **_rates("prefill", serving.batch * serving.prompt_tokens, first, constants.prefill_spread**power),
         **_rates("decode", serving.batch, each, constants.decode_spread**power),
-        "decode_bottleneck": where(each.comm_s > maximum(gpu_s, overhead_s), 0, on_gpu),
+        "decode_bottleneck": where(each.comm_s > maximum(gpu_s, overhead_s), Bottleneck.COMMUNICATION, on_node),
         **serving_memory(inputs),
     }

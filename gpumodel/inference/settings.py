@@ -6,8 +6,8 @@ import dataclasses
 import re
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array
-from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.arrays import Array, Number
+from gpumodel.core.recipe import ParallelDims
 from gpumodel.inference.weight_formats import format_named
 from gpumodel.inputs.settings import check_settings, setting, settings_class, squeezed
 
@@ -78,24 +78,24 @@ def engine_of(run: Inference) -> Engine:
 class Serving:
     """Inference settings as numbers."""
 
-    batch: Array
-    prompt_tokens: Array
-    new_tokens: Array
+    batch: Number
+    prompt_tokens: Number
+    new_tokens: Number
     dims: ParallelDims
-    linear_bytes: Array  # a weight in the layers
-    outer_bytes: Array  # a weight of the embedding or the head
-    kv_bytes: Array
-    unpacks: Array  # weights are turned into 16 bits for each matmul
-    block_scaled: Array
-    eight_bit: Array  # activations are cast to 8 bits for each matmul
-    eager: Array
-    fp32_graph: Array
-    scheduler: Array
-    chunk_tokens: Array
-    listed: Array  # the measurements cover this engine and format
+    linear_bytes: Number  # a weight in the layers
+    outer_bytes: Number  # a weight of the embedding or the head
+    kv_bytes: Number
+    unpacks: bool  # weights are turned into 16 bits for each matmul
+    block_scaled: bool
+    eight_bit: bool  # activations are cast to 8 bits for each matmul
+    eager: bool
+    fp32_graph: bool
+    scheduler: bool
+    chunk_tokens: Number
+    listed: bool  # the measurements cover this engine and format
 
 
-def serving_of(run: Inference, pp: Array) -> Serving:
+def serving_of(run: Inference, pp: Number) -> Serving:
     engine, weights = engine_of(run), format_named(run.weight_format)
     size = (weights.bits if run.weight_bits is None else run.weight_bits) / 8
     whole_file = (weights.gguf or engine.gguf) and run.weight_bits is not None  # weight_bits is then its mean

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from gpumodel.core.arrays import GB, anywhere, where
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, Cluster, pcie_bytes_per_s
 from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, listed_gpus

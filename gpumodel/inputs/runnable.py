@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from gpumodel.core.arrays import Array, anywhere
-from gpumodel.core.parallel import ParallelDims
+from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.shape import Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown

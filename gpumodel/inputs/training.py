@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import re
+from typing import Any, ClassVar
 
-from gpumodel.core.adapters import target_names
 from gpumodel.core.arrays import Array
+from gpumodel.errors import InputError, shown
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.settings import YES, check_settings, choice, setting, settings_class
 from gpumodel.inputs.strategies import STRATEGIES
@@ -35,6 +36,36 @@ _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile
 _LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
 _OBJECTIVE_NAMES = {"standard": "sft|pt|pretrain(ing)?"}
 _EMBEDDING_NAMES = {"embedding": "embedtokens", "head": "lmhead", "both": YES}
+
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+_TARGET_NAMES = {  # other names, in transformers' models and in the tools' configs
+    **dict.fromkeys(("all", "alllinear", "linear"), PROJECTIONS),
+    **dict.fromkeys(("attention", "attn", "selfattn"), PROJECTIONS[:4]),
+    **dict.fromkeys(("mlp", "ffn"), PROJECTIONS[4:]),
+    **dict.fromkeys(("qkv", "cattn", "querykeyvalue", "wqkv"), PROJECTIONS[:3]),
+    **dict.fromkeys(("fc1", "cfc", "densehto4h", "w3", "wi"), ("up",)),
+    **dict.fromkeys(("fc2", "dense4htoh", "w2"), ("down",)),
+    **dict.fromkeys(("out", "output", "dense"), ("o",)),
+    "query": ("q",),
+    "key": ("k",),
+    "value": ("v",),
+    "w1": ("gate",),
+    "gateup": ("gate", "up"),
+    **{name: (name,) for name in PROJECTIONS},
+}
+
+
+def target_names(given: Any) -> str:
+    """The standard form of lora_targets: 'q_proj, v_proj', or a list of those two, is 'q+v'."""
+    words = given if isinstance(given, list | tuple | set) else re.findall(r"[^\s,;+|\[\]'\"]+", str(given))
+    found: set[str] = set()
+    for word in words or [""]:
+        key = re.sub(r"[\W_]|proj$", "", str(word).lower().rpartition(".")[2])
+        if key not in _TARGET_NAMES:
+            each = "+".join(PROJECTIONS)
+            raise InputError(f"lora_targets: {shown(word)} is not known. Use all, attention, mlp or {each}.")
+        found.update(_TARGET_NAMES[key])
+    return "all" if len(found) == len(PROJECTIONS) else "+".join(name for name in PROJECTIONS if name in found)
 
 
 @settings_class(kw_only=True)

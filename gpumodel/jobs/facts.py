@@ -9,12 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpumodel.core.adapters import target_names
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import USUAL_NODE, Cluster
 from gpumodel.inputs.settings import Setting, name_and_value, settings_of
 from gpumodel.inputs.strategies import STRATEGIES
-from gpumodel.inputs.training import Training
+from gpumodel.inputs.training import Training, target_names
 
 Facts = dict[str, Any]
 

@@ -136,7 +136,7 @@ class Launch:
     @property
     def powersgd(self) -> dict[str, int]:
         """The hook's state. It cannot start sooner, since DDP rebuilds its buckets after the first step."""
-        rank = self.sharding.powersgd_rank
+        rank = int(self.sharding.powersgd_rank)
         return {"matrix_approximation_rank": rank, "start_powerSGD_iter": 2} if rank else {}
 
     @property

@@ -17,13 +17,14 @@ import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.arrays import GIB, Array, stack
+from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
-from gpumodel.core.shape import shape_of
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.jobs.edits import config_edits, in_configs

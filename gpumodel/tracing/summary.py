@@ -10,8 +10,7 @@ import numpy as np
 from scipy.optimize import nnls
 from torch import nn
 
-from gpumodel.core.trace import Gap, KernelKind, Kernels, Passes, Polynomial, Precision, Trace
-from gpumodel.core.traced import terms_of, value
+from gpumodel.core.trace import Gap, KernelKind, Kernels, Passes, Polynomial, Precision, Trace, terms_of, value
 from gpumodel.tracing.recorder import Launch, Recorder, total
 
 NAMED_GROUPS = 10  # of those with the most arithmetic. The rest are merged, to keep an estimate quick

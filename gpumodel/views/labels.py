@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.core.shape import shape_of
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.reports.naming import keyword

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.memory import state_of
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning.launch import Launch, launch_settings
@@ -185,7 +184,7 @@ def test_bytes_sent(settings):
 @cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings) or settings in UNLIKE))
 def test_bytes_held(settings):
     seen, step = run_of(settings)
-    state, launch = state_of(step.inputs), Launch(scenario_of(settings))
+    state, launch = step.inputs.workload.state, Launch(scenario_of(settings))
     expected = state.weights + state.grads + state.optimizer + launch.ddp * state.buckets
     if "tp" in settings and settings.get("optimizer") == "sgd":  # a split embedding's momentum is whole
         expected += 4 * KEYS["vocab_size"] * KEYS["hidden_size"] / 2

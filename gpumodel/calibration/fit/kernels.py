@@ -8,12 +8,13 @@ import numpy as np
 
 from gpumodel.calibration.fit.solver import names_of, robust, solve
 from gpumodel.calibration.measurements import Row, column, measured_rows, source_weights
-from gpumodel.core.arrays import GB, Array, stack
+from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants
-from gpumodel.core.device import Device, device_of
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
-from gpumodel.core.roofline import cost, roof
+from gpumodel.core.roofline import Device, cost, roof
+from gpumodel.core.tables import stack
+from gpumodel.inputs.as_numbers import device_of
 from gpumodel.inputs.gpu import GPU
 
 # Rows that time something else than a training kernel on the GPU: the host too, another algorithm or an unstated cap

@@ -12,10 +12,11 @@ import numpy as np
 
 from gpumodel.calibration.fit.solver import names_of, robust, solve
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, quantile, source_weights
-from gpumodel.core.arrays import GB, Array, stack
+from gpumodel.core.arrays import GB, Array
 from gpumodel.core.collectives import all_gather, all_reduce
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Fabric, HostMemory, link_of, pcie_speed
+from gpumodel.core.tables import stack
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.hosts import MeasuredHost, cards_per_uplink, host_measurements, is_firsthand
 

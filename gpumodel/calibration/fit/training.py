@@ -13,8 +13,7 @@ from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
 from gpumodel.calibration.measurements import Row, family_of, grouped_weights, source_weights
 from gpumodel.calibration.published import timed_runs, training_runs
 from gpumodel.core.arrays import Array
-from gpumodel.core.constants import Constants
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import pcie_speed
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.heterogeneous.step import step_of

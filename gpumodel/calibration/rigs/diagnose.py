@@ -16,7 +16,7 @@ from gpumodel.calibration.rigs.causes import NEAR, Cause, Causes, Gap, causes_of
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.runs import MEASURES, Run, measurement, runs_on, step_time_of
 from gpumodel.core.arrays import GIB
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.inputs.cluster import Cluster, link_name
 from gpumodel.inputs.cpu import read_cpu

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, StrictBool, StrictInt, create_model, model_validator
 
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.errors import InputError, shown
 from gpumodel.readers.schema import Form
 

@@ -21,7 +21,7 @@ from gpumodel.calibration.rigs.probe_reading import (
     stands_for_nccl,
 )
 from gpumodel.calibration.rigs.topology import topology_text, topology_url
-from gpumodel.core.factors import Factors
+from gpumodel.core.constants import Factors
 from gpumodel.errors import printable
 from gpumodel.inputs.cluster import SIZE
 from gpumodel.inputs.rig import Reading, Rig

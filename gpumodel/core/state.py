@@ -1,0 +1,235 @@
+"""Weights, gradients and optimizer state: how much there is, what one GPU holds, and the work of keeping it up."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.op import Op
+from gpumodel.core.recipe import Recipe, Sharding
+from gpumodel.core.roofline import Device
+from gpumodel.core.shape import Shape
+from gpumodel.core.tables import grouped_by
+from gpumodel.core.traffic import (
+    BUCKET_COPIES,
+    CAST,
+    CLIPPING,
+    FOREACH_ADAM,
+    FP32,
+    FUSED_ADAM,
+    MAP,
+    PAIR,
+    POWERSGD_HOOK,
+)
+
+OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
+# Muon, for each weight and unit of width: five rounds of X.X', its square (about half the work), and that times X
+NEWTON_SCHULZ_FLOPS = 5 * (2 + 1 + 2)
+
+
+class WeightBytes(NamedTuple):
+    layers: Number
+    root: Number  # FSDP's word for all the rest: the embedding, the last norm and the head
+
+
+class Params(NamedTuple):
+    """The parameters of the whole model, before it is split or sharded."""
+
+    trained: Number
+    in_use: WeightBytes  # as the passes read them, and as FSDP sends them
+    stored: WeightBytes  # in mixed precision, what trains may be stored in fp32
+
+
+@grouped_by(recipe="lora trains_embedding trains_head")
+def params_of(shape: Shape, recipe: Recipe, adapter_params: Number) -> Params:
+    root_params = shape.params - shape.layer_params
+    if recipe.lora:
+        trained_layers, trained_root = adapter_params, 0.0
+        if recipe.trains_embedding:  # peft trains a copy, and keeps the frozen original too
+            trained_root = trained_root + shape.embedding_params
+        if recipe.trains_head:
+            trained_root = trained_root + shape.head_width * shape.vocab
+        frozen = WeightBytes(shape.layer_params * recipe.frozen_bytes, root_params * recipe.residual_bytes)
+    else:
+        frozen_root = shape.frozen_params - shape.frozen_layer_params
+        trained_layers, trained_root = shape.layer_params - shape.frozen_layer_params, root_params - frozen_root
+        frozen = WeightBytes(shape.frozen_layer_params * recipe.value_bytes, frozen_root * recipe.value_bytes)
+
+    def with_trained(size: Number) -> WeightBytes:
+        return WeightBytes(frozen.layers + trained_layers * size, frozen.root + trained_root * size)
+
+    return Params(trained_layers + trained_root, with_trained(recipe.value_bytes), with_trained(recipe.weight_bytes))
+
+
+def stage_layers(shape: Shape, recipe: Recipe) -> Number:
+    """The layers on the fullest pipeline stage."""
+    return ceil(shape.layers / recipe.dims.pp)
+
+
+def kept_share(shape: Shape, recipe: Recipe, sharding: Sharding) -> Number:
+    """The share of the weights that stays gathered between the passes, although the rest is resharded."""
+    return minimum(1, sharding.kept_params * recipe.dims.model_parallel / maximum(1, shape.params))
+
+
+def _holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
+    """Gradients that wait to be reduced stay whole and on the GPU. Only native code offloads them meanwhile."""
+    if recipe.native and recipe.offload_optimizer:
+        return False
+    if not sharding.shards_grads:
+        return recipe.dims.replicas > 1
+    if sharding.syncs_each_micro_batch:
+        return False
+    return (recipe.dims.replicas > 1) & (recipe.grad_accum > 1)
+
+
+# What a GPU holds
+
+
+class State(NamedTuple):
+    """The bytes that the model itself takes on one GPU."""
+
+    weights: Number
+    grads: Number
+    optimizer: Number
+    buckets: Number  # in which gradients are sent
+    stepping: Number  # the optimizer's temporaries
+    gathered: Number  # whole weights, while FSDP or offloading has them on the GPU
+    whole_grads: Number  # their gradients, before they are scattered
+
+
+@grouped_by(
+    recipe="lora dpo native offload_optimizer offload_params",
+    sharding="stage reshard syncs_each_micro_batch copies_grads powersgd",
+    device="shared_memory",
+)
+def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, device: Device) -> State:
+    """The state on the first pipeline stage, which has a full share of the layers, and the embedding."""
+    dims, layers_here, root_params = recipe.dims, stage_layers(shape, recipe), shape.params - shape.layer_params
+    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is about half, and on the last stage
+    layer_share = layers_here / shape.layers / dims.tp
+    root_share = where(own_head, 1 / minimum(dims.pp, 2), 1) / dims.tp
+    layers, root = params.in_use.layers * layer_share, params.in_use.root * root_share
+
+    def kept(sharded: bool, offloaded: bool) -> Number:
+        """The share of a tensor that stays on this GPU."""
+        if offloaded and not device.shared_memory:
+            return 0
+        return 1 / dims.shards if sharded else 1
+
+    weights = params.stored.layers * layer_share + params.stored.root * root_share
+    if recipe.lora:
+        trained, trained_share = params.trained * layer_share, 0.0
+    else:
+        trained = shape.layer_params * layer_share + root_params * root_share - shape.frozen_params
+        trained_share = params.trained / maximum(1, shape.params)
+        if recipe.dpo:  # the reference is a second model. With LoRA it is this one, without its adapters
+            weights = weights + layers + root
+
+    whole_grad = sharding.wire_grad_bytes if sharding.shards_weights else recipe.grad_bytes
+    own_grad = recipe.grad_bytes * kept(sharding.shards_grads, recipe.offload_optimizer)
+    grads = trained * where(_holds_whole_grads(recipe, sharding), whole_grad, own_grad)
+    grad_copies = sharding.copies_grads + sharding.powersgd  # DDP's buckets, and the error that PowerSGD feeds back
+
+    optimized = trained * kept(sharding.shards_optimizer, recipe.offload_optimizer)
+    outer_bytes = where((sharding.local_steps > 1) & (dims.replicas > dims.shards), OUTER_OPTIMIZER_BYTES, 0)
+    temporary_bytes = where(recipe.foreach, recipe.optimizer_bytes / 2, 0) + where(recipe.widens_grads, FP32, 0)
+
+    gathered = whole_grads = 0.0
+    if sharding.shards_weights or recipe.offload_params:
+        at_once = 1.0
+        if sharding.reshard:  # the layer in use, and the next
+            at_once = minimum(1, maximum(2 / layers_here, kept_share(shape, recipe, sharding)))
+        gathers = recipe.offload_params or dims.shards > 1
+        gathered = where(gathers, root + layers * at_once, 0.0)
+        whole_grads = where(gathers, trained_share * (root + layers / layers_here), 0.0)
+    return State(
+        weights=weights * kept(sharding.shards_weights, recipe.offload_params),
+        grads=grads,
+        optimizer=optimized * (recipe.optimizer_bytes + outer_bytes),
+        buckets=where(dims.replicas > 1, grad_copies, 0) * grads + sharding.bucket_bytes,
+        stepping=optimized * temporary_bytes,
+        gathered=gathered,
+        whole_grads=whole_grads,
+    )
+
+
+# The work of keeping it up, on an average GPU
+
+
+@grouped_by(recipe="autocast native", sharding="stage reshard")
+def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> list[Op]:
+    """Traffic over the weights in every micro-batch, as an operator: adding up gradients, casts, and FSDP's copies."""
+    dims, trained = recipe.dims, params.trained / recipe.dims.tp
+    grads = recipe.grad_bytes * trained / (dims.shards if sharding.shards_grads else 1)
+    # Each micro-batch but the first reads two gradients and writes their sum
+    forward, backward, launches = 0.0, (1 - 1 / recipe.grad_accum) * PAIR.tensors * grads, 0.0
+    if recipe.autocast:
+        forward, backward = CAST * trained, backward + CAST * trained
+        launches = shape.layers * shape.layer_matrices
+    if sharding.shards_weights and not recipe.native:  # weights are copied out of a buffer, and gradients into one
+        copy = where(dims.shards > 1, MAP.tensors, 0)
+        weights = copy * sum(params.in_use) / dims.tp
+        forward = forward + weights
+        backward = backward + copy * recipe.value_bytes * trained + (weights if sharding.reshard else 0)
+    if not anywhere(backward):
+        return []
+    name = "weight casts, copies and sums"
+    return [Op(name, "vector", 0.0, forward, 0.0, backward, launches, backward_ratio=1, in_layers=False)]
+
+
+def _optimized_params(recipe: Recipe, sharding: Sharding, params: Params) -> Number:
+    on_gpu = params.trained / recipe.dims.model_parallel
+    return on_gpu / recipe.dims.shards if sharding.shards_optimizer else on_gpu
+
+
+class OptimizerStep(NamedTuple):
+    """What the GPU does once in each step."""
+
+    bytes: Number
+    flops: Number
+
+
+@grouped_by(recipe="steps foreach widens_grads muon offload_optimizer cpu_step", sharding="stage copies_grads powersgd")
+def optimizer_step(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> OptimizerStep:
+    own, replicated = _optimized_params(recipe, sharding, params), recipe.dims.replicas > 1
+    moved = flops = 0.0  # for each parameter
+    if recipe.steps and not (recipe.offload_optimizer and recipe.cpu_step):
+        # A fused step reads each gradient, and reads and writes each weight and its state
+        moved = recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes
+        if recipe.foreach:
+            moved = moved * FOREACH_ADAM.tensors / FUSED_ADAM.tensors
+        moved = moved + recipe.grad_bytes * CLIPPING.tensors
+        if recipe.widens_grads:
+            moved = moved + CAST
+        if sharding.copies_grads:
+            moved = moved + recipe.grad_bytes * where(replicated, BUCKET_COPIES.tensors, 0)
+        if recipe.muon:  # its cost grows with a matrix's shorter side
+            flops = NEWTON_SCHULZ_FLOPS * where(recipe.lora, minimum(recipe.lora_rank, shape.hidden), shape.hidden)
+    if sharding.powersgd:
+        moved = moved + recipe.grad_bytes * where(replicated, POWERSGD_HOOK.tensors, 0)
+    return OptimizerStep(own * moved, own * flops)
+
+
+class Offload(NamedTuple):
+    """What one GPU copies to and from host memory, and leaves to the CPU."""
+
+    micro_batch_bytes: Number
+    step_bytes: Number
+    cpu_params: Number  # that the CPU's optimizer updates
+
+
+@grouped_by(recipe="native offload_optimizer offload_params cpu_step", sharding="stage syncs_each_micro_batch")
+def offload_of(recipe: Recipe, sharding: Sharding, params: Params) -> Offload:
+    dims, own = recipe.dims, _optimized_params(recipe, sharding, params)
+    copied = step_bytes = cpu_params = 0.0
+    if recipe.offload_params:  # the weights come up for each pass, and go back once the GPU has updated them
+        copied = 2 * sum(params.in_use) / (dims.shards if sharding.shards_weights else 1)
+        step_bytes = own * recipe.value_bytes
+    if recipe.offload_optimizer and recipe.cpu_step:
+        # Each micro-batch's gradients go down, after their sum so far has come up
+        grads = params.trained * recipe.value_bytes / (dims.shards if sharding.shards_grads else 1)
+        copied = copied + where(_holds_whole_grads(recipe, sharding), 0, grads * (2 - 1 / recipe.grad_accum))
+        step_bytes, cpu_params = own * (FP32 + recipe.value_bytes), own  # gradients go down, and weights come back
+    elif recipe.offload_optimizer:  # the state comes up for the GPU's step, and goes down again
+        step_bytes = 2 * own * recipe.optimizer_bytes
+    return Offload(copied / dims.model_parallel, step_bytes, cpu_params)

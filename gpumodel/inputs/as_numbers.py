@@ -1,0 +1,344 @@
+"""A GPU, a model and training settings as the numbers that the core reads, with every default filled in."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from gpumodel.core import other_models
+from gpumodel.core.arrays import GB, GIB, Number, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.recipe import ParallelDims, Projection, Recipe, Sharding
+from gpumodel.core.roofline import Device, Rate
+from gpumodel.core.shape import CustomOp, Shape
+from gpumodel.core.trace import Trace
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import Model, typical_widths
+from gpumodel.inputs.runnable import on_deepspeed
+from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.inputs.training import OPTIMIZER_STATES, Training
+
+FORMAT_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8}
+HOPPER_OPERATIONS = 4096  # 16-bit, for each SM and clock. The H20 has a quarter of them
+ECC_SHARE = 1 / 16  # datacenter GDDR cards keep their check bits in the same memory: an L40S shows 45 of 48 GiB
+NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 2023)
+# Of the logits' size, at the loss's peak. Eager: log-probabilities and two gradients. Compiled: the logits and their
+# gradient. Fused losses work in chunks
+LOSS_TENSORS = {"eager": 3, "compiled": 2, "fused": 0}
+
+
+def _given(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+# The GPU
+
+
+def _rate(gpu: GPU, number_format: str) -> Rate:
+    tensor_cores = number_format != "fp32" and (gpu.fp16_tflops is not None or gpu.bf16_tflops is not None)
+    return Rate(gpu.tflops(number_format) * 1e12 / gpu.devices, FORMAT_BITS[number_format], tensor_cores)
+
+
+def device_of(gpu: GPU, number_format: str, power_limit_w: Number | None = None, field: str = "precision") -> Device:
+    """`gpu` running its layers in `number_format`. A format that it lacks is refused, in the name of `field`."""
+    if gpu.tflops(number_format) is None:
+        has = [name for name in ("fp32", "tf32", "fp16", "bf16", "fp8") if gpu.tflops(name) is not None]
+        raise InputError(f"{field}: the {gpu.name} has no {number_format}. Use one based on {' or '.join(has)}.")
+    half = "fp16" if gpu.bf16_tflops is None else "bf16"
+    known_clock = gpu.sm_count is not None and gpu.boost_mhz is not None
+    watts = float("inf") if gpu.tdp_w is None else gpu.tdp_w
+    if power_limit_w is not None and gpu.tdp_w is None:
+        raise InputError(f"power_limit_w: the {gpu.name} has no tdp_w to compare it with. Give tdp_w too.")
+    amd = gpu.vendor.upper() == "AMD"
+    hopper = gpu.architecture == "Hopper" and known_clock and gpu.bf16_tflops is not None
+    cut_down = hopper and gpu.bf16_tflops * 1e6 / (gpu.sm_count * gpu.boost_mhz) < HOPPER_OPERATIONS / 2
+    ecc = where(gpu.hbm, False, gpu.segment == "datacenter")
+    linear = _rate(gpu, number_format)
+    return Device(
+        linear=linear,
+        matmul=_rate(gpu, half) if FORMAT_BITS[number_format] == 8 else linear,
+        vector_flops_per_s=gpu.fp32_tflops * 1e12 / gpu.devices,
+        dual_issue=gpu.fp32_tflops * 1e6 / (128 * gpu.sm_count * gpu.boost_mhz) if known_clock else 2.0,
+        bytes_per_s=gpu.memory_gb_s * GB / gpu.devices,
+        capacity_bytes=gpu.memory_gib * GIB / gpu.devices * where(ecc, 1 - ECC_SHARE, 1),
+        cache_bytes=0 if gpu.l2_mib is None else gpu.l2_mib * 2**20 / gpu.devices,
+        watts=watts / gpu.devices,
+        power_share=1.0 if power_limit_w is None else minimum(1.0, power_limit_w / watts),
+        year=gpu.year,
+        consumer=gpu.segment == "consumer",
+        hbm=gpu.hbm,
+        ecc=ecc,
+        amd=amd,
+        shared_memory=gpu.shared_memory,
+        cut_down=cut_down,
+        hopper_class=where(cut_down, False, gpu.hbm & (amd or gpu.architecture in ("Hopper", "Blackwell"))),
+    )
+
+
+# The model
+
+
+def shape_of(model: Model, framework: str = "pytorch") -> Shape:
+    kind = model.traits.kind
+    if model.trace is not None:
+        return _traced(model.trace)
+    if kind == "custom":
+        params = _given(model.params, 0)
+        own = tuple(CustomOp(**vars(operator)) for operator in model.operators)
+        return Shape("custom", operators=own, params=params, layer_params=params)
+    if kind == "resnet":
+        shape = _resnet(model)
+    elif kind == "mlp":
+        shape = _mlp(model)
+    else:
+        shape = _transformer(with_assumed_shape(model) if model.shape_assumed else model, framework)
+    if anywhere(model.extra_params < -shape.layer_params):
+        raise InputError(f"extra_params: {shown(model.extra_params)} takes away more than the layers hold. Use less.")
+    if model.params is not None:  # position tables and tied heads explain the difference, so the layers keep theirs
+        shape.params = model.params
+        shape.layer_params = minimum(shape.layer_params, model.params)
+        shape.embedding_params = minimum(shape.embedding_params, model.params)
+    return shape
+
+
+def with_assumed_shape(model: Model) -> Model:
+    """A typical shape for a model known by its parameter count alone, with the MLP sized to meet the count."""
+    widths = typical_widths(model)
+    hidden = widths["hidden"]
+    vocab = _given(model.vocab, maximum(1, minimum(model.traits.vocab, model.params // (8 * hidden))))
+
+    def shaped(layers: Number, ffn: Number) -> Model:
+        return dataclasses.replace(model, **widths, params=None, vocab=vocab, layers=layers, ffn=ffn)
+
+    def count(layers: Number, ffn: Number) -> Number:
+        return _transformer(shaped(layers, ffn)).params
+
+    usual = _given(model.ffn, (3.5 if model.traits.gated_mlp else 4) * hidden)
+    per_layer = count(2, usual) - count(1, usual)
+    layers = maximum(1, 1 + (model.params - count(1, usual) + per_layer / 2) // per_layer)
+    exact = 1 + (model.params - count(layers, 1)) / (count(layers, 2) - count(layers, 1))
+    step = where(hidden > 1024, 64, 8)
+    return shaped(layers, _given(model.ffn, step * maximum(1, (exact + step / 2) // step)))
+
+
+def _traced(trace: Trace) -> Shape:
+    return Shape(
+        "traced",
+        layers=max(1, trace.blocks),
+        hidden=trace.width,
+        outer_weights=trace.cast_params,
+        layer_params=trace.block_params,
+        embedding_params=trace.embedding_params,
+        params=trace.params,
+        frozen_params=trace.frozen_params,
+        frozen_layer_params=trace.frozen_block_params,
+        trace=trace,
+    )
+
+
+def _resnet(model: Model) -> Shape:
+    classes = _given(model.vocab, model.traits.vocab)
+    body = sum(stage.params for stage in other_models.resnet_stages())
+    params = body + (other_models.RESNET_FEATURES + 1) * classes
+    return Shape(
+        "resnet",
+        other_models.RESNET_BLOCKS,
+        other_models.RESNET_FEATURES,
+        vocab=classes,
+        layer_params=body,
+        params=params,
+    )
+
+
+def _mlp(model: Model) -> Shape:
+    """`layers` hidden layers between the inputs and the outputs."""
+    hidden, inputs, outputs = model.hidden, _given(model.inputs, model.hidden), _given(model.vocab, model.traits.vocab)
+    body = (model.layers - 1) * (hidden + 1) * hidden
+    params = body + (inputs + 1) * hidden + (hidden + 1) * outputs
+    return Shape("mlp", model.layers, hidden, width=inputs, vocab=outputs, layer_params=body, params=params)
+
+
+def _transformer(model: Model, framework: str = "pytorch") -> Shape:
+    family, hidden, code = model.traits, model.hidden, FRAMEWORKS[framework]
+    gated = _given(model.gated_mlp, family.gated_mlp)
+    heads = _given(model.heads, maximum(1, hidden // where(hidden > 1024, 128, 64)))
+    head_dim = _given(model.head_dim, hidden / heads)
+    decoder = _given(model.decoder_layers, model.layers) if family.stack == "encoder-decoder" else 0
+    layers = model.layers + decoder
+    shape = Shape(
+        "transformer",
+        layers=layers,
+        hidden=hidden,
+        heads=heads,
+        width=heads * head_dim,
+        kv_width=_given(model.kv_heads, heads) * head_dim,
+        ffn=_given(model.ffn, 64 * ceil(hidden / 24) if gated else 4 * hidden),
+        gated=gated,
+        routed=model.experts > 1,
+        experts=model.experts,
+        active_experts=_given(model.active_experts, minimum(2, model.experts)),
+        attentions=1 + decoder / layers,
+        causal=1 if family.stack == "decoder" else decoder / (layers + decoder),
+        sliding_window=_given(model.sliding_window, 1),
+        sliding_share=0 if model.sliding_window is None else minimum(1, _given(model.sliding_layers, layers) / layers),
+        rms_norm=family.rms_norm,
+        qk_norm=model.qk_norm,
+        post_norms=model.post_norms,
+        joint_qkv=family.stack == "decoder" and not family.rms_norm,
+        rotary=family.rotary,
+        dropout=_given(model.dropout, family.dropout or (family.gpt2_extras and code.dropout)),
+        unfused_gelu=_given(model.unfused_gelu, family.gpt2_extras and code.transformers_models),
+        fp32_loss=_given(model.fp32_loss, True),
+        vocab=_given(model.vocab, family.vocab),
+    )
+    _count_layers(shape, _given(model.bias, "none" if shape.rms_norm else "all"))
+    _count_embedding_and_head(shape, model)
+    return shape
+
+
+def _norm_params(shape: Shape) -> Number:
+    return shape.hidden if shape.rms_norm else 2 * shape.hidden  # LayerNorm has a bias too
+
+
+def _count_layers(shape: Shape, bias: str) -> None:
+    attention, mlp = 2 * shape.hidden * (shape.width + shape.kv_width), shape.mlp_weights
+    if bias != "none":
+        attention = attention + shape.width + 2 * shape.kv_width
+    if bias == "all":
+        shape.biased = True
+        attention, mlp = attention + shape.hidden, mlp + shape.mlp_inputs * shape.ffn + shape.hidden
+    router = where(shape.routed, shape.experts * shape.hidden, 0)
+    layer = shape.attentions * attention + shape.experts * mlp + router + shape.blocks * _norm_params(shape)
+    shape.layer_params = shape.layers * layer
+
+
+def _count_embedding_and_head(shape: Shape, model: Model) -> None:
+    """What lies before and after the layers: embeddings, a last norm and the head."""
+    hidden = shape.hidden
+    others = _norm_params(shape) + model.extra_params
+    shape.embedding_params = model.positions * hidden
+    if model.traits.patches:  # patches are projected, and one token of each image is classified
+        shape.outer_weights = _given(model.inputs, 3 * 16 * 16) * hidden
+        others = others + 2 * hidden + ((hidden + 1) * shape.vocab if model.lm_head else 0)
+    else:
+        narrow = _given(model.inputs, hidden)  # a narrower embedding is projected in, and out again
+        shape.outer_weights = where(narrow != hidden, 2 * narrow * hidden, 0)
+        shape.embedding_params = shape.embedding_params + shape.vocab * narrow
+        if model.lm_head:
+            shape.has_head, shape.head_width = True, narrow
+            if not _given(model.tied_embeddings, model.traits.tied_embeddings):
+                others = others + narrow * shape.vocab
+            if model.traits.masked_lm_head:
+                shape.outer_weights = shape.outer_weights + hidden * hidden
+                others = others + 3 * hidden + shape.vocab
+    shape.params = shape.layer_params + shape.embedding_params + shape.outer_weights + others
+
+
+# Training. docs/model.md has the sources
+
+
+def engine_of(run: Training) -> Framework:
+    """The framework that holds and sends the state. Others hand to DeepSpeed what only it can do."""
+    return FRAMEWORKS["deepspeed" if on_deepspeed(run) else run.framework]
+
+
+@functools.cache
+def _projections(names: str) -> Projection:
+    return Projection(sum(Projection[name.upper()] for name in names.split("+")))
+
+
+def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims) -> Recipe:
+    framework, engine, strategy = FRAMEWORKS[run.framework], engine_of(run), STRATEGIES[run.strategy]
+    value_bytes = 4 if precision in ("fp32", "tf32") else 2
+    mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
+    usual_master = engine.master_weights or strategy.gathers_updates
+    master = mixed and (usual_master if run.master_weights is None else run.master_weights)
+    # FSDP and master weights hand the layers 16-bit weights, so that nothing is cast on the way
+    casts = where((dims.replicas > 1) & strategy.shards_weights, False, mixed and not master)
+    full, native = run.finetune == "full", framework.native
+    weight_bytes = 4 if mixed and not master else value_bytes
+    state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
+    offloaded = run.offload in ("optimizer", "both")
+    steps, loss = run.optimizer != "none", run.loss or run.kernels
+    own_copy = precision == "bf16" and engine.always_copies and not offloaded
+    master_bytes = 0 if not steps else 4 if master else 2 if own_copy else 0
+    one_pass = engine.fused_optimizer or master or run.kernels == "fused" or run.optimizer == "adamw8bit"
+    mean_len = seq_len if run.mean_seq_len is None else run.mean_seq_len
+    base_bits = (4 if run.finetune == "qlora" else 16) if run.base_bits is None else run.base_bits
+    quantized = not full and base_bits < 16
+    unchunked = framework.unchunked_loss and loss != "eager"
+    return Recipe(
+        micro_batch=run.micro_batch,
+        seq_len=mean_len,
+        longest_over_mean=1 if run.mean_seq_len is None else seq_len / mean_len,
+        target_len=run.target_len,
+        dpo=run.objective == "dpo",
+        grad_accum=run.grad_accum,
+        dims=dims,
+        sequential=run.pipeline == "sequential",
+        value_bytes=value_bytes,
+        autocast=casts & (full or quantized & framework.upcasts_kbit),
+        fp8=precision == "fp8",
+        flash=run.attention == "flash",
+        fused=run.kernels != "eager",
+        compiled=run.kernels == "compiled",
+        native=native,
+        any_code=framework.any_code,
+        eager_loss=loss == "eager" or unchunked,
+        loss_tensors=2 if unchunked else LOSS_TENSORS[loss],
+        full_recompute=run.checkpointing in ("full", "offloaded"),
+        offload_checkpoints=run.checkpointing == "offloaded",
+        stops_early=not framework.recomputes_whole_layer,
+        selective=run.checkpointing == "selective",
+        lora=not full,
+        lora_rank=0 if full else run.lora_rank,
+        lora_targets=Projection.ALL if full else _projections(run.lora_targets),
+        trains_embedding=not full and run.train_embeddings in ("embedding", "both"),
+        trains_head=not full and run.train_embeddings in ("head", "both"),
+        casts_adapters=not full and run.kernels == "eager" and casts & (base_bits == 16),
+        quantized=quantized,
+        frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, value_bytes)),
+        weight_bytes=weight_bytes,
+        grad_bytes=4 if engine.fp32_grads and precision == "bf16-mixed" else weight_bytes,
+        optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + master_bytes,
+        keeps_grads=master or engine.flat_grads,
+        steps=steps,
+        foreach=not one_pass,
+        widens_grads=master and engine.widens_grads,
+        muon=run.optimizer == "muon",
+        offload_optimizer=offloaded,
+        offload_params=run.offload in ("params", "both"),
+        cpu_step=steps and not native and run.optimizer != "adamw8bit",
+        loader_samples_per_s=float("inf") if run.loader_samples_per_s is None else run.loader_samples_per_s,
+    )
+
+
+def sharding_of(run: Training, recipe: Recipe) -> Sharding:
+    engine, strategy = engine_of(run), STRATEGIES[run.strategy]
+    wire_grad_bytes = recipe.value_bytes if strategy.shards_weights else recipe.grad_bytes
+    each_micro_batch = strategy.shards_grads and not engine.defers_sync
+    powersgd = run.compression == "powersgd"  # its hook waits for the GPU after each bucket
+    overlap = (strategy.stage >= engine.overlaps_from_stage if run.overlap is None else run.overlap) and not powersgd
+    overlap = where(recipe.dims.pp > 1, overlap and engine.overlaps_pipeline, overlap)
+    # One replica takes the ZeRO stage that its offloading needs
+    zero = where(recipe.dims.replicas > 1, strategy.shards_optimizer, True) & (recipe.dims.pp == 1)
+    buckets = where(zero, where(overlap & strategy.gathers_updates, 2, 1), 0)
+    return Sharding(
+        stage=strategy.stage,
+        reshard=run.reshard,
+        regathers_root=engine.regathers_root,
+        kept_params=engine.kept_params,
+        gathers_each_matrix=engine.gathers_each_matrix,
+        reduces_each_matrix=engine.reduces_each_matrix and recipe.dims.pp == 1,  # a pipeline's layers are Megatron's
+        scatters=strategy.shards_weights or (strategy.shards_optimizer and engine.native),
+        syncs_each_micro_batch=each_micro_batch if run.sync is None else run.sync == "micro_batch",
+        wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
+        copies_grads=not strategy.shards_optimizer and not engine.flat_grads,
+        bucket_bytes=buckets * engine.bucket_values * recipe.value_bytes,
+        overlap=overlap,
+        powersgd=powersgd,
+        powersgd_rank=run.powersgd_rank if powersgd else 0,
+        local_steps=run.local_steps,
+    )
