@@ -115,8 +115,8 @@ def test_a_network_stays_under_its_wire_and_rdma_beats_tcp(gbps):
 
 
 def test_the_assumed_network_is_named():
-    assert "10 Gbit/s a node over TCP" in notes(nodes=2)
-    assert "1,600 Gbit/s a node over RDMA" in notes(nodes=2, gpu="H100 SXM")
+    assert "10 Gbit/s per node over TCP" in notes(nodes=2)
+    assert "1,600 Gbit/s per node over RDMA" in notes(nodes=2, gpu="H100 SXM")
 
 
 def test_one_nodes_bus_bandwidth_does_not_hide_a_stated_network():
@@ -141,7 +141,7 @@ def test_a_ring_pays_latency_for_each_hop_and_bandwidth_for_each_byte():
 @pytest.mark.parametrize(("cards", "lanes"), [(2, 8), (3, 4), (4, 4), (6, 1)])
 def test_a_desktops_cards_divide_its_lanes(cards, lanes):
     assert gb_s(host="desktop", gpus_per_node=cards) == gb_s(
-        host="direct", sockets=1, intra_link=f"pcie4x{lanes}", gpus_per_node=cards
+        cpu="Xeon", gpus_per_uplink=1, sockets=1, intra_link=f"pcie4x{lanes}", gpus_per_node=cards
     )
 
 

@@ -127,4 +127,4 @@ def test_the_map_shows_where_the_smallest_card_runs_out_of_memory(cards):
 def test_published_runs_on_unlike_cards():
     runs = unfitted_errors("unlike")
     assert len(runs) == 8
-    assert figures(runs)["median"] < TARGETS["Unlike machines"]
+    assert figures(runs)["median"] < TARGETS["Mixed GPUs"]

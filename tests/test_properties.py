@@ -129,7 +129,10 @@ def test_fitting_means_that_the_card_holds_it():
     ],
 )
 def test_a_faster_link_or_less_work_never_makes_a_step_longer(name, worse, better):
-    found = pairs({name: worse}, {name: better})
+    # A switch lets NCCL use P2P, and a stated PCIe link replaces the lanes that a desktop's cards share
+    same = {"gpus_per_uplink": {"p2p": False, "cpu": None, "host": None}}.get(name, {})
+    same = {"cpu": None, "host": None} if better == "nvlink-bridge" else same
+    found = pairs({name: worse, **same}, {name: better, **same})
     for settings, slow, fast in found:
         assert fast.schedule.step_s <= slow.schedule.step_s * ROUNDING, settings
     assert any(fast.schedule.step_s < slow.schedule.step_s for _, slow, fast in found)

@@ -14,6 +14,7 @@ from gpumodel.analysis import caveats, roots, uncertainty
 from gpumodel.analysis.answer import EFFICIENT
 from gpumodel.analysis.corrections import textbook_of
 from gpumodel.analysis.explain import crossover_explanation, explanation
+from gpumodel.analysis.host_advice import other_hosts, other_hosts_heading
 from gpumodel.analysis.scenario import DAY_S, Scenario
 from gpumodel.core.arrays import GIB, Array, where
 from gpumodel.core.step import Step
@@ -380,7 +381,21 @@ def _nodes_table(found: Crossover) -> str:
     return f"At a global batch of {batch}:\n{lined_up(rows)}" if len(steps) > 1 else ""
 
 
+def _on_other_hosts(found: Crossover, naming: Naming) -> str:
+    """The same crossover on typical machines, if it depends on one that was not named."""
+    if found.over == "bus_gb_s":
+        return ""
+    rows, values = [], set()
+    hosts = other_hosts(found.scenario, step_of(found.scenario.step_inputs()))
+    for host in hosts:
+        there = solve(found.scenario.replace(**host.settings), found.over, found.efficiency)
+        amount = "no crossover" if there.value is None else _amount(there, there.value)
+        rows.append(("", amount + ", which does not fit" * (there.fits is False), *host.words(naming)))
+        values.add(there.value)
+    return f"{wrapped(other_hosts_heading(hosts))}\n{lined_up(rows)}" if len(values) > 1 else ""
+
+
 def crossover_text(found: Crossover, naming: Naming = keyword) -> str:
     table = _nodes_table(found) if found.over == "nodes" else ""
     notes = "\n".join(wrapped(text, "  ") for text in _notes(found, naming))
-    return "\n\n".join(filter(None, [wrapped(verdict(found, naming)), table, notes]))
+    return "\n\n".join(filter(None, [wrapped(verdict(found, naming)), table, _on_other_hosts(found, naming), notes]))

@@ -82,6 +82,10 @@ class OtherHost(NamedTuple):
     def bus_gb_s(self) -> float:
         return float(self.step.communication.link.speed.middle / GB)
 
+    def words(self, naming: Naming) -> tuple[str, str, str]:
+        """Its bus bandwidth, what it is, and how to ask for it."""
+        return f"{number(self.bus_gb_s)} GB/s", self.label, settings_words(self.settings, naming)
+
 
 def _candidates(scenario: Scenario, fabric: Fabric) -> dict[str, Settings]:
     cluster = scenario.cluster
@@ -89,11 +93,11 @@ def _candidates(scenario: Scenario, fabric: Fabric) -> dict[str, Settings]:
         return {}
     if fabric.host_memory == HostMemory.UNKNOWN:
         found: dict[str, Settings] = {
-            "EPYC Rome or Milan": {"cpu": "EPYC Rome"},
-            "recent Xeon, or EPYC Genoa": {"cpu": "EPYC Genoa"},
+            "EPYC Rome or Milan": {"cpu": "Rome"},
+            "EPYC Genoa or a recent Xeon": {"cpu": "Genoa"},
         }
         if remedy := _p2p_remedy(cluster):
-            return found | {f"Rome with {remedy.partition(' and ')[0]}": {"cpu": "EPYC Rome", "p2p": True}}
+            return found | {f"Rome with {remedy.partition(' and ')[0]}": {"cpu": "Rome", "p2p": True}}
         return found | {"a desktop board": {"host": "desktop"}} if fabric.gpus_per_node <= 4 else found
     if fabric.host_memory == HostMemory.ROME and fabric.cpu_measured and cluster.numa_nodes is None:
         sockets = int(cluster.installed_sockets)
@@ -124,22 +128,8 @@ def other_hosts_heading(hosts: list[OtherHost]) -> str:
 
 
 def other_host_rows(scenario: Scenario, hosts: list[OtherHost], naming: Naming) -> list[tuple[str, ...]]:
-    """For each: its speed, its bus bandwidth, what it is, and how to ask for it."""
     rate = f"{scenario.unit}_per_s_per_gpu"
-    return [
-        (
-            f"{number(host.step.results()[rate])} {scenario.unit}/s per GPU",
-            f"{number(host.bus_gb_s)} GB/s",
-            host.label,
-            settings_words({name: _typed(value) for name, value in host.settings.items()}, naming),
-        )
-        for host in hosts
-    ]
-
-
-def _typed(value: Any) -> Any:
-    """A family's short name needs no quotes on a command line."""
-    return value.removeprefix("EPYC ") if isinstance(value, str) else value
+    return [(f"{number(host.step.results()[rate])} {scenario.unit}/s per GPU", *host.words(naming)) for host in hosts]
 
 
 def other_hosts_lines(scenario: Scenario, hosts: list[OtherHost], naming: Naming) -> list[str]:

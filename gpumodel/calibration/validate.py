@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
 from gpumodel.calibration.rigs.factors import fit_factors
-from gpumodel.core.arrays import Array
-from gpumodel.core.constants import Constants
+from gpumodel.core.arrays import GB, Array
+from gpumodel.core.constants import Constants, fitted
 from gpumodel.core.step import BOTTLENECKS
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.hosts import host_measurements
 from gpumodel.paths import DATA
+from gpumodel.reports.words import lined_up
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,8 +38,17 @@ TARGETS = {  # for the median error
     "After two of its own runs": 0.07,
     "Inference: decode": 0.12,
     "Inference: prefill": 0.20,
-    "Unlike machines": 0.25,
+    "Mixed GPUs": 0.25,
+    "Bus bandwidth without P2P": 0.25,
+    "Bus bandwidth with P2P": 0.12,
     "Peak memory": 0.08,
+}
+_COLUMNS = {  # of the printed summary: a title and a format
+    "rows": ("Rows", ".0f"),
+    "median": ("Median error", ".1%"),
+    "p90": ("90th percentile", ".0%"),
+    "inside": ("Inside the range", ".0%"),
+    "width": ("High / low", ".2f"),
 }
 
 
@@ -115,6 +129,38 @@ def unfitted_errors(table: str) -> pd.DataFrame:
     return pd.DataFrame(rows).assign(error=lambda table: error(table["predicted"], table["measured"]))
 
 
+def host_errors() -> pd.DataFrame:
+    """A row for each large all-reduce on a described PCIe machine, predicted in GB/s without its lab's machines.
+
+    The columns that start with job_ are the rate of a communication-bound job there. Its `job_measured` is the model's
+    rate at the measured bus bandwidth, so those columns test the host model and not the rest.
+    """
+    import pandas as pd
+
+    from gpumodel.calibration.fit.links import cluster_of, fit_collectives, fit_hosts, is_described
+    from gpumodel.calibration.fit.solver import names_of, starting_values
+
+    @functools.cache
+    def without(lab: str) -> Constants:
+        refitted = fit_hosts(fit_collectives(starting_values(), lab), [], lab)
+        return fitted().replace(
+            **{name: getattr(refitted, name) for name in names_of("collectives") + names_of("hosts")}
+        )
+
+    rows = []
+    for host in host_measurements():
+        job = Scenario.of("tinyllama-1.1b", cluster_of(host), strategy="fsdp", seq_len=256)
+        step = step_of(job.step_inputs(), without(family_of(host.source)))
+        if is_described(step.inputs.fabric):
+            row = {name: getattr(host, name) for name in ("name", "source", "url", "cpu", "gpus_per_node", "p2p")}
+            row |= zip(("predicted", "low", "high"), (rate / GB for rate in step.communication.link.speed), strict=True)
+            results, told = results_with_ranges(step), step_of(job.replace(bus_gb_s=host.bus_gb_s).step_inputs())
+            rates = (results[f"samples_per_s_per_gpu{end}"] for end in ("", "_low", "_high"))
+            row |= zip(("job_predicted", "job_low", "job_high"), rates, strict=True)
+            rows.append(row | {"measured": host.bus_gb_s, "job_measured": told.results()["samples_per_s_per_gpu"]})
+    return pd.DataFrame(rows).assign(error=lambda table: error(table["predicted"], table["measured"]))
+
+
 def calibrated_errors(training: pd.DataFrame) -> pd.DataFrame:
     """For each source and kind of GPU: fit a rig to two runs, and predict the rest. Each `draw` takes another two.
 
@@ -176,6 +222,7 @@ class Validation:
     training: pd.DataFrame
     inference: pd.DataFrame
     calibrated: pd.DataFrame
+    hosts: pd.DataFrame
 
     def summary(self) -> pd.DataFrame:
         """For each group: the median and 90th-percentile error, the share inside the range, and its high over low."""
@@ -188,7 +235,11 @@ class Validation:
         rows["After two of its own runs"]["rows"] = int(draws["rows"].max())
         rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
         rows["Traced diffusion models"] = figures(unfitted_errors("diffusion"))
-        rows["Unlike machines"] = figures(unfitted_errors("unlike"))
+        rows["Mixed GPUs"] = figures(unfitted_errors("unlike"))
+        rows["Bus bandwidth without P2P"] = figures(self.hosts[~self.hosts["p2p"]])
+        rows["Bus bandwidth with P2P"] = figures(self.hosts[self.hosts["p2p"]])
+        job = {name: self.hosts[f"job_{name}"] for name in ("measured", "predicted", "low", "high")}
+        rows["A communication-bound job on those machines"] = figures(self.hosts.assign(**job))
         peaks = self.training.dropna(subset="measured_gib")
         in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
         rows["Peak memory"] = figures(peaks.assign(**in_gib))
@@ -225,19 +276,44 @@ class Validation:
             "needless_share": float(np.average(ran["may_not_fit"], weights=equal_weights(ran["source"]))),
         }
 
+    def _summary_rows(self) -> list[list[str]]:
+        rows = [["Sources left out, and weighed equally", *(title for title, _ in _COLUMNS.values())]]
+        for name, row in self.summary().iterrows():
+            cells = ("" if math.isnan(row[key]) else format(row[key], form) for key, (_, form) in _COLUMNS.items())
+            rows.append([str(name), *cells])
+        return rows
+
+    def _fit_words(self) -> str:
+        fit = self.fit_counts()
+        return (
+            f"`fits` is right for {fit['right_share']:.1%} of runs, and for {fit['foreseen_share']:.0%} "
+            f"of the {fit['out_of_memory']} that ran out of memory.\n"
+            f'With "may not fit", {fit["warned"]} of those get a warning, as do {fit["needless_share"]:.0%} of the '
+            "runs that did fit."
+        )
+
     def headline(self) -> str:
         """The summary as a Markdown table."""
-        from gpumodel.calibration.validate_text import headline
-
-        return headline(self)
+        titles, *rows = (f"| {' | '.join(row)} |" for row in self._summary_rows())
+        return "\n".join([titles, "|---|" + "--:|" * len(_COLUMNS), *rows, "", self._fit_words()])
 
     def __repr__(self) -> str:
-        from gpumodel.calibration.validate_text import report
-
-        return report(self)
+        shares = dict.fromkeys(("median", "p90", "inside"), "{:.0%}".format)
+        ratios = dict.fromkeys(("width", "bias"), "{:.2f}".format)
+        worst = self.training.nlargest(10, "error").assign(ratio=lambda rows: rows["predicted"] / rows["measured"])
+        return "\n".join(
+            [
+                lined_up(self._summary_rows()),
+                f"\n{self._fit_words()}",
+                "\nEach source (bias: predicted over measured)",
+                self.sources().to_string(formatters=shares | ratios),
+                "\nThe worst rows (ratio: predicted over measured)",
+                worst[["id", "gpu", "gpus", "model", "bottleneck", "ratio"]].round(2).to_string(index=False),
+            ]
+        )
 
 
 def validate() -> Validation:
     """Predict every published run with constants that were fitted without its source."""
     training = training_errors()
-    return Validation(training, inference_errors(), calibrated_errors(training))
+    return Validation(training, inference_errors(), calibrated_errors(training), host_errors())

@@ -1,0 +1,215 @@
+"""CPUs as people name them, NCCL's choice of path, and the measured machines."""
+
+import json
+
+import numpy as np
+import pytest
+
+import gpumodel as gm
+from gpumodel.cli import main
+from gpumodel.inputs.cpu import cpu_families, read_cpu
+from gpumodel.inputs.hosts import host_measurements
+from tests.scenarios import step_of
+
+JOB = {"model": "llama-3-8b", "strategy": "fsdp", "checkpointing": "full", "loss": "fused"}
+
+
+def speed(gpu="8x4090", **settings):
+    return step_of(**JOB, gpu=gpu, **settings).communication.link.speed
+
+
+def gb_s(gpu="8x4090", **settings):
+    return speed(gpu, **settings).middle / 1e9
+
+
+def answer(gpu="8x4090", **settings):
+    return gm.estimate(**JOB | settings, gpu=gpu)
+
+
+def said(gpu="8x4090", **settings):
+    return " ".join(repr(answer(gpu, **settings)).split())
+
+
+NAMES = {
+    "EPYC Rome": ["EPYC 7402", "AMD EPYC 7K62 48-Core Processor", "epyc7302p", "7H12", "rome", "Zen 2"],
+    "EPYC Milan": ["AMD EPYC™ 7763", "EPYC 7B13", "EPYC 7773X", "epyc 74F3", "Milan"],
+    "EPYC Genoa": ["EPYC 9554", "EPYC 9374F", "AMD EPYC 9V84", "EPYC 9754", "Genoa"],
+    "EPYC Turin": ["EPYC 9575F", "epyc turin"],
+    "EPYC Naples": ["EPYC 7551P"],
+    "Threadripper Pro 3000/5000": ["AMD Ryzen Threadripper PRO 3975WX 32-Cores", "TR5995WX", "5955WX"],
+    "Threadripper Pro 7000/9000": ["Threadripper Pro 7975WX", "TR Pro 9995WX"],
+    "Threadripper 3000": ["Threadripper 3970X", "3960X"],
+    "Threadripper 7000/9000": ["AMD Ryzen Threadripper 7960X 24-Cores"],
+    "Threadripper 1000/2000": ["Threadripper 2990WX", "Threadripper 1950X"],
+    "Ryzen 3000/5000": ["Ryzen 9 3900X", "Ryzen 7 5800X3D", "5950X", "Ryzen 5 3600"],
+    "Ryzen 1000/2000 or APU": ["AMD Ryzen 7 5700G with Radeon Graphics", "Ryzen 7 2700X"],
+    "Ryzen 7000/9000": ["Ryzen 9 7950X", "AMD Ryzen 7 9800X3D 8-Core Processor", "EPYC 4564P", "7950X3D"],
+    "Xeon Sapphire Rapids": ["Xeon Silver 4416+", "Intel(R) Xeon(R) Platinum 8480C", "Xeon 8462Y+"],
+    "Xeon Emerald/Granite Rapids": ["INTEL(R) XEON(R) GOLD 6530", "Xeon 6767P", "Xeon Platinum 8568Y+"],
+    "Xeon Ice Lake": ["Intel(R) Xeon(R) Gold 6330 CPU @ 2.00GHz", "Xeon Platinum 8358P", "Xeon Platinum 8352V"],
+    "Xeon Skylake/Cascade Lake": ["Xeon Gold 6230", "Xeon Platinum 8259CL", "Xeon Silver 4210R"],
+    "Xeon E5": ["Intel(R) Xeon(R) CPU E5-2680 v4 @ 2.40GHz", "E5-2697A v4"],
+    "Xeon W 3400/3500": ["Xeon w9-3495X"],
+    "Core X or Xeon W 2100/3200": ["i9-10980XE", "Core i9-9900X", "Xeon W-2295"],
+    "Core 10th gen or older": ["i9-9900K", "Core i7-10700K"],
+    "Core 12th gen or newer": ["13th Gen Intel(R) Core(TM) i9-13900K", "i7 14700KF", "Core Ultra 9 285K", "14900K"],
+}
+
+
+@pytest.mark.parametrize("family", NAMES)
+def test_parts_are_read_as_people_type_them(family):
+    assert {name: read_cpu(name).family.name for name in NAMES[family]} == dict.fromkeys(NAMES[family], family)
+
+
+def test_every_family_answers_to_its_own_name():
+    assert [read_cpu(family.name).family for family in cpu_families()] == list(cpu_families())
+
+
+@pytest.mark.parametrize("typed", ["2x EPYC 7402", "2 × EPYC 7402", "2xEPYC7402", "dual EPYC 7402", "EPYC 7402 x2"])
+def test_a_count_gives_the_sockets_unless_they_are_stated(typed):
+    assert gb_s("4x4090", cpu=typed) == gb_s("4x4090", cpu="Rome", sockets=2) < gb_s("4x4090", cpu=typed, sockets=1)
+
+
+@pytest.mark.parametrize("typed", ["Pentium 4", "EPYC 740", "Apple M2", "x" * 5000, 7])
+def test_an_unknown_cpu_gets_one_line_with_the_families(typed):
+    with pytest.raises(gm.InputError, match=r"^cpu: .* EPYC Rome, .*Xeon Sapphire Rapids.*\.$"):
+        gm.Cluster("4090", cpu=typed)
+
+
+def test_a_desktop_cpu_has_no_second_socket():
+    with pytest.raises(gm.InputError, match="at most 1"):
+        gm.Cluster("4090", cpu="2x Ryzen 9 7950X")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "cpu", "link"),
+    [
+        ("8x5090", "2x EPYC 7402", (4, 16)),
+        ("2x4090", "Ryzen 9 7950X", (4, 8)),
+        ("4x4090", "i9-13900K", (4, 4)),
+        ("4x4090", "Threadripper 3970X", (4, 8)),
+        ("4x4090", "Xeon Gold 6230", (3, 16)),
+    ],
+)
+def test_a_cpu_limits_the_pcie_generation_and_the_lanes(gpu, cpu, link):
+    assert gm.Cluster(gpu, cpu=cpu).pcie == link
+
+
+@pytest.mark.parametrize(
+    ("gpu", "layout", "used"),
+    [
+        ("2xA6000", {"cpu": "EPYC 7402"}, True),
+        ("2xA6000", {"cpu": "Xeon"}, False),
+        ("4xA6000", {"cpu": "EPYC 7402"}, False),
+        ("8xA6000", {"gpus_per_uplink": 1}, False),
+        ("4xA6000", {"gpus_per_uplink": 4}, True),
+        ("8xA6000", {"p2p": True}, True),
+        ("2x4090", {"cpu": "EPYC 7402"}, False),
+        ("4x4090", {"gpus_per_uplink": 4}, False),
+    ],
+)
+def test_p2p_follows_nccls_defaults(gpu, layout, used):
+    """graph/paths.cc in NCCL 2.27: below a PCIe switch, or between two GPUs on an AMD CPU."""
+    assert bool(gm.Cluster(gpu, **layout).uses_p2p) is used
+
+
+def test_a_dual_rome_server_is_as_slow_as_the_one_that_was_measured():
+    """It measured 1.3 GB/s, and 40.3 GB per step then allow 2,048 tokens in 31 s."""
+    assert answer(cpu="2x EPYC 7402", host="direct").tokens_per_s_per_gpu == pytest.approx(66, rel=0.15)
+
+
+def test_direct_lanes_alone_promise_no_fast_cpu():
+    found = speed(host="direct")
+    assert found.low < 2.6e9 and found.middle < 8e9 and found.high > 12e9
+
+
+def test_the_patch_gains_far_more_on_rome_than_on_a_xeon():
+    """Measured: 5.6 to 24 times on Rome and Milan, and 1.2 to 1.4 times on a Xeon."""
+    for gpu, cpu, least, most in [
+        ("8x4090", "Rome", 5.6, 24),
+        ("4x4090", "Milan", 5.6, 24),
+        ("4x4090", "Xeon", 1.2, 1.45),
+    ]:
+        assert least < gb_s(gpu, cpu=cpu, p2p=True) / gb_s(gpu, cpu=cpu) < most
+
+
+def test_a_card_at_x8_halves_p2p_and_changes_little_on_rome():
+    rome = {"gpu": "4x4090", "cpu": "Rome"}
+    assert gb_s(**rome, p2p=True, intra_link="pcie4x8") == pytest.approx(gb_s(**rome, p2p=True) / 2)
+    assert gb_s(**rome, intra_link="pcie4x8") == gb_s(**rome)
+
+
+def test_an_unmeasured_family_says_what_it_borrows_and_is_wider():
+    own, borrowed = speed("4x4090", cpu="EPYC 7402"), speed("4x4090", cpu="Threadripper Pro 3975WX")
+    assert borrowed.middle == own.middle and borrowed.high / borrowed.low > 1.3 * own.high / own.low
+    assert "borrowed from EPYC Rome" in said("4x4090", model="tinyllama-1.1b", cpu="Threadripper Pro 3975WX")
+
+
+def test_dual_rome_shows_both_outcomes_until_its_numa_nodes_are_given():
+    slow, fast = answer(cpu="2x EPYC 7402").other_hosts
+    assert (slow.bus_gb_s, fast.bus_gb_s) == pytest.approx((1.3, 14.5), rel=0.2)
+    assert "NPS4" in said(cpu="2x EPYC 7402")
+    assert answer(cpu="2x EPYC 7402", numa_nodes=8).other_hosts == []
+
+
+def test_an_unnamed_machine_gets_three_typical_ones_that_can_be_asked_for():
+    hosts = answer().other_hosts
+    assert len(hosts) == 3
+    for host in hosts:
+        assert answer(**host.settings).step_time_s == host.step.schedule.step_s
+    assert hosts[0].label in repr(gm.crossover(**JOB, gpu="8x4090"))
+    assert answer(grad_accum=4096, strategy="ddp", model="gpt2").other_hosts == answer(bus_gb_s=5).other_hosts == []
+
+
+@pytest.mark.parametrize(
+    ("gpu", "settings", "remedy"),
+    [
+        ("8x4090", {"host": "cvgl-n2"}, "P2P driver patch"),
+        ("8xA6000", {"cpu": "Rome"}, "NCCL_P2P_LEVEL=SYS"),
+        ("8x4090", {"host": "cvgl-n5-p2p"}, "every card at x16"),
+        ("8x4090", {"host": "cvgl-n2", "model": "tinyllama-1.1b"}, "cards of one socket"),
+        ("2x4090", {"cpu": "2x EPYC 7402", "model": "tinyllama-1.1b"}, "on one CPU socket"),
+    ],
+)
+def test_advice_names_the_remedy_that_applies_and_it_gives_its_gain(gpu, settings, remedy):
+    before = answer(gpu, **settings)
+    (change,) = (one for one in before.changes if remedy in getattr(one.settings, "words", ""))
+    after = gm.estimate(**JOB | settings | {"gpu": gpu[2:], "gpus_per_node": int(gpu[0])} | change.settings)
+    cards = after.scenario.cluster.gpus / before.scenario.cluster.gpus
+    assert cards * after.tokens_per_s_per_gpu / before.tokens_per_s_per_gpu == pytest.approx(change.gain)
+
+
+@pytest.mark.parametrize("gpu", ["4x3060", "4xA6000"])
+def test_the_patch_is_offered_only_for_cards_that_it_covers(gpu):
+    assert "patch" not in said(gpu, model="gpt2", cpu="Rome")
+
+
+def test_risers_say_what_was_assumed():
+    assert "one PCIe 3.0 lane" in said(model="gpt2", host="risers")
+
+
+def test_a_named_machine_gives_each_of_its_measurements():
+    for host in host_measurements():
+        layout = {name: getattr(host, name) for name in ("gpus_per_node", "sockets", "intra_link")}
+        assert gb_s(host.gpu.partition("+")[0], host=host.name, **layout) == pytest.approx(host.bus_gb_s), host
+
+
+def test_a_named_machine_brings_its_cards_and_follows_the_settings():
+    assert gm.estimate(**JOB, host="cvgl-n2").step_time_s == answer(bus_gb_s=1.3).step_time_s
+    assert gb_s(host="cvgl-n2", p2p=True) == gb_s(host="CVGL n2 p2p") == 20.6
+    assert gb_s("4090", host="cvgl-n2", gpus_per_node=np.array([2, 3, 4, 8])).tolist() == [3.4, 3.9, 3.9, 1.3]
+    assert gb_s(host="cvgl-n2-p2p", nodes=2, inter_gbps_per_node=10) < 1.25
+    assert gb_s(host="cvgl-n2-p2p", intra_link="pcie4x4") < 7.88
+    assert "was not measured with" in said(host="cvgl-n2-p2p", intra_link="pcie4x4")
+
+
+def test_the_catalogue(capsys):
+    table = gm.hosts().set_index("name")
+    assert table.index.is_unique and table["url"].str.startswith("https://").all()
+    assert table.loc["cvgl-n2", ["cpu", "p2p", "bus_gb_s"]].tolist() == ["2x EPYC 7402", False, 1.3]
+    assert main(["hosts", "--gpu", "3090", "--json"]) == 0
+    assert {host["gpu"][:8] for host in json.loads(capsys.readouterr().out)} == {"RTX 3090"}
+    assert main(["hosts"]) == 0
+    assert "Supermicro 4124GS-TNR" in capsys.readouterr().out
+    with pytest.raises(gm.InputError, match="Did you mean cvgl-n"):
+        gm.Cluster("4090", host="cvgl-n9")
