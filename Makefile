@@ -28,7 +28,7 @@ lint: .venv/.has-dev ## check style and types
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-browser: .venv/.has-dev site ## drive the notebooks, the app and the site in Chromium, which must be on PATH
+browser: .venv/.has-dev site ## drive the notebooks, the app and the site in Chromium and Firefox, which must be on PATH
 	$(BIN)/pytest tests/browser $(ARGS)
 
 oracle: .venv-oracle/.has-torch ## check parameters, FLOPs and bytes against PyTorch

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import zipfile
 from collections.abc import Iterator, Mapping
+from html import escape
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -54,24 +55,20 @@ def _archive(name: str, files: Mapping[str, bytes]) -> None:
             archive.writestr(zipfile.ZipInfo(inside), content, zipfile.ZIP_DEFLATED)
 
 
-def _stored_picture() -> str:
-    """The explorer as it opens, with images in place of its figures."""
-    channel = app().page.channel
-    html = channel.html
-    for name, figure in channel.figures.items():
-        titled = figure | {"layout": figure["layout"] | {"title": {"text": figure["caption"]}}}
-        html = html.replace(f'<figure data-figure="{name}">', f"<figure>{picture(titled)}")
-    return html
+def _opening() -> dict[str, Any]:
+    """The explorer as it opens: for the widget to show while Python loads, and before that with images for figures."""
+    page = app().page
+    html, figures = page.channel.html, page.channel.figures
+    for name, figure in figures.items():
+        shown = f"<figcaption>{escape(figure['caption'])}</figcaption>{picture(figure)}"
+        html = re.sub(f'<figure data-figure="{name}"[^>]*>', f"<figure>{shown}", html)
+    return {"picture": html, "stored": {"html": page.channel.html, "figures": figures, "limit": page.setup["limit"]}}
 
 
 def _pages(notebooks: list[Path]) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each page's name, its template and its values."""
     fetched = sum((OUT / name).stat().st_size for name in (*RUNTIME, "packages.zip", "gpumodel.zip"))
-    yield (
-        "index",
-        "index",
-        {"title": "How fast will it train?", "picture": _stored_picture(), "download_bytes": fetched},
-    )
+    yield "index", "index", {"title": "Is it communication-bound?", "download_bytes": fetched, **_opening()}
     yield "claims", "claims", {"title": "The claims scorecard", "scorecard": scorecard_html()}
     for path in notebooks:
         notebook = nbformat.read(path, as_version=4)
@@ -89,7 +86,9 @@ def _write_pages(notebooks: list[Path]) -> None:
     typeset = subprocess.check_output(["node", SITE / "typeset.js"], input=json.dumps([*pages.values()]).encode())
     for name, html in zip(pages, json.loads(typeset), strict=True):
         (OUT / f"{name}.html").write_text(html, encoding="utf-8")
-    (OUT / "code.css").write_text(HtmlFormatter().get_style_defs(".highlight"), encoding="utf-8")
+    light, dark = (HtmlFormatter(style=style).get_style_defs(".highlight") for style in ("default", "github-dark"))
+    styles = (f"@media (prefers-color-scheme: {name}) {{{css}}}" for name, css in (("light", light), ("dark", dark)))
+    (OUT / "code.css").write_text("\n".join(styles), encoding="utf-8")
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
 from gpumodel.views.link import fragment_of
 
+_LIVE = '<a class="explore" href="index.html">Try your own settings in the live explorer</a>'
+
 
 class Part(NamedTuple):
     kind: str  # templates/lesson.html lays out each
@@ -32,13 +34,18 @@ class _Renderer(IPythonRenderer):
         return self.block_math(rf"\begin{{{name}}}{body}\end{{{name}}}")
 
 
-def _relinked(html: str) -> str:
-    """A link to a notebook leads to its page."""
+def _for_the_site(html: str) -> str:
+    """A reader here has no kernel. "The explorer" is the live one, and other links to notebooks lead to pages."""
+    html = re.sub(r'<span class="gpumodel-asleep">.*?</span>', _LIVE, html)
+    html = re.sub(r'(?s)<span class="in-notebook">.*?</span>', "", html)
+    html = re.sub(r'href="[\w-]+\.ipynb"(?=>the explorer<)', 'href="index.html"', html)
     return re.sub(r'(href="[\w-]+)\.ipynb', r"\1.html", html)
 
 
 def _markdown(source: str) -> str:
-    return _relinked(MarkdownWithMath(_Renderer(escape=False, exclude_anchor_links=True)).render(source))
+    """What stands in a comment `<!-- on the site: ... -->` is shown here, and not in a notebook."""
+    source = re.sub(r"(?s)<!-- on the site:\s*(.*?)\s*-->", r"\1", source)
+    return _for_the_site(MarkdownWithMath(_Renderer(escape=False, exclude_anchor_links=True)).render(source))
 
 
 def explorer_address(scenario: dict[str, Any]) -> str:
@@ -50,7 +57,7 @@ def _output(output: Any) -> Part:
     if named := output.get("metadata", {}).get("gpumodel"):
         return Part("scenario", explorer_address(named["scenario"]), named["label"])
     if "text/html" in data:
-        return Part("output", _relinked(data["text/html"]))
+        return Part("output", _for_the_site(data["text/html"]))
     if "text/markdown" in data:
         return Part("output", _markdown(data["text/markdown"]))
     return Part("output", f"<pre>{escape(output['text'] if 'text' in output else data['text/plain'])}</pre>")

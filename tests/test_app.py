@@ -13,9 +13,9 @@ import gpumodel as gm
 from gpumodel.cli import main
 from gpumodel.reports.words import duration, number
 from gpumodel.views import launch, share
+from gpumodel.views.examples import EXAMPLES, TABS
 from gpumodel.views.explorer import app
 from gpumodel.views.page import File
-from gpumodel.views.questions import QUESTIONS
 from tests.rig_inputs import JOB_CONFIG, NCCL
 
 SAVED = Path(__file__).parent / "fixtures" / "scenario_v1.json"
@@ -42,36 +42,43 @@ def page(request, tmp_path, monkeypatch):
     return made
 
 
-def test_each_question_has_an_answer_and_stays_chosen_until_a_control_moves():
+def test_each_example_has_an_answer_on_every_tab():
     page = app()
-    for text, question in reversed(QUESTIONS.items()):
-        page.page.act("ask", "", text)
-        assert page.answer.to_dict() == gm.estimate(**question.settings).to_dict()
-        assert f"selected>{text}" in page.page.channel.html
-        assert (page.pinned is None, page.notices) == (question.pinned is None, [])
-    page.controls["micro_batch"].value = 3
-    assert f"selected>{text}" not in page.page.channel.html
+    for text, example in EXAMPLES.items():
+        page.page.act("example", text)
+        assert page.answer.to_dict() == gm.estimate(**example.settings).to_dict()
+        assert (page.pinned is None, page.tab) == (example.rival is None, example.tab)
+        for tab in TABS:
+            page.page.act("tab", tab)
+            assert "bug report" not in page.page.channel.html
 
 
-def test_a_question_switches_the_rig_off_and_keeps_it():
+def test_an_examples_comparison_follows_the_job():
+    page = app()
+    page.page.act("example", "Two RTX 3090s, or one RTX 4090?")
+    page.page.act("set", "model", "gpt2")
+    assert page.pinned.to_dict() == gm.estimate(**page.settings | {"gpu": "4090", "gpus_per_node": 1}).to_dict()
+
+
+def test_an_example_switches_the_rig_off_and_keeps_it():
     page = app(SAVED)
     rig = page.rig
-    page.page.act("ask", "", next(iter(QUESTIONS)))
+    page.page.act("example", next(iter(EXAMPLES)))
     assert page.rig is None
-    assert "rig off" in dict(page.notices)
+    assert "switched off" in page.notice
     page.page.act("use_rig", "", True)
     assert page.scenario.rig == rig
 
 
-def test_a_file_that_replaces_the_rig_and_the_pin_says_so_and_can_be_undone():
+def test_a_dropped_scenario_that_replaces_the_rig_and_the_pin_says_so_and_can_be_undone():
     page = app(rig=gm.rig(NCCL))
     page.page.act("add", "", [File("job.yml", JOB_CONFIG.encode())])
     page.page.act("pin")
-    before = page.state, page.rig_box.held
-    page.page.act("open", "", [File("scenario.json", SAVED.read_bytes())])
-    assert dict(page.notices).keys() >= {"rig replaced", "pin"}
+    before = page.state, page.runs.held
+    page.page.act("add", "", [File("scenario.json", SAVED.read_bytes())])
+    assert all(loss in page.notice for loss in ("settings", "rig", "comparison", "files"))
     page.page.act("undo")
-    assert (page.state, page.rig_box.held) == before
+    assert (page.state, page.runs.held) == before
 
 
 def test_the_whole_state_is_data_that_can_be_watched_and_set(page):
@@ -82,20 +89,30 @@ def test_the_whole_state_is_data_that_can_be_watched_and_set(page):
     page.controls["nodes"].value = 2
     assert len(seen) == 3
     other.state = json.loads(json.dumps(seen[-1]))
-    assert (other.state, other.page.channel.html) == (page.state, page.page.channel.html)
+    assert (other.state, other.page.channel.figures) == (page.state, page.page.channel.figures)
 
 
 def test_the_pin_compares_whole_clusters():
     page = app()
+    page.set(model="tinyllama-1.1b")
     page.page.act("pin")
-    page.set(gpus_per_node=4, checkpointing="none", micro_batch=8)
+    page.set(gpus_per_node=4, checkpointing="none", micro_batch=2)
     compared = share.comparison(page.answer, page.pinned)
-    assert f"{number(4 * page.answer.tokens_per_s_per_gpu / 8 / page.pinned.tokens_per_s_per_gpu)} times" in compared
-    assert all(pinned in compared for pinned in ("GPUs per machine: 8;", "Micro-batch: 1;", "Checkpointing: full"))
-    assert duration(page.pinned.step_time_s) in compared
+    assert all(pinned in compared for pinned in ("8 x RTX 4090;", "Micro-batch: 1;", "Checkpointing: full"))
+    for gpus, answer in ((4, page.answer), (8, page.pinned)):
+        assert (
+            f"{number(gpus * answer.tokens_per_s_per_gpu)} tokens/s in all, {duration(answer.step_time_s)}" in compared
+        )
     assert compared in page.page.channel.html
     page.page.act("pin")
     assert page.pinned is None
+
+
+def test_a_comparison_names_a_changed_figure_and_a_bus_that_follows_from_the_card():
+    own = [gm.estimate("gpt2", gpu="4090", memory_gib=size) for size in (32, 48)]
+    assert re.findall(r"memory_gib=(\d+)", share.comparison(*own)) == ["32", "48"]
+    cards = [gm.estimate("gpt2", gpu=gpu) for gpu in ("8x4090", "8xH100 SXM")]
+    assert share.comparison(*cards).count("GB/s") == 2
 
 
 @pytest.mark.parametrize("changes", CHANGES)
@@ -128,10 +145,9 @@ def test_the_report_stands_alone_and_text_stays_text():
     page = app()
     page.page.act("pin")
     page.set(model=gm.Model("=<script>x</script>", layers=2, hidden=256))
-    page.page.act("tab", "Save and share")
     report = content(page, "gpumodel-report.html")
     assert "<script" not in report + page.page.channel.html
-    assert re.findall(r'(?:src|href)="(\w+):', report) == ["data"] * 3
+    assert re.findall(r'src="(\w+):', report) == ["data"] * 3
     assert "times as fast" in report
     rows = csv.DictReader(io.StringIO(content(page, "gpumodel-results.csv")))
     assert [row["model"] for row in rows] == ["'=<script>x</script>", "llama-3-8b"]

@@ -12,8 +12,9 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.validate import TARGETS, figures, unfitted_errors
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.planning.launch import launch_settings
-from gpumodel.views.bound_map import boundary
-from gpumodel.views.explorer import TABS, explorer
+from gpumodel.views.bound import Bound
+from gpumodel.views.examples import TABS
+from gpumodel.views.explorer import explorer
 from gpumodel.views.share import python_code
 
 BOXES = "2x3090; 4x4090"
@@ -100,9 +101,9 @@ def test_the_explorers_controls_switch_between_like_and_unlike_machines():
     view = explorer(**JOB, strategy="ddp", grad_accum=8)
     view.controls["machines"].value = BOXES
     assert [(cards.gpu, cards.gpus) for cards in view.answer.cards] == [("RTX 3090", 2), ("RTX 4090", 4)]
-    for tab, figures_on_it in TABS.items():
-        view.tab = tab
-        assert list(view._content()[1]) == list(figures_on_it)
+    for tab in TABS:
+        view.page.act("tab", tab)
+        assert "bug report" not in view.page.channel.html
     view.controls["nodes"].value = 3
     assert (view.controls["machines"].value, view.scenario.cluster.gpus) == (None, 12)
     view.controls["machines"].value = "2x4090; 2x4090"
@@ -112,16 +113,15 @@ def test_the_explorers_controls_switch_between_like_and_unlike_machines():
         2,
         2,
     ]
-    view.rig_box.load(gm.rig(machines="3090+4090"))
-    view._take_rig(view.rig_box.rig)
+    view.runs.hold(view.runs.held._replace(rig=gm.rig(machines="3090+4090")))
     assert view.scenario.cluster.machines == "1 x RTX 3090 + 1 x RTX 4090"
 
 
 @pytest.mark.parametrize("cards", ["1x4090", "3090+4090", BOXES])
 def test_the_map_shows_where_the_smallest_card_runs_out_of_memory(cards):
     sizes = gm.sweep("gpt2", machines=cards, micro_batch=range(1, 40))
-    found = boundary(Scenario.of("gpt2", machines=cards), sizes.micro_batch.to_numpy(float))
-    assert int(found.largest_micro_batch) == sizes[sizes.fits].micro_batch.max()
+    found = Bound(gm.estimate("gpt2", machines=cards, micro_batch=20))
+    assert int(found.largest_batch) == sizes[sizes.fits].micro_batch.max()
 
 
 def test_published_runs_on_unlike_cards():

@@ -1,14 +1,16 @@
-"""The paste-or-upload box and the drawing of a host, without a browser."""
+"""Is my run normal: the notebook's box, the explorer's tab and the drawing of a host, without a browser."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
 
 import gpumodel as gm
 from gpumodel.calibration.rigs.topology import topology_svg, topology_text
+from gpumodel.views.examples import RUN
+from gpumodel.views.explorer import app
 from gpumodel.views.page import File
 from gpumodel.views.rig_box import rig_box
-from gpumodel.views.screens import FIELDS_HINT
 from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO, topo
 
 
@@ -18,6 +20,20 @@ def box():
     box = rig_box(seen.append)
     box.seen = seen
     return box
+
+
+@pytest.fixture
+def view():
+    return app()
+
+
+def drop(view, **files):
+    view.page.act("add", "", [File(name, text.encode()) for name, text in files.items()])
+    assert view.page.problem == ""
+
+
+def verdict(panel):
+    return " ".join(panel.verdict()[0][:3])
 
 
 def add(box, content, name="file.txt"):
@@ -46,14 +62,39 @@ def test_a_refusal_shows_in_place_and_loses_nothing(box, text):
     assert box.seen == [box.rig]
 
 
-def test_a_table_that_omits_the_gpu_points_to_the_fields_which_fill_it(box):
+def test_a_table_that_omits_the_job_takes_the_fields_and_calibrates_once_it_is_kept(box):
     table = "micro_batch\tmeasured_step_time_s\n8\t0.12"
     add(box, table)
-    assert FIELDS_HINT in box.problem
+    assert "missing" in box.problem
     box.act("fill", "gpu", "4090")
     box.act("fill", "model", "gpt2")
     add(box, table)
+    assert (len(box.diagnoses), box.rig) == (1, None)
+    box.act("keep_run")
     assert gm.estimate("gpt2", rig=box.rig, micro_batch=8).step_time_s == pytest.approx(0.12, rel=0.06)
+
+
+@pytest.mark.parametrize("time", ["table", "1.9s/it", "1,9", "1900 ms"])
+def test_a_bare_step_time_is_of_the_pasted_config(box, time):
+    add(box, JOB_CONFIG)
+    box.act("fill", "gpu", "4090")
+    add(box, "measured_step_time_s\n1.9") if time == "table" else box.act("fill", "measured_step_time_s", time)
+    (found,) = box.diagnoses
+    assert found.measured_step_time_s == pytest.approx(1.9)
+    assert found.step_time_s == pytest.approx(gm.estimate(job=JOB_CONFIG, gpu="4090").step_time_s)
+
+
+def test_a_mean_length_can_be_typed(box):
+    add(box, JOB_CONFIG)
+    for name, text in {"gpu": "4090", "measured_step_time_s": "2", "mean_seq_len": "100"}.items():
+        box.act("fill", name, text)
+    assert box.diagnoses[0].step_time_s == gm.estimate(job=JOB_CONFIG, gpu="4090", mean_seq_len=100).step_time_s
+
+
+def test_a_gpu_that_is_typed_later_reaches_a_measurement_that_names_none(box):
+    add(box, TOPO.read_text())
+    box.act("fill", "gpu", "3090")
+    assert box.seen[-1].settings["gpu"] == "RTX 3090"
 
 
 def test_a_slow_run_does_not_vouch_for_itself(box):
@@ -68,15 +109,61 @@ def test_a_job_waits_for_its_log_and_its_gpu_and_then_is_a_run(box):
     add(box, JOB_CONFIG, "<i>.yml")
     add(box, JOB_LOG)
     assert (box.problem, box.rig, box.diagnoses) == ("", None, ())
-    assert FIELDS_HINT in box.channel.html and "<i>" not in box.channel.html
+    assert "Which GPU" in verdict(box) and "<i>" not in box.channel.html
     box.act("fill", "gpu", "4090")
-    assert box.rig == gm.rig(JOB_CONFIG, JOB_LOG, gpu="4090")
     (found,) = box.diagnoses
     assert found.measured_step_time_s == pytest.approx(4)
     assert found.step_time_s == gm.estimate(job=JOB_CONFIG, gpu="4090").step_time_s
     box.act("keep_run")
+    assert vars(box.rig.factors) == pytest.approx(vars(gm.rig(JOB_CONFIG, JOB_LOG, gpu="4090").factors), rel=0.01)
     add(box, JOB_CONFIG.replace("size: 2", "size: 1"))
     assert (box.problem, len(box.rig.readings)) == ("", 1)
+
+
+def test_a_dropped_job_sets_the_controls_and_gets_its_own_verdict(view):
+    drop(view, config=JOB_CONFIG, log=JOB_LOG)
+    expected = gm.diagnose(job=[JOB_CONFIG, JOB_LOG], gpu="4090")
+    assert view.tab == RUN
+    assert view.answer.step_time_s == view.runs.diagnoses[0].step_time_s == expected.step_time_s
+    assert verdict(view.runs).startswith(expected.verdict.partition(":")[0])
+    assert "which GPU" in verdict(view.runs)
+    view.page.act("set", "gpu", "RTX 3090")
+    assert view.runs.diagnoses[0].step_time_s == gm.estimate(job=[JOB_CONFIG, JOB_LOG], gpu="3090").step_time_s
+
+
+def test_a_control_that_is_moved_between_a_config_and_its_log_stays(view):
+    drop(view, config=JOB_CONFIG)
+    view.page.act("set", "kernels", "compiled")
+    drop(view, log=JOB_LOG)
+    assert view.runs.diagnoses[0].expected.scenario.training.kernels == "compiled"
+
+
+def test_a_slow_run_is_no_yardstick_for_the_next_unless_it_is_kept(view):
+    slow = f"{2 * view.answer.step_time_s}"
+    view.page.act("fill", "measured_step_time_s", slow)
+    reloaded = app()
+    reloaded.state = view.state
+    reloaded.page.act("fill", "measured_step_time_s", slow)
+    assert verdict(reloaded.runs).startswith("Slower")
+    view.page.act("keep_run")
+    assert view.answer.step_time_s == pytest.approx(float(slow), rel=0.2)
+
+
+def test_a_job_whose_model_is_no_preset_waits_for_its_config_json(view):
+    drop(view, config=re.sub(r"(?m)^(base_model|model_name_or_path): .*", r"\1: ./my-model", JOB_CONFIG), log=JOB_LOG)
+    assert "Which model" in verdict(view.runs) and "./my-model" in verdict(view.runs)
+    drop(view, shape='{"model_type": "llama", "num_hidden_layers": 3}')
+    assert view.runs.diagnoses[0].expected.scenario.model.layers == view.scenario.model.layers == 3
+
+
+def test_a_measurement_says_what_it_replaces_and_whether_it_applies(view):
+    view.page.act("set", "nodes", "2")
+    drop(view, nccl=NCCL.read_text())
+    assert "Nodes is now 1" in view.notice and "host" not in view.settings
+    assert "measurements apply" in view.page.channel.html
+    other = gm.explorer(gpu="4x4090")
+    drop(other, topo=topo(4, lambda a, b: "NV18"))
+    assert "None of your rig" in other.page.channel.html
 
 
 @pytest.mark.parametrize(

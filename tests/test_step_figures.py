@@ -8,9 +8,10 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.views.bound_map import bound_map, boundary, measured_hosts
-from gpumodel.views.scaling import scaling_figure, scaling_rows
+from gpumodel.views.bound import Bound
+from gpumodel.views.machines import grown, machine_bars, scaling_figure
 from gpumodel.views.timeline import WAIT, spans_of
+from gpumodel.views.working import waterfall
 
 JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
 
@@ -39,44 +40,74 @@ def test_the_timeline_fills_the_step_and_carries_all_traffic(changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"strategy": "ddp", "grad_accum": 8}, {"tp": 8}, {"nodes": 2}])
-def test_the_boundary_parts_the_two_verdicts(changes):
-    found = boundary(Scenario.of(**JOB | changes), np.array([1, 4, 16]))
-    for batch, bus, low, high in zip([1, 4, 16], *found[:3], strict=True):
+def test_the_maps_line_parts_the_two_verdicts(changes):
+    buses = Bound(gm.estimate(**JOB | changes)).buses([1, 4, 16])
+    for batch, (bus, low, high) in zip([1, 4, 16], buses, strict=True):
         below, above = (gm.estimate(**JOB | changes, micro_batch=batch, bus_gb_s=bus * by) for by in (0.97, 1.03))
         assert (below.bottleneck == "communication", above.bottleneck == "communication") == (True, False)
-        solved = gm.crossover(**JOB | changes, micro_batch=batch, bus_gb_s=bus, over="bus_gb_s")
-        assert (low, high) == pytest.approx((solved.low, solved.high), rel=0.05)
+        assert low < bus < high
 
 
-def test_the_map_marks_the_scenario_the_memory_limit_and_the_hosts():
-    job = JOB | {"model": "tinyllama-1.1b", "micro_batch": 3, "bus_gb_s": 7}
-    scenario = Scenario.of(**job)
-    drawn = bound_map(scenario, step_of(scenario.step_inputs()))
-    named = {trace.get("name"): trace for trace in drawn["data"]}
-    assert (named["you"]["x"], named["you"]["y"]) == ([3 * 2048], [pytest.approx(7)])
-    largest = int(drawn["layout"]["shapes"][0]["x0"] // 2048)
+def test_the_picture_has_the_estimates_times_the_crossover_and_the_memory_limit():
+    job = JOB | {"model": "tinyllama-1.1b", "micro_batch": 3, "bus_gb_s": 2}
+    named = {trace.get("name"): trace for trace in Bound(gm.estimate(**job)).figure()["data"]}
+
+    def drawn(name, tokens):
+        return np.interp(tokens, named[name]["x"], named[name]["y"])
+
+    assert named["you"]["x"] == [3 * 2048] * 2
+    for batch in (1, 3, 8):
+        answer = gm.estimate(**job | {"micro_batch": batch})
+        assert drawn("communication", 2048 * batch) == pytest.approx(answer.comm_s, rel=0.01)
+        assert drawn("compute", 2048 * batch) == pytest.approx(answer.step_time_s - answer.exposed_comm_s, rel=0.01)
+    (crossing,) = named["crossover"]["x"]
+    assert drawn("compute", crossing) == pytest.approx(drawn("communication", crossing), rel=0.01)
+    largest = int(named["out of memory"]["x"][0] // 2048)
     assert [gm.estimate(**job | {"micro_batch": batch}).fits for batch in (largest, largest + 1)] == [True, False]
-    assert len(named["4090 hosts"]["y"]) == len(measured_hosts()) > 5
-    assert min(float(row["bytes"]) for row in measured_hosts()) > 1e7  # large enough to show bandwidth, not latency
 
 
-def test_scaling_fills_a_machine_and_then_adds_machines():
-    rows = scaling_rows(Scenario.of(**JOB))
-    assert [row["gpus"] for row in rows] == [1, 2, 4, 8, 16, 32, 64]
-    for row in rows:
-        alone = gm.estimate(**JOB | {"gpus_per_node": min(8, row["gpus"]), "nodes": max(1, row["gpus"] // 8)})
-        assert {name: row[name] for name in alone.to_dict()} == pytest.approx(alone.to_dict())
-    assert [row["gpus"] for row in scaling_rows(Scenario.of(**JOB | {"gpus_per_node": 6, "pp": 3}))] == [6, 12, 24, 48]
+@pytest.mark.parametrize("changes", [{}, {"gpus_per_node": 1}, {"pp": 2, "grad_accum": 4}])
+def test_the_waterfall_walks_without_a_gap_from_the_textbook_to_the_step(changes):
+    answer = gm.estimate(**JOB | changes)
+    first, *corrections, last = waterfall(answer).bars
+    at = first.pieces[0][0]
+    assert (at, len(corrections)) == (answer.textbook_s, len(answer.corrections))
+    for bar in corrections:
+        (start, _), (length, _) = bar.pieces
+        assert at == pytest.approx(start if bar.value.startswith("+") else start + length)
+        at = start + length * bar.value.startswith("+")
+    assert at == pytest.approx(last.pieces[0][0]) == pytest.approx(answer.step_time_s)
 
 
-def test_one_machines_bus_does_not_hide_the_network_when_machines_are_added():
-    last = scaling_rows(Scenario.of(**JOB, bus_gb_s=25))[-1]
-    assert last["comm_bytes_per_gpu"] / last["comm_s"] < 10e9 / 8
+def test_each_measured_machine_has_the_jobs_speed_on_it_and_its_source():
+    answer, hosts = gm.estimate(**JOB), gm.hosts().set_index("name")
+    bars = machine_bars(answer).bars
+    assert [bar.name for bar in bars if bar.strong] == [""]  # the user's own, unnamed machine
+    assert {bar.name for bar in bars} > set(hosts[(hosts.gpu == "RTX 4090") & (hosts.gpus_per_node == 8)].index)
+    for bar in (bar for bar in bars if bar.name):
+        assert bar.pieces[0][0] == gm.estimate(**JOB, host=bar.name).tokens_per_s_per_gpu
+        assert bar.url == hosts.url[bar.name]
+    everywhere = {bar.name for bar in machine_bars(gm.estimate("gpt2", gpu="4090"), own_cards=True).bars}
+    assert everywhere == {"", *hosts.index[~hosts.gpu.str.contains("+", regex=False)]}  # a mix of unlisted cards
+
+
+def test_scaling_fills_a_node_and_then_adds_nodes():
+    answers = grown(Scenario.of(**JOB))
+    assert list(answers) == [1, 2, 4, 8, 16, 32, 64]
+    for gpus, answer in answers.items():
+        alone = gm.estimate(**JOB | {"gpus_per_node": min(8, gpus), "nodes": max(1, gpus // 8)})
+        assert answer.to_dict() == alone.to_dict()
+    assert list(grown(Scenario.of(**JOB | {"gpus_per_node": 6, "pp": 3}))) == [6, 12, 24, 48]
+
+
+def test_one_nodes_bus_does_not_hide_the_network_when_nodes_are_added():
+    last = grown(Scenario.of(**JOB, bus_gb_s=25))[64]
+    assert last.comm_bytes_per_gpu / last.comm_s < 10e9 / 8
 
 
 def test_scaling_shows_three_kinds_of_card_beside_the_users():
-    names = [trace.get("name") for trace in scaling_figure(Scenario.of(**JOB | {"gpu": "3090"}))["data"]]
-    assert [name.split(",")[0] for name in names if name] == ["RTX 3090", "RTX 4090", "RTX 6000 Ada", "H100 SXM"]
+    names = {trace["name"] for trace in scaling_figure(Scenario.of(**JOB | {"gpu": "3090"}))["data"]}
+    assert names == {"ideal", "you", "RTX 3090", "RTX 4090", "RTX 6000 Ada", "H100 SXM"}
 
 
 def widths(answer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import traitlets
@@ -12,12 +13,16 @@ from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import FABRIC_PEERS, link_name
 from gpumodel.inputs.gpu import GPU, listed_gpus
+from gpumodel.inputs.hosts import KINDS, MeasuredHost, host_name, measured_hosts
 from gpumodel.inputs.machines import read_machines
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.settings import parse_count, settings_of
+from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.readers.models import preset_names, read_model
 from gpumodel.readers.values import single
+from gpumodel.reports.words import count
+from gpumodel.views.examples import START
 from gpumodel.views.labels import LABELS, SIZES, hint_of, label_of
 from gpumodel.views.scenario_file import DEFAULTS, gpu_setting, model_setting
 from gpumodel.views.screens import Field
@@ -29,7 +34,6 @@ def _doubling(first: int, last: int) -> list[int]:
 
 
 _SLIDERS: dict[str, list[Any]] = {
-    "gpus_per_node": [*range(1, 9), 10, 12, 16],
     "nodes": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128],
     "bus_gb_s": [0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 50, 100, 200, 400],
     "micro_batch": [*range(1, 9), 12, 16, 24, 32, 48, *_doubling(64, 1024)],
@@ -49,19 +53,28 @@ _UNSTATED_AT = {"seq_len": 2047, "inter_gbps_per_node": 9} | dict.fromkeys(
     ("power_limit_w", "loader_samples_per_s", "mean_seq_len"), math.inf
 )
 """Where on its slider 'not stated' sits, if not first: beside the value that it usually means."""
+_MEASURED = {
+    host.name: host
+    for host in sorted(measured_hosts(), key=lambda host: (host.gpu != START["gpu"], host.gpu, -host.gpus_per_node))
+}
 _LISTS: dict[str, list[Any]] = {
     "model": [*preset_names(), *SIZES],
+    "gpus_per_node": [*range(1, 9), 10, 12, 16],
+    "host": [*KINDS, *_MEASURED],
+    "strategy": [name for name, strategy in STRATEGIES.items() if strategy.replicates],
     "gpu": [gpu.name for gpu in listed_gpus()],
     "intra_link": [*(f"pcie{gen}x{lanes}" for gen in (3, 4, 5) for lanes in (1, 4, 8, 16)), *FABRIC_PEERS],
     "sockets": [1, 2, 4],
     "gpus_per_uplink": [1, 2, 4, 8],
 }
+_WORK_STOPS = {"global_batch_tokens": _doubling(2**16, 2**24), "tokens": [10**power for power in range(6, 14)]}
+FIXED_BATCHES = {"Batch per GPU": None, "Global batch": 2**20}
 
 
 def as_typed(name: str, text: str) -> Any:
     """The number that was typed for a numeric setting, such as 4,096 for '4k'. Any other text stays as it is."""
-    counts_tokens = name.endswith(("_len", "_batch_tokens"))
-    number = typed_number(text, 1024 if counts_tokens else 1000) if SETTINGS[name].kind in (int, float) else None
+    is_numeric = name not in SETTINGS or SETTINGS[name].kind in (int, float)
+    number = typed_number(text, 1024 if name.endswith(("_len", "_batch_tokens")) else 1000) if is_numeric else None
     return text.strip() if number is None else number
 
 
@@ -75,11 +88,18 @@ def checked(name: str, value: Any) -> Any:
         return _truly_named(model_setting(_one_point(read_model(value))))
     if name == "gpu":
         return gpu_setting(_one_point(GPU.named(value)))
+    if name == "host":
+        return host_name(str(value))
     if name == "machines":
         return read_machines(value)
     if name in settings_of(Training):
         return getattr(Training(**{name: single(name, value)}), name)
     return link_name(value) if name == "intra_link" else SETTINGS[name].check(name, single(name, value))
+
+
+def measured_host(name: str | None) -> MeasuredHost | None:
+    """The measured machine that a value of `host` names."""
+    return _MEASURED.get(name or "")
 
 
 def _one_point(record: Any) -> Any:
@@ -115,7 +135,7 @@ class Control(traitlets.HasTraits):
     @traitlets.validate("value")
     def _allowed(self, proposal: Any) -> Any:
         value = checked(self.name, proposal.value)
-        if self.kind == "list":  # the user's own models and cards stay on offer
+        if self.name in ("model", "gpu"):  # the user's own stay on offer
             self._listed[label_of(self.name, value)] = value
         return value
 
@@ -127,7 +147,8 @@ class Control(traitlets.HasTraits):
     def options(self) -> list[tuple[str, Any]]:
         options = list((self._listed | {self.label: self.value}).items())
         unstated = _UNSTATED_AT.get(self.name, 0)
-        return sorted(options, key=lambda option: option[1] or unstated) if self.kind == "slider" else options
+        rising = self.kind == "slider" or self.name == "gpus_per_node"
+        return sorted(options, key=lambda option: option[1] or unstated) if rising else options
 
     def meant(self, text: str) -> Any:
         """The value for an option's words, or for what was typed."""
@@ -136,11 +157,36 @@ class Control(traitlets.HasTraits):
         return self._listed.get(text, None if unstated else as_typed(self.name, text))
 
     def field(self) -> Field:
-        labels, text = [label for label, _ in self.options], self.label
-        at, unstated = labels.index(text), self.value is None
-        if unstated and self.implied is not None:
-            text = label_of(self.name, self.implied)
-            labels[at] = f"{self.label}: {text}"
-        return Field(
-            self.name, self.description, self.kind, text, (*labels,), at, hint_of(self.name), unstated=unstated
-        )
+        """While nothing is stated, the box is empty, and what applies is its placeholder."""
+        options = self.options
+        labels, text, hint = [label for label, _ in options], self.label, hint_of(self.name)
+        at, placeholder = labels.index(text), ""
+        if self.value is None:
+            text, placeholder = "", label_of(self.name, self.implied)
+            labels[at] += f": {placeholder}" * (self.implied is not None)
+        kind = "buttons" if self.name == "strategy" else self.kind
+        field = Field(self.name, self.description, kind, text, (*labels,), at, hint, placeholder)
+        if self.name == "host":
+            field = field._replace(groups=tuple(_host_group(value) for _, value in options))
+        if self.name == "host" and (host := measured_host(self.value)):
+            field = field._replace(note=f"Measured at {host.bus_gb_s:.3g} GB/s", url=host.url)
+        return field
+
+
+def _host_group(name: str | None) -> str:
+    host = measured_host(name)
+    return f"Measured with {host.gpus_per_node} x {host.gpu}" if host else "Kinds of machine" * (name is not None)
+
+
+def work_fields(work: Mapping[str, float]) -> list[Field]:
+    """For the figure of added GPUs: what stays fixed, and how many tokens the job has."""
+    fixed = "global_batch_tokens" in work
+    fields = [Field("fixed", "As GPUs are added, keep the", "buttons", "", (*FIXED_BATCHES,), int(fixed))]
+    fields = fields if work else []  # the model does not count tokens
+    for name, label in {"global_batch_tokens": "Global batch, tokens", "tokens": "Tokens to train on"}.items():
+        if name in work:
+            words = count if name == "tokens" and work[name] in _WORK_STOPS[name] else "{:,.0f}".format
+            stops = sorted({*_WORK_STOPS[name], work[name]})
+            labels = tuple(map(words, stops))
+            fields.append(Field(name, label, "slider", words(work[name]), labels, stops.index(work[name])))
+    return fields

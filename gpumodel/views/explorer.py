@@ -1,80 +1,114 @@
-"""The explorer: a control for every setting, an answer that follows them, and files to open, save and send."""
+"""The explorer: three questions about one scenario, a control for every setting, and files to open, save and send."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpumodel.analysis.answer_html import answer_html
-from gpumodel.analysis.crossover import solve
-from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
+from gpumodel.analysis.answer import title
+from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
+from gpumodel.calibration.rigs.rig import rig as rig_of
 from gpumodel.calibration.rigs.rig_file import rig_text
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import SIZE, Cluster, with_counts
+from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
-from gpumodel.readers.config import parse_model
-from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, label
-from gpumodel.views import share
-from gpumodel.views.bound_map import bound_map
-from gpumodel.views.controls import as_typed
-from gpumodel.views.display import View, picture
-from gpumodel.views.labels import GROUPS, LABELS, labelled, relabelled
+from gpumodel.jobs import as_job
+from gpumodel.readers.text import FilePath
+from gpumodel.reports.words import listed
+from gpumodel.views import answers, share
+from gpumodel.views.controls import FIXED_BATCHES, as_typed, measured_host
+from gpumodel.views.display import View
+from gpumodel.views.examples import (
+    BOUND,
+    EXAMPLES,
+    MACHINE,
+    RUN,
+    START,
+    START_CLUSTER,
+    START_HOST,
+    START_MODEL,
+    START_TRAINING,
+    TABS,
+)
+from gpumodel.views.labels import GROUPS, LABELS, MAIN, label_of, labelled
+from gpumodel.views.machines import host_settings
 from gpumodel.views.page import Action, Content, File, Page
-from gpumodel.views.questions import QUESTIONS, START_CLUSTER, START_MODEL, START_TRAINING, Question
-from gpumodel.views.scaling import scaling_figure
-from gpumodel.views.scenario_file import Saved, parse_scenario, read_scenario, scenario_text
-from gpumodel.views.screens import Field, advice_html, field_html, problem_html, screen, suggested
-from gpumodel.views.state import CARD_SETTINGS, State, in_effect, settings_in
-from gpumodel.views.theme import Figure
-from gpumodel.views.timeline import timeline
+from gpumodel.views.rig_box import Held, RunTab, model_in, says
+from gpumodel.views.scenario_file import SCENARIO_FILE, Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.views.screens import Field, field_html, problem_html, screen
+from gpumodel.views.state import CARD_SETTINGS, State, changed, in_effect, settings_in
 
-FIGURES: dict[str, Callable[[Estimate], Figure]] = {
-    "map": lambda answer: bound_map(answer.scenario, answer.step),
-    "timeline": lambda answer: timeline(answer.step),
-    "scaling": lambda answer: scaling_figure(answer.scenario),
-}
-TABS = {"This step": ("map", "timeline"), "Adding GPUs": ("scaling",), "Your own rig": (), "Save and share": ()}
-"""The figures of each tab. Only those in view are drawn."""
-_EXACT = {name: f"{LABELS[name]} ({name})" if name in LABELS else name for name in sorted(SETTINGS) if name != "model"}
+MOST_NAMED = 4  # of the settings that an action replaces
+
+
+class Snapshot(NamedTuple):
+    """What Undo goes back to."""
+
+    saved: Saved
+    held: Held
+    rival: dict[str, Any] | None
 
 
 class Explorer(State, View):
     """The state, on a page. As an `app` the page has a heading, and no stand-in for a saved notebook."""
 
     def __init__(self, saved: Saved, app: bool = False) -> None:
+        self.runs = RunTab(self)
+        self._rival: dict[str, Any] | None = None  # how an example's pin differs. It follows all other settings
+        self.notice = ""  # what the last action replaced
         State.__init__(self, saved)
-        self.tab, self._exact, self._is_app = next(iter(TABS)), "memory_gib", app
-        self._before = self.saved, self.rig_box.held
-        actions: dict[str, Action] = {
+        self.tab, self.unfolded, self._other, self._is_app = BOUND, set[str](), "memory_gib", app
+        self._history: list[Snapshot] = []
+        self._dragged = ""  # the slider whose moves are one step of the history
+        changing: dict[str, Action] = {
             "set": lambda name, text: self.set(**{name: self.controls[name].meant(text)}),
             "type": lambda name, text: self.set(**{name: as_typed(name, text)}) if text.strip() else None,
-            "exact": lambda _, text: setattr(self, "_exact", next(key for key in _EXACT if _EXACT[key] == text)),
-            "tab": lambda name, _: setattr(self, "tab", name),
-            "apply": lambda number, _: self._apply(int(number)),
-            "ask": lambda _, text: self._ask(text),
+            "apply": lambda words, _: self._apply(words),
+            "host": lambda name, _: self._choose_host(name, own_cards=False),
+            "machine": lambda name, _: self._choose_host(name, own_cards=True),
+            "example": lambda question, _: self._start_from(question),
+            "work": self._set_work,
             "pin": lambda *_: self._toggle_pin(),
             "use_rig": lambda _, on: self.load(self.saved._replace(use_rig=on)),
-            "use_job": lambda *_: self._use_job(),
             "open": lambda _, files: self._open(files[0]),
-            "model": lambda _, files: self._open_model(files[0]),
-            "download": lambda name, _: File(name, self.file(name).encode("utf-8", errors="backslashreplace")),
-            **self.rig_box.actions,
+            "model": lambda _, files: self.set(model=model_in(files[0])),
+            **self.runs.actions,
+            "add": lambda _, files: self._add(files),
         }
-        undoable = {name: self._undoable(action) for name, action in actions.items()}
-        self.page = Page(self._content, undoable | {"undo": lambda *_: self._undo()}, self.update_still)
+        looking: dict[str, Action] = {
+            "tab": lambda name, _: setattr(self, "tab", name),
+            "fold": lambda name, _: self.unfolded.symmetric_difference_update({name}),
+            "other": lambda _, name: setattr(self, "_other", name),
+            "download": lambda name, _: File(name, self.file(name).encode("utf-8", errors="backslashreplace")),
+            "undo": lambda *_: self._restore(self._history.pop()) if self._history else None,
+        }
+        actions = {kind: self._undoable(kind, action) for kind, action in changing.items()} | looking
+        self.page = Page(self._content, actions, self.update_still)
         View.__init__(self, self.page)
         self.on_change(self.page.refresh)
         self.page.refresh()
 
-    @property
-    def still(self) -> tuple[Any, ...]:
-        if self._is_app:
-            return ()
-        figures = [draw(self.answer) for draw in FIGURES.values()] if self.answer else []
-        return screen("asleep", values={}), self._summary(advice=True), *figures
+    def load(self, saved: Saved) -> None:
+        if saved.rig is not self.runs.rig:
+            saved = saved._replace(rig=saved.rig and rig_of(saved.rig))
+        before, self.runs.held, self.notice = self.runs.held, self.runs.held._replace(rig=saved.rig), ""
+        try:
+            super().load(self._with_own_name(saved))
+        except InputError:
+            self.runs.held = before
+            raise
+
+    def set(self, **settings: Any) -> None:
+        """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
+        saved = changed(self.saved, settings)
+        if self._rival:
+            with contextlib.suppress(InputError):
+                return self.load(saved._replace(pinned=Saved(changed(saved, self._rival).settings)))
+            self._rival, saved = None, saved._replace(pinned=None)  # it cannot run with these settings
+        return self.load(saved)
 
     def file(self, name: str) -> str:
         """The content of a download."""
@@ -86,154 +120,196 @@ class Explorer(State, View):
             raise InputError("There is no answer to save. Change the setting that is refused.")
         if name.endswith(".csv"):
             return share.results_csv(self.answer, self.pinned)
-        return share.report(self.answer, self.pinned, [picture(draw(self.answer)) for draw in FIGURES.values()])
+        return share.report(self.answer, self.pinned, self.saved.work)
 
     # What the reader does
 
-    def _undoable(self, action: Action) -> Action:
-        """The action, with its refusal in the controls' words, after noting the state that Undo goes back to."""
+    def _undoable(self, kind: str, action: Action) -> Action:
+        """The action, which changes nothing if it is refused, and otherwise says what else it replaced."""
 
         def act(name: str, value: Any) -> File | None:
-            self._before, self.notices = (self.saved, self.rig_box.held), []
+            before = Snapshot(self.saved, self.runs.held, self._rival)
             try:
-                return action(name, value)
-            except InputError as error:
-                raise InputError(relabelled(str(error))) from None
+                download = action(name, value)
+            except InputError:
+                self._restore(before)
+                raise
+            if before != (self.saved, self.runs.held, self._rival):
+                opens_page = kind in ("open", "example") and before.saved == Saved(START)
+                self.notice = "" if opens_page else self._replaced(before, name, kind == "pin")
+                if not (self.page.moving and self._dragged == name):
+                    self._history.append(before)
+                self._dragged = name if self.page.moving else ""
+            return download
 
         return act
 
-    def _undo(self) -> None:
-        saved, self.rig_box.held = self._before
-        self.load(saved)
+    def _restore(self, snapshot: Snapshot) -> None:
+        self.runs.held, self._rival, self._dragged = snapshot.held, snapshot.rival, ""
+        self.load(snapshot.saved)
 
-    def _replace(self, saved: Saved, source: str) -> None:
-        """Load another state, and say what goes. A rig that nothing replaces is only switched off."""
-        before = self.saved
-        self.load(saved if saved.rig or not before.rig else saved._replace(rig=before.rig, use_rig=False))
-        losses = {
-            "rig replaced": before.rig and before.rig != self.saved.rig,
-            "rig off": before.rig and before.use_rig and not saved.rig,
-            "pin": before.pinned and before.pinned not in (saved.pinned, *_RIVALS.values()),
+    def _replaced(self, snapshot: Snapshot, asked: str, unpinned: bool) -> str:
+        """What an action changed, besides the one setting that it was `asked` to."""
+        before, after = snapshot.saved, self.saved
+        covered = {asked, *SIZE} if "machines" in before.settings | after.settings else {asked}
+        names = [n for n in LABELS if before.settings.get(n) != after.settings.get(n) and n not in covered]
+        now = [f"{labelled(name)} is now {label_of(name, self.controls[name].value)}" for name in names]
+        said = {
+            f"{len(names)} settings have changed.": len(names) > MOST_NAMED,
+            f"{listed(now or [''])}.": 0 < len(names) <= MOST_NAMED,
+            "Your rig has changed.": before.rig and before.rig != after.rig,
+            "Your rig is switched off.": before.rig and before.use_rig and not after.use_rig,
+            "The comparison is closed.": before.pinned and not after.pinned and not unpinned,
+            "The earlier job's files are put aside.": {*snapshot.held.job_files} - {*self.runs.held.job_files},
         }
-        if any(losses.values()) or (before.settings != saved.settings and not _question(before)):
-            self.notices = [("loaded", source), *((loss, None) for loss, happened in losses.items() if happened)]
+        return " ".join(sentence for sentence, happened in said.items() if happened)
+
+    def _replace(self, saved: Saved, rival: dict[str, Any] | None = None) -> None:
+        """Turn to another scenario. A rig that nothing replaces is only switched off."""
+        self.runs.held, self._rival, rig = Held(self.runs.rig), rival, self.saved.rig
+        self.load(saved if saved.rig or not rig else saved._replace(rig=rig, use_rig=False))
 
     def _open(self, file: File) -> None:
-        self._replace(parse_scenario(file.content, file.name), label(file.name))
+        self._replace(parse_scenario(file.content, file.name))
 
-    def _ask(self, text: str) -> None:
-        if text in QUESTIONS:
-            self._replace(Saved(QUESTIONS[text].settings, pinned=_RIVALS.get(text)), "The question")
+    def _add(self, files: list[File]) -> None:
+        scenarios = [file for file in files if says(file, SCENARIO_FILE.format)]
+        for file in scenarios:
+            self._open(file)
+        if others := [file for file in files if file not in scenarios]:
+            self.tab = RUN
+            self.runs.add(others)
 
-    def _use_job(self) -> None:
-        scenario = self.rig_box.job_scenario(self.saved.settings)
-        self._replace(self.saved._replace(settings=settings_in(scenario), bus_nodes=None), "The job")
+    def _start_from(self, question: str) -> None:
+        settings, rival, self.tab = EXAMPLES[question]
+        self._replace(Saved(settings, pinned=Saved(settings | rival) if rival else None), rival)
 
     def _toggle_pin(self) -> None:
-        pinned = None if self.pinned or not self.answer else in_effect(self.saved)
-        self.load(self.saved._replace(pinned=pinned))
+        self._rival = None
+        self.load(self.saved._replace(pinned=None if self.pinned or not self.answer else in_effect(self.saved)))
 
-    def _apply(self, number: int) -> None:
-        """Other links make the rig's measurements void."""
-        if self.answer:
-            change = suggested(self.answer)[number]
-            if change.scenario.rig == self.rig:
-                self.set(**change.settings)
-            else:
-                self._replace(Saved(settings_in(change.scenario), pinned=self.saved.pinned), "")
-            self.notices = [("applied", None), *self.notices[1:]]
+    def _set_work(self, name: str, text: str) -> None:
+        name, value = ("global_batch_tokens", FIXED_BATCHES[text]) if name == "fixed" else (name, as_typed(name, text))
+        work = {key: one for key, one in self.saved.work.items() if key != name}
+        self.load(self.saved._replace(work=work | {name: WORK[name].check(name, value)} if value else work))
 
-    def _open_model(self, file: File) -> None:
-        """Every config.json has the same name, so a later one is numbered."""
-        check_size(len(file.content), MAX_JSON_BYTES, file.name)
-        model = parse_model(file.content, file.name)
+    def _choose_host(self, name: str, own_cards: bool) -> None:
+        if host := measured_host(name):
+            self.load(self.saved._replace(use_rig=not self.saved.rig))
+            self.set(**host_settings(host, own_cards))
+
+    def _apply(self, words: str) -> None:
+        """A suggestion goes by its words, so that a second click cannot apply the one that took its place."""
+        change = answers.suggested(self.answer).get(words) if self.answer else None
+        if change and change.scenario.rig == self.rig:
+            self.set(**change.settings)
+        elif change:  # other links make the rig's measurements void
+            self.load(self.saved._replace(settings=settings_in(change.scenario), use_rig=False, bus_nodes=None))
+
+    def _with_own_name(self, saved: Saved) -> Saved:
+        """Two uploaded models with one name stay apart in the list: the later one is numbered."""
+        model = saved.settings["model"]
+        if not hasattr(model, "name"):
+            return saved
         offered = {getattr(value, "name", value): value for _, value in self.controls["model"].options}
         names = [model.name, *(f"{model.name} {number}" for number in range(2, len(offered) + 2))]
         renamed = (dataclasses.replace(model, name=name) for name in names)
-        self.set(model=next(one for one in renamed if offered.get(one.name, one) == one))
+        model = next(one for one in renamed if offered.get(one.name, one) == one)
+        return saved._replace(settings=saved.settings | {"model": model})
 
     # What the reader sees
 
-    def _summary(self, advice: bool = False) -> str:
+    @property
+    def still(self) -> tuple[Any, ...]:
+        if self._is_app:
+            return ()
         if self.answer is None:
-            return problem_html(InputError(relabelled(str(self.refusal))))
-        found = solve(self.answer.scenario, "tokens_per_gpu")
-        return answer_html(self.answer, found, naming=labelled, advice=advice)
+            return (problem_html(self.refusal or InputError()),)
+        asleep = screen("asleep", values={"Shown": title(self.answer.scenario)})
+        compared = [share.comparison(self.answer, self.pinned)] if self.pinned else []
+        if self.tab == RUN:
+            headline, _, found = self.runs.verdict()
+            return asleep, answers.headline_html(headline), *(one._repr_html_() for one in found)
+        return asleep, *compared, *answers.still(self.answer, self.tab, self.saved.work)
 
-    def _about_answer(self, answer: Estimate) -> dict[str, str]:
-        return {
-            "advice": advice_html(answer),
-            "compared": share.comparison(answer, self.pinned) if self.pinned else "",
-            "code": share.code_html(answer.scenario) if self.tab == "Save and share" else "",
-        }
+    def _field(self, name: str) -> str:
+        refused = (self.page.last_action, self.page.last_name) == ("set", name)
+        return field_html(self.controls[name].field()._replace(problem=self.page.problem * refused))
+
+    def _rig_use(self) -> dict[str, Any] | None:
+        """Whether anything in the rig bears on the answer, and the controls that overrule it."""
+        if not (self.saved.rig and self.saved.use_rig and self.answer):
+            return None
+        scenario, rig, settings = self.answer.scenario, self.saved.rig, self.saved.settings
+        overruled = [
+            n for n, value in rig.settings.items() if n not in CARD_SETTINGS and settings.get(n, value) != value
+        ]
+        plain = answers.without_rig(scenario)
+        return {"applies": plain is None or plain.to_dict() != self.answer.to_dict(), "overruled": overruled}
+
+    def _tab_content(self) -> Content:
+        problem = self.page.problem if self.page.last_action in self.runs.actions else ""
+        if self.tab == RUN:
+            return screen("run", box=self.runs.html(problem), saved=self.saved), {}
+        if self.answer is None:
+            return screen("refused", problem=problem_html(self.refusal or InputError())), {}
+        moving, network = self.page.moving, self._field("inter_gbps_per_node")
+        if self.tab == MACHINE:
+            return answers.machine_tab(self.answer, self.saved.work, network, "machines" in self.unfolded, moving)
+        return answers.bound_tab(self.answer, "working" in self.unfolded, moving)
 
     def _content(self) -> Content:
-        answer, saved, problem = self.answer, self.saved, self.page.problem
+        page, answer, settings = self.page, self.answer, self.saved.settings
         try:
-            parts = {"summary": self._summary(), **(self._about_answer(answer) if answer else {})}
-            figures = {name: FIGURES[name](answer) for name in TABS[self.tab]} if answer else {}
+            html, figures = self._tab_content()
+            compared = share.comparison(answer, self.pinned) if answer and self.pinned else ""
+            code = share.code_html(answer.scenario) if answer and not page.moving else ""
         except Exception as error:  # the controls must stay, so that the reader can leave this setting
-            parts, figures = {"summary": problem_html(error)}, {}
-        in_rig_box = self.page.last_action in self.rig_box.actions
-        measured = saved.rig.settings if saved.rig and saved.use_rig else {}
-        hidden = SIZE if "machines" in saved.settings else ()  # it takes their place
-        questions = ["My own settings", *QUESTIONS]
-        html = screen(
+            html, figures, compared, code = screen("refused", problem=problem_html(error)), {}, "", ""
+        shown_in_place = page.last_action in ("set", *(self.runs.actions if self.tab == RUN else ()))
+        folded = [
+            name for name in settings if name not in MAIN and not ("machines" in settings and name in CARD_SETTINGS)
+        ]
+        others = sorted(SETTINGS.keys() - {"model"})
+        return screen(
             "explorer",
             is_app=self._is_app,
-            question=Field("", "Start from a question", "list", "", questions, _question(saved)),
-            groups={
-                title: [field_html(self.controls[name].field()) for name in group if name not in hidden]
-                for title, group in GROUPS.items()
-            },
-            exact=field_html(
-                Field("", "Setting", "list", "", (*_EXACT.values(),), [*_EXACT].index(self._exact)), "exact"
-            ),
-            exact_value=Field(self._exact, "Value", "text", "", placeholder="type it, then Enter"),
-            exact_help=SETTINGS[self._exact].described(),
-            model_size=Field("model", "Size or name", "text", "", placeholder="2.7B, then Enter"),
-            problem="" if in_rig_box else problem,
-            notices=self.notices,
-            saved=saved,
-            rig=self.rig,
-            overruled={
-                name: value
-                for name, value in measured.items()
-                if name not in CARD_SETTINGS and saved.settings.get(name, value) != value
-            },
-            answered=answer is not None,
-            shown=parts,
             tabs=TABS,
             tab=self.tab,
-            rig_box=self.rig_box.html(problem if in_rig_box else ""),
-        )
-        return html, figures
-
-
-_RIVALS = {text: Saved(one.settings | one.pinned) for text, one in QUESTIONS.items() if one.pinned}
-
-
-def _asked(question: Question) -> Saved:
-    settings = question.settings  # `machines` also sets the controls of the card and the counts
-    return Saved(settings_in(Scenario.of(**settings)) if "machines" in settings else settings)
-
-
-def _question(saved: Saved) -> int:
-    """The number of the question that the controls still ask, or 0."""
-    asked = (number for number, one in enumerate(QUESTIONS.values(), 1) if _asked(one) == in_effect(saved))
-    return next(asked, 0)
+            content=html,
+            compared=compared,
+            code=code,
+            moving=page.moving,
+            main={name: self._field(name) for name in (*MAIN, "machines")},
+            groups={heading: [*map(self._field, names)] for heading, names in GROUPS.items()},
+            folded=[labelled(name, settings[name]) for name in folded],
+            other=field_html(Field("", "Setting", "list", "", (*others,), others.index(self._other)), "other"),
+            other_help=SETTINGS[self._other].described(),
+            problem="" if shown_in_place else page.problem,
+            notice=self.notice,
+            may_undo=bool(self._history),
+            saved=self.saved,
+            rig_use=self._rig_use(),
+            answered=answer is not None,
+        ), figures
 
 
 def _start(model: Any = None, cluster: Any = None, training: Any = None, rig: RigLike = None, **settings: Any) -> Saved:
     measured, settings = as_rig(rig), with_counts(settings)
+    work = {name: WORK[name].check(name, one) for name in WORK if (one := settings.pop(name, None)) is not None}
     start: dict[str, Any] = {}
-    if "job" not in settings:
+    if "job" in settings:
+        settings["job"] = as_job(settings["job"])
+    else:
         model = START_MODEL if model is None and not settings.keys() & {"params", "hidden", "family"} else model
         size = {name: value for name, value in (measured.settings if measured else {}).items() if name in CARD_SETTINGS}
         if not settings.keys().isdisjoint(CARD_SETTINGS):
             size.pop("machines", None)
+        if not measured and settings.keys().isdisjoint(settings_of(Cluster)):
+            size["host"] = START_HOST
         start = ({} if cluster else START_CLUSTER | size) | ({} if training else START_TRAINING)
-    return Saved(settings_in(Scenario.of(model, cluster, training, measured, **start | settings)), measured)
+    scenario = Scenario.of(model, cluster, training, measured, **start | settings).with_work(**work)
+    return Saved(settings_in(scenario), measured, work=work)
 
 
 def explorer(
@@ -245,7 +321,8 @@ def explorer(
 ) -> Explorer:
     """Sliders and a live answer, for a notebook. The arguments are those of `estimate`, and say where it starts.
 
-    What is left out starts as Llama-3-8B on 8 x RTX 4090, under FSDP with full checkpointing.
+    What is left out starts as Llama-3-8B on 8 x RTX 4090, under FSDP with full checkpointing. If nothing is said of
+    the cluster, the machine is a measured one.
     """
     return Explorer(_start(model, cluster, training, rig, **settings))
 

@@ -13,7 +13,7 @@ function morph(old, fresh, waiting) {
   wanted.forEach((want, index) => {
     const node = old.childNodes[index];
     if (!node) old.append(want);
-    else if (node.nodeName !== want.nodeName || node.id !== want.id) node.replaceWith(want);
+    else if (node.nodeName !== want.nodeName || node.dataset?.key !== want.dataset?.key || node.dataset?.figure !== want.dataset?.figure) node.replaceWith(want);
     else if (node.nodeType === Node.ELEMENT_NODE) update(node, want, waiting);
     else if (node.data !== want.data) node.data = want.data;
   });
@@ -27,7 +27,7 @@ function update(node, want, waiting) {
     for (const name of node.getAttributeNames()) if (!want.hasAttribute(name) && name !== "open") node.removeAttribute(name);
     for (const { name, value } of want.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   } else if (isField) want = node; // a long list is not worth walking
-  if (want !== node && !node.matches("[data-figure], [data-keep]")) morph(node, want, waiting);
+  if (want !== node && !node.matches("[data-figure], [data-keep], [data-link]")) morph(node, want, waiting);
   if (isField && node.value !== value) node.value = value;
   if (node.type === "checkbox") node.checked = checked;
 }
@@ -95,15 +95,25 @@ class Outbox {
   };
 }
 
-function listen(root, outbox, limit) {
-  const about = (element) => ({ action: element.dataset.action, name: element.getAttribute("name") ?? "" });
+function listen(root, outbox, limit, signal) {
+  const nameOf = (element) => element.getAttribute("name") ?? element.closest("[data-named-by-list]")?.querySelector("select").value ?? "";
+  const about = (element) => ({ action: element.dataset.action, name: nameOf(element) });
   const on = (type, selector, handle) =>
     root.addEventListener(type, (event) => {
       const element = event.target.closest(selector);
       if (element) handle(element, event);
     });
 
-  on("click", "button[data-action]", (button) => outbox.add({ ...about(button), value: "" }));
+  // The second click of a double one may land on whatever took the first one's place. Undo is the exception.
+  on("click", "button[data-action]", (button, event) => {
+    if (event.detail < 2 || button.dataset.action === "undo") outbox.add({ ...about(button), value: button.value });
+    if (button.dataset.action === "example") root.scrollIntoView({ behavior: "smooth" });
+  });
+  on("focusin", "input[type=text]", (box) => box.select());
+  const closeMenus = ({ target, key }) =>
+    root.querySelectorAll(".gpumodel-share[open]").forEach((menu) => (menu.open = key !== "Escape" && menu.contains(target)));
+  on("pointerdown", "*", (_, event) => closeMenus(event));
+  on("keydown", "*", (_, event) => closeMenus(event));
   on("input", "input[type=text]", (box) => (box.typing = true));
   on("focusout", "input[type=text]", (box) => (box.typing = false));
   on("input", "input[type=range]", (slider) => {
@@ -122,13 +132,18 @@ function listen(root, outbox, limit) {
     const { value, dataset } = form.querySelector("textarea");
     outbox.addFiles(about(form), value.trim() ? [new File([value], dataset.file)] : [], limit);
   });
-  for (const type of ["dragenter", "dragover", "drop"]) {
-    on(type, "[data-drop]", (area, event) => {
-      if (!event.dataTransfer.types.includes("Files")) return;
+  // In a notebook, files are dropped on the widget. In the app and on the site, anywhere in the window.
+  for (const type of ["dragenter", "dragover", "dragleave", "drop"]) {
+    const take = (event) => {
+      const area = root.querySelector("[data-drop]");
+      const isOurs = root.contains(event.target) || root.querySelector(".gpumodel-app");
+      if (!area || !isOurs || !event.dataTransfer?.types.includes("Files")) return;
       event.preventDefault();
       event.stopPropagation();
+      root.classList.toggle("gpumodel-dragging", type === "dragover");
       if (type === "drop") outbox.addFiles({ action: area.dataset.drop, name: "" }, [...event.dataTransfer.files], limit);
-    });
+    };
+    document.addEventListener(type, take, { capture: true, signal });
   }
   // JupyterLab would take Enter and the arrows for its own shortcuts
   on("keydown", "*", (_, event) => event.ctrlKey || event.metaKey || event.altKey || event.stopPropagation());
@@ -153,7 +168,7 @@ async function render({ model, el }) {
 
   const isAskew = (plot) => plot.data && plot.clientWidth && Math.abs(plot.clientWidth - plot.querySelector("svg")?.clientWidth) > 1;
   const resizes = new ResizeObserver((changes) => {
-    for (const { target } of changes) if (isAskew(target)) window.Plotly.Plots.resize(target);
+    for (const { target } of changes) if (isAskew(target)) drawFigure(Object.assign(target.parentNode, { shown: null }));
   });
 
   async function drawFigure(holder) {
@@ -168,19 +183,26 @@ async function render({ model, el }) {
     if (!text || text === holder.shown) return;
     const { caption, data, layout } = JSON.parse((holder.shown = text)); // a copy: plotly writes into what it is given
     holder.firstChild.textContent = caption;
-    if (holder.clientWidth < NARROW_PX) {
+    layout.height = parseFloat(getComputedStyle(holder).getPropertyValue("--height")) || layout.height;
+    if (holder.clientWidth < NARROW_PX && layout.showlegend !== false) {
       layout.height += 50; // for a legend that wraps
       layout.xaxis = { ...layout.xaxis, automargin: true };
     }
+    layout.width = holder.clientWidth || undefined;
     holder.lastChild.style.height = `${layout.height}px`;
-    Plotly.react(holder.lastChild, data, layout, PLOT_CONFIG);
+    Plotly.react(holder.lastChild, data, layout, layout.dragmode === false ? { displayModeBar: false } : PLOT_CONFIG);
   }
 
   function draw() {
     const fresh = Object.assign(document.createElement("template"), { innerHTML: channel.get("html") });
     const waiting = outbox.queue.length > 0;
     const region = content.contains(document.activeElement) && document.activeElement.closest("[data-refocus]");
+    const plots = [...content.querySelectorAll(".js-plotly-plot")];
     morph(content, fresh.content, waiting);
+    for (const plot of plots.filter((one) => !content.contains(one))) {
+      resizes.unobserve(plot);
+      window.Plotly.purge(plot);
+    }
     content.ariaBusy = outbox.isBusy;
     content.querySelectorAll("[data-figure]:not([data-keep] *)").forEach(drawFigure);
     if (region && !region.contains(document.activeElement)) region.focus({ preventScroll: true }); // its button is gone
@@ -200,12 +222,14 @@ async function render({ model, el }) {
   const changed = () => outbox.queue.length || draw(); // an answer's own reply follows, and draws it
   channel.on("change", changed);
   channel.on("msg:custom", outbox.receive);
-  listen(root, outbox, setup.limit);
+  const removal = new AbortController();
+  listen(root, outbox, setup.limit, removal.signal);
   draw();
 
   return () => {
     channel.off("change", changed);
     channel.off("msg:custom", outbox.receive);
+    removal.abort();
     resizes.disconnect();
     content.querySelectorAll(".js-plotly-plot").forEach((plot) => window.Plotly.purge(plot));
   };

@@ -18,7 +18,12 @@ from gpumodel.paths import ON_SITE
 from gpumodel.readers.text import MAX_FILE_BYTES, check_size
 from gpumodel.views import static, theme
 from gpumodel.views.elements import words
-from gpumodel.views.screens import NO_ANSWER, problem_html
+from gpumodel.views.screens import problem_html
+
+NO_ANSWER = (
+    "No answer from Python: it is busy, or its server has stopped. What you see does not follow your last change, "
+    "and nothing can be saved. If this message stays, start the app or run the notebook again."
+)
 
 
 class File(NamedTuple):
@@ -55,7 +60,7 @@ def _captioned(figure: Any) -> theme.Figure:
     """The title moves out of the figure, to where it can wrap."""
     themed = theme.themed(figure)
     layout = themed["layout"]
-    margin = layout.get("margin", {}) | {"t": 12}
+    margin = {"t": 12} | layout.get("margin", {})
     return {**themed, "layout": {**layout, "title": {}, "margin": margin}, "caption": words(static.title(layout))}
 
 
@@ -73,7 +78,8 @@ class Page(anywidget.AnyWidget):
     def __init__(
         self, draw: Callable[[], Content], actions: Mapping[str, Action], at_rest: Callable[[], object] = lambda: None
     ) -> None:
-        self.channel, self.problem, self.last_action, self.moving = Channel(), "", "", False
+        self.channel, self.problem, self.moving = Channel(), "", False
+        self.last_action = self.last_name = ""
         self._draw, self._actions, self._at_rest, self._acting = draw, actions, at_rest, False
         self._chunks: list[bytes] = []
         setup = {"channel": self.channel.model_id, "plotly": _plotly(), "limit": MAX_FILE_BYTES, "silence": NO_ANSWER}
@@ -88,8 +94,8 @@ class Page(anywidget.AnyWidget):
 
     def act(self, action: str, name: str = "", value: Any = None, moving: bool = False) -> File | None:
         """Do as a control asks. Whatever goes wrong is shown, since no cell is there to print it."""
-        self._acting, self.problem, self.last_action, download = True, "", action, None
-        self.moving = moving
+        self._acting, self.problem, download = True, "", None
+        self.last_action, self.last_name, self.moving = action, name, moving
         try:
             download = self._actions[action](name, value() if callable(value) else value)
         except Exception as error:

@@ -1,82 +1,116 @@
-"""The box into which a user pastes, drops or uploads what they measured, and their job's config and log."""
+"""Is my run normal? The user's files and step time, their verdict, and the rig that they make."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from gpumodel.analysis.scenario import Scenario
-from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, diagnose, diagnosis, diagnosis_html
-from gpumodel.calibration.rigs.rig import MeasuredRig, rig
+from gpumodel.analysis.answer import title
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.uncertainty import rate_range
+from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, decision, diagnosis, diagnosis_html
+from gpumodel.calibration.rigs.readings import Reading
+from gpumodel.calibration.rigs.rig import MeasuredRig, is_table, rig
 from gpumodel.calibration.rigs.rig_file import rig_text
-from gpumodel.errors import InputError
-from gpumodel.inputs.cluster import SIZE
+from gpumodel.calibration.rigs.runs import MEASURES
+from gpumodel.calibration.rigs.summary import reading_title
+from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.settings import settings_of
 from gpumodel.jobs import Job, is_job, read_job
+from gpumodel.readers.config import parse_model
+from gpumodel.readers.models import read_model
 from gpumodel.readers.sources import Named
-from gpumodel.readers.text import label
-from gpumodel.reports.naming import keyword
+from gpumodel.readers.text import MAX_JSON_BYTES, as_text, check_size, label
+from gpumodel.reports.naming import Naming, keyword
+from gpumodel.reports.words import duration, listed
+from gpumodel.views.controls import as_typed
 from gpumodel.views.display import cell_id
-from gpumodel.views.labels import labelled
+from gpumodel.views.examples import START, START_HOST
+from gpumodel.views.labels import LABELS, label_of, labelled
 from gpumodel.views.page import Action, File, Page
-from gpumodel.views.screens import FIELDS_HINT, reading_words, screen
+from gpumodel.views.screens import Field, Headline, screen
+from gpumodel.views.state import CARD_SETTINGS, State, settings_in, with_rig
 
 MOST_DIAGNOSED = 3  # of the runs in tables, the latest
+STEP_TIME = "measured_step_time_s"
+_FIELDS = {  # a setting: its label, and an example
+    STEP_TIME: ("Your step time", "such as 1.9 s/it"),
+    "mean_seq_len": ("Mean length of a sample", "such as 512"),
+    "gpu": ("GPU, if not in the files", "such as 4090, or 2x4090"),
+    "model": ("Model, if not in the files", "such as llama-3-8b, or 8B"),
+}
 
 
 class Held(NamedTuple):
-    """What the user gave, and then what follows from it."""
+    """What the user gave. A run becomes part of the rig only when they keep it, or it would be its own yardstick."""
 
-    measured: MeasuredRig | None = None  # without the job's run, which must not vouch for itself
-    job_files: tuple[Named, ...] = ()
-    gpu: str = ""
-    model: str = ""
-    job: Job | None = None
     rig: MeasuredRig | None = None
-    diagnoses: tuple[Diagnosis, ...] = ()
-    lacking: str = ""  # why the job's run cannot be judged yet
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        return {name: text for name, text in (("gpu", self.gpu), ("model", self.model)) if text}
-
-
-def _table_diagnoses(measured: Rig) -> list[Diagnosis]:
-    tables = (reading for reading in measured.readings if reading["kind"] == "runs")
-    runs = [check.run for table in tables for check in checks(measured, table)][-MOST_DIAGNOSED:]
-    return [diagnosis(run.scenario, {"measured_step_time_s": run.step_time_s}) for run in reversed(runs)]
+    job_files: tuple[Named, ...] = ()
+    job: Job | None = None
+    tables: tuple[Named, ...] = ()  # of timed runs
+    typed: Mapping[str, Any] = {}  # by the names in _FIELDS
+    applied: Mapping[str, Any] = {}  # what the job has put on the explorer's controls
+    refusal: str = ""  # why it could not
 
 
-def _completed(given: Held) -> Held:
-    job = read_job(*given.job_files) if given.job_files else None
-    held = given._replace(
-        job=job, rig=given.measured, diagnoses=(*_table_diagnoses(given.measured or Rig()),), lacking=""
-    )
-    if not (job and job.is_timed):
-        return held
-    try:
-        found = diagnose(job=job, rig=held.measured, **held.fields)
-        held = held._replace(diagnoses=(found, *held.diagnoses))
-        return held._replace(rig=rig(*filter(None, [held.measured]), job=job, **held.fields))
-    except InputError as error:
-        return held._replace(lacking=f"{error} {FIELDS_HINT}")
+def says(file: File | Named, *words: str) -> bool:
+    """Whether it is JSON with one of these texts in it, which tells what kind of file it is."""
+    text = as_text(file.content[:100_000])
+    return text.lstrip("\ufeff \t\r\n").startswith("{") and any(f'"{word}"' in text for word in words)
 
 
-class RigPanel:
-    """The box's content and actions, for a page of its own or the explorer's. `on_rig` gets each new rig."""
+def model_in(file: File | Named) -> Model:
+    check_size(len(file.content), MAX_JSON_BYTES, file.name)
+    return parse_model(file.content, file.name)
 
-    def __init__(self, on_rig: Callable[[Rig | None], object], beside_controls: bool = False) -> None:
-        self.held, self._on_rig, self._beside_controls = Held(), on_rig, beside_controls
-        self._results = self.held, ""  # as HTML, which is too slow to make anew under a slider
+
+def _joined(held: Held, files: Sequence[Named]) -> Held:
+    """New files join the job. If they contradict it, they take the place of its logs, or else of all its files."""
+    configs = {file.name for file in held.job.files if file.tool} if held.job else set()
+    for earlier in (held.job_files, [file for file in held.job_files if file.name in configs]):
+        with contextlib.suppress(InputError):
+            together = tuple(dict.fromkeys([*earlier, *files]))
+            return held._replace(job_files=together, job=read_job(*together))
+    return held._replace(job_files=tuple(files), job=read_job(*files), typed={}, applied={})
+
+
+def _reading_words(reading: Reading) -> str:
+    """One of a rig's readings, in enough words to tell it from the others."""
+    runs = [reading["shared"] | run for run in reading.get("runs", ())]
+    figures = [f"{duration(run[STEP_TIME])} per step" for run in runs[:3]] + ["..."] * (len(runs) > 3)
+    figures += [f"{reading['bus_gb_s']:g} GB/s"] if reading.get("bus_gb_s") else []
+    return ", ".join([reading_title(reading), *figures])
+
+
+def _range_of(answer: Estimate) -> list[float]:
+    """The expected step time, and the ends of its 80% range."""
+    low, high = rate_range(answer.step)
+    return [answer.step_time_s, float(answer.step_time_s / high), float(answer.step_time_s / low)]
+
+
+class RunPanel:
+    """The content and the actions that the notebook's box and the explorer's tab share."""
+
+    naming: Naming = staticmethod(keyword)
+
+    def __init__(self) -> None:
+        self.held = Held()
         self._pastes = 0  # a new number empties the text area
         self.actions: dict[str, Action] = {
             "paste": lambda _, files: self._paste(files),
             "add": lambda _, files: self.add(files),
-            "fill": lambda name, text: self._hold(self.held._replace(**{name: text.strip()})),
+            "fill": self._fill,
             "remove_reading": lambda index, _: self._remove_reading(int(index)),
             "remove_file": lambda index, _: self._remove_file(int(index)),
-            "keep_run": lambda *_: self._hold(self.held._replace(measured=self.rig, job_files=())),
-            "clear": lambda *_: self._hold(Held()),
+            "keep_run": lambda *_: self._keep_run(),
+            "clear": lambda *_: self.hold(Held()),
             "save_rig": lambda *_: File("rig.json", rig_text(self.rig).encode()) if self.rig else None,
         }
 
@@ -84,78 +118,261 @@ class RigPanel:
     def rig(self) -> MeasuredRig | None:
         return self.held.rig
 
+    def hold(self, held: Held) -> None:
+        self.held = held
+
+    def run_scenario(self) -> Scenario:
+        """The job that a step time is of."""
+        return Scenario.of(job=self.held.job, rig=self.rig, **self._typed_settings())
+
+    def _typed_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.held.typed.items() if name != STEP_TIME}
+
+    def _named(self) -> set[str]:
+        """The settings that the files or the fields give. A model that is not known does not count."""
+        job, named = self.held.job, {*self.held.typed, *(self.rig.settings if self.rig else ())}
+        if job and "model" in job.settings and "model" not in named:
+            with contextlib.suppress(InputError):
+                named.add("model" if read_model(job.settings["model"]) else "")
+        return named | (job.settings.keys() - {"model"} if job else set())
+
+    def lacking(self) -> list[str]:
+        """The settings that the user must give before the run can be judged."""
+        has_run = self.held.job or STEP_TIME in self.held.typed
+        return [name for name in ("model", "gpu") if has_run and name not in self._named()]
+
     @property
     def diagnoses(self) -> tuple[Diagnosis, ...]:
         """Of the user's own runs, the latest first."""
-        return self.held.diagnoses
+        measured = (self._with_tables() if self.held.tables else self.rig) or Rig()
+        tables = (reading for reading in measured.readings if reading["kind"] == "runs")
+        runs = [check.run for table in tables for check in checks(measured, table)][-MOST_DIAGNOSED:]
+        own = [diagnosis(self.run_scenario(), {STEP_TIME: self.held.typed.get(STEP_TIME)})] if self._is_timed() else []
+        return *own, *(diagnosis(run.scenario, {STEP_TIME: run.step_time_s}) for run in reversed(runs))
 
-    def load(self, measured: Rig | None) -> None:
-        """Show this rig in place of all that the box holds."""
-        self.held = _completed(Held(rig(measured) if measured else None))
+    def _is_timed(self) -> bool:
+        return bool(STEP_TIME in self.held.typed or (self.held.job and self.held.job.is_timed)) and not self.lacking()
+
+    def _with_tables(self) -> MeasuredRig:
+        """A table that does not say which job it timed is of the one in view."""
+        sources = [*filter(None, [self.rig]), *self.held.tables]
+        with contextlib.suppress(InputError):
+            return rig(*sources, **self._typed_settings())
+        return rig(*sources, **settings_in(self.run_scenario()))
+
+    # What the reader does
 
     def add(self, files: Sequence[File]) -> None:
-        """If a file is refused, the box stays as it is."""
-        held, sources = self.held, [Named(label(name), content) for name, content in files]
-        if not sources and not (held.measured and held.gpu):
-            raise InputError("Nothing to add. Paste some text first.")
-        jobs = [source for source in sources if is_job(source)]
-        others = [source for source in sources if source not in jobs]
+        """Each file goes where its content belongs. If one is refused, nothing changes."""
+        before = self.held
         try:
-            if others or not sources:
-                held = held._replace(measured=rig(*filter(None, [held.measured]), *others, **held.fields))
-        except InputError as error:
-            raise InputError(str(error) if held.gpu and held.model else f"{error} {FIELDS_HINT}") from None
-        self._hold(held._replace(job_files=tuple(dict.fromkeys([*held.job_files, *jobs]))))
+            self._add(files)
+        except InputError:
+            self.hold(before)
+            raise
 
-    def job_scenario(self, settings: Mapping[str, Any]) -> Scenario:
-        """The job, with the model and the cluster of `settings` where nothing here names them."""
-        held = self.held
-        named = {*held.fields, *(held.job.settings if held.job else ())}
-        cluster: tuple[str, ...] = () if "gpu" in named else ("gpu",) if "gpus_per_node" in named else SIZE
-        cluster += ("machines",) * (cluster == SIZE and "nodes" not in named)
-        others = {name: settings[name] for name in ("model", *cluster) if name in settings and name not in named}
-        return Scenario.of(job=held.job, **others, **held.fields)
-
-    def html(self, problem: str) -> str:
-        if self._results[0] is not self.held:
-            naming = labelled if self._beside_controls else keyword
-            parts = [diagnosis_html(found, naming) for found in self.diagnoses]
-            self._results = self.held, screen("rig_results", diagnoses=parts, rig=self.rig)
-        readings = self.held.measured.readings if self.held.measured else ()
-        shown = {"readings": [reading_words(one) for one in readings], "pastes": self._pastes, "problem": problem}
-        return screen("rig_box", held=self.held, sets_controls=self._beside_controls, results=self._results[1], **shown)
+    def _add(self, files: Sequence[File]) -> None:
+        if not files:
+            raise InputError("There is nothing to add. Paste some text first.")
+        held, jobs, tables, models, machine = self.held, [], [], [], []
+        for source in (Named(label(name), content) for name, content in files):
+            is_model = says(source, "model_type", "architectures", "_class_name", "gpumodel-trace")
+            (tables if is_table(source) else jobs if is_job(source) else models if is_model else machine).append(source)
+        held = _joined(held, jobs) if jobs else held
+        if machine:
+            card = {name: value for name, value in held.typed.items() if name == "gpu"}
+            held = held._replace(rig=rig(*filter(None, [held.rig]), *machine, **card))
+        if models:
+            held = held._replace(typed={**held.typed, "model": model_in(models[-1])})
+        held = held._replace(tables=tuple(dict.fromkeys([*held.tables, *tables])))
+        self.hold(held)
+        if tables:
+            self._with_tables()  # it refuses a bad one
 
     def _paste(self, files: Sequence[File]) -> None:
         self.add(files)
         self._pastes += 1
 
+    def _fill(self, name: str, text: str) -> None:
+        held, typed = self.held, {key: value for key, value in self.held.typed.items() if key != name}
+        if text.strip() and name == "model":
+            typed[name] = read_model(text.strip())
+        elif text.strip() and name == "gpu":
+            GPU.named(with_counts({name: text.strip()})[name])  # it refuses an unknown card
+            typed[name] = text.strip()
+            held = held._replace(rig=held.rig and rig(held.rig, gpu=text.strip()))
+        elif text.strip():
+            typed[name] = (MEASURES | SETTINGS)[name].check(name, as_typed(name, text))
+        self.hold(held._replace(typed=typed))
+
+    def _keep_run(self) -> None:
+        held = self.held
+        kept = self._with_tables() if held.tables else held.rig
+        if self._is_timed():
+            name = held.job_files[0].name if held.job_files else "Your step time"
+            table = Named(name, f"{STEP_TIME}\n{self.diagnoses[0].measured_step_time_s}".encode())
+            kept = rig(*filter(None, [kept]), table, **settings_in(self.run_scenario()))
+        self.hold(Held(kept, typed={name: value for name, value in held.typed.items() if name == "gpu"}))
+
     def _remove_reading(self, index: int) -> None:
-        left = self.held.measured and self.held.measured.without(index)
-        self._hold(self.held._replace(measured=left if left and left.readings else None))
+        left = self.rig and self.rig.without(index)
+        self.hold(self.held._replace(rig=left if left and left.readings else None))
 
     def _remove_file(self, index: int) -> None:
-        files = self.held.job_files
-        self._hold(self.held._replace(job_files=files[:index] + files[index + 1 :]))
+        held = self.held
+        gone = (*held.job_files, *held.tables)[index]
+        files, tables = (tuple(one for one in some if one is not gone) for some in (held.job_files, held.tables))
+        self.hold(held._replace(job_files=files, job=read_job(*files) if files else None, tables=tables))
 
-    def _hold(self, given: Held) -> None:
-        before, self.held = self.rig, _completed(given)
-        if self.rig != before:
-            self._on_rig(self.rig)
+    # What the reader sees
+
+    def _expected(self) -> Estimate | None:
+        return Estimate(self.run_scenario()) if self.held.job and not self.lacking() else None
+
+    def _guesses(self) -> str:
+        """What the verdict takes for granted."""
+        return ""
+
+    def _fields(self) -> list[str]:
+        return list(_FIELDS)
+
+    def _waiting_headline(self, expected: Estimate | None) -> Headline:
+        job, lacking = self.held.job, self.lacking()
+        if "model" in lacking:
+            name = job and job.settings.get("model")
+            why = f"The job trains {shown(name)}, which is not a preset." if name else "No file names it."
+            return Headline("Which model is it?", "", f"{why} Add its config.json, or type a preset or a size below.")
+        if lacking:
+            return Headline("Which GPU did it run on?", "", "No file names it. Type it below.")
+        if expected is None:
+            return Headline("Is your run normal?", "", "Add the job's config and its log, or type its step time.")
+        _, low, high = map(duration, _range_of(expected))
+        detail = f"{title(expected.scenario)}. {self._guesses()} Add its log, or type its step time, to compare."
+        return Headline("A normal step takes", f"{low} to {high}.", detail)
+
+    def verdict(self) -> tuple[Headline, list[float], tuple[Diagnosis, ...]]:
+        """The headline; the expected time, its range and any measured time; and the diagnoses."""
+        try:
+            found = () if self.lacking() else self.diagnoses
+            expected = found[0].expected if found else self._expected()
+        except InputError as refusal:
+            return Headline("This run cannot be judged yet.", "", str(refusal), "bad"), [], ()
+        if not found or expected is None:
+            return self._waiting_headline(expected), _range_of(expected) if expected else [], ()
+        run, times = found[0], [*_range_of(expected), found[0].measured_step_time_s]
+        rest = f"a step took {duration(times[3])}, where {duration(times[1])} to {duration(times[2])} is usual."
+        detail = f"{run.scenario}. {self._guesses() * self._is_timed()}"
+        return Headline(f"{decision(run)[0]}:", rest, detail, "good" if run.normal else "bad"), times, found
+
+    def html(self, problem: str) -> str:
+        held, (headline, times, found) = self.held, self.verdict()
+        texts = {name: getattr(value, "name", None) or label_of(name, value) for name, value in held.typed.items()}
+        kinds = {file.name: file.label for file in held.job.files} if held.job else {}
+        return screen(
+            "rig_box",
+            headline=headline,
+            times=[(seconds, duration(seconds)) for seconds in times],
+            diagnoses=[diagnosis_html(one, self.naming, verdict=one is not found[0]) for one in found],
+            fields=[
+                Field(n, _FIELDS[n][0], "text", texts.get(n, ""), placeholder=_FIELDS[n][1]) for n in self._fields()
+            ],
+            files=[f"{one.name}: {kinds.get(one.name, 'timed runs')}" for one in (*held.job_files, *held.tables)],
+            readings=[_reading_words(one) for one in self.rig.readings] if self.rig else [],
+            may_keep=bool(found and (held.tables or self._is_timed())),
+            held=held,
+            pastes=self._pastes,
+            problem=problem,
+        )
 
 
-class RigBox(RigPanel, Page):
+class RunTab(RunPanel):
+    """In the explorer, a job sets the controls, and from then on they describe the run."""
+
+    naming = staticmethod(labelled)
+
+    def __init__(self, state: State) -> None:
+        super().__init__()
+        self._state = state
+
+    def hold(self, held: Held) -> None:
+        before, self.held, saved = self.held, held, self._state.saved
+        if held.rig is not before.rig:
+            saved = with_rig(saved, held.rig)
+        new_model = held.typed.get("model") is not before.typed.get("model") and "model" in held.typed
+        if new_model:
+            saved = saved._replace(settings=saved.settings | {"model": held.typed["model"]})
+        if held.job and (held.job is not before.job or new_model):
+            try:
+                saved = saved._replace(settings=self._take_job(held.job, saved.settings))
+            except InputError as refusal:  # its files stay, since one more may be all that it needs
+                self.held = held._replace(refusal=str(refusal))
+        self._state.load(saved)
+
+    def _take_job(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
+        """A control that the user has moved since the job's earlier files stays, unless the new ones tell of it."""
+        earlier, applied = self.held.applied, self._job_settings(job, controls)
+        self.held = self.held._replace(applied=applied, refusal="")
+        moved = [name for name in LABELS if earlier and controls.get(name) != earlier.get(name) == applied.get(name)]
+        return applied | {name: controls.get(name) for name in moved}
+
+    def _job_settings(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
+        """The job's settings. The controls fill in the machine, and for a log without a config all that it omits."""
+        opening = controls.get("host") == START_HOST and all(controls.get(n) == START.get(n) for n in CARD_SETTINGS)
+        own = {name: controls[name] for name in controls if not (opening and name in ("host", *COUNTS))}
+        if any(file.tool for file in job.files) or controls == START:
+            own = {name: value for name, value in own.items() if name == "model" or name in settings_of(Cluster)}
+        told = job.settings.keys() - job.assumed - {"model"} | {*COUNTS} & job.settings.keys()
+        told |= {"model"} if "model" in self._named() and "model" not in self.held.typed else set()
+        told |= {"machines"} if told & {*SIZE} else set()
+        return settings_in(Scenario.of(job=job, **{name: value for name, value in own.items() if name not in told}))
+
+    def run_scenario(self) -> Scenario:
+        settings, held = self._state.settings, self.held
+        if held.job and held.refusal:
+            raise InputError(held.refusal)
+        from_job = frozenset(name for name, value in held.applied.items() if settings.get(name) == value)
+        told = held.job.settings.keys() if held.job else set()
+        return dataclasses.replace(self._state.scenario, job=held.job, from_job=from_job & told)
+
+    def _typed_settings(self) -> dict[str, Any]:
+        return {}
+
+    def lacking(self) -> list[str]:
+        """The model is never guessed: the user must have chosen it, if the job does not name one that is known."""
+        job, model = self.held.job, self._state.settings["model"]
+        chosen = model != (self.held.applied.get("model") if job and "model" in job.settings else START["model"])
+        return ["model"] if job and not self.held.refusal and "model" not in self._named() and not chosen else []
+
+    def _expected(self) -> Estimate | None:
+        return None if self.lacking() else Estimate(self.run_scenario())
+
+    def _guesses(self) -> str:
+        job, words = self.held.job, {"gpu": "which GPU it ran on", "gpus_per_node": "how many GPUs it had"}
+        unsaid = [said for name, said in words.items() if job and name not in self._named()]
+        return f"No file says {listed(unsaid, 'or')}: check that under GPUs." if unsaid else ""
+
+    def _fields(self) -> list[str]:
+        return [STEP_TIME, *self.lacking()]
+
+
+class RigBox(RunPanel, Page):
     """See `rig_box`."""
 
     def __init__(self, on_rig: Callable[[Rig | None], object], held: Held) -> None:
-        RigPanel.__init__(self, on_rig)
+        RunPanel.__init__(self)
         Page.__init__(self, lambda: (self.html(self.problem), {}), self.actions)
-        self._hold(held)
+        self._on_rig = on_rig
+        self.hold(held)
         self.refresh()
 
+    def hold(self, held: Held) -> None:
+        before, self.held = self.rig, held
+        if held.rig != before:
+            self._on_rig(held.rig)
+
     def load(self, measured: Rig | None) -> None:
-        """Show this rig in place of the present one, and pass it to `on_rig`."""
-        super().load(measured)
-        self._on_rig(self.rig)
+        """Show this rig in place of all that the box holds, and pass it to `on_rig`."""
+        self.hold(Held(rig(measured) if measured else None))
         self.refresh()
 
 

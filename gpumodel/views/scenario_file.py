@@ -7,16 +7,19 @@ alone: reading it opens no other file.
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gpumodel.analysis.scenario import WORK
 from gpumodel.calibration.rigs.rig_file import machines_from_json, machines_to_json, rig_from_dict, rig_to_dict
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.inputs.cluster import SIZE, Cluster
+from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.inputs.machines import read_machines
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
-from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of
+from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of, stated
 from gpumodel.inputs.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
@@ -24,8 +27,9 @@ from gpumodel.readers.saved import FileKind
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 from gpumodel.readers.values import non_default, plain_fields
 
-SCENARIO_FILE = FileKind("scenario", 2, "Choose one that the explorer saved.")
-_FIRST_KEYS = {"settings", "rig"}  # a file with no others is version 1, which earlier releases open too
+SCENARIO_FILE = FileKind("scenario", 3, "Choose one that the explorer saved.")
+_SINCE = {"settings": 1, "rig": 1, "use_rig": 2, "bus_nodes": 2, "pinned": 2, "work": 3}
+"""The version that brought each key. A file has the lowest that holds it, so that earlier releases open it too."""
 
 DEFAULTS = {name: getattr(kind, name) for kind in (Cluster, Training) for name in settings_of(kind) if name != "gpu"}
 """Every setting but the model and the GPU, which have no default."""
@@ -39,6 +43,18 @@ class Saved(NamedTuple):
     use_rig: bool = True
     bus_nodes: int | None = None  # the machines on which bus_gb_s was stated, if not those of the settings
     pinned: Saved | None = None
+    work: Mapping[str, float] = {}  # global_batch_tokens and tokens, for the figure of added GPUs
+
+
+def defaults_under(framework: str) -> dict[str, Any]:
+    """Each setting's value if it is left out."""
+    return DEFAULTS | dict(FRAMEWORKS[framework].defaults)
+
+
+def chosen(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that are at their default, unless the framework has another."""
+    defaults = defaults_under(settings.get("framework") or DEFAULTS["framework"])
+    return {name: value for name, value in settings.items() if not value == DEFAULTS.get(name) == defaults.get(name)}
 
 
 def _named_model(name: str) -> Model | None:
@@ -71,7 +87,7 @@ def _content(saved: Saved) -> dict[str, Any]:
 
 def scenario_text(saved: Saved) -> str:
     content = _content(saved)
-    version = 1 if content.keys() <= _FIRST_KEYS else None
+    version = max(_SINCE[key] for key in content)
     return json.dumps(SCENARIO_FILE.stamped(content, version), indent=2, default=model_to_dict) + "\n"
 
 
@@ -98,11 +114,14 @@ def _saved(content: Any, within: str = "") -> Saved:
         use_rig: bool = True
         bus_nodes: int | None = Field(None, ge=1, le=settings_of(Cluster)["nodes"].most)
         pinned: Any = None
+        work: dict[str, float] = Field(default_factory=dict)
 
     form = checked(Content, content, within)
     rig = None if form.rig is None else rig_from_dict(form.rig)
     pinned = None if form.pinned is None else _saved(form.pinned, "pinned")
-    return Saved(_settings(form.settings), rig, form.use_rig, form.bus_nodes, pinned)
+    refuse_unknown(form.work, WORK)
+    work = {name: WORK[name].check(name, value) for name, value in form.work.items()}
+    return Saved(_settings(form.settings), rig, form.use_rig, form.bus_nodes, pinned, work)
 
 
 def _settings(fields: Any) -> dict[str, Any]:
@@ -115,7 +134,7 @@ def _settings(fields: Any) -> dict[str, Any]:
     cluster = Cluster(**{name: settings[name] for name in settings_of(Cluster) if name in settings})
     training = Training(**{name: settings[name] for name in settings_of(Training) if name in settings})
     model = model_setting(_model(settings.get("model")))
-    return {"model": model, **non_default(cluster), "gpu": gpu_setting(cluster.gpu), **non_default(training)}
+    return chosen({"model": model, **non_default(cluster), "gpu": gpu_setting(cluster.gpu), **stated(training)})
 
 
 def _model(value: Any) -> Model:

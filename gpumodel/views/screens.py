@@ -1,27 +1,16 @@
-"""What the live pages say. Their layouts are in templates/screens."""
+"""The pieces that the live pages are made of. Their layouts are in templates/screens."""
 
 from __future__ import annotations
 
 import functools
 import traceback
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpumodel.analysis import answer as estimate
-from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.what_if import Change
-from gpumodel.calibration.rigs.summary import reading_title
 from gpumodel.errors import InputError
-from gpumodel.inputs.rig import Reading
 from gpumodel.reports.render import render
-from gpumodel.reports.words import duration
 from gpumodel.views.labels import labelled
-
-NO_ANSWER = (
-    "No answer from Python: it is busy, or its server has stopped. What you see does not follow your last change, "
-    "and nothing can be saved. If this message stays, start the app or run the notebook again."
-)
-FIELDS_HINT = "If the files do not name the GPU or the model, type it in the field for that."
 
 
 class Field(NamedTuple):
@@ -29,13 +18,55 @@ class Field(NamedTuple):
 
     name: str
     label: str
-    kind: str  # slider, list or text
-    text: str
+    kind: str  # slider, list, buttons or text
+    text: str  # empty while nothing is stated
     options: Sequence[str] = ()
     at: int | None = None  # the option that is chosen
     hint: str = ""
     placeholder: str = ""
-    unstated: bool = False  # the text is a default, or the rig's
+    groups: Sequence[str] = ()  # the heading over each option of a long list
+    note: str = ""
+    url: str = ""  # of the note's source
+    problem: str = ""  # why what was typed here is refused, as HTML
+
+
+class Headline(NamedTuple):
+    """A tab's answer: a verdict, the rest of its sentence, and a line below."""
+
+    verdict: str
+    rest: str = ""
+    detail: str = ""
+    tone: str = ""  # the verdict's colour: communication, compute, good or bad
+
+
+class BarRow(NamedTuple):
+    label: str
+    pieces: Sequence[tuple[float, str]]  # end to end, each with its length and colour
+    value: str
+    note: str = ""
+    url: str = ""  # of the note's source
+    strong: bool = False
+    name: str = ""  # for a page's action on it
+
+
+@dataclass(frozen=True, repr=False)
+class Bars:
+    """A figure of labelled bars, as HTML that needs no script or style sheet. End a notebook cell with it."""
+
+    caption: str
+    bars: Sequence[BarRow]
+    keys: Sequence[tuple[str, str]] = ()  # what each colour means
+
+    def html(self, action: str = "") -> str:
+        """With an action, each named bar's label is a button."""
+        longest = max((sum(length for length, _ in bar.pieces) for bar in self.bars), default=1)
+        return screen("bars", caption=self.caption, keys=self.keys, bars=self.bars, longest=longest, action=action)
+
+    def _repr_html_(self) -> str:
+        return self.html()
+
+    def __repr__(self) -> str:
+        return "\n".join([self.caption, *(f"{bar.label}: {bar.value}" for bar in self.bars)])
 
 
 def screen(template: str, /, **values: Any) -> str:
@@ -53,29 +84,3 @@ def problem_html(error: Exception) -> str:
     if isinstance(error, InputError):
         return screen("problem", message=str(error), trace="")
     return screen("problem", message=repr(error), trace="".join(traceback.format_exception(error)))
-
-
-def suggested(answer: Estimate) -> list[Change]:
-    """What would speed the step up or make it fit, and then what would make sure that it fits."""
-    return [*estimate.shown_changes(answer), *filter(None, [answer.sure_fit])]
-
-
-def advice_html(answer: Estimate) -> str:
-    """The suggested changes, each as a button that applies it."""
-    changes = [
-        (
-            estimate.change_words(one, labelled),
-            "room to spare" if one is answer.sure_fit else estimate.change_effect(answer, one),
-            estimate.change_cost(one),
-        )
-        for one in suggested(answer)
-    ]
-    return screen("advice", heading=estimate.advice_heading(answer), changes=changes)
-
-
-def reading_words(reading: Reading) -> str:
-    """One of a rig's readings, in enough words to tell it from the others."""
-    runs = [reading["shared"] | run for run in reading.get("runs", ())]
-    figures = [f"{duration(run['measured_step_time_s'])} a step" for run in runs[:3]] + ["..."] * (len(runs) > 3)
-    figures += [f"{reading['bus_gb_s']:g} GB/s"] if reading.get("bus_gb_s") else []
-    return ", ".join([reading_title(reading), *figures])

@@ -5,25 +5,29 @@ from __future__ import annotations
 import importlib.metadata
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.analysis.answer import cluster_words, decision, rates, title
+from gpumodel.analysis.answer import cluster_words, rates, title
 from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.scenario import RESULTS, Scenario
-from gpumodel.analysis.uncertainty import surely_faster
+from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
+from gpumodel.core.arrays import GB
 from gpumodel.inputs.cluster import SIZE
 from gpumodel.inputs.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.inputs.machines import Machines
 from gpumodel.inputs.model import Model, Operator
-from gpumodel.inputs.settings import settings_of
+from gpumodel.inputs.settings import settings_of, stated
+from gpumodel.planning.ranking import lead_words
 from gpumodel.readers.csv_output import csv_text
 from gpumodel.readers.values import non_default
 from gpumodel.reports.words import duration, number
+from gpumodel.views.answers import still
+from gpumodel.views.display import picture
+from gpumodel.views.examples import BOUND, MACHINE
 from gpumodel.views.labels import LABELS, label_of, labelled
-from gpumodel.views.scenario_file import gpu_setting, model_setting
+from gpumodel.views.scenario_file import chosen, gpu_setting, model_setting
 from gpumodel.views.screens import screen
 
 RIG_FILE = "rig.json"
@@ -34,7 +38,7 @@ def named_settings(scenario: Scenario) -> dict[str, Any]:
     cluster = scenario.given
     first = {"model": model_setting(scenario.model), "gpu": gpu_setting(cluster.gpu)}
     counts = {"gpus_per_node": cluster.gpus_per_node, "nodes": cluster.nodes}
-    settings = first | counts | non_default(cluster) | first | non_default(scenario.training)
+    settings = first | counts | non_default(cluster) | first | chosen(stated(scenario.training))
     return {name: value for name, value in settings.items() if not (cluster.machines and name in SIZE)}
 
 
@@ -130,44 +134,50 @@ def results_csv(shown: Estimate, pinned: Estimate | None = None) -> str:
     )
 
 
-def _totals(answer: Estimate) -> list[float]:
-    return [rate * answer.scenario.cluster.gpus for rate in rates(answer)]
+def _described(answer: Estimate) -> dict[str, str]:
+    """Each setting, figure and assumption by which two answers may differ, in words."""
+    scenario, cluster = answer.scenario, answer.scenario.cluster
+    values = {**vars(cluster), **vars(scenario.training), **flat_settings(scenario), **named_settings(scenario)}
+    values["gpu"] = cluster.gpu.name
+    said = {name: labelled(name, values[name]) for name in values if name in SETTINGS and values[name] is not None}
+    if cluster.gpus > 1 and cluster.bus_gb_s is None:
+        said["bus_gb_s"] = f"a bus of {number(answer.step.communication.link.speed.middle / GB)} GB/s"
+    return {"cluster": cluster_words(cluster)} | {name: said[name] for name in said if name not in (*SIZE, "machines")}
+
+
+def _lead(shown: Estimate, pinned: Estimate) -> str:
+    if shown.scenario.unit != pinned.scenario.unit:
+        return "The two count their work in different units."
+    headline, doubt = lead_words(shown, pinned, ("this setup", "the pinned one"))
+    on_paper = "" if shown.fits and pinned.fits else "That is only on paper: what does not fit cannot run."
+    return " ".join(filter(None, [headline[0].upper() + headline[1:], on_paper or doubt]))
 
 
 def comparison(shown: Estimate, pinned: Estimate) -> str:
-    """Two answers in a table, each named by the settings in which they differ."""
-    ours, theirs = named_settings(shown.scenario), named_settings(pinned.scenario)
-    unlike = "machines" in ours | theirs  # then that names the cards of both
-    differing = [name for name in LABELS if ours.get(name) != theirs.get(name) and not (unlike and name in SIZE)]
+    """Two answers, each named by all in which they differ."""
+    ours, theirs = _described(shown), _described(pinned)
     rigs_differ = shown.scenario.rig != pinned.scenario.rig
     rows = []
-    for name, answer in (("This", shown), ("Pinned", pinned)):
-        scenario = answer.scenario
-        values = {**vars(scenario.cluster), **vars(scenario.training), **named_settings(scenario)}
-        values |= {"machines": cluster_words(scenario.cluster)} if unlike else {}
-        words = [labelled(key, values[key]) + f": {label_of(key, None)}" * (values[key] is None) for key in differing]
+    for name, answer, own, other in (("This", shown, ours, theirs), ("Pinned", pinned, theirs, ours)):
+        words = [own[key] for key in own if own[key] != other.get(key)]
         words += [f"with {_rig_used(answer, shown)}"] * rigs_differ
-        rate, low, high = map(number, _totals(answer))
-        speed = f"{rate} {scenario.unit}/s in all ({low} to {high})"
-        rows.append((name, "; ".join(words), decision(answer)[0], f"{duration(answer.step_time_s)} a step", speed))
-    return screen(
-        "comparison",
-        rows=rows if differing or rigs_differ else [],
-        ratio=number(_totals(shown)[0] / _totals(pinned)[0]) if shown.scenario.unit == pinned.scenario.unit else "",
-        fit=shown.fits and pinned.fits,
-        sure=surely_faster(shown.step, pinned.step) or surely_faster(pinned.step, shown.step),
-    )
+        speed = f"{number(rates(answer)[0] * answer.scenario.cluster.gpus)} {answer.scenario.unit}/s in all"
+        figures = f"{speed}, {duration(answer.step_time_s)} per step" + ", does not fit" * (not answer.fits)
+        rows.append((name, "; ".join(words) or "the defaults", figures))
+    differ = ours != theirs or rigs_differ
+    return screen("comparison", rows=rows if differ else [], lead=_lead(shown, pinned) if differ else "")
 
 
-def report(answer: Estimate, pinned: Estimate | None, pictures: Sequence[str]) -> str:
+def report(answer: Estimate, pinned: Estimate | None, work: Mapping[str, float]) -> str:
     """One HTML file with no script, which fetches nothing."""
     scenario = answer.scenario
+    parts = [part for tab in (BOUND, MACHINE) for part in still(answer, tab, work)]
     return screen(
         "report",
         title=title(scenario),
+        parts=[part if isinstance(part, str) else picture(part) for part in parts],
         answer=answer_html(answer, solve(scenario, "tokens_per_gpu"), naming=labelled),
         compared=comparison(answer, pinned) if pinned and pinned.scenario != scenario else "",
-        pictures=pictures,
         settings=[(LABELS[name], name, label_of(name, value)) for name, value in named_settings(scenario).items()],
         code=code_html(scenario),
         version=importlib.metadata.version("gpumodel"),

@@ -12,36 +12,32 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import SIZE, with_counts
 from gpumodel.inputs.rig import Rig
-from gpumodel.views.controls import Control, checked
+from gpumodel.inputs.settings import stated
+from gpumodel.views.controls import Control, checked, measured_host
 from gpumodel.views.labels import LABELS
-from gpumodel.views.rig_box import RigPanel
-from gpumodel.views.scenario_file import DEFAULTS, Saved, parse_scenario, scenario_text
+from gpumodel.views.scenario_file import Saved, chosen, defaults_under, parse_scenario, scenario_text
 
 CARD_SETTINGS = (*SIZE, "machines")
 """The settings that a rig puts on the controls. Its others fill those that are left unstated."""
 
 
-def _chosen(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value != DEFAULTS.get(name)}
-
-
 def settings_in(scenario: Scenario) -> dict[str, Any]:
     """The settings that differ from their defaults, as the controls hold them."""
-    values = {"model": scenario.model, **vars(scenario.given), **vars(scenario.training)}
-    return _chosen({name: checked(name, values[name]) for name in LABELS})
+    values = {"model": scenario.model, **stated(scenario.given), **stated(scenario.training)}
+    return chosen({name: checked(name, values[name]) for name in LABELS if name in values})
+
+
+def bus_as_rig(rig: Rig | None, bus_gb_s: float, gpus_per_node: int, nodes: int) -> Rig:
+    """A bus speed says nothing of the network between more nodes. A rig knows where its bus was measured."""
+    rig, size = rig or Rig(), {"bus_nodes": nodes, "bus_gpus_per_node": gpus_per_node}
+    return dataclasses.replace(rig, settings=rig.settings | {"bus_gb_s": bus_gb_s}, smaller_buses=(), **size)
 
 
 def in_effect(saved: Saved) -> Saved:
-    """The settings and the rig that the answer uses.
-
-    A bus speed that was stated for another number of machines says nothing of their network. A rig knows where its bus
-    was measured, so the figure becomes the rig's.
-    """
+    """The settings and the rig that the answer uses."""
     settings, rig = dict(saved.settings), saved.rig if saved.use_rig else None
     if saved.bus_nodes and (bus := settings.pop("bus_gb_s", None)):
-        rig = rig or Rig()
-        size = {"bus_nodes": saved.bus_nodes, "bus_gpus_per_node": settings.get("gpus_per_node", 1)}
-        rig = dataclasses.replace(rig, settings=rig.settings | {"bus_gb_s": bus}, smaller_buses=(), **size)
+        rig = bus_as_rig(rig, bus, settings.get("gpus_per_node", 1), saved.bus_nodes)
     return Saved(settings, rig)
 
 
@@ -51,16 +47,40 @@ def scenario_of(saved: Saved) -> Scenario:
     return Scenario.of(rig=rig, **counts | with_counts(settings))
 
 
+def changed(before: Saved, settings: Mapping[str, Any]) -> Saved:
+    """With these settings, which may also be figures of the GPU or of the model's shape."""
+    if not settings.keys().isdisjoint(CARD_SETTINGS):  # a card or a count makes the machines alike again
+        settings = {"machines": None, **settings}
+    scenario = scenario_of(Saved(before.settings)).replace(**settings)
+    if scenario.given.gpu.is_module and measured_host(scenario.given.host) and "host" not in settings:
+        scenario = scenario.replace(host=None)  # it does not go into a PCIe slot
+    after = settings_in(scenario)
+    bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
+    elsewhere = "bus_gb_s" in after and bus_nodes != after.get("nodes", 1)
+    return before._replace(settings=after, bus_nodes=bus_nodes if elsewhere else None)
+
+
+def with_rig(before: Saved, rig: Rig | None) -> Saved:
+    """A new measurement outranks what the controls said, and another lab's machine."""
+    known = before.rig.settings if before.rig and before.use_rig else {}
+    news = {name: value for name, value in (rig.settings if rig else {}).items() if known.get(name) != value}
+    replaced = {*news, *["host"] * bool(rig and measured_host(before.settings.get("host")))} - {*CARD_SETTINGS}
+    settings = {name: value for name, value in before.settings.items() if name not in replaced}
+    if rig and not news.keys().isdisjoint(CARD_SETTINGS):
+        news = news | rig.settings if "machines" in rig.settings else news | {"machines": None}
+        settings |= {name: news[name] for name in CARD_SETTINGS if name in news}
+    bus_nodes = before.bus_nodes if "bus_gb_s" in settings else None
+    return before._replace(settings=settings, rig=rig, use_rig=True, bus_nodes=bus_nodes)
+
+
 class State:
     """`controls` holds a control for each setting. `answer` is the estimate, or None while there is a `refusal`."""
 
     def __init__(self, saved: Saved) -> None:
         self.controls = {name: Control(name) for name in LABELS}
-        self.rig_box = RigPanel(self._take_rig, beside_controls=True)
         self.answer: Estimate | None = None
         self.refusal: InputError | None = None
         self.pinned: Estimate | None = None
-        self.notices: list[tuple[str, Any]] = []  # what the last change replaced; screens/notices.html has the words
         self.saved = Saved({})
         self._observers: list[Callable[[], object]] = []
         self._loading = False
@@ -96,25 +116,16 @@ class State:
 
     def set(self, **settings: Any) -> None:
         """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
-        before = self.saved
-        if not settings.keys().isdisjoint(CARD_SETTINGS):  # a card or a count makes the machines alike again
-            settings = {"machines": None, **settings}
-        after = settings_in(scenario_of(Saved(before.settings)).replace(**settings))
-        bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
-        elsewhere = "bus_gb_s" in after and bus_nodes != after.get("nodes", 1)
-        self.load(before._replace(settings=after, bus_nodes=bus_nodes if elsewhere else None))
+        self.load(changed(self.saved, settings))
 
     def load(self, saved: Saved) -> None:
         """Show this state, with all other settings at their defaults. If it is refused, nothing changes."""
         settings = with_counts(saved.settings)
-        values = {name: checked(name, settings.get(name)) for name in self.controls}
-        pinned = self.pinned
+        defaults = defaults_under(checked("framework", settings.get("framework")))
+        values = {name: checked(name, settings.get(name, defaults.get(name))) for name in self.controls}
         if saved.pinned is not self.saved.pinned:
-            pinned = Estimate(scenario_of(saved.pinned)) if saved.pinned else None
-        if saved.rig is not self.rig_box.rig:
-            self.rig_box.load(saved.rig)
-        self.saved = saved._replace(settings=_chosen(values), rig=self.rig_box.rig)
-        self.pinned, self.notices = pinned, []
+            self.pinned = Estimate(scenario_of(saved.pinned)) if saved.pinned else None
+        self.saved = saved._replace(settings=chosen(values))
         self._loading = True
         try:
             for name, value in values.items():
@@ -139,19 +150,3 @@ class State:
     def _moved(self, change: Any) -> None:
         if not self._loading:
             self.set(**{change.owner.name: change.new})
-
-    def _take_rig(self, rig: Rig | None) -> None:
-        """A new measurement outranks what the controls said."""
-        before = self.saved
-        known = before.rig.settings if before.rig and before.use_rig else {}
-        news = {name: value for name, value in (rig.settings if rig else {}).items() if known.get(name) != value}
-        replaced = {
-            name: before.settings[name] for name in news if name in before.settings and name not in CARD_SETTINGS
-        }
-        settings = {name: value for name, value in before.settings.items() if name not in replaced}
-        if rig and not news.keys().isdisjoint(CARD_SETTINGS):
-            news = news | rig.settings if "machines" in rig.settings else news | {"machines": None}
-            settings |= {name: news[name] for name in CARD_SETTINGS if name in news}
-        bus_nodes = before.bus_nodes if "bus_gb_s" in settings else None
-        self.load(before._replace(settings=settings, rig=rig, use_rig=True, bus_nodes=bus_nodes))
-        self.notices = [("replaced by the rig", replaced)] if replaced else []

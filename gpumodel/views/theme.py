@@ -24,6 +24,7 @@ SERIES = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, GREY)
 INK = "#767676"  # readable on white and on black; in a live figure, text of this colour takes the page's text colour
 GRID = "rgba(128,128,128,0.25)"
 HEIGHT = 380
+FONT = '-apple-system, "Segoe UI", Roboto, Inter, "Noto Sans", "DejaVu Sans Condensed", system-ui, sans-serif'
 
 _AXIS = {
     "automargin": True,
@@ -36,7 +37,7 @@ _AXIS = {
 _TEMPLATE = {
     "layout": {
         "colorway": SERIES,
-        "font": {"color": INK, "size": 13, "family": "system-ui, sans-serif"},
+        "font": {"color": INK, "size": 13, "family": FONT},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "title": {"x": 0, "xref": "container", "pad": {"l": 4}, "font": {"size": 15, "color": INK}},
@@ -75,6 +76,42 @@ def figure(
         axis = {"title": {"text": text}} if text else {}
         layout[name] = axis | ({"type": "log"} if log else {}) | layout.get(name, {})
     return {"data": list(traces), "layout": {"title": {"text": title}, **layout}}
+
+
+def plain_figure(traces: Iterable[dict[str, Any]], *, title: str, x: str, **layout: Any) -> Figure:
+    """The explorer's style: labels on the lines in place of a legend, few rules, and no zoom to trap a scroll."""
+    fixed = {"fixedrange": True, "automargin": False, "zeroline": False, "tickformat": ",~r"}
+    ruled = {
+        "showgrid": False,
+        "showline": True,
+        "linecolor": GREY,
+        "ticks": "outside",
+        "tickcolor": GREY,
+        "ticklen": 4,
+    }
+    layout["xaxis"] = {"title": {"text": x}} | fixed | ruled | layout.get("xaxis", {})
+    layout["yaxis"] = fixed | {"gridcolor": faint(GREY, 0.18)} | layout.get("yaxis", {})
+    plain = {"showlegend": False, "dragmode": False, "margin": {"l": 56, "r": 24, "t": 24, "b": 48}}
+    return figure(traces, title=title, **plain | layout)
+
+
+def line(name: str, x: Any, y: Any, color: str, hover: str = "", width: float = 3) -> dict[str, Any]:
+    """A trace. It answers the pointer only if there is a `hover` template."""
+    pointer = {"hovertemplate": hover} if hover else {"hoverinfo": "skip"}
+    return {"name": name, "x": x, "y": y, "mode": "lines", "line": {"color": color, "width": width}, **pointer}
+
+
+def label(text: str, x: float, y: float, color: str, side: str, edge: str) -> dict[str, Any]:
+    """Words whose `side` and `edge`, such as left and top, are next to a point. A log axis takes its logarithm."""
+    shifts = {"xshift": {"left": 6, "right": -6}.get(side, 0), "yshift": {"bottom": 2, "top": -2}.get(edge, 0)}
+    return {
+        "text": text,
+        "x": x,
+        "y": y,
+        "xanchor": side,
+        "yanchor": edge,
+        "font": {"color": color, "size": 14},
+    } | shifts
 
 
 def blank(title: str = "", **layout: Any) -> Figure:

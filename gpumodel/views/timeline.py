@@ -1,4 +1,4 @@
-"""One step on a timeline: what the GPU does, what the links carry, and where the two overlap."""
+"""One step on a timeline: compute, communication, and where the two overlap."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpumodel.core.step import Step
 from gpumodel.reports.words import duration
-from gpumodel.views.theme import COLORS, INK, Figure, faint, figure
+from gpumodel.views.theme import COLORS, INK, Figure, faint, plain_figure
 
 MOST_DRAWN = 4  # micro-batches; with more, all but the last are drawn as one
 WORK, LINK, HOST = COLORS["compute"], COLORS["communication"], COLORS["overhead"]
@@ -96,18 +96,19 @@ def timeline(step: Step) -> Figure:
     }
     hidden_s = max(0.0, times["comm_s"] - times["exposed_comm_s"])
     overlap = (
-        f"{hidden_s / times['comm_s']:.0%} of link time hides behind work" if times["comm_s"] else "nothing is sent"
+        f"{hidden_s / times['comm_s']:.0%} of the communication overlaps with compute"
+        if times["comm_s"]
+        else "nothing is sent"
     )
     lanes = ["GPU", "Links", *{span.lane for span in spans} - {"GPU", "Links"}]
-    return figure(
+    return plain_figure(
         [bars],
-        title=f"One step: {overlap}",
+        title=f"What the GPU does and what the links carry: {overlap}",
         x=f"Time ({unit})",
-        xaxis={"range": [0, step.schedule.step_s * scale], "automargin": False},
-        yaxis={"type": "category", "categoryarray": lanes, "range": [len(lanes) - 0.5, -0.5], "automargin": False},
+        xaxis={"range": [0, step.schedule.step_s * scale]},
+        yaxis={"type": "category", "categoryarray": lanes, "range": [len(lanes) - 0.5, -0.5], "showgrid": False},
         barmode="overlay",
-        bargap=0.35,
+        bargap=0.25,
         uniformtext={"minsize": 11, "mode": "hide"},
-        margin={"l": 50, "r": 12, "t": 34, "b": 46},
-        height=320,
+        height=90 + 50 * len(lanes),
     )

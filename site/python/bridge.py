@@ -40,7 +40,7 @@ class Bridge:
         """A link is opened as a scenario file is, so the page shows a refusal in its usual place."""
         if fragment:
             self.page.act("open", "", lambda: [File("The link", content_of(fragment))])
-        return self._answer(setup=self.page.setup, refused=bool(fragment and self.page.problem))
+        return self._answer(refused=bool(fragment and self.page.problem))
 
     def receive(self, message: str, *buffers: Any) -> Answer:
         content = {"data": {"method": "custom", "content": json.loads(message)}}

@@ -3,6 +3,7 @@
 import widget from "./page.js";
 
 const ADDRESS_INTERVAL_MS = 350; // Safari allows 100 changes of the address in 30 s
+const STALLED_MS = 30_000;
 const BUSY = "Python is still working. What you see does not follow your last change yet.";
 const $ = (id) => document.getElementById(id);
 
@@ -18,16 +19,18 @@ function ask(...request) {
 }
 
 function fail(reason) {
+  if (!$("failure").hidden) return; // the first failure is the cause of the others
   worker.terminate();
+  $("failure-words").textContent = $("loading").hidden ? "Python has stopped." : "Python could not be downloaded or started.";
   $("failure-reason").textContent = reason;
   $("failure").hidden = false;
-  $("loading").hidden = $("copy").disabled = $("explorer").inert = true;
+  $("loading").hidden = $("controls").disabled = true;
   $("failure").scrollIntoView();
 }
 
 // What page.js needs of a widget's model.
 const channel = {
-  state: {},
+  state: JSON.parse($("stored").textContent),
   listeners: {},
   get: (name) => channel.state[name],
   on: (event, listener) => (channel.listeners[event] = listener),
@@ -61,14 +64,22 @@ function take(answer, buffers) {
   if (!waiting.length) showAddress();
 }
 
+let stall;
+
+function showProgress(bytes) {
+  clearTimeout(stall);
+  const isAllHere = $("progress").position < 0 || ($("progress").value += bytes) >= $("progress").max;
+  $("doing").textContent = isAllHere ? "Starting Python" : "Loading Python";
+  if (isAllHere) $("progress").removeAttribute("value");
+  else stall = setTimeout(() => ($("doing").textContent = "The download has stalled. Try loading this page again."), STALLED_MS);
+}
+
+showProgress(0);
 worker.onerror = (event) => fail(event.message ?? "Its files could not be loaded.");
 worker.onmessage = ({ data: { arrived, failure, answer, buffers } }) => {
   if (failure) fail(failure);
   else if (answer) take(JSON.parse(answer), buffers);
-  else if (($("progress").value += arrived) >= $("progress").max) {
-    $("progress").removeAttribute("value");
-    $("doing").textContent = "Starting Python";
-  }
+  else showProgress(arrived);
 };
 
 $("copy").onclick = async () => {
@@ -77,7 +88,7 @@ $("copy").onclick = async () => {
   const value = new URL(`#${link.fragment}`, location).href;
   try {
     await navigator.clipboard.writeText(value);
-    $("copied").replaceChildren("Link copied. It holds the settings, your rig and your pin.");
+    $("copied").replaceChildren("Copied, with the settings, your rig and your comparison.");
   } catch {
     const box = Object.assign(document.createElement("input"), { value, readOnly: true, ariaLabel: "Link" });
     $("copied").replaceChildren("This browser keeps its clipboard closed. Copy the link from here:", box);
@@ -91,9 +102,14 @@ addEventListener("hashchange", openLink);
 $("for-link").hidden = !location.hash;
 globalThis.gpumodelPlotly = import("./plotly.js").then(() => window.Plotly, (error) => fail(error.message));
 
-const { setup } = await openLink();
-const model = { get: () => ({ ...setup, silence: BUSY }), widget_manager: { get_model: () => channel } };
+const opened = openLink();
+
+// The stored answer is drawn as soon as plotly is here. Its controls wake once Python is.
+await globalThis.gpumodelPlotly;
+const model = { get: () => ({ limit: channel.state.limit, silence: BUSY }), widget_manager: { get_model: () => channel } };
 await widget.render({ model, el: $("explorer") });
 $("picture").remove();
-$("loading").hidden = true;
-$("copy").disabled = false;
+$("explorer").querySelector("[data-link]").append($("link"));
+await opened;
+$("loading").hidden = $("for-link").hidden = true;
+$("controls").disabled = false;

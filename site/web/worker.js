@@ -6,10 +6,12 @@ import { loadPyodide } from "./pyodide/pyodide.js";
 const beside = (name) => new URL(name, import.meta.url).href;
 const plainFetch = fetch;
 
-// Counts what arrives, Pyodide's own files included, and gives WebAssembly the type that some hosts leave out.
+// Counts what arrives, Pyodide's own files included, says if a download fails, and gives WebAssembly the type
+// that some hosts leave out.
 globalThis.fetch = async (url, options) => {
-  const response = await plainFetch(url, options);
-  if (!response.ok) throw new Error(`${url}: ${response.status} ${response.statusText}`);
+  const report = (error) => postMessage({ failure: `${url}: ${error.message}` }) ?? Promise.reject(error);
+  const response = await plainFetch(url, options).catch(report);
+  if (!response.ok) await report(new Error(`${response.status} ${response.statusText}`));
   const counter = new TransformStream({
     transform(chunk, stream) {
       postMessage({ arrived: chunk.length });
@@ -17,8 +19,17 @@ globalThis.fetch = async (url, options) => {
     },
   });
   const headers = `${url}`.endsWith(".wasm") ? { "Content-Type": "application/wasm" } : response.headers;
-  return new Response(response.body.pipeThrough(counter), { headers });
+  response.body.pipeTo(counter.writable).catch(report);
+  return new Response(counter.readable, { headers });
 };
+
+// Pyodide only logs a failure to fetch or compile its WebAssembly, and would then wait for ever.
+const instantiate = WebAssembly.instantiateStreaming;
+WebAssembly.instantiateStreaming = (...given) =>
+  instantiate(...given).catch((error) => {
+    postMessage({ failure: `pyodide.asm.wasm: ${error.message}` });
+    throw error;
+  });
 
 async function start() {
   const archives = ["packages.zip", "gpumodel.zip"].map(async (name) => (await fetch(beside(name))).arrayBuffer());

@@ -188,6 +188,26 @@ def problems(page):
     )
 
 
+def first_screen(page):
+    """The words and the controls that show without scrolling. A list counts as the option that is chosen."""
+    return page.evaluate(
+        """() => {
+            const inView = box => box.width > 0 && box.bottom > 0 && box.top < innerHeight;
+            const shows = element => element.checkVisibility({opacityProperty: true, visibilityProperty: true});
+            const texts = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+            while (walker.nextNode()) {
+                const range = document.createRange(), text = walker.currentNode;
+                range.selectNode(text);
+                if (shows(text.parentElement) && inView(range.getBoundingClientRect())) texts.push(text.data);
+            }
+            const controls = [...document.querySelectorAll('input, select, textarea')]
+                .filter(control => shows(control) && inView(control.getBoundingClientRect()));
+            texts.push(...controls.map(one => one.type === 'range' ? '' : one.value || one.placeholder));
+            return {words: texts.join(' ').split(/\\s+/).filter(word => /\\w/.test(word)), controls: controls.length};
+        }"""
+    )
+
+
 def output(scope):
     """What the reader sees, controls aside: the words, and the marks of each figure."""
     return scope.evaluate(

@@ -40,7 +40,7 @@ def main():
             harness.open_notebook(page, server, Path(args.notebook).name)
             if not args.stored:
                 harness.run_all(page)
-        save(page, page.locator("#rendered_cells" if is_app else ".jp-WindowedPanel-outer").first, args.prefix)
+        save(page, page.locator("html" if is_app else ".jp-WindowedPanel-outer").first, args.prefix)
         found = harness.problems(page) + [f"asked for {url}" for url in page.outside]
     for problem in found:
         print("PROBLEM:", problem)

@@ -58,11 +58,11 @@ def test_a_figure_is_shown_once_and_answers_the_pointer(page):
 
 def test_a_typed_number_is_used_or_refused_and_never_left_standing(page):
     view = cell(page, "live")
-    for typed, used in (("3000", 3000), ("3,210", 3210), ("cheap", 3210), ("9000", 3210)):
+    for typed, used in (("3000", 3000), ("3,210", 3210), ("cheap", 3210), ("90000", 3210)):
         box = harness.type_into(view, "Price", typed)
         expect(view).to_contain_text(f"It costs {used}.")
         assert int(box.input_value().replace(",", "")) == used
-        expect(view.get_by_role("alert")).to_have_count(1 if typed in ("cheap", "9000") else 0)
+        expect(view.get_by_role("alert")).to_have_count(1 if typed in ("cheap", "90000") else 0)
     harness.nudge(harness.control(view, "Price"))
     expect(harness.control(view, "Price")).to_have_attribute("aria-valuetext", "3500")
     expect(view).to_contain_text("It costs 3500.")
@@ -84,15 +84,13 @@ def test_a_refusal_and_a_fault_are_shown_in_place_of_the_figure(page):
 
 def test_the_explorer_takes_the_keys_that_jupyterlab_also_wants(page):
     view = cell(page, "explorer")
-    verdict, you = view.locator(".gpumodel-page .gpumodel-verdict"), view.locator(".scatterlayer .point").last
-    assert verdict.bounding_box()["x"] > harness.control(view, "Model").bounding_box()["x"]  # side by side at 1280 px
-    place = you.get_attribute("transform")
-    harness.control(view, "Bus speed, GB/s").press("End")
-    expect(you).not_to_have_attribute("transform", place)
-    harness.nudge(harness.control(view, "Strategy"))
-    expect(verdict).to_contain_text("hsdp")
-    view.get_by_text("Parallelism", exact=True).press("Enter")
-    expect(harness.control(view, "Tensor parallel")).to_be_visible()
+    verdict, model = view.locator(".gpumodel-page h2"), harness.control(view, "Model")
+    assert verdict.bounding_box()["x"] > model.bounding_box()["x"]  # side by side at 1280 px
+    harness.control(view, "Micro-batch").press("End")
+    expect(verdict).to_contain_text("Not communication-bound")
+    view.get_by_text("More settings").press("Enter")
+    expect(harness.control(view, "Accumulation")).to_be_visible()
+    harness.settle(page)
 
 
 def test_the_rig_box_takes_pastes_and_uploads_and_outlives_its_cell(page):
@@ -102,8 +100,8 @@ def test_the_rig_box_takes_pastes_and_uploads_and_outlives_its_cell(page):
         harness.press(box, "Add pasted text")
         expect(harness.control(box, "Text to add")).to_have_value(left)
         expect(box.get_by_role("alert")).to_have_count(1 if left else 0)
-    harness.control(box, "Upload files").set_input_files(NCCL)
-    expect(box.get_by_role("button", name="Remove")).to_have_count(2)
+    harness.control(box, "Choose files").set_input_files(NCCL)
+    expect(box.get_by_role("button", name="Remove", exact=False)).to_have_count(3)  # two readings, and all
 
     old = box.locator(".gpumodel-page").element_handle()
     page.evaluate(
@@ -128,8 +126,10 @@ def test_saved_and_reopened_with_no_kernel_every_figure_is_there(page, lab, trus
     harness.stop_kernel(page)
     harness.open_notebook(page, lab, path.name)
     assert (page.locator(".jp-OutputArea style").count() > 0) == trusted
-    for name, figures in {"show": 1, "live": 1, "box": 0, "explorer": 3}.items():
+    for name, figures in {"show": 1, "live": 1, "box": 0, "explorer": 2}.items():
         expect(cell(page, name).get_by_role("img").locator("visible=true")).to_have_count(figures)
         assert ("Run the notebook" in cell(page, name).inner_text()) == (name != "show")
+    assert "It costs 3500." in cell(page, "live").inner_text()  # as the tests above left them
+    assert "Not communication-bound" in cell(page, "explorer").inner_text()
     assert harness.problems(page) == []
     assert page.outside == []

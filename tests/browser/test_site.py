@@ -18,6 +18,7 @@ import gpumodel as gm
 from gpumodel.cli import main
 from gpumodel.paths import DATA, NOTEBOOKS
 from gpumodel.reports.words import duration
+from gpumodel.views.examples import RUN, START, TABS
 from gpumodel.views.explorer import app
 from tests.rig_inputs import JOB, JOB_CONFIG, JOB_LOG, NCCL, RIG, TOPO, runs
 from tests.test_link import STORED, STORED_PIN, STORED_SETTINGS, packed, rig_with, scenario, unpacked
@@ -25,7 +26,7 @@ from tests.test_link import STORED, STORED_PIN, STORED_SETTINGS, packed, rig_wit
 from . import harness, site_server
 from .harness import control, press, type_into
 from .site_server import BUILT
-from .test_app import START, download, paste, shows, tab, upload
+from .test_app import download, folds, paste, restart, share, shows, tab, upload
 
 LESSONS = sorted(NOTEBOOKS.glob("*.ipynb"))
 MODEL_FILE = "Open a config.json or a trace"
@@ -59,10 +60,11 @@ def page(browser, server):
         server.open.clear()
         page.goto(f"{server.url}index.html#{STORED}")
         page.wait_for_function("document.querySelector('progress').position > 0.1")
+        page.locator("#explorer .main-svg").first.wait_for()
         page.at_first = {
             "text": page.inner_text("main"),
             "progress": page.get_by_role("progressbar").evaluate("bar => bar.position"),
-            "figures": page.locator("figure img").evaluate_all("all => all.filter(one => one.naturalWidth).length"),
+            "enabled": control(page, "Micro-batch").is_enabled(),
         }
         server.open.set()
         site_server.wait_for_python(page)
@@ -74,10 +76,8 @@ def page(browser, server):
 def site(page):
     """The page, put back as it starts."""
     page.set_viewport_size({"width": 1280, "height": 900})
-    page.locator("[data-action=clear]").evaluate("button => button.click()")
-    upload(page, "Open a saved scenario", "start.json", json.dumps(scenario(START)))
-    tab(page, "This step")
-    page.locator(".gpumodel-side details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
+    restart(page)
+    folds(page, True)
     yield page
     assert harness.problems(page) == []
 
@@ -96,7 +96,7 @@ def follow(page, fragment):
 
 def copied(page):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    press(page, "Copy link")
+    share(page, "Copy link")
     expect(page.locator("#copied")).to_contain_text("copied")
     return page.evaluate("navigator.clipboard.readText()")
 
@@ -105,10 +105,9 @@ def answers_as_the_command(page, capsys, rig=None, **settings):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (settings | {"rig": rig}).items() if value]
     main(["estimate", *flags, "--json"])
     command = json.loads(capsys.readouterr().out)
-    row = next(csv.DictReader(io.StringIO(download(page, "Results for a spreadsheet").lstrip("\ufeff"))))
+    row = next(csv.DictReader(io.StringIO(download(page, "Spreadsheet").lstrip("\ufeff"))))
     for name in ("step_time_s", "tokens_per_s_per_gpu", "device_gib"):
         assert float(row[name]) == pytest.approx(command[name], rel=1e-5)
-    expect(page.locator(".gpumodel-summary")).to_contain_text(duration(command["step_time_s"]))
 
 
 def overflows(page):
@@ -123,7 +122,7 @@ def test_the_default_answer_shows_while_python_loads(page):
     assert f"One step takes {duration(gm.estimate(**START).step_time_s)}" in page.at_first["text"]
     assert "not your link" in page.at_first["text"]
     assert 0 < page.at_first["progress"] < 1
-    assert page.at_first["figures"] == 2
+    assert not page.at_first["enabled"]
 
 
 def test_a_stored_link_restores_the_answer_with_its_rig_and_its_pin(page):
@@ -133,7 +132,7 @@ def test_a_stored_link_restores_the_answer_with_its_rig_and_its_pin(page):
 
 def test_the_address_follows_the_controls_and_its_copy_restores_them(site, capsys):
     answers_as_the_command(site, capsys, **START)
-    press(site, "Pin to compare")
+    press(site, "Compare")
     harness.nudge(control(site, "Micro-batch"))
     site.get_by_role("textbox", name="Accumulation").fill("3")  # it is still being typed when the button is pressed
     link, settings = copied(site), START | {"micro_batch": 2, "grad_accum": 3}
@@ -145,12 +144,12 @@ def test_the_address_follows_the_controls_and_its_copy_restores_them(site, capsy
     site.goto(link)
     shows(site, **settings)
     answers_as_the_command(site, capsys, **settings)
-    expect(site.get_by_role("button", name="Unpin")).to_be_visible()
+    expect(site.get_by_role("button", name="Stop comparing")).to_be_visible()
 
 
 def test_without_a_clipboard_the_link_is_shown_selected(site):
     site.evaluate("() => { navigator.clipboard.writeText = () => Promise.reject(); }")
-    press(site, "Copy link")
+    share(site, "Copy link")
     expect(control(site, "Link")).to_be_focused()
     assert unpacked(control(site, "Link").input_value())["settings"] == START
     site.evaluate("delete navigator.clipboard.writeText")
@@ -159,7 +158,7 @@ def test_without_a_clipboard_the_link_is_shown_selected(site):
 def test_a_scenario_too_large_for_a_link_leaves_no_stale_one(site):
     rig = json.loads(RIG.read_text()) | {"warnings": [random.Random(n).randbytes(200).hex() for n in range(500)]}
     upload(site, "Open a saved scenario", "large.json", json.dumps(scenario(JOB, rig=rig)))
-    press(site, "Copy link")
+    share(site, "Copy link")
     expect(site.locator("#copied")).to_contain_text("too large")
     expect(site).to_have_url(re.compile(r"index\.html$"))
 
@@ -187,11 +186,11 @@ def test_the_text_of_a_link_stays_text(site):
     rig = rig_with(run, warnings=[name])
     settings = JOB | {"model": run["model"], "gpu": vars(gm.GPU.named("4090")) | {"name": name}}
     follow(site, packed(scenario(settings, rig=rig, pinned={"settings": settings})))
-    expect(site.locator(".gpumodel-verdict").first).to_contain_text(name)
-    for title in ("Adding GPUs", "Your own rig", "Save and share"):
+    expect(site.locator(".gpumodel-verdict").last).to_contain_text(name)
+    for title in TABS:
         tab(site, title)
         assert site.locator("#planted").count() == 0
-    assert "<img id=planted" not in download(site, "Report to send")
+    assert "<img id=planted" not in download(site, "Report")
 
 
 def test_a_config_and_a_trace_are_read_and_what_cannot_be_is_explained(site, tmp_path, capsys):
@@ -210,13 +209,18 @@ def test_a_config_and_a_trace_are_read_and_what_cannot_be_is_explained(site, tmp
 
 
 def test_a_job_and_its_log_are_diagnosed(site):
-    tab(site, "Your own rig")
-    type_into(site, "GPU, if not in the files", "4090")
-    upload(site, "Upload files", "job.yml", JOB_CONFIG)
-    upload(site, "Upload files", "train.log", JOB_LOG)
+    tab(site, RUN)
+    upload(site, "Choose files", "job.yml", JOB_CONFIG)
+    upload(site, "Choose files", "train.log", JOB_LOG)
     found = gm.diagnose(job=[JOB_CONFIG, JOB_LOG], gpu="4090")
-    for seconds in (found.measured_step_time_s, found.step_time_s):
-        expect(site.locator(".gpumodel-diagnoses")).to_contain_text(duration(seconds))
+    for seconds in (found.measured_step_time_s, found.step_time_s_high):
+        expect(site.locator("h2")).to_contain_text(duration(seconds))
+
+
+def test_a_refusal_points_to_no_terminal(site):
+    for label, text in {"Size or name": "no-such-model", "Mixed GPUs": "2x4091; 2x4090", "CPU": "Z80"}.items():
+        type_into(site, label, text)
+        assert not re.search(r"`gpumodel |\s--\w", site.get_by_role("alert").inner_text())
 
 
 def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp_path, capsys):
@@ -227,7 +231,9 @@ def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp
         workbook.active.append(row)
     workbook.save(book)
     paste(site, NCCL.read_text())
-    control(site, "Upload files").set_input_files([TOPO, table, book])
+    control(site, "Choose files").set_input_files([TOPO, table, book])
+    harness.settle(site)
+    press(site, "Keep this run")
     expect(site.get_by_role("button", name=re.compile("^Remove.*1.6 s"))).to_be_visible()
     saved = tmp_path / "rig.json"
     saved.write_text(download(site, "Your rig"))
@@ -239,19 +245,16 @@ def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp
     answers_as_the_command(site, capsys, rig=saved, **state["settings"])
 
 
-def test_every_tab_and_the_report_work_by_keyboard_on_a_phone(site):
+def test_the_first_screen_is_short_and_every_tab_fits_a_phone(site):
+    folds(site, False)
+    site.set_viewport_size({"width": 1366, "height": 768})
+    seen = harness.first_screen(site)
+    assert len(seen["words"]) <= 150 and seen["controls"] <= 8
     site.set_viewport_size({"width": 360, "height": 700})
-    site.get_by_role("link", name="Explorer").focus()
-    for _ in range(3):
-        site.keyboard.press("Tab")
-    expect(site.get_by_role("button", name="Copy link")).to_be_focused()
-    site.get_by_role("tab").first.focus()
-    for one in site.get_by_role("tab").all():
-        expect(one).to_have_attribute("aria-selected", "true")
-        harness.settle(site)
+    for name in TABS:
+        tab(site, name)
         assert harness.problems(site) == [] and not overflows(site)
-        site.keyboard.press("ArrowRight")
-    report = download(site, "Report to send")
+    report = download(site, "Report")
     assert duration(gm.estimate(**START).step_time_s) in report
     assert report.count("<img") == 3
 
@@ -280,6 +283,7 @@ def test_a_lesson_has_its_figures_mathematics_answers_and_scenarios(reader, serv
     assert answers.count() == (prose + stored).count("<summary>Answer<")
     named = [one.metadata.gpumodel.scenario for one in outputs if "gpumodel" in one.get("metadata", {})]
     assert scenarios_linked(reader) == named
+    assert "gpumodel-asleep" not in reader.content()
     reader.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
     assert not overflows(reader)
 
@@ -287,7 +291,8 @@ def test_a_lesson_has_its_figures_mathematics_answers_and_scenarios(reader, serv
 def test_the_scorecard_has_the_commands_verdicts_and_leads_to_the_explorer(reader, server, site, capsys):
     main(["claims", "--json"])
     judged = json.loads(capsys.readouterr().out)
-    reader.goto(f"{server.url}claims.html")
+    reader.goto(f"{server.url}claims.html#claim-{judged[4]['id']}")
+    expect(reader.locator("details[open] > summary")).to_contain_text(judged[4]["claim"])
     assert reader.locator("summary > b:first-child").all_inner_texts() == [one["verdict"] for one in judged]
     reader.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
     assert scenarios_linked(reader) and not overflows(reader)
@@ -305,9 +310,10 @@ def test_the_worker_is_barred_from_other_hosts(page):
         assert other.asked == []
 
 
-def test_a_download_that_fails_is_announced(browser):
+@pytest.mark.parametrize(("fault", "name"), [("missing", "packages.zip"), ("cut", "pyodide.asm.wasm")])
+def test_a_download_that_fails_is_announced(browser, fault, name):
     with site_server.serve() as server, harness.new_page(browser) as page:
-        server.missing = "packages.zip"
+        setattr(server, fault, name)
         page.goto(server.url + "index.html")
-        expect(page.get_by_role("alert")).to_contain_text("packages.zip: 404")
+        expect(page.get_by_role("alert")).to_contain_text(re.compile(f"could not be downloaded.*{name}", re.S))
         expect(page.get_by_role("progressbar")).to_be_hidden()

@@ -20,7 +20,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.paths import DATA
 from gpumodel.reports.words import publisher
 from gpumodel.views.display import Text, say
-from gpumodel.views.questions import START_TRAINING
+from gpumodel.views.examples import START_TRAINING
 from gpumodel.views.scenario_file import Saved, scenario_text
 from gpumodel.views.state import settings_in
 from gpumodel.views.theme import INK, VERMILION, Figure, figure

@@ -1,0 +1,33 @@
+"""What the explorer shows for every preset on every tab, as JSON. It runs natively, and in the site's Python."""
+
+import json
+
+from gpumodel.readers.models import preset_names
+from gpumodel.views.elements import words
+from gpumodel.views.examples import START, TABS
+from gpumodel.views.explorer import app
+from gpumodel.views.scenario_file import Saved
+
+LARGE = {"micro_batch": 1024, "grad_accum": 512, "nodes": 4}  # their products pass 32 bits
+
+
+def shown(view, settings):
+    view.load(Saved(START | settings))
+    pages = {}
+    for tab in TABS if view.answer else ():
+        view.page.act("tab", tab)
+        html = view.page.channel.html.partition('role="tabpanel"')[2].partition('aria-label="Settings"')[0]
+        points = [trace[axis] for one in view.page.channel.figures.values() for trace in one["data"] for axis in "xy"]
+        pages[tab] = {"text": " ".join(words(html).split()), "points": points}
+    return pages
+
+
+def everything():
+    view, found = app(), {}
+    view.unfolded.add("working")
+    for model in preset_names():
+        found[model] = shown(view, LARGE | {"model": model, "pp": 2}) or shown(view, LARGE | {"model": model})
+    found["the opening"] = shown(view, {})
+    found["a pipeline"] = shown(view, {"pp": 2, "micro_batch": 64, "model": "gpt2", "strategy": "ddp"})
+    found["mixed GPUs"] = shown(view, {"machines": "2x3090; 4x4090", "gpu": None, "gpus_per_node": None})
+    return json.dumps(found)
