@@ -202,6 +202,7 @@ def in_groups(runs: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "Several GeForce cards": runs[runs["geforce"] & (runs["gpus"] > 1)],
         "Several nodes": runs[runs["nodes"] > 1],
         "bus_gb_s known": runs[runs["bus_known"]],
+        "Communication-bound runs": runs[runs["bottleneck"] == "communication"],
     }
 
 
