@@ -7,7 +7,7 @@ One group of terms corrects G, one corrects C, and one corrects how much of the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Final, NamedTuple
 
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.kernels import Timed
@@ -18,6 +18,7 @@ from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.words import count, data_size, duration, number
 from gpumodel.textbook import TextbookStep
 
+_STRATEGIES: Final = ("ddp", "zero1", "zero2", "fsdp")  # by ZeRO stage
 _MATMULS = ("linear", "matmul", "convolution")
 
 
@@ -55,8 +56,6 @@ def textbook_of(step: Step) -> TextbookStep:
     shape, recipe, sharding, split = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims.model_parallel
     by_sample = counts_samples(step)
     active = forward_flops(shape, recipe.seq_len) / 2 if by_sample else shape.active_params
-    stage = sum(map(bool, (sharding.shards_optimizer, sharding.shards_grads, sharding.shards_weights)))
-    strategies: Any = ("ddp", "zero1", "zero2", "fsdp")
     return TextbookStep(
         params=float(shape.params / split),
         tokens=float(recipe.micro_batch if by_sample else recipe.tokens),
@@ -64,13 +63,13 @@ def textbook_of(step: Step) -> TextbookStep:
         memory_bytes_per_s=float(step.slowest.inputs.device.bytes_per_s),
         gpus=int(inputs.dims.replicas),
         bus_bytes_per_s=float(step.communication.link.bytes_per_s),
-        strategy=strategies[stage],
+        strategy=_STRATEGIES[sharding.stage],
         micro_batches=float(recipe.grad_accum),
         checkpointing=bool(recipe.full_recompute),
         weight_bytes=float(recipe.value_bytes),
         grad_bytes=float(sharding.wire_grad_bytes),
         active_params=float(active / split),
-        lora_params=float(inputs.trained_params / split) if recipe.lora_rank else 0.0,
+        lora_params=float(inputs.trained_params / split) if recipe.lora else 0.0,
     )
 
 

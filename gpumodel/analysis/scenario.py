@@ -64,7 +64,7 @@ def _among(settings: Mapping[str, Any], names: Mapping[str, Setting]) -> dict[st
 
 
 def _changed(cluster: Cluster, settings: Mapping[str, Any]) -> Cluster:
-    """Another gpu takes the place of unlike machines. A count alone does not say which of them would change."""
+    """Another gpu takes the place of mixed GPUs. A count alone does not say which of them would change."""
     if cluster.machines and not settings.keys().isdisjoint(SIZE):
         settings = with_counts({"machines": None if settings.get("gpu") else cluster.machines, **settings})
     return changed(cluster, settings)

@@ -77,7 +77,7 @@ def less_communication(scenario: Scenario, step: Step) -> Iterator[Settings]:
 def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
     cluster = scenario.cluster
     if cluster.nodes > 1:
-        yield {"inter_gbps_per_node": max(100, 2 * cluster.network_gbps), "rdma": True}
+        yield from _new(scenario, [{"inter_gbps_per_node": max(100, 2 * cluster.network_gbps), "rdma": True}])
     yield from host_remedies(scenario, step.inputs.fabric)
 
 

@@ -7,7 +7,7 @@ import argparse
 from gpumodel.api import infer, infer_table
 from gpumodel.cli import options
 from gpumodel.errors import InputError
-from gpumodel.inference.infer_text import served_text
+from gpumodel.inference.infer import served_text
 from gpumodel.inference.serving import INFERENCE_SETTINGS
 from gpumodel.inference.settings import Inference
 from gpumodel.inputs.settings import settings_of

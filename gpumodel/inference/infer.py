@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.answer import readable
+from gpumodel.analysis.answer import cluster_words, readable
 from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import ModelLike, Scenario
@@ -25,8 +25,9 @@ from gpumodel.inputs.cluster import Cluster, with_counts
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import changed, refuse_unknown
 from gpumodel.readers.gpus import own_gpus
+from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import Note, sentences
-from gpumodel.reports.words import number
+from gpumodel.reports.words import listed, number, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,12 +60,12 @@ class Served:
         return {name: getattr(self, name) for name in RESULTS}
 
     @functools.cached_property
-    def _inputs(self) -> ServingInputs:
+    def inputs(self) -> ServingInputs:
         return serving_inputs(self.scenario, self._run)
 
     @property
     def typed_notes(self) -> list[Note]:
-        return list(_notes(self.scenario, self._run, self._inputs))
+        return list(_notes(self.scenario, self._run, self.inputs))
 
     @property
     def notes(self) -> list[str]:
@@ -73,7 +74,7 @@ class Served:
 
     def remedies(self) -> list[dict[str, Any]]:
         """Changes that would each leave room: the widest format, the fewest cards, the longest prompt or batch."""
-        scenario, run, serving = self.scenario, self._run, self._inputs.serving
+        scenario, run, serving = self.scenario, self._run, self.inputs.serving
 
         def first(trials: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             return itertools.islice((trial for trial in trials if _fits(scenario, run, trial)), 1)
@@ -90,8 +91,6 @@ class Served:
         ]
 
     def __repr__(self) -> str:
-        from gpumodel.inference.infer_text import served_text
-
         return f"Inference estimate of {self.fits.size} scenarios" if np.ndim(self.fits) else served_text(self)
 
 
@@ -191,3 +190,33 @@ def infer_table(table: Any, *, rig: Rig | None = None, gpus: Any = None, **setti
     return answered_table(
         table, {name: declared.kind for name, declared in INFERENCE_SETTINGS.items()}, answer, RESULTS
     )
+
+
+_LIMITS = {
+    "memory": "memory bandwidth",
+    "compute": "arithmetic",
+    "overhead": "launch overhead",
+    "communication": "communication",
+}
+
+
+def _decision(served: Served, naming: Naming) -> str:
+    cluster, capacity_gib = served.scenario.cluster, served.inputs.device.capacity_bytes / GIB
+    cards = cluster_words(cluster)
+    parts = f"weights {number(served.weights_gib)}, KV cache {number(served.kv_cache_gib)}"
+    memory = f"{number(served.device_gib)} of each card's {number(capacity_gib)} GiB ({parts})"
+    if served.fits:
+        return f"{'May not fit' if served.device_gib > NEAR_THE_EDGE * capacity_gib else 'Fits'} on {cards}: {memory}."
+    remedies = [settings_words(remedy, naming) for remedy in served.remedies()]
+    remedy = f"It would fit with {listed(remedies, 'or')}." if remedies else "It needs larger cards."
+    return f"Does not fit on {cards}: it needs {memory}.\n{remedy} If it did fit:"
+
+
+def served_text(served: Served, naming: Naming = keyword) -> str:
+    lines = [_decision(served, naming)]
+    for phase in ("decode", "prefill"):
+        middle, low, high = (getattr(served, f"{phase}_tokens_per_s{end}") for end in ("", "_low", "_high"))
+        if middle is not None:
+            limit = f", limited by {_LIMITS[served.decode_bottleneck]}" if phase == "decode" else ""
+            lines.append(f"  {phase:<9}{number(middle)} tokens/s (80% range {number(low)} to {number(high)}){limit}")
+    return wrapped("\n".join([*lines, *sentences(served.typed_notes, naming)]))

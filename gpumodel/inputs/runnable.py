@@ -207,7 +207,7 @@ def gaps(
         others = ("framework",) if run.framework != "pytorch" else ("offload",) if offloads else ("strategy",)
         one_size = on_deepspeed(run) or run.framework in TRAINERS  # of batch, or of stage, on all ranks
         yield one_size and run.balance == "speed", ("balance", *others)
-        # A device mesh has as many ranks in every machine
+        # A device mesh has as many ranks in every node
         yield machines.uneven & (run.local_steps > 1) & (tp | (strategy.stage > 0)), ("local_steps", "strategy", "tp")
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed

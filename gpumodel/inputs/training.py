@@ -79,7 +79,7 @@ class Training:
     target_len: Array = setting(None, int, "For t5, the decoder's tokens. Default: seq_len", most=1e8)
     micro_batch: Array = setting(1, int, "Samples in one forward pass of one replica")
     grad_accum: Array = setting(1, int, "Micro-batches in one optimizer step", most=1e7)
-    balance: str = choice("equal", "How unlike cards share the batch, or a pipeline's layers", ("equal", "speed"))
+    balance: str = choice("equal", "How mixed GPUs share the batch, or a pipeline's layers", ("equal", "speed"))
     strategy: str = choice("ddp", "The data-parallel scheme; fsdp is ZeRO-3", STRATEGIES, _STRATEGY_NAMES)
     sync: str | None = choice(
         None, "When gradients are reduced. Default: step for ddp, zero1 and the Trainer's fsdp", ("step", "micro_batch")
@@ -87,7 +87,7 @@ class Training:
     grad_bits: Array = setting(None, int, "Bits of a gradient on the wire. Default: the framework's", choices=(16, 32))
     compression: str = choice("none", "How DDP compresses gradients; it changes what is learned", ("none", "powersgd"))
     powersgd_rank: Array = setting(4, int, "The rank of PowerSGD's factors", most=1e4)
-    local_steps: Array = setting(1, int, "Steps between machines' exchanges of weights: local SGD, DiLoCo", most=1e6)
+    local_steps: Array = setting(1, int, "Steps between the nodes' exchanges of weights: local SGD, DiLoCo", most=1e6)
     overlap: bool | None = setting(None, bool, "Whether communication overlaps compute. Default: the framework's")
     reshard: bool = setting(True, bool, "Whether FSDP drops gathered weights after the forward pass")
     tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
@@ -114,9 +114,9 @@ class Training:
     objective: str = choice("standard", "With dpo a sample is two sequences", ("standard", "dpo"), _OBJECTIVE_NAMES)
     finetune: str = choice("full", "Which weights train", ("full", "lora", "qlora"))
     lora_rank: Array = setting(16, int, "The adapters' rank", most=1e5)
-    lora_targets: str = setting("all", str, "The maps with adapters: all, attention, mlp, or some such as q+v")
+    lora_targets: str = setting("all", str, "The linear layers with adapters: all, attention, mlp, or some such as q+v")
     train_embeddings: str = choice(
-        "none", "What trains whole, beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
+        "none", "What is fully trained beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
     )
     base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
     offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))

@@ -7,8 +7,6 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from gpumodel.readers.values import rounded
-
 WIDTH = 120  # columns
 Rows = Sequence[Sequence[str]]
 
@@ -29,7 +27,7 @@ def duration(seconds: float) -> str:
     """In the unit that people would use: 340 ms, 16 min, 2.1 days."""
     for unit, size, least in (("years", 365.25 * 86400, 2), ("days", 86400, 2), ("h", 3600, 2), ("min", 60, 5)):
         if seconds >= least * size:
-            return f"{number(rounded(seconds / size, 2))} {unit}"
+            return f"{number(float(f'{seconds / size:.2g}'))} {unit}"
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size or seconds == 0:
             return f"{number(seconds / size)} {unit}"
@@ -45,7 +43,7 @@ def money(usd: float) -> str:
     """$0.27, $70, $9,200."""
     if 0 < usd < 0.005:
         return "under $0.01"
-    return f"${usd:.2f}" if 0 < usd < 10 else f"${number(rounded(round(usd), 3))}"
+    return f"${usd:.2f}" if 0 < usd < 10 else f"${number(float(f'{round(usd):.3g}'))}"
 
 
 def count(value: float) -> str:
