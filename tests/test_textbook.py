@@ -77,6 +77,7 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "slowest card": "machines" in settings,
             "other cards": "machines" in settings,
             "recomputation": run.checkpointing != "none",
+            "LoRA adapters": run.finetune != "full",
             "reference model": run.objective == "dpo",
             "offloaded optimizer": run.offload != "none",
             "offload copies": run.offload != "none" or run.checkpointing == "offloaded",
@@ -91,7 +92,7 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "hidden by the host": run.tp * run.pp > 1 or run.loader_samples_per_s is not None,
         }
         assert all(possible.get(name, True) for name in terms), (settings, terms)
-        signed = {"exact FLOPs", "recomputation", "matmul rate", "small matmuls", "exact bytes", "other links"}
+        signed = {"exact FLOPs", "recomputation", "matmul rate", "memory-bound matmuls", "exact bytes", "other links"}
         signed |= {"slowest card", "hidden by overlap", "hidden by the host"}
         assert all(seconds > 0 for name, seconds in terms.items() if name not in signed), (settings, terms)
         # Each group is complete by itself, so the overlap cannot hide a term that another group lacks

@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.kernels import Timed
+from gpumodel.core.op import Op
 from gpumodel.core.operators import forward_flops
 from gpumodel.core.step import Step
 from gpumodel.core.strategies import Communication
@@ -153,21 +154,35 @@ def _gpu_s(page: TextbookStep) -> float:
     return max(page.compute_s, page.memory_s)
 
 
-def _group(timed: Timed, step: Step) -> str:
-    op = timed.op
+def _group(op: Op) -> str:
+    if op.part in ("adapters", "casts"):
+        return op.part
     if op.kind in ("elementwise", "vector") and not op.flops:
-        return "elementwise" if any(op is own for own in step.inputs.ops) else "weights"
+        return "elementwise"
     if op.kind == "attention" or (op.kind == "matmul" and op.makes_scores):
         return "attention"
     return "matmul" if op.kind in _MATMULS else "other"
 
 
+def _forward_runs(timed: Timed) -> tuple[float, float, float]:
+    """An operator's forward runs in a micro-batch: the usual ones, those recomputed, and DPO's reference model's."""
+    if not timed.forward.seconds:
+        return float(timed.runs), 0.0, 0.0
+    recomputed = (timed.backward_s - timed.runs * timed.backward.seconds) / timed.forward.seconds
+    return float(timed.runs), float(recomputed), float(timed.forward_s / timed.forward.seconds - timed.runs)
+
+
 def _flops(timed: Timed) -> tuple[float, float, float]:
-    """An operator's FLOPs in a micro-batch: of its two passes, of what is recomputed, and of DPO's reference model."""
-    op, each_s = timed.op, timed.forward.seconds
-    recomputed = (timed.backward_s - timed.runs * timed.backward.seconds) / each_s if op.flops else 0
-    reference = timed.forward_s / each_s - timed.runs if op.flops else 0
-    return timed.runs * (op.flops + op.backward_flops), recomputed * op.flops, reference * op.flops
+    """The FLOPs of those three. The first has the backward pass too."""
+    usual, recomputed, reference = (float(runs * timed.op.flops) for runs in _forward_runs(timed))
+    return usual + float(timed.runs * timed.op.backward_flops), recomputed, reference
+
+
+def _waits_for_memory_s(timed: Timed) -> float:
+    forward_s, backward_s = (
+        max(0.0, float(one.traffic_s - one.arithmetic_s)) for one in (timed.forward, timed.backward)
+    )
+    return sum(_forward_runs(timed)) * forward_s + float(timed.runs) * backward_s
 
 
 def _tflop(flops: float) -> str:
@@ -179,11 +194,9 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     kernels, repeats, rated = step.kernels, step.micro_batches, page.flops_per_s
 
     def seconds(group: str) -> float:
-        return float(
-            repeats * sum(one.forward_s + one.backward_s for one in kernels.timed if _group(one, step) == group)
-        )
+        return float(repeats * sum(one.forward_s + one.backward_s for one in kernels.timed if _group(one.op) == group))
 
-    matmuls = [one for one in kernels.timed if _group(one, step) == "matmul"]
+    matmuls = [one for one in kernels.timed if _group(one.op) == "matmul"]
     plain, recomputed, reference = (repeats * sum(_flops(one)[part] for one in matmuls) for part in range(3))
     again = page.compute_s * rated * page.checkpointing / page.passes
     usual = page.compute_s * rated - again
@@ -198,12 +211,16 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     large_s = repeats * sum(sum(_flops(one)) / kernels.roof.flops_per_s[one.op.kind] for one in matmuls)
     why = f"large matmuls run at {number(flops / large_s / 1e12) if flops else 0} TFLOP/s, not {number(rated / 1e12)}"
     yield Correction("matmul rate", large_s - flops / rated, why)
-    small_s = seconds("matmul") - large_s - (_gpu_s(page) - page.compute_s)
-    yield Correction("small matmuls", small_s, "they waste parts of tiles, start slowly, or wait for memory")
+    memory_s, before_s = repeats * sum(map(_waits_for_memory_s, matmuls)), _gpu_s(page) - page.compute_s
+    small_s = seconds("matmul") - large_s - memory_s
+    yield Correction("small matmuls", small_s, "they fill their last tiles only in part, and take time to start")
+    why = f"they wait {duration(memory_s)} for memory, not {duration(before_s)}"
+    yield Correction("memory-bound matmuls", memory_s - before_s, why)
+    yield Correction("LoRA adapters", seconds("adapters"), "they have few FLOPs, but read and write the activations")
     yield Correction("attention", seconds("attention"), "tokens are multiplied by other tokens, which takes no weights")
     yield Correction("elementwise traffic", seconds("elementwise"), "norms, activations and the loss only move memory")
     yield Correction("other arithmetic", seconds("other"), "it does not run on the tensor cores")
-    yield Correction("weight copies", seconds("weights"), "weights are cast or copied, and gradients are added up")
+    yield Correction("casts and copies", seconds("casts"), "of weights, quantised ones too, and sums of gradients")
     yield Correction("optimizer", kernels.optimizer_s, "it reads and writes each weight, gradient and state")
 
 

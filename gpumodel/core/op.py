@@ -14,7 +14,7 @@ from gpumodel.core.traffic import Tensors
 Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elementwise"]
 """Which of the card's rates does the arithmetic. Only the layers' own matmuls are "linear", and may use 8 bits."""
 
-Part = Literal["embedding", "norm", "attention", "mlp", "router", "experts", "adapters", "head", "other"]
+Part = Literal["embedding", "norm", "attention", "mlp", "router", "experts", "adapters", "head", "casts", "other"]
 """The part of the model that an operator belongs to, which is also the group of its parameters."""
 
 

@@ -174,7 +174,7 @@ def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Par
     if not anywhere(backward):
         return []
     name = "weight casts, copies and sums"
-    return [Op(name, "vector", 0.0, forward, 0.0, backward, launches, backward_ratio=1, in_layers=False)]
+    return [Op(name, "vector", 0.0, forward, 0.0, backward, launches, backward_ratio=1, in_layers=False, part="casts")]
 
 
 def _optimized_params(recipe: Recipe, sharding: Sharding, params: Params) -> Number:
