@@ -109,4 +109,5 @@ def test_commands_take_counts_as_people_write_them(command, capsys):
 
     text = printed("2M", "10B")
     assert text == printed("2000000", "1e10")
+    assert text == printed("2 million" if command == "sweep" else "2,000,000", "10 billion")  # a sweep splits at commas
     assert "days" in (text.splitlines()[0].split(",") if command == "sweep" else json.loads(text))

@@ -97,7 +97,7 @@ def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
 def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
     scenario, (middle, low, high) = answer.scenario, words.rates(answer)
     gpus = scenario.cluster.gpus
-    detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} on all {gpus}" * (gpus > 1)
+    detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} in all" * (gpus > 1)
     label = "Throughput" if answer.fits else "Throughput, if it did fit"
     yield Tile(label, number(middle), f"{scenario.unit}/s per GPU", detail)
     if answer.days:

@@ -44,6 +44,13 @@ def parse_count(text: str) -> float | None:
     return round(float(match[1] + (match[2] or "")) * _SUFFIXES.get(match[3], 1), 3) if match else None
 
 
+def _shortened(text: str) -> str:
+    """'2,097,152' as '2097152', and '10 billion' as '10 b'."""
+    if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text.strip()):  # a single comma could be a decimal one
+        return text.replace(",", "")
+    return re.sub(r"(?<=[mbt])r?illion$", "", text.strip().lower())
+
+
 @functools.cache
 def _units_of(name: str) -> tuple[str, ...]:
     return next((units for end, units in _UNITS.items() if name.endswith(end)), ())
@@ -104,7 +111,7 @@ class Setting:
             try:
                 number = float(without_unit(name, value))
             except ValueError:  # "2k" tokens could be 2,000 or 2,048, so only huge counts take a suffix
-                number = parse_count(value) if self.most > 1e12 else None
+                number = parse_count(_shortened(value)) if self.most > 1e12 else None
         if (
             not isinstance(number, numbers.Real)
             or isinstance(number, bool)
@@ -134,6 +141,8 @@ class Setting:
     def _allowed(self, name: str) -> str:
         if self.choices:
             return " or ".join(map(str, self.choices))
+        if self.most > 1e12 and self.least >= 1:
+            return f"a count such as 2M or 10B, from {self.least:g} to {self.most:g}"
         if self.kind is int:
             return f"a whole number from {self.least:,.0f} to {self.most:,.0f}"
         unit = f", in {_units_of(name)[0]}" if _units_of(name) else ""
