@@ -283,9 +283,13 @@ class Scenario:
 
     def arrays(self) -> dict[str, tuple[int, ...]]:
         """The shape of each setting that is an array."""
-        values = {**vars(self.model), **vars(self.given.gpu), **vars(self.given), **vars(self.training)}
-        values |= {"global_batch_tokens": self.global_batch_tokens, "tokens": self.tokens}
-        return {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
+        return {
+            name: value.shape
+            for record in (self.model, self.given.gpu, self.given, self.training, self)
+            if np.ndarray in map(type, vars(record).values())
+            for name, value in vars(record).items()
+            if type(value) is np.ndarray and name != "asked_micro_batch"
+        }
 
     @property
     def unit(self) -> str:

@@ -7,6 +7,8 @@ import enum
 import functools
 from typing import NamedTuple
 
+from numpy import ndarray
+
 from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
 
@@ -73,13 +75,17 @@ class Link(NamedTuple):
 
 
 def _either(condition: Array, yes: Speed, no: Speed) -> Speed:
-    return Speed(
-        where(condition, yes.middle, no.middle), where(condition, yes.low, no.low), where(condition, yes.high, no.high)
-    )
+    if type(condition) is ndarray:
+        return Speed(*(where(condition, *pair) for pair in zip(yes, no, strict=True)))
+    return yes if condition else no
 
 
 def _slower(one: Speed, other: Speed) -> Speed:
     return Speed(*map(minimum, one, other))
+
+
+def _lowest(limits: dict[str, Speed]) -> Speed:
+    return functools.reduce(_slower, limits.values())
 
 
 def _faster(one: Speed, other: Speed) -> Speed:
@@ -138,10 +144,11 @@ def _cpu_limit(fabric: Fabric, constants: Constants, spread: Array) -> Speed:
 def pcie_speed(fabric: Fabric, constants: Constants, factor: Array = 1.0, uncertainty: Array = 1.0) -> Speed:
     """The bus bandwidth of a node's cards over PCIe: the lowest of its limits, times a measured rig's `factor`."""
     direct = (fabric.gpus_per_node == 1) + fabric.p2p  # a card alone talks only to the network card
-    speed = functools.reduce(_slower, shm_limits(fabric, constants).values())
-    speed = speed._replace(high=minimum(speed.high, maximum(speed.middle, BEST_SHM * fabric.pcie_bytes_per_s)))
-    if anywhere(direct):
-        speed = _either(direct, functools.reduce(_slower, p2p_limits(fabric, constants).values()), speed)
+    speed = _lowest(p2p_limits(fabric, constants)) if anywhere(direct) else None
+    if speed is None or anywhere(direct == 0):
+        shm = _lowest(shm_limits(fabric, constants))
+        shm = Speed(shm.middle, shm.low, minimum(shm.high, maximum(shm.middle, BEST_SHM * fabric.pcie_bytes_per_s)))
+        speed = shm if speed is None else _either(direct, speed, shm)
     slower, faster = speed.middle / speed.low, speed.high / speed.middle
     return _speed(factor * speed.middle, slower, faster, BEST_PCIE * fabric.pcie_bytes_per_s, uncertainty)
 
@@ -187,8 +194,10 @@ def link_of(
     nodes = minimum(ranks, ceil(span / fabric.gpus_per_node))
     in_node = _node_speed(fabric, minimum(span, fabric.gpus_per_node), constants, factors, uncertainty)
     share = minimum(1, 1 / minimum(stride, fabric.gpus_per_node))
-    network = network_speed(fabric, share, constants, factors, uncertainty) if anywhere(nodes > 1) else in_node
-    speed = _either(nodes > 1, _slower(in_node, network), in_node)
+    speed = network = in_node
+    if anywhere(nodes > 1):
+        network = network_speed(fabric, share, constants, factors, uncertainty)
+        speed = _either(nodes > 1, _slower(in_node, network), in_node)
     if anywhere(fabric.bus_bytes_per_s):
         measured = _measured_speed(fabric, nodes, share, in_node, network, constants, factors, uncertainty)
         speed = _either(fabric.bus_bytes_per_s > 0, measured, speed)

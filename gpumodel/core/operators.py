@@ -6,7 +6,7 @@ The list starts as the plain model's. Each way of training it differently is one
 from __future__ import annotations
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, maximum
+from gpumodel.core.arrays import Number, anywhere, maximum, where
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
 from gpumodel.core.recipe import Recipe
@@ -16,14 +16,26 @@ from gpumodel.core.trace import traced_ops
 from gpumodel.core.traffic import CAST, FP8
 from gpumodel.core.transformer import tokens_of, transformer_ops
 
+_SIZES = (  # the fields of an operator that grow with its tensors
+    *("flops", "bytes", "backward_flops", "backward_bytes", "masked_flops"),
+    *("saved_bytes", "saved_for_weight", "saved_output", "scratch_bytes"),
+)
+
+
+def operators(shape: Shape, recipe: Recipe) -> list[Op]:
+    """The operators of one micro-batch on one GPU."""
+    ops = _whole_model_ops(shape, recipe)
+    if shape.kind == "transformer" and anywhere(recipe.dims.tp > 1):
+        ops = with_tensor_parallelism(ops, recipe)
+    return ops
+
 
 @grouped_by(
     shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss",
     recipe="value_bytes autocast fp8 flash fused compiled native eager_loss stops_early "
     "lora lora_targets trains_head casts_adapters quantized",
 )
-def operators(shape: Shape, recipe: Recipe) -> list[Op]:
-    """The operators of one micro-batch on one GPU."""
+def _whole_model_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     if shape.trace is not None:
         return traced_ops(shape.trace, recipe)
     if shape.kind != "transformer":
@@ -35,8 +47,6 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
         ops = with_quantized_weights(ops, shape, recipe)
     if recipe.fp8:
         ops = with_fp8(ops, shape, recipe)
-    if anywhere(recipe.dims.tp > 1):
-        ops = with_tensor_parallelism(ops, recipe)
     return ops
 
 
@@ -151,10 +161,9 @@ def _tensor_slice(op: Op, recipe: Recipe) -> Op:
     if op.split in (Split.BY_COLUMNS, Split.BY_ROWS):
         rows, inputs, outputs = op.sides
         sides = (rows, inputs / tp, outputs) if op.split is Split.BY_ROWS else (rows, inputs, outputs / tp)
-        costs = matmul_costs(sides, recipe.value_bytes, gradients=2 if op.trains else 1)
-        return amended(op, **costs, saved_bytes=op.saved_bytes / tp if anywhere(op.saved_bytes) else 0.0)
-    sizes = ["flops", "bytes", "backward_flops", "backward_bytes", "masked_flops"]
-    sizes += ["saved_bytes", "saved_for_weight", "scratch_bytes"]
-    if op.split is not Split.BY_TOKENS:
-        sizes.append("saved_output")
-    return amended(op, **{name: getattr(op, name) / tp for name in sizes if anywhere(getattr(op, name))})
+        costs = matmul_costs(sides, recipe.value_bytes, gradients=where(op.trains, 2, 1))
+        return amended(op, **costs, saved_bytes=op.saved_bytes / tp)
+    sizes = {name: getattr(op, name) / tp for name in _SIZES if anywhere(getattr(op, name))}
+    if op.split is Split.BY_TOKENS:
+        sizes.pop("saved_output", None)
+    return amended(op, **sizes)

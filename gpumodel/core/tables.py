@@ -44,7 +44,7 @@ def stack(records: Sequence[T]) -> T:
     if isinstance(first, list):
         values = [stack(column) for column in zip(*values, strict=True)]
     elif ndarray in map(type, records):
-        values = np.hstack(np.broadcast_arrays(*values), dtype=float)
+        values = _scattered(values, [slice(place, place + 1) for place in range(len(values))], -1, len(values))
         values = first if (values == first).all() else values
     else:
         values = first if all(record == first for record in records) else np.array(records, dtype=float)
@@ -96,63 +96,70 @@ def _in_groups(function: Callable[..., T], args: Sequence[Any], names: Sequence[
         rows_by_choice[chosen.tobytes()].append(row)
     groups = [np.array(rows) for rows in rows_by_choice.values()]
 
-    def run(rows: Array) -> T:
-        own_rows = rows if len(groups) > 1 else None
-        return function(*(_taken(arg, own_rows, axis, own) for arg, own in zip(args, names, strict=True)))
-
-    results = [run(rows) for rows in groups]
-    return results[0] if len(groups) == 1 else _joined(results, groups, axis, choices.shape[axis])
+    varying = [_varying(arg, axis, own) for arg, own in zip(args, names, strict=True)]
+    parts = [function(*map(functools.partial(_taken, rows, axis), args, varying, names)) for rows in groups]
+    return parts[0] if len(parts) == 1 else _joined(parts, groups, axis, choices.shape[axis])
 
 
-_types_of = functools.cache(typing.get_type_hints)
-
-
-def _varies(value: Any, axis: int) -> bool:
-    return type(value) is ndarray and value.ndim >= -axis and value.shape[axis] > 1
-
-
-def _taken(record: Any, rows: Array, axis: int, choices: Sequence[str] = ()) -> Any:
-    """Some rows of a record, or all if `rows` is None. Its `choices` are the same in those, and become plain values."""
+def _varying(record: Any, axis: int, choices: Sequence[str] = ()) -> Any:
+    """For an array, whether it varies along the axis. For a record, its fields that do, and its choices in arrays."""
     if type(record) is ndarray:
-        return record.take(rows, axis) if rows is not None and _varies(record, axis) else record
-    kind: Any = type(record)
-    if not (names := _field_names(kind)):
+        return record.ndim >= -axis and record.shape[axis] > 1
+    fields = ((name, getattr(record, name)) for name in _field_names(record.__class__))
+    found = ((name, value, _varying(value, axis)) for name, value in fields if not isinstance(value, float | int))
+    return {name: own for name, value, own in found if own or (name in choices and type(value) is ndarray)}
+
+
+_types_of: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def _taken(rows: Array, axis: int, record: Any, varying: Any, choices: Sequence[str] = ()) -> Any:
+    """Some rows of a record. Its `choices` are the same in all of those, and become plain values."""
+    if not varying:
         return record
-    fields = {name: getattr(record, name) for name in names}
-    for name, value in fields.items():
-        if name in choices and type(value) is ndarray:
-            chosen = _taken(value, [0] if rows is None else rows[:1], axis)
-            fields[name] = _types_of(kind)[name](int(chosen.item())) if chosen.size == 1 else chosen
-        elif not isinstance(value, float | int):
-            fields[name] = _taken(value, rows, axis)
-    return kind(**fields)
+    if type(record) is ndarray:
+        return record.take(rows, axis)
+    fields = dict(record._asdict() if isinstance(record, tuple) else vars(record))  # type: ignore[attr-defined]
+    for name, own in varying.items():
+        fields[name] = value = _taken(rows[:1] if name in choices else rows, axis, fields[name], own)
+        if name in choices and value.size == 1:
+            fields[name] = _types_of(type(record))[name](int(value.item()))
+    return type(record)(**fields)
 
 
 def _joined(parts: Sequence[Any], groups: Sequence[Array], axis: int, size: int, name: str = "") -> Any:
     """The groups' results as one record. Lists are matched by their items' `key`; a missing item has a `count` of 0."""
     first = parts[0]
-    kind: Any = type(first)
-    if names := _field_names(kind):
-        columns = ([getattr(part, name) for part in parts] for name in names)
-        return kind(*(_joined(column, groups, axis, size, name) for name, column in zip(names, columns, strict=True)))
-    if kind is tuple:
-        return tuple(_joined(column, groups, axis, size) for column in zip(*parts, strict=True))
-    if kind is list:
+    if type(first) is list:
         matches = _matched(parts).values()
         return [_joined(list(own.values()), [groups[place] for place in own], axis, size) for own in matches]
-    absent = name == "count" and sum(map(len, groups)) < size
-    if not absent and not _varies(first, axis) and all(part is first for part in parts):
+    if type(first) is tuple:
+        return tuple([_joined(column, groups, axis, size) for column in zip(*parts, strict=True)])
+    if names := _field_names(first.__class__):
+        columns = zip(names, zip(*map(operator.attrgetter(*names), parts), strict=True), strict=True)
+        return type(first)(*[_joined(column, groups, axis, size, name) for name, column in columns])
+    if name == "count" and sum(map(len, groups)) < size:
+        return _scattered((0, *parts), (slice(None), *groups), axis, size)
+    if ndarray not in map(type, parts) and parts.count(first) == len(parts):
         return first
-    shapes = {part.shape for part in parts if type(part) is ndarray}
-    if not absent and not shapes and len(set(parts)) == 1:
-        return first
-    dimensions = max([-axis, *map(len, shapes)])
-    shape = [max(sizes) for sizes in zip(*((1,) * (dimensions - len(own)) + own for own in (*shapes, ())), strict=True)]
-    shape[axis] = size
-    joined = np.zeros(shape) if name == "count" else np.ones(shape)
+    return _scattered(parts, groups, axis, size)
+
+
+def _scattered(parts: Sequence[Array], groups: Sequence[Array], axis: int, size: int) -> Array:
+    """An array with each part at its group's rows, and 1 in any other row."""
+    joined = np.ones(_shape_of(frozenset([part.shape for part in parts if type(part) is ndarray]), axis, size))
+    after = (slice(None),) * (-1 - axis)
     for part, rows in zip(parts, groups, strict=True):
-        joined[(..., rows) + (slice(None),) * (-1 - axis)] = part
+        joined[..., rows, *after] = part
     return joined
+
+
+@functools.lru_cache
+def _shape_of(shapes: frozenset[tuple[int, ...]], axis: int, size: int) -> tuple[int, ...]:
+    dimensions = max([-axis, *map(len, shapes)])
+    shape = np.max([(1,) * (dimensions - len(own)) + own for own in (*shapes, ())], axis=0)
+    shape[axis] = size
+    return tuple(shape)
 
 
 def _matched(lists: Sequence[list[Any]]) -> Mapping[Any, dict[int, Any]]:

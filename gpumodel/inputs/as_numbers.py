@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 from gpumodel.core import other_models
 from gpumodel.core.arrays import GB, GIB, Number, anywhere, ceil, maximum, minimum, where
@@ -20,6 +21,9 @@ from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 FORMAT_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8}
 HOPPER_OPERATIONS = 4096  # 16-bit, for each SM and clock. The H20 has a quarter of them
 ECC_SHARE = 1 / 16  # datacenter GDDR cards keep their check bits in the same memory: an L40S shows 45 of 48 GiB
@@ -27,6 +31,20 @@ NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 202
 # Of the logits' size, at the loss's peak. Eager: log-probabilities and two gradients. Compiled: the logits and their
 # gradient. Fused losses work in chunks
 LOSS_TENSORS = {"eager": 3, "compiled": 2, "fused": 0}
+
+
+def _remembered(convert: Callable[P, T]) -> Callable[P, T]:
+    """A plan, a table or a slider asks again and again about one model or card. Arrays have no hash, so not those."""
+    cached = functools.lru_cache(maxsize=256)(convert)
+
+    @functools.wraps(convert)
+    def remembering(*args: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return cached(*args, **keywords)  # type: ignore[arg-type]
+        except TypeError:
+            return convert(*args, **keywords)
+
+    return remembering
 
 
 def _given(value: Any, default: Any) -> Any:
@@ -41,6 +59,7 @@ def _rate(gpu: GPU, number_format: str) -> Rate:
     return Rate(gpu.tflops(number_format) * 1e12 / gpu.devices, FORMAT_BITS[number_format], tensor_cores)
 
 
+@_remembered
 def device_of(gpu: GPU, number_format: str, power_limit_w: Number | None = None, field: str = "precision") -> Device:
     """`gpu` running its layers in `number_format`. A format that it lacks is refused, in the name of `field`."""
     if gpu.tflops(number_format) is None:
@@ -80,6 +99,7 @@ def device_of(gpu: GPU, number_format: str, power_limit_w: Number | None = None,
 # The model
 
 
+@_remembered
 def shape_of(model: Model, framework: str = "pytorch") -> Shape:
     kind = model.traits.kind
     if model.trace is not None:

@@ -180,9 +180,9 @@ def settings_of(owner: Any) -> dict[str, Setting]:
 
 def check_settings(record: Any) -> None:
     """Check each setting of a frozen dataclass and put it in standard form. None takes the default."""
-    values = vars(record)
+    values, kind = vars(record), type(record)
     for name, declared in settings_of(record).items():
-        default = getattr(type(record), name)
+        default = getattr(kind, name)
         if values[name] is not default:
             values[name] = default if values[name] is None else declared.check(name, values[name])
 
@@ -229,13 +229,12 @@ def settings_class(kw_only: bool = False, repr: bool = True) -> Callable[[type[T
 
 def stated(record: Any) -> dict[str, Any]:
     """The settings that the user chose: those given by name, and any others that are not at their defaults."""
-    values = {name: getattr(record, name) for name in settings_of(record)}
+    values, given, defaults = vars(record), getattr(record, "_given", ()), vars(type(record))
     return {
         name: value
-        for name, value in values.items()
-        if name in getattr(record, "_given", ())
-        or isinstance(value, np.ndarray)
-        or value != getattr(type(record), name)
+        for name in settings_of(record)
+        if (value := values[name]) is not defaults.get(name) or name in given
+        if name in given or isinstance(value, np.ndarray) or value != defaults.get(name)
     }
 
 
