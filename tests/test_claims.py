@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 
@@ -10,11 +11,9 @@ from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.calibration.measurements import measured_rows
 from gpumodel.cli import main
-from gpumodel.guides.check import Value, outcome_of, value_of
 from gpumodel.guides.claims_file import claim_of
-from gpumodel.guides.conditions import Open
-from gpumodel.guides.judge import Solved
-from gpumodel.guides.metrics import METRICS
+from gpumodel.guides.judge import Open, Solved, outcome_of
+from gpumodel.guides.metrics import METRICS, Value, value_of
 from gpumodel.guides.subject import Subject, checked
 from gpumodel.guides.working import solved_words
 from gpumodel.inputs.rig import Rig
@@ -29,7 +28,7 @@ def card():
 
 
 def test_every_claim_is_judged_with_its_source_and_assumptions(card):
-    assert list(card) == list(range(1, 37))
+    assert list(card) == list(range(1, 40))
     for one in card.values():
         assert one.verdict in ("holds", "holds only if", "does not hold", "cannot be judged")
         assert all([one.claim, one.source, one.assumptions, one.claimed, one.computed])
@@ -65,18 +64,74 @@ def test_claims_that_published_runs_settle(card):
     assert [card[number].verdict for number in (6, 23, 31, 34)] == ["holds", "does not hold", "holds", "holds"]
 
 
-def test_the_patch_is_judged_on_one_host_as_it_was_measured(card):
-    assert card[7].checks[0].value == pytest.approx(20.64 / 14.45, rel=0.2)  # one machine's bus, patched and stock
+def test_the_patch_gains_what_was_measured_on_each_cpu(card):
+    """Published: 6 to 24 times the bus on Rome and Milan, and 14.2 against 20.5 GB/s on eight cards of a Xeon."""
+    gains = {point["at"]: point["value"] for point in card[7].checks[1].tried}
+    assert 6 < gains["EPYC Rome or Milan"] < 24
+    assert gains["Xeon"] == pytest.approx(20.5 / 14.2, rel=0.2)
+    assert card[7].condition.startswith("the CPU is EPYC Rome or Milan")
 
 
-def test_conditions_name_what_decides(card):
-    assert card[1].condition.startswith("grad_bits is 32, and bus_gb_s is")
-    assert card[21].condition == "number_format is int8"
-    assert card[25].condition == "gpu is A100 SXM 80GB or H100 SXM"  # 156 / 19.5 and 495 / 67; a 4090's is 1
+def test_an_open_host_is_tried_on_real_ones(card):
+    (note,) = (note for note in card[2].checks[1].notes if "Rome" in note)
+    rome, *_, patched = note.split(";")
+    assert (rome.endswith("it fails"), patched.endswith("it holds.")) == (True, True)
+    assert gm.claims(2, host="cvgl-n2")[0].verdict == "does not hold"  # a dual Rome that measured 1.3 GB/s
+
+
+def test_conditions_name_what_decides_in_words(card):
+    assert re.fullmatch(r"gradients are sent in 32 bits, and the bus bandwidth is at least \d+ GB/s", card[1].condition)
+    assert card[21].condition == "the number format is int8"
+    assert card[25].condition == "the card is the A100 SXM 80GB or H100 SXM"  # 156 / 19.5 and 495 / 67; a 4090's is 1
+    assert [one.condition for one in card.values() if "_" in (one.condition or "")] == []
+
+
+def test_a_yes_or_no_check_reads_as_the_statement_that_was_tested(card):
+    assert "The 4090 has no P2P: holds" in card[17].explain()
+    assert "It does not fit without checkpointing: holds" in card[3].explain()
+    assert gm.check_claim("p2p", gpu="4090", equals=False).claim == "It has no P2P"
+
+
+def test_half_the_price_is_not_about_the_same_price():
+    assert gm.claims(9, card_price_usd=30000 / 16)[0].checks[1].verdict == "does not hold"
+    assert gm.claims(9, card_price_usd=30000 / 8)[0].checks[1].verdict == "holds"
+
+
+@pytest.mark.parametrize(
+    ("job", "gib"), [({"finetune": "qlora", "gpu": "4090"}, 7.5), ({"gpu": "H200"}, 56), ({"gpu": "H200"}, 200)]
+)
+def test_a_default_refutes_no_claim_about_memory(job, gib):
+    (check,) = gm.check_claim("device_gib", model="llama-2-7b", **job, about=gib).checks
+    assert check.verdict == "holds only if"
+    assert gm.estimate("llama-2-7b", **job, **check.defaults).device_gib == pytest.approx(gib, rel=0.2)
+
+
+def test_less_memory_than_the_weights_take_does_not_hold():
+    assert (
+        gm.check_claim("device_gib", model="llama-2-7b", finetune="lora", gpu="4090", about=10).verdict
+        == "does not hold"
+    )
+
+
+def test_the_usual_table_of_vram_is_not_refuted_by_defaults(card):
+    assert {card[number].verdict for number in (37, 38, 39)} <= {"holds", "holds only if"}
+
+
+def test_a_guides_hours_and_dollars():
+    job = {"model": "gpt2", "gpu": "8xA100 SXM 80GB", "micro_batch": 32}
+    hours = 10e9 / (8 * gm.estimate(**job).tokens_per_s_per_gpu) / 3600
+    prices = {"rent_usd_per_gpu_hour": "$1.75", "card_price_usd": "10k", "host_price_usd": 7600}
+    prices |= {"electricity_usd_per_kwh": 0, "lifetime_years": 1, "utilisation": 1}  # 87,600 USD over 8,760 hours
+    for size in ({"tokens": "10B"}, {"samples": 10e9 / 1024}):
+        for metric, value in (("hours", 1), ("gpu_hours", 8), ("rent_usd", 14), ("own_usd", 10)):
+            found = gm.check_claim(metric, **job, **size, **prices, about=value * hours)
+            assert (found.verdict, found.checks[0].value) == ("holds", pytest.approx(value * hours))
+    with pytest.raises(gm.InputError, match="tokens: missing"):
+        gm.check_claim("hours", **job, about=1)
 
 
 def test_the_scorecard_says_what_a_measurement_is_of():
-    assert "measured (bus bandwidth) 2.62 GB/s, 15.8 GB/s" in " ".join(repr(gm.claims(1)).split())
+    assert "measured (bus bandwidth) 1.3 GB/s, 2.62 GB/s, 15.8 GB/s" in " ".join(repr(gm.claims(1)).split())
 
 
 def test_published_figures_come_from_the_tables(card):
@@ -123,20 +178,20 @@ def test_the_rule(comparison, value, outcome):
 def test_a_span_is_solved(holds, condition):
     span = Open("batch", [1, 100], is_span=True)
     tried = span.tried(holds)
-    assert solved_words(Solved(span, tried, [n for n in tried if holds(n)])) == condition
+    assert solved_words(Solved(span, tried, [n for n in tried if holds(n)])) == f"the {condition}"
 
 
 def test_a_narrow_window_between_the_first_points_is_found():
     # Llama-2-7B keeps half a MiB for each token, so 2,048 tokens take 1 GiB a request
     cache = {"model": "llama-2-7b", "gpu": "4090", "prompt_tokens": 2048, "new_tokens": 0}
     found = gm.check_claim("kv_cache_gib", between=[29.5, 33.5], solve="batch", **cache)
-    assert found.condition == "batch is between 30 and 33"
+    assert found.condition == "the batch is between 30 and 33"
 
 
 def test_an_unknown_host_gives_a_condition_and_a_known_one_a_verdict():
     found = gm.check_claim("comm_s", at_most=4, **FSDP)
-    name, least = found.condition.split(" is at least ")
-    assert (name, float(least)) == ("bus_gb_s", pytest.approx(40.3 / 4, rel=0.2))  # it sends 40.3 GB
+    name, least = found.condition.removesuffix(" GB/s").split(" is at least ")
+    assert (name, float(least)) == ("the bus bandwidth", pytest.approx(40.3 / 4, rel=0.2))  # it sends 40.3 GB
     assert gm.check_claim("comm_s", at_most=4, bus_gb_s=float(least), **FSDP).verdict == "holds"
     assert gm.check_claim("comm_s", at_most=4, bus_gb_s=3, **FSDP).verdict == "does not hold"
 
@@ -148,7 +203,7 @@ def test_checks_that_need_different_values_of_one_setting_cannot_both_hold(tmp_p
         f'scenario.gpu = "4090"\nsolve = "gpus_per_node"\nover = [1, 8]\n{check}at_most = 32\n{check}at_least = 64'
     )
     (found,) = gm.claims(file=path)
-    assert [one.condition for one in found.checks] == ["gpus_per_node is at most 2", "gpus_per_node is at least 4"]
+    assert [one.condition for one in found.checks] == ["a node has at most 2 GPUs", "a node has at least 4 GPUs"]
     assert found.verdict == "does not hold"
 
 
@@ -256,8 +311,9 @@ def test_a_job_that_does_not_fit_and_an_ignored_setting_are_noted():
 @pytest.mark.parametrize("name", METRICS)
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_every_metric_gives_plain_json(name, gpus):
-    comparison = {"equals": True} if METRICS[name].flag else {"about": 1}
+    comparison = {"equals": True} if METRICS[name].statements else {"about": 1}
     settings = {"model": "gpt2", "gpu": "4090", "gpus_per_node": gpus, "rack_units": 4, "global_batch_tokens": 2**16}
+    settings["tokens"] = "1B"
     found = json.loads(json.dumps(gm.check_claim(name, **comparison, **settings).to_dict(), allow_nan=False))
     check = found["checks"][0]
     assert found["missing"] or check["low"] <= check["value"] <= check["high"]
@@ -270,7 +326,7 @@ def run(capsys, *words):
 
 def test_the_command_prints_json_a_scorecard_and_a_working(capsys):
     listed = json.loads(run(capsys, "--json")[1])
-    assert [one["id"] for one in listed] == list(range(1, 37))
+    assert [one["id"] for one in listed] == list(range(1, 40))
     assert {"id", "claim", "verdict", "claimed", "computed", "assumptions", "condition"} <= listed[0].keys()
     lines = run(capsys)[1].splitlines()
     assert (len(lines) <= 45, max(map(len, lines)) <= 120) == (True, True)
@@ -291,8 +347,8 @@ def test_a_gpu_table_replaces_a_listed_card(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ([37], "id: '37' is not a claim"),
-        (["--set", "bus_gb_s"], "Use NAME=VALUE"),
+        ([40], "id: '40' is not a claim"),
+        (["--set", "bus_gb_s"], "is not NAME=VALUE"),
         (["--set", "bus_gbs=3"], "Did you mean bus_gb_s"),
         (["--set", "bus_gb_s=nan"], "bus_gb_s: 'nan' is not allowed"),
         (["--set", "versus.gpu=4099"], "gpu: '4099' is not known"),
@@ -319,18 +375,18 @@ def test_the_speed_of_a_job_that_does_not_fit_holds_only_with_more_memory():
 def test_a_default_that_was_never_stated_refutes_nothing(job):
     found = gm.check_claim("fits", **job, gpu="4090", equals=True)
     assert found.verdict == "holds only if"
-    needed = dict(condition.split(" is ") for condition in found.condition.split(", and "))
+    needed = found.checks[0].defaults
     assert gm.estimate(**job, gpu="4090", **needed).fits
-    stated = {"checkpointing": "none", "kernels": "eager", "loss": "eager", "offload": "none"}
+    stated = {"checkpointing": "none", "kernels": "eager", "loss": "eager", "offload": "none", "seq_len": 2048}
     assert gm.check_claim("fits", **job, **stated, gpu="4090", equals=True).verdict == "does not hold"
 
 
 def test_nor_does_it_refute_a_speed():
     job = {"model": "gpt2", "gpu": "4090", "seq_len": 128}
     claimed = {"at_least": gm.estimate(**job, micro_batch=8).tokens_per_s_per_gpu}
-    assert "micro_batch" in gm.check_claim("tokens_per_s", **job, **claimed).condition
+    assert "micro_batch" in gm.check_claim("tokens_per_s", **job, **claimed).checks[0].defaults
     assert gm.check_claim("tokens_per_s", **job, **claimed, micro_batch=1, kernels="eager").verdict == "does not hold"
-    assert "weight_format" in gm.check_claim("fits_for_inference", model="qwen3-32b", gpu="4090", equals=True).condition
+    assert "weight format" in gm.check_claim("fits_for_inference", model="qwen3-32b", gpu="4090", equals=True).condition
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("", "claim: missing"),
-        ("version = 2" + GOOD, "version: 2 is not known"),
+        ("version = 2" + GOOD, "Upgrade gpumodel"),
         (GOOD + "about = 3", "not valid TOML"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("claim = 3", "claim: 3 is not allowed"),

@@ -15,7 +15,7 @@ def test_each_claim_opens_to_its_working():
 def test_a_users_text_stays_text():
     cases = {"<u>": {"gpu": "4090"}, "b": {"gpu": gm.GPU.named("4090", memory_gib=48)}}
     found = gm.check_claim("memory_gib", about=24, text="<u>", source="<u>", assumptions="<u>", solve="<u>", over=cases)
-    assert found.condition == "<u> is <u>"
+    assert found.condition == "the <u> is <u>"
     assert "<u>" not in found._repr_html_()
 
 
@@ -35,6 +35,6 @@ def test_the_explorer_follows_its_controls_and_survives_a_mistake():
     assert ">holds<" in view.sentence.value
     view.controls["others"].value = ""
     view.controls["claim"].value = 2
-    assert "Only if bus_gb_s" in view.sentence.value
+    assert "Only if the bus bandwidth" in view.sentence.value
     view.controls["bus_gb_s"].value = 2.5
     assert "does not hold" in view.sentence.value

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from gpumodel.cli import options
 from gpumodel.errors import InputError
 from gpumodel.guides.claims import claims
-from gpumodel.guides.claims_text import command_text
 from gpumodel.guides.metrics import METRICS
+from gpumodel.guides.scorecard import command_text
 from gpumodel.guides.spec_sheet import explain_spec
 from gpumodel.guides.subject import typed_changes
 from gpumodel.inputs.gpu import GPU, find_gpu

@@ -10,7 +10,7 @@ from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.guides.claims_file import COMPARISONS, Claim, claim_of, read_claims
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
-from gpumodel.guides.results import Judgement, Scorecard
+from gpumodel.guides.scorecard import Judgement, Scorecard, judgement
 from gpumodel.guides.subject import Settings, Subject, checked
 from gpumodel.paths import DATA
 from gpumodel.readers.gpus import own_gpus
@@ -19,8 +19,6 @@ from gpumodel.readers.text import FilePath, label
 
 
 def _judged(claim: Claim, changes: Changes) -> Judgement:
-    from gpumodel.guides.claims_text import judgement
-
     try:
         return judgement(claim, changes, *judge(claim.checks, changes))
     except InputError as refusal:
@@ -52,7 +50,7 @@ def _changes(settings: Settings, versus: Settings | None, rig: RigLike, gpus: An
     changes = Changes(checked(settings), checked(versus or {}), as_rig(rig), own_gpus(gpus))
     for stated in (changes.settings, changes.versus):
         if stated.get("gpu") is not None:
-            Subject(stated, own_gpus=changes.gpus).gpu  # noqa: B018  (an unknown card is refused at once)
+            Subject({"gpu": stated["gpu"]}, own_gpus=changes.gpus).gpu  # noqa: B018  (an unknown card is refused at once)
         if stated.get("model") is not None:
             read_model(stated["model"])
     return changes

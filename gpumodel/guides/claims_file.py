@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.readers.saved import check_version
 from gpumodel.readers.text import FilePath, decode, label, read_bytes
 
 if TYPE_CHECKING:
@@ -64,8 +65,7 @@ def _claims_of(document: Table) -> list[Claim]:
     from gpumodel.readers.schema import checked
 
     fields = dict(document)
-    if (version := fields.pop("version", VERSION)) != VERSION:
-        raise InputError(f"version: {shown(version)} is not known. This gpumodel reads version {VERSION}.")
+    check_version(fields.pop("version", VERSION), VERSION)
     if "claim" not in fields and "metric" not in fields and "check" not in fields:
         raise InputError("claim: missing. Start each claim with [[claim]].")
     tables = checked(ClaimsFile, fields).claim if "claim" in fields else [fields]

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpumodel.analysis import crossover, uncertainty
+from gpumodel.analysis.uncertainty import Scales, likeness, range_around, ratio_moves
 from gpumodel.core.arrays import GB, GIB, Array
-from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.planning import power
-from gpumodel.planning.prices import listed_price
 
 MOST_TP = 64
+EVEN = 1.01  # two results within this factor are a tie
 
 Trials = Array
 """A figure five times: as estimated, with the GPU at each end of its 80% range, and with the links at each end."""
@@ -27,7 +27,7 @@ class Metric(NamedTuple):
     help: str
     trials: Callable[[Subject], Trials]
     on_links: bool = False  # it depends on the host's bus bandwidth
-    flag: bool = False  # it is yes or no
+    statements: tuple[str, ...] = ()  # if it is no or yes, what each means
     most: float = math.inf
     about: str = ""  # "speed" or "memory", which other settings for the same job can improve
 
@@ -36,8 +36,12 @@ def _ranged(middle: float, low: float, high: float) -> Trials:
     return np.array([middle, low, high, middle, middle], dtype=float)
 
 
-def _exact(help: str, figure: Callable[[Subject], float], flag: bool = False, about: str = "") -> Metric:
-    return Metric(help, lambda subject: np.full(5, float(figure(subject))), flag=flag, about=about)
+def _exact(help: str, figure: Callable[[Subject], float]) -> Metric:
+    return Metric(help, lambda subject: np.full(5, float(figure(subject))))
+
+
+def _flag(help: str, no: str, yes: str, figure: Callable[[Subject], bool], about: str = "") -> Metric:
+    return _exact(help, figure)._replace(statements=(no, yes), about=about)
 
 
 def _timed(
@@ -54,10 +58,6 @@ def _timed(
 
 def _step_s(subject: Subject, gpu: Array, link: Array) -> Array:
     return subject.step.scaled(gpu, link).step_s
-
-
-def _comm_s(step: Step) -> Array:
-    return step.communication.total(step.inputs.recipe.grad_accum).seconds
 
 
 def _samples(subject: Subject, gpu: Array, link: Array) -> Array:
@@ -90,10 +90,10 @@ def _crossover_tokens(subject: Subject) -> Trials:
 
 
 def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:
-    """Where the all-reduces take as long as the work, between whole degrees, on one node of as many GPUs."""
+    """Where the all-reduces take as long as the GPUs compute, between whole degrees, on one node of as many."""
     degrees = np.arange(1, min(MOST_TP, subject.step.inputs.shape.heads) + 1)
     step = step_of(subject.scenario.replace(tp=degrees, gpus_per_node=degrees).step_inputs())
-    shares = np.maximum.accumulate(_comm_s(step) / step.gpu_s * np.ones(len(degrees)))
+    shares = np.maximum.accumulate(step.comm_s / step.gpu_s * np.ones(len(degrees)))
     return np.interp(gpu / link, shares, degrees)
 
 
@@ -136,71 +136,109 @@ def _ridge_batch(subject: Subject) -> float:
     return _rated_tflops(subject) * 1e12 / (subject.gpu.memory_gb_s * GB) * weight_bytes / 2
 
 
-def _price_usd(subject: Subject) -> float:
-    listed = listed_price(subject.gpu)
-    usd = subject.settings.get("card_price_usd", None if listed is None else listed.usd)
+def _priced(subject: Subject, usd: float | None, setting: str = "card_price_usd") -> float:
     if usd is None:
-        raise MissingError(f"a price for the {subject.gpu.name}. Give card_price_usd.")
-    return usd * power.all_cards(subject.cluster).total()
+        raise MissingError(f"a price for the {subject.gpu.name}. Give {setting}.")
+    return usd
+
+
+def _price_usd(subject: Subject) -> float:
+    return _priced(subject, subject.costs.cards_usd)
+
+
+def _hours(subject: Subject, gpu: Array, link: Array) -> Array:
+    if "samples" in subject.settings:
+        return subject.settings["samples"] / _samples(subject, gpu, link) / subject.cluster.gpus / 3600
+    return subject.needs("tokens") / _all_tokens(subject, gpu, link) / 3600
+
+
+def _rent_usd(subject: Subject, gpu: Array, link: Array) -> Array:
+    return _hours(subject, gpu, link) * _priced(subject, subject.costs.rent_usd_per_hour, "rent_usd_per_gpu_hour")
+
+
+def _own_usd(subject: Subject, gpu: Array, link: Array) -> Array:
+    return _hours(subject, gpu, link) * _priced(subject, subject.costs.own_usd_per_hour)
 
 
 def _wall_w(subject: Subject) -> float:
-    settings = subject.settings
-    return power.wall_w(subject.cluster, settings.get("host_w"), settings.get("psu_efficiency", power.PSU_EFFICIENCY))
+    return subject.costs.wall_w / subject.cluster.nodes
+
+
+def _bus_gb_s(subject: Subject, _: Array, link: Array) -> Array:
+    if subject.cluster.gpus == 1:
+        raise MissingError("a second GPU: one alone has no bus.")
+    return subject.step.communication.link.bytes_per_s / GB / link
 
 
 def _lane_share(subject: Subject) -> float:
     return power.lanes_needed(subject.cluster) / max(power.CPU_LANES.values()) / subject.cluster.stated("sockets", 1)
 
 
+_FITS = ("it does not fit", "it fits")
+
 # In the one-line metrics, s is the subject and t the two scales of time
 METRICS: dict[str, Metric] = {
-    "tokens_per_s": _timed("Training tokens a second, over all GPUs", _all_tokens),
-    "tokens_per_s_per_gpu": _timed("Training tokens a second, for each GPU", _tokens),
-    "samples_per_s": _timed("Training samples a second, over all GPUs", lambda s, *t: _samples(s, *t) * s.cluster.gpus),
-    "samples_per_s_per_gpu": _timed("Training samples a second, for each GPU", _samples),
+    "tokens_per_s": _timed("Training tokens per second, over all GPUs", _all_tokens),
+    "tokens_per_s_per_gpu": _timed("Training tokens per second per GPU", _tokens),
+    "samples_per_s": _timed(
+        "Training samples per second, over all GPUs", lambda s, *t: _samples(s, *t) * s.cluster.gpus
+    ),
+    "samples_per_s_per_gpu": _timed("Training samples per second per GPU", _samples),
     "unhindered_tokens_per_s_per_gpu": _timed(
-        "Tokens a second for each GPU if communication were free", lambda s, gpu, _: _tokens(s, gpu, 0.0)
+        "Tokens per second per GPU if communication were free", lambda s, gpu, _: _tokens(s, gpu, 0.0)
     )._replace(on_links=False, about=""),
     "tokens_per_joule": _timed(
-        "Training tokens a second for each watt of the cards' rating or cap",
+        "Training tokens per second per watt of the cards' rating or cap",
         lambda s, *t: _all_tokens(s, *t) / power.card_w(s.cluster) / power.all_cards(s.cluster).total(),
     ),
     "usd_per_token_per_s": _timed(
-        "The cards' price for each token a second", lambda s, *t: _price_usd(s) / _all_tokens(s, *t)
+        "The cards' price per token per second", lambda s, *t: _price_usd(s) / _all_tokens(s, *t)
     ),
     "step_time_s": _timed("One optimizer step", _step_s),
-    "comm_s": _timed("Link time in a step, hidden or not", lambda s, _, link: link * _comm_s(s.step), about=""),
+    "hours": _timed("The time to train on the given tokens or samples", _hours),
+    "gpu_hours": _timed("Those hours times the GPUs", lambda s, *t: _hours(s, *t) * s.cluster.gpus),
+    "rent_usd": _timed("The cost of renting the GPUs for those hours", _rent_usd),
+    "own_usd": _timed("Those hours' share of buying the machine, plus electricity", _own_usd),
+    "bus_gb_s": _timed("The bus bandwidth of a large all-reduce", _bus_gb_s, about=""),
+    "comm_s": _timed("Communication time per step, hidden or not", lambda s, _, link: link * s.step.comm_s, about=""),
     "scaling_efficiency": _timed(
         "Throughput over that with free communication",
         lambda s, gpu, link: _step_s(s, gpu, 0.0) / _step_s(s, gpu, link),
         most=1,
     ),
     "crossover_tokens_per_gpu": Metric(
-        "Tokens in a micro-batch at which the work takes as long as communication", _crossover_tokens, on_links=True
+        "Tokens in a micro-batch at which compute takes as long as communication", _crossover_tokens, on_links=True
     ),
-    "compute_bound_tp": _timed("The tp at which all-reduces take as long as the work", _compute_bound_tp, about=""),
-    "comm_gb_per_gpu": _exact("GB that one GPU sends in a step", _sent_gb),
-    "comm_bytes_per_param": _exact("Bytes sent for each parameter in a step, on a large ring", _bytes_per_param),
+    "compute_bound_tp": _timed("The tp at which all-reduces take as long as compute", _compute_bound_tp, about=""),
+    "comm_gb_per_gpu": _exact("GB that one GPU sends per step", _sent_gb),
+    "comm_bytes_per_param": _exact("Bytes sent per parameter per step, on a large ring", _bytes_per_param),
     "most_nodes": _exact("Nodes that global_batch_tokens gives a whole micro-batch for each GPU", _most_nodes),
     "memory_share": _exact("The share of GPU time that memory bandwidth limits", _memory_share),
     "device_gib": Metric("Peak memory of the fullest GPU in training", _device_gib, about="memory"),
-    "fits": _exact("Whether the training job fits", lambda s: s.step.fits, flag=True, about="memory"),
+    "fits": _flag("Whether the training job fits", *_FITS, lambda s: s.step.fits, about="memory"),
     "score_entries": _exact("Attention scores that one head stores for one sample", _scores),
     "score_mib": _exact("The same in MiB", lambda s: _scores(s) * s.step.inputs.recipe.value_bytes / 2**20),
-    "prefill_tokens_per_s": _served("Prompt tokens a second in inference", "prefill_tokens_per_s"),
-    "decode_tokens_per_s": _served("Generated tokens a second, over the batch", "decode_tokens_per_s"),
+    "prefill_tokens_per_s": _served("Prompt tokens per second in inference", "prefill_tokens_per_s"),
+    "decode_tokens_per_s": _served("Generated tokens per second, over the batch", "decode_tokens_per_s"),
     "kv_cache_gib": _exact("The KV cache on the fullest GPU", lambda s: s.served.kv_cache_gib),
-    "fits_for_inference": _exact(
-        "Whether the weights and the KV cache fit", lambda s: s.served.fits, flag=True, about="memory"
-    ),
+    "fits_for_inference": _flag("Whether weights and KV cache fit", *_FITS, lambda s: s.served.fits, about="memory"),
     "ridge_batch": _exact("The decode batch at which rated arithmetic takes as long as reading weights", _ridge_batch),
     "rated_tflops": _exact("The dense rate in number_format, with FP32 accumulation; 0 if absent", _rated_tflops),
     "memory_gib": _exact("The memory that one process can use", lambda s: s.gpu.memory_gib / s.gpu.devices),
     "memory_gb_s": _exact("Rated memory bandwidth", lambda s: s.gpu.memory_gb_s),
     "nvlink_gb_s": _exact("NVLink's rate, one way; 0 if absent", lambda s: s.gpu.nvlink_gb_s or 0),
-    "p2p": _exact("Whether PCIe peer-to-peer works", lambda s: s.cluster.stated("p2p", s.gpu.p2p), flag=True),
-    "tma": _exact("Whether the card has the Tensor Memory Accelerator", lambda s: s.gpu.tma, flag=True),
+    "p2p": _flag(
+        "Whether the driver allows PCIe peer-to-peer",
+        "it has no P2P",
+        "it has P2P",
+        lambda s: s.cluster.stated("p2p", s.gpu.p2p),
+    ),
+    "tma": _flag(
+        "Whether the card has the Tensor Memory Accelerator",
+        "it has no TMA",
+        "it has a TMA",
+        lambda s: s.settings.get("tma", s.gpu.tma),
+    ),
     "price_usd": _exact("The price of all cards", _price_usd),
     "wall_w": _exact("What one node draws from the wall at full load", _wall_w),
     "wall_w_per_rack_unit": _exact("The same for each of rack_units", lambda s: _wall_w(s) / s.needs("rack_units")),
@@ -214,3 +252,36 @@ def metric_named(name: str) -> Metric:
         remedy = suggestion(name, METRICS) or " `gpumodel claims --metrics` lists all."
         raise InputError(f"metric: {shown(name)} is not known.{remedy}")
     return METRICS[name]
+
+
+class Value(NamedTuple):
+    middle: float
+    low: float
+    high: float
+
+
+def _moves(trials: Trials) -> Scales:
+    return Scales(*(math.log(trial / trials[0]) if trial > 0 and trials[0] > 0 else 0.0 for trial in trials[1:]))
+
+
+def value_of(name: str, subject: Subject, versus: Subject | None = None) -> Value:
+    """A metric, or its ratio between two scenarios, in which the errors that they share cancel."""
+    metric = metric_named(name)
+    trials = metric.trials(subject)
+    if versus is None:
+        low, high = range_around(trials[0], _moves(trials))
+        return Value(float(trials[0]), low, min(high, metric.most))
+    others = metric.trials(versus)
+    if not np.all(others > 0):
+        raise MissingError(f"something to divide by: {name} is 0 in the second scenario.")
+    ratio = float(trials[0] / others[0])
+    if np.ptp(trials) == 0:  # a figure of the spec table, or a count
+        return Value(ratio, ratio, ratio)
+    alike, same_links = (
+        likeness(subject.step, versus.step) if subject.trains else (subject.gpu.name == versus.gpu.name, True)
+    )
+    low, high = range_around(ratio, ratio_moves(ratio, _moves(trials), _moves(others), alike, same_links))
+    if alike and same_links:  # errors that cannot each reverse the order can at most make a tie together
+        low = max(low, min(1, ratio)) if np.all(EVEN * trials > others) else low
+        high = min(high, max(1, ratio)) if np.all(trials < EVEN * others) else high
+    return Value(ratio, low, high)

@@ -11,6 +11,7 @@ from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import pcie_bytes_per_s
 from gpumodel.inputs.gpu import GPU
+from gpumodel.reports.words import number
 
 ROUNDING = 0.025  # data sheets and their readers round: PCIe's 63 GB/s is quoted as 64
 ARITHMETIC, BANDWIDTH = "TFLOP/s", "GB/s"
@@ -101,11 +102,30 @@ def _parse(figure: float | str) -> tuple[float, str | None]:
 
 def explain_spec(gpu: GPU | str, figure: float | str) -> SpecReading:
     """Say what a quoted figure is, as in `explain_spec("4090", 330)` or `explain_spec("H100 SXM", "900 GB/s")`."""
-    from gpumodel.guides.spec_sheet_text import spec_lines
-
     card, (value, unit) = GPU.named(gpu), _parse(figure)
     candidates = [meaning for meaning in quotable(card) if unit in (None, meaning.unit)]
     found = [meaning for meaning in candidates if abs(value / meaning.value - 1) <= ROUNDING]
     nearest = sorted(candidates, key=lambda meaning: max(value / meaning.value, meaning.value / value))[:3]
-    text = "\n".join(spec_lines(card, value, unit, found or nearest, matches=bool(found)))
+    text = "\n".join(_lines(card, value, unit, found or nearest, matches=bool(found)))
     return SpecReading(card.name, value, tuple(meaning.name for meaning in found), card.tflops("fp16"), text)
+
+
+def _lines(gpu: GPU, value: float, unit: str | None, meanings: list[Meaning], matches: bool) -> Iterator[str]:
+    """`meanings` are those that match the figure, or else the nearest."""
+    quoted = f"{value:,g}{f' {unit}' if unit else ''} on the {gpu.name}"
+    if matches:
+        yield f"{quoted} {'is' if len(meanings) == 1 else 'is one of'}:"
+    else:
+        yield f"{quoted} is none of its rated figures. The nearest are:"
+    yield from (f"  {meaning.name} ({round(meaning.value, 1):,g} {meaning.unit})" for meaning in meanings)
+    if any(meaning.sparse for meaning in meanings):
+        yield "Sparse rates need two of every four weights to be zero, which ordinary training does not have."
+    units = {meaning.unit for meaning in meanings}
+    if ARITHMETIC in units:
+        how = "dense 16-bit with FP32 accumulation" if gpu.fp16_tflops or gpu.bf16_tflops else "its FP32 rate"
+        yield f"Training is rated at {number(gpu.tflops('fp16'))} TFLOP/s: {how}."
+        if gpu.fp8_tflops:
+            yield f"FP8 training runs the layers' matmuls at {number(gpu.fp8_tflops)}."
+    if BANDWIDTH in units:
+        links = " and ".join(f"{number(rate)} GB/s over {name}" for name, rate in links_gb_s(gpu).items())
+        yield f"A GPU sends at most {links}, and reads its own memory at up to {gpu.memory_gb_s:,.0f} GB/s."

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis import caveats
-from gpumodel.analysis.notes import Note, note
-from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.scenario import SETTINGS, WORK, Scenario
 from gpumodel.analysis.what_if import helpful_changes
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown
@@ -20,11 +19,13 @@ from gpumodel.inference.infer import Served, infer
 from gpumodel.inference.serving import INFERENCE_SETTINGS
 from gpumodel.inputs.as_numbers import FORMAT_BITS
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
-from gpumodel.inputs.gpu import FIGURES, GPU, find_gpu, listed_gpus
+from gpumodel.inputs.gpu import FIGURES, GPU
+from gpumodel.inputs.hosts import KINDS
 from gpumodel.inputs.model import Model, Operator
 from gpumodel.inputs.rig import Rig
-from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
-from gpumodel.planning.prices import PRICES
+from gpumodel.inputs.settings import Setting, name_and_value, refuse_unknown, settings_of
+from gpumodel.planning.prices import PRICES, Costs, Prices, as_typed
+from gpumodel.reports.notes import Note
 
 Settings = Mapping[str, Any]
 
@@ -34,15 +35,15 @@ CLAIM_SETTINGS: dict[str, Setting] = {
     **INFERENCE_SETTINGS,
     **_CARD,
     "number_format": Setting(str, "The format of a rated figure. Default: fp16", tuple(FORMAT_BITS)),
-    "card_price_usd": Setting(float, "One card's price. Default: data/prices.csv"),
-    **{name: PRICES[name] for name in ("host_w", "psu_efficiency")},
+    **PRICES,
+    **WORK,
+    "samples": Setting(float, "Samples to train on, in place of tokens", most=1e18),
     "rack_units": Setting(float, "A node's height", most=100),
-    "global_batch_tokens": Setting(int, "Tokens in one optimizer step, over all GPUs", most=1e15),
     "cpu_slowdown": Setting(float, "How many times longer the host takes than a usual one", least=0.01, most=100),
 }
 
 _BELONGS_TO = (  # settings that lose their meaning when one of these changes
-    (("gpu",), (*_CARD, "card_price_usd")),
+    (("gpu",), (*_CARD, "card_price_usd", "rent_usd_per_gpu_hour")),
     ((*SIZE, *HOST_SETTINGS), ("bus_gb_s",)),
     (("model",), (*settings_of(Model), "operators")),
 )
@@ -67,19 +68,15 @@ def _checked(name: str, value: Any) -> Any:
         return [one if isinstance(one, Operator) else Operator(**one) for one in value]
     if isinstance(value, np.ndarray | list | tuple | range | Mapping):
         raise InputError(f"{name}: {shown(value)} is not allowed. Give one value; to try several, use solve and over.")
-    return CLAIM_SETTINGS[name].check(name, value)
+    return CLAIM_SETTINGS[name].check(name, as_typed(name, value))
 
 
 def typed_changes(words: Iterable[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """From words such as bus_gb_s=15 and versus.gpu=3090: the changes to the first scenario, and to the second."""
     first: dict[str, str] = {}
     second: dict[str, str] = {}
-    for word in words:
-        name, equals, value = word.partition("=")
-        if not equals:
-            raise InputError(f"{shown(word)} is not a change. Use NAME=VALUE, such as bus_gb_s=15.")
-        name = name.strip().replace("-", "_")
-        (second if name.startswith("versus.") else first)[name.removeprefix("versus.")] = value.strip()
+    for name, value in map(name_and_value, words):
+        (second if name.startswith("versus.") else first)[name.removeprefix("versus.")] = value
     return checked(first), checked(second)
 
 
@@ -89,6 +86,8 @@ def overlaid(base: Settings, changes: Settings) -> dict[str, Any]:
     dropped = {name for owners, names in _BELONGS_TO if changed.intersection(owners) for name in names}
     if "gpu" in changed and base.get("intra_link") in FABRIC_PEERS:
         dropped.add("intra_link")
+    if "host" in changed and changes["host"] not in (None, *KINDS):  # a measured machine has its own CPU
+        dropped.update(("cpu", "sockets", "numa_nodes"))
     kept = {name: value for name, value in base.items() if name not in dropped}
     return {name: value for name, value in {**kept, **changes}.items() if value is not None}
 
@@ -108,11 +107,13 @@ class Subject:
         return self.settings[name]
 
     @functools.cached_property
+    def _stated(self) -> Cluster:
+        """The hardware is the same for any model, and a claim about a card names none."""
+        return Scenario.of("gpt2", gpus=self.own_gpus, **self._among({*settings_of(Cluster), *FIGURES})).given
+
+    @property
     def gpu(self) -> GPU:
-        gpu = self.needs("gpu")
-        if self.own_gpus and not isinstance(gpu, GPU):
-            gpu = find_gpu(str(gpu), [*self.own_gpus, *listed_gpus()])
-        return GPU.named(gpu, **self._among(_CARD))
+        return self._stated.gpu
 
     @property
     def rig(self) -> Rig | None:
@@ -121,10 +122,6 @@ class Subject:
         if rig is None or self._among(HOST_SETTINGS) or rig.is_of_another_card(self.gpu):
             return None
         return rig
-
-    @functools.cached_property
-    def _stated(self) -> Cluster:
-        return Cluster(**{**self._among(settings_of(Cluster)), "gpu": self.gpu})
 
     @property
     def cluster(self) -> Cluster:
@@ -138,7 +135,13 @@ class Subject:
 
     @functools.cached_property
     def scenario(self) -> Scenario:
-        return Scenario.of(cluster=self._stated, rig=self.rig, **self._workload(SETTINGS))
+        scenario = Scenario.of(cluster=self._stated, rig=self.rig, **self._workload(SETTINGS))
+        return scenario.with_work(**self._among(WORK))
+
+    @functools.cached_property
+    def costs(self) -> Costs:
+        prices = Prices(**self._among(PRICES)).filled(self.cluster, ram_gib=0)
+        return Costs(self.cluster, prices, prices.utilisation)
 
     @functools.cached_property
     def step(self) -> Step:
@@ -155,9 +158,9 @@ class Subject:
     def host_unknown(self) -> bool:
         """Whether a timed step crosses the PCIe links of a host that nothing describes."""
         cluster = self.cluster
-        described = any(getattr(cluster, name) is not None for name in ("host", "gpus_per_uplink", "bus_gb_s"))
+        stated = (getattr(cluster, name) is not None for name in ("host", "cpu", "gpus_per_uplink", "bus_gb_s"))
         on_pcie = cluster.gpus_per_node > 1 and cluster.nodes == 1 and cluster.link.startswith("pcie")
-        return on_pcie and not described
+        return on_pcie and not cluster.p2p and not any(stated)
 
     @property
     def trains(self) -> bool:
@@ -182,7 +185,7 @@ class Subject:
 
     def notes(self) -> Iterator[Note]:
         if self.misfit:
-            yield note("warning", "misfit", gpu=self.gpu.name)
+            yield Note("warning", "misfit", f"this job does not fit the {self.gpu.name}'s memory.")
         if self.trains:
             yield from caveats.applying(self.scenario, self.step.inputs)
         for ran, own, others, kind in (
@@ -190,4 +193,5 @@ class Subject:
             (self.serves, INFERENCE_SETTINGS, SETTINGS, "training"),
         ):
             ignored = self._among(others.keys() - own.keys()) if ran else ()
-            yield from (note("warning", "other_kind", name=name, kind=kind) for name in ignored)
+            for name in ignored:
+                yield Note("warning", "other_kind", f"{name} is a setting of {kind}, so it has no effect here.")

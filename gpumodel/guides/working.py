@@ -2,30 +2,67 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpumodel.analysis.note_text import sentences
-from gpumodel.calibration.measurements import Row
-from gpumodel.guides.check import Value, accepted
+from gpumodel.analysis.estimate import Estimate
+from gpumodel.calibration.measurements import Row, measured_rows, scenario_of, settings_in
+from gpumodel.core.arrays import GB
+from gpumodel.errors import InputError, shown
 from gpumodel.guides.claims_file import Check
-from gpumodel.guides.evidence import published
-from gpumodel.guides.judge import ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, ruling_on, tried
-from gpumodel.guides.metrics import metric_named
-from gpumodel.guides.results import Evidence, Working
-from gpumodel.guides.subject import Settings
+from gpumodel.guides.judge import NAMED, ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, accepted, ruling_on, tried
+from gpumodel.guides.metrics import Value, metric_named
+from gpumodel.guides.subject import Settings, Subject
+from gpumodel.inference.infer import infer
+from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.readers.values import rounded
 from gpumodel.reports.naming import value_words
+from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number
 
-_NOTES = {
-    "misfit": "this job does not fit the {gpu}'s memory.",
-    "other_kind": "{name} is a setting of {kind}, so it has no effect here.",
+TABLES = ("training", "inference", "collectives", "hosts", "kernels")  # of data/measurements
+TYPICAL_HOSTS: dict[str, Settings] = {
+    "EPYC Rome or Milan without P2P": {"cpu": "EPYC Rome", "p2p": False},
+    "Genoa": {"cpu": "EPYC Genoa", "p2p": False},
+    "a recent Xeon": {"cpu": "Xeon Sapphire Rapids", "p2p": False},
+    "Rome with P2P": {"cpu": "EPYC Rome", "p2p": True},
 }
-_QUANTITIES = {  # a published figure's unit, and what it counts
-    "tokens_per_s_per_gpu": (" tokens/s", "training, for each GPU"),
-    "samples_per_s_per_gpu": (" samples/s", "training, for each GPU"),
+_OUTCOMES = {"met": "it holds", "unsure": "it may hold", "too low": "it fails", "too high": "it fails"}
+_CLAUSES = {  # a setting, or one value of it, as part of a condition
+    "bus_gb_s": "the bus bandwidth is {} GB/s",
+    "grad_bits": "gradients are sent in {} bits",
+    "grad_accum": "a step has {} micro-batches",
+    "micro_batch": "a micro-batch has {} samples",
+    "seq_len": "a sample has {} tokens",
+    "gpus_per_node": "a node has {} GPUs",
+    "nodes": "there are {} nodes",
+    "gpu": "the card is the {}",
+    "cpu": "the CPU is {}",
+    "tp": "the tensor-parallel degree is {}",
+    "pp": "the pipeline has {} stages",
+    "inter_gbps_per_node": "the network carries {} Gbit/s per node",
+    "intra_link": "the link inside a node is {}",
+    "power_limit_w": "the power limit is {} W",
+    "memory_gib": "the card has {} GiB",
+    "kernels": "kernels are {}",
+    "attention": "attention is {}",
+    "checkpointing=full": "activations are checkpointed",
+    "checkpointing=none": "activations are not checkpointed",
+    "precision=bf16": "training is in pure bf16",
+    "optimizer=adamw8bit": "the optimizer is 8-bit AdamW",
+    "offload=optimizer": "the optimizer is offloaded to the CPU",
+    "offload=params": "the weights are offloaded to the CPU",
+    "offload=both": "the weights and the optimizer are offloaded to the CPU",
+    "p2p=yes": "NCCL uses P2P",
+    "p2p=no": "NCCL does not use P2P",
+}
+_QUANTITIES = {  # a published figure's unit, and what it counts. A row's figure is the first that it has
+    "tokens_per_s_per_gpu": (" tokens/s", "training, per GPU"),
+    "samples_per_s_per_gpu": (" samples/s", "training, per GPU"),
     "decode_tokens_per_s": (" tokens/s", "decoding"),
     "prefill_tokens_per_s": (" tokens/s", "prefill"),
     "bus_gb_s": (" GB/s", "bus bandwidth"),
@@ -34,38 +71,119 @@ _QUANTITIES = {  # a published figure's unit, and what it counts
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """A published figure, or the ratio of two. `predicted` is what gpumodel gives for those runs' own settings."""
+
+    rows: str
+    value: float
+    unit: str
+    quantity: str  # what was measured, which need not be the metric of the check
+    predicted: float | None
+    text: str
+    urls: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Working:
+    """How one check came out. `value` is for the scenario as stated, or the first of several listed values."""
+
+    label: str
+    metric: str
+    verdict: str
+    condition: str | None
+    missing: str | None
+    claimed: str
+    computed: str
+    value: float | None
+    low: float | None
+    high: float | None
+    accepted: tuple[float, float | None]  # the least and the most that the claim allows
+    scenario: dict[str, str]
+    versus: dict[str, str] | None
+    defaults: dict[str, Any]  # other values, with which it holds, for settings that the claim leaves unstated
+    solved_over: str | None
+    tried: list[dict[str, Any]]
+    measured: list[Evidence]
+    notes: list[str]
+
+
+class Published(NamedTuple):
+    """One row's figure, or the ratio of two rows'. `predicted` is what gpumodel gives for their own settings."""
+
+    rows: tuple[Row, ...]
+    result: str
+    value: float
+    predicted: float | None
+
+
+@functools.cache
+def _by_id() -> dict[str, tuple[str, Row]]:
+    """An id that two tables use means the first; `kernels:ID` names the table."""
+    rows = [(table, row) for table in reversed(TABLES) for row in measured_rows(table)]
+    return {name: (table, row) for table, row in rows for name in (row["id"], f"{table}:{row['id']}")}
+
+
+def _predicted(table: str, row: Row, result: str) -> float | None:
+    if table == "training":
+        return getattr(Estimate(scenario_of(row)), result)
+    return getattr(infer(**settings_in(row, INFERENCE_SETTINGS)), result) if table == "inference" else None
+
+
+@functools.lru_cache(maxsize=256)
+def published(ids: str) -> Published:
+    """From "id", or "id/id"."""
+    if "/" not in ids:
+        table, row = _by_id().get(ids.strip(), ("", {}))
+        for result in _QUANTITIES:
+            if cell := row.get(f"measured_{result}"):
+                return Published((row,), result, float(cell), _predicted(table, row, result))
+    if ids.count("/") != 1:
+        raise InputError(f"measured: {shown(ids)} is not a row with a figure. Use an id from data/measurements.")
+    over, under = map(published, ids.split("/"))
+    if over.result != under.result:
+        raise InputError(f"measured: {shown(ids)} divides {over.result} by {under.result}. Use rows of one kind.")
+    predicted = over.predicted / under.predicted if over.predicted and under.predicted else None
+    return Published(over.rows + under.rows, over.result, over.value / under.value, predicted)
+
+
 def value_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(f"{op.name} of {op.flops:,.0f} FLOPs and {op.bytes:,.0f} bytes" for op in value)
     return "not stated" if value is None else value_words(getattr(value, "name", value))
 
 
+def _clause(name: str, value: str) -> str:
+    """Such as 'the bus bandwidth is at least 12 GB/s'. A claim's own word for its cases may be a phrase: 'the card'."""
+    subject = name if " " in name else f"the {name.replace('_', ' ')}"
+    clause = _CLAUSES.get(f"{name}={value}") or _CLAUSES.get(name, "").replace("{}", value) or f"{subject} is {value}"
+    return clause.replace(" 1 samples", " 1 sample").replace(" 1 micro-batches", " 1 micro-batch")
+
+
 def solved_words(solved: Solved) -> str:
-    """Such as 'bus_gb_s is at least 12'."""
-    setting, values, good = solved
+    setting, values, good, unsure = solved
     if not setting.is_span:
-        return f"{setting.name} is {' or '.join(map(value_text, good))}"
+        perhaps = f" (and perhaps {' or '.join(map(value_text, unsure))})" if unsure else ""
+        return _clause(setting.name, " or ".join(map(value_text, good))) + perhaps
     spans = []
     for run in (list(run) for is_good, run in itertools.groupby(values, good.__contains__) if is_good):
-        first, last, from_start, to_end = (
-            *map(value_text, (run[0], run[-1])),
-            run[0] == values[0],
-            run[-1] == values[-1],
-        )
+        first, last = value_text(run[0]), value_text(run[-1])
+        from_start, to_end = run[0] == values[0], run[-1] == values[-1]
         if first == last:
             spans.append(first if from_start or to_end else f"about {first}")
         else:
             spans.append(
                 f"at most {last}" if from_start else f"at least {first}" if to_end else f"between {first} and {last}"
             )
-    return f"{setting.name} is {' or '.join(spans)}"
+    return _clause(setting.name, " or ".join(spans))
 
 
 def ruling_words(ruling: Ruling) -> tuple[str, str | None, str | None]:
     """The verdict, its condition, and what is missing for one."""
-    conditions = [f"{name} is {value_text(value)}" for settings in ruling.defaults for name, value in settings.items()]
+    conditions = [_clause(name, value_text(value)) for settings in ruling.defaults for name, value in settings.items()]
     conditions += map(solved_words, ruling.solved)
     conditions += ["the cards get more memory: the job does not fit"] * ruling.needs_memory
+    conditions += ["each model has the settings that its check names"] * ruling.by_model
     narrower = "a narrower range: {} is {}. Measure a run, and give it with --rig."
     missing = (point.missing or narrower.format(point.check.metric, _computed(point)) for point in ruling.unsure)
     return (
@@ -77,7 +195,7 @@ def ruling_words(ruling: Ruling) -> tuple[str, str | None, str | None]:
 
 def _claimed(check: Check) -> str:
     if check.comparison == "equals":
-        return value_words(bool(check.figures[0]))
+        return metric_named(check.metric).statements[int(check.figures[0])]
     figures = " and ".join(f"{figure:,.10g}" for figure in check.figures)
     return f"{check.comparison.replace('_', ' ')} {figures}{'x' if check.versus else ''}"
 
@@ -86,14 +204,14 @@ def _computed(point: Point) -> str:
     if point.value is None:
         return "unknown"
     if point.check.comparison == "equals":
-        return value_words(bool(point.value.middle))
+        return metric_named(point.check.metric).statements[int(point.value.middle)]
     middle, low, high = map(number, point.value)
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
 def _traits(row: Row) -> list[str]:
     count = int(row.get("gpus_per_node") or 1) * int(row.get("nodes") or 1)
-    words = (row.get(name) for name in ("model", "kind", "dtype", "precision", "weight_format", "intra_link"))
+    words = (row.get(name) for name in ("cpu", "model", "kind", "dtype", "precision", "weight_format", "intra_link"))
     named = (
         name for name in ("micro_batch", "checkpointing", "offload", "p2p") if row.get(name, "") not in ("", "none")
     )
@@ -114,7 +232,7 @@ def _evidence(ids: str) -> Evidence:
 def _notes(check: Check, points: Sequence[Point]) -> Iterator[str]:
     asked = metric_named(check.metric).about == "memory"  # whether it fits is then the answer
     for subject in (subject for point in points for subject in point.subjects):
-        yield from sentences((one for one in subject.notes() if one.topic != "misfit" or not asked), own=_NOTES)
+        yield from sentences(one for one in subject.notes() if one.topic != "misfit" or not asked)
         yield from subject.served.notes if subject.serves else ()
     least, most = accepted(check)
     met = [point.value for point in points if point.outcome == "met" and point.value]
@@ -124,16 +242,34 @@ def _notes(check: Check, points: Sequence[Point]) -> Iterator[str]:
         yield "A close call: the estimate meets the bound, but part of its range does not."
 
 
+def _host_notes(trial: Trial) -> Iterator[str]:
+    """Where the host is left open: which real ones have the bus that the check needs."""
+    if trial.open is None or trial.open.name != "bus_gb_s":
+        return
+    subject = trial.at(None).subjects[0]
+    if subject.serves or not subject.host_unknown or not metric_named(trial.check.metric).on_links:
+        return
+    found = []
+    for name, host in TYPICAL_HOSTS.items():
+        there = Subject({**subject.settings, **host, "gpus_per_uplink": 1}, own_gpus=subject.own_gpus)
+        bus = float(there.step.communication.link.bytes_per_s / GB)
+        found.append(f"{name} gives about {number(rounded(bus, 2))} GB/s, where {_OUTCOMES[trial.at(bus).outcome]}")
+    yield f"The CPU's family, and whether NCCL uses P2P, decide the bus: {'; '.join(found)}."
+
+
 def _label(trial: Trial) -> str:
-    """A label may name the claim's own card or model, so it says where the user has put another."""
+    """A label may name the claim's own card, model or host, so it says where the user has put another."""
     changes, versus = trial.changes, trial.changes.versus if trial.check.versus else {}
+    unlabelled = (
+        _claimed(trial.check).replace("it", "It", 1) if trial.check.comparison == "equals" else trial.check.metric
+    )
     others = [
         f"{prefix}{name}={value_text(settings[name])}"
         for prefix, settings in (("", changes.settings), ("versus.", versus))
-        for name in ("gpu", "model")
+        for name in NAMED
         if settings.get(name) is not None
     ]
-    return (trial.check.label or trial.check.metric) + (f" (changed to {listed(others)})" if others else "")
+    return (trial.check.label or unlabelled) + (f" (changed to {listed(others)})" if others else "")
 
 
 def _solved_over(trial: Trial) -> str | None:
@@ -164,21 +300,27 @@ def working(trial: Trial) -> Working:
     first = next(iter(shown.values()))
     subject, *versus = first.subjects
     least, most = accepted(check)
+    ruling = ruling_on([trial])
+    defaults = dict(*ruling.defaults)
+    computed = ", ".join(_computed(one) + f" for {value_text(at)}" * (at is not None) for at, one in shown.items())
+    if defaults and setting is None:
+        computed += f" by default, and {_computed(Trial(check, trial.changes, defaults).at(None))} on that condition"
     return Working(
         _label(trial),
         check.metric,
-        *ruling_words(ruling_on([trial])),
+        *ruling_words(ruling),
         claimed=_claimed(check),
-        computed=", ".join(_computed(one) + f" for {value_text(at)}" * (at is not None) for at, one in shown.items()),
+        computed=computed,
         **_figures(first.value),
         accepted=(least, None if most == math.inf else most),
         scenario=_words(subject.settings, {}),
         versus=_words(versus[0].settings, subject.settings) if versus else None,
+        defaults=defaults,
         solved_over=_solved_over(trial),
         tried=[
             {"at": at if isinstance(at, int | float) else value_text(at), **_figures(one.value), "outcome": one.outcome}
             for at, one in points.items()
         ],
         measured=[_evidence(ids) for ids in check.measured],
-        notes=list(dict.fromkeys(_notes(check, list(shown.values())))),
+        notes=list(dict.fromkeys([*_notes(check, list(shown.values())), *_host_notes(trial)])),
     )

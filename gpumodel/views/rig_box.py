@@ -12,7 +12,6 @@ from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.calibration.rigs.diagnose import Diagnosis, checks, decision, diagnosis, diagnosis_html
-from gpumodel.calibration.rigs.readings import Reading
 from gpumodel.calibration.rigs.rig import MeasuredRig, is_table, rig
 from gpumodel.calibration.rigs.rig_file import rig_text
 from gpumodel.calibration.rigs.runs import MEASURES
@@ -21,7 +20,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import settings_of
 from gpumodel.jobs import Job, is_job, read_job
 from gpumodel.readers.config import parse_model

@@ -6,9 +6,9 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.guides.claims import claims, listed_claims
-from gpumodel.guides.claims_text import ruling_text
-from gpumodel.guides.results import Working
+from gpumodel.guides.scorecard import ruling_text
 from gpumodel.guides.subject import typed_changes
+from gpumodel.guides.working import Working
 from gpumodel.inputs.gpu import listed_gpus
 from gpumodel.inputs.training import PRECISIONS
 from gpumodel.views.theme import BLUE, GREEN, Figure, faint, figure

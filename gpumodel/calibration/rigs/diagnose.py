@@ -25,7 +25,7 @@ from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.jobs.job_text import job_naming, job_notes
+from gpumodel.jobs.job_text import job_notes
 from gpumodel.reports import palette
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.notes import Note, sentences
@@ -299,10 +299,10 @@ def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
 
 def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
     """Each change's gain and words. A run that is not as expected needs its cause first."""
-    expected, named = found.expected, job_naming(found.expected.scenario.job, naming)
+    expected = found.expected
     changes = answer.shown_changes(expected)[:SHOWN] if expected.fits and not found.causes and found.normal else []
     return [
-        (answer.change_effect(expected, change), answer.change_words(change, named) + (cost and f" ({cost})"))
+        (answer.change_effect(expected, change), answer.change_words(change, naming) + (cost and f" ({cost})"))
         for change in changes
         for cost in [answer.change_cost(change)]
     ]

@@ -22,11 +22,11 @@ from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
 from gpumodel.jobs import Job, JobLike, as_job, files_in, jobs_of
 from gpumodel.jobs.facts import File
-from gpumodel.jobs.logs import MAX_LOG_BYTES, ascii_text
+from gpumodel.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.headers import Headers
 from gpumodel.readers.sources import Named, named
-from gpumodel.readers.text import FilePath, decode, parse_json
+from gpumodel.readers.text import FilePath, as_text, decode, parse_json
 from gpumodel.readers.values import single
 from gpumodel.reports.words import listed
 
@@ -118,7 +118,7 @@ def with_probe(earlier: Rig, probe: Reading) -> MeasuredRig:
 def is_table(source: Named) -> bool:
     """Whether it is a workbook, or text in which some line names a measured column."""
     headers = Headers(MEASURES, {})
-    text = ascii_text(source.content[:1_000_000])
+    text = as_text(source.content[:1_000_000])
     lines = (line[:50_000] for line in text.splitlines() if "measured" in line.lower())
     named_column = any(headers.count(line.split(separator)) for line in lines for separator in ",;\t|")
     return named_column or source.content.startswith(_WORKBOOKS)

@@ -1,16 +1,17 @@
-"""Claims with their verdicts, as text and as HTML."""
+"""Claims with their verdicts: what `claims` returns, and its text and HTML."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from gpumodel.guides.claims_file import Claim
-from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, Changes, Ruling, Trial
+from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, VERDICTS, Changes, Ruling, Trial
 from gpumodel.guides.metrics import METRICS
-from gpumodel.guides.results import Judgement, Scorecard, Working
-from gpumodel.guides.working import ruling_words, value_text, working
+from gpumodel.guides.working import Working, ruling_words, value_text, working
 from gpumodel.reports.palette import GREEN, GREY, ORANGE, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.words import Report, listed, number, publisher, wrapped
@@ -18,6 +19,54 @@ from gpumodel.reports.words import Report, listed, number, publisher, wrapped
 COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILION}
 FEW = 3  # claims: so many fit a screen with their figures
 _TITLE_WIDTH = 70
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Judgement:
+    """A claim with its verdict. `condition` goes with "holds only if", and `missing` with "cannot be judged"."""
+
+    id: int
+    claim: str
+    verdict: str
+    condition: str | None
+    missing: str | None
+    claimed: str
+    computed: str
+    assumptions: list[str]
+    source: str
+    remark: str
+    checks: list[Working]
+    title: str
+    changed: list[str]  # by the user; these end the assumptions too
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def explain(self) -> str:
+        """The working: each check's scenario, its figures and the published ones."""
+        return working_text(self)
+
+    def __repr__(self) -> str:
+        return str(self.explain())
+
+    def _repr_html_(self) -> str:
+        return claims_html(Scorecard([self]), opened=True)
+
+
+class Scorecard(list[Judgement]):
+    """Judgements, in order."""
+
+    def counts(self) -> dict[str, int]:
+        return {verdict: sum(one.verdict == verdict for one in self) for verdict in VERDICTS}
+
+    def tally(self) -> str:
+        return "; ".join(f"{verdict}: {count}" for verdict, count in self.counts().items())
+
+    def __repr__(self) -> str:
+        return scorecard_text(self)
+
+    def _repr_html_(self) -> str:
+        return claims_html(self, opened=False)
 
 
 def _changed(changes: Changes) -> Iterator[str]:
@@ -35,7 +84,9 @@ def judgement(claim: Claim, changes: Changes, ruling: Ruling, trials: Sequence[T
     def joined(field: str) -> str:
         return "; ".join(f"{check.label}: " * (len(checks) > 1) + getattr(check, field) for check in checks)
 
-    text = claim.text or "; ".join(f"{check.label} is {check.claimed}" for check in checks) or "A claim"
+    text = claim.text or "; ".join(
+        check.label if METRICS[check.metric].statements else f"{check.label} is {check.claimed}" for check in checks
+    )
     return Judgement(
         claim.id,
         text,
@@ -69,7 +120,7 @@ def _about(judged: Judgement) -> list[tuple[str, str]]:
 
 def _working_rows(check: Working) -> Iterator[tuple[str, str]]:
     yield "metric", f"{check.metric}. {METRICS[check.metric].help}"
-    for name, settings in (("scenario", check.scenario), ("versus", check.versus)):
+    for name, settings in (("scenario", check.scenario), ("versus", check.versus), ("if", check.defaults or None)):
         if settings is not None:
             yield name, ", ".join(f"{setting}={value}" for setting, value in settings.items()) or "the same"
     if check.solved_over:
