@@ -73,6 +73,14 @@ def test_deepspeed_json_matches_its_plan(strategy, stage):
     assert (config["bf16"], config["communication_data_type"]) == ({"enabled": True}, "fp32")
 
 
+def test_a_card_s_name_stays_in_its_comment():
+    card = gm.GPU("my card\r\nZZ = 1", fp32_tflops=80, bf16_tflops=160, memory_gib=24, memory_gb_s=1000)
+    code = gm.plan("gpt2", machines=[[card], ["3090"]], framework="pytorch").recommended.launch_settings()
+    lines = [line for line in code.splitlines() if "ZZ" in line]
+    assert lines
+    assert all(line.startswith("#") for line in lines)
+
+
 @pytest.mark.parametrize("framework", [None, *LAUNCHED])
 def test_every_listed_plan_has_code_for_its_own_framework(framework):
     plans = gm.plan("tinyllama-1.1b", gpu="4x4090", global_batch_tokens=2**18, framework=framework)

@@ -12,13 +12,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpumodel.core.arrays import Array
-from gpumodel.errors import InputError, shown
+from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.settings import check_settings, choice, setting, settings_class, settings_of
 from gpumodel.paths import DATA
 
 
 def _figure(help: str) -> Any:
     return setting(None, float, help, least=0.01, most=1e7)
+
+
+def _one_line(text: Any) -> str:
+    """A spreadsheet's cell may break a name into lines, which would end a table's row or a comment in printed code."""
+    return printable(" ".join(str(text).split()))
 
 
 @settings_class(repr=False)
@@ -63,7 +68,7 @@ class GPU:
 
     def __post_init__(self) -> None:
         check_settings(self)
-        vars(self).update({name: str(getattr(self, name)) for name in ("name", "vendor", "architecture")})
+        vars(self).update({name: _one_line(getattr(self, name)) for name in ("name", "vendor", "architecture")})
         for needed in ("fp32_tflops", "memory_gib", "memory_gb_s"):
             if getattr(self, needed) is None:
                 raise InputError(f"{needed}: missing for the GPU {shown(self.name)}. Give it from the data sheet.")

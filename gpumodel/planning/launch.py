@@ -44,7 +44,8 @@ def can_chunk_loss(scenario: Scenario) -> bool:
     """Whether the printed code can chunk the loss: that of a causal language model, predicting its next token."""
     model, run = scenario.model, scenario.training
     causal = model.traits.stack == "decoder" and model.lm_head
-    return bool(causal and run.objective == "standard" and run.framework in LAUNCHED)
+    overflows = scenario.precision == "fp16-mixed"  # the summed loss would
+    return bool(causal and run.objective == "standard" and run.framework in LAUNCHED and not overflows)
 
 
 @dataclasses.dataclass
@@ -57,7 +58,7 @@ class Launch:
         self.run, self.cluster, self.dims = self.scenario.training, self.scenario.cluster, self.scenario.dims
         inputs = self.scenario.step_inputs()
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
-        self.unlike = UnlikeStep(inputs) if self.cluster.machines else None
+        self.mixed_step = UnlikeStep(inputs) if self.cluster.machines else None
         self.transformer = inputs.shape.kind == "transformer"
         self.deepspeed = on_deepspeed(self.run)
         self.trainer = self.run.framework in TRAINERS
@@ -84,6 +85,17 @@ class Launch:
     @property
     def scales_loss(self) -> bool:
         return self.scenario.precision == "fp16-mixed"
+
+    @property
+    def trainer_casts(self) -> bool:
+        """With FSDP the Trainer makes the fp32 weights itself, on one rank only, and sends each rank its shards."""
+        return self.trainer and self.fsdp and self.mixed and not self.lora
+
+    @property
+    def chunks_loss(self) -> bool:
+        """Whether the script has its own chunked loss. Fused kernels bring one, and a split model needs another."""
+        alone = self.run.loss == "fused" and self.run.kernels != "fused"
+        return bool(alone and self.dims.model_parallel == 1 and can_chunk_loss(self.scenario))
 
     # Who holds and sends what
 
@@ -144,7 +156,7 @@ class Launch:
         """The older kind of checkpoint repeats a whole layer. Under the newer, ZeRO-3 frees adapters too soon."""
         return self.deepspeed and self.recipe.full_recompute and (self.zero_stage == 3 or not self.recipe.stops_early)
 
-    # Unlike machines
+    # Mixed GPUs
 
     @property
     def uneven_machines(self) -> bool:
@@ -159,7 +171,7 @@ class Launch:
     @functools.cached_property
     def shares(self) -> list[tuple[int, int]]:
         """Each rank's samples and micro-batches in a step. Empty if the usual code serves."""
-        found = rank_shares(self.unlike) if self.unlike and self.run.pp == 1 else []
+        found = rank_shares(self.mixed_step) if self.mixed_step and self.run.pp == 1 else []
         usual = self.run.micro_batch * self.run.grad_accum, self.run.grad_accum
         return found if self.uneven_machines or set(found) - {usual} else []
 
@@ -169,7 +181,7 @@ class Launch:
 
     @property
     def stage_layers(self) -> list[int]:
-        return [int(stage.layers) for stage in self.unlike.stages] if self.unlike else []
+        return [int(stage.layers) for stage in self.mixed_step.stages] if self.mixed_step else []
 
     # Arguments
 
@@ -219,6 +231,8 @@ class Launch:
             return arguments | {"deepspeed": "ds_config.json"}
         if self.fsdp:
             options = {"reshard_after_forward": run.reshard} | ({"cpu_offload": True} if run.offload == "both" else {})
+            if self.trainer_casts:
+                options["cpu_ram_efficient_loading"] = True
             if run.checkpointing == "full":  # the Trainer asks for FSDP's own
                 options["activation_checkpointing"] = arguments.pop("activation_checkpointing")
             arguments |= {"fsdp": True, "fsdp_config": options}

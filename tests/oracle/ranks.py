@@ -1,8 +1,10 @@
 """One rank's side of the launch tests: run printed code on a tiny Hugging Face Llama, and watch what it does.
 
-The ranks are forked from one server that has imported this module, so the libraries load once.
+The ranks are forked from one server that has imported this module, so the libraries load once. One group of ranks runs
+many cases, so PyTorch's caches fill once too.
 """
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -12,8 +14,10 @@ import socket
 import threading
 import time
 import traceback
+import weakref
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import deepspeed
@@ -25,13 +29,48 @@ import torch.distributed.fsdp
 import torch.distributed.pipelining
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import LlamaForCausalLM, Trainer, modeling_utils, training_args
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from gpumodel.planning.launch import LEARNING_RATE
 from tests.oracle.references import config_of
 
 BUCKET_BYTES = 10**7  # nothing else is as large as DeepSpeed's buckets
+ALL_REDUCE = dist.all_reduce
+DEEPSPEED_GROUPS = dict(vars(deepspeed.utils.groups))
+
+
+class Loading(TorchFunctionMode):
+    """The most bytes alive at once in tensors that were made or sent to the device: all but the checkpoint's own.
+
+    On the CPU a move to the device copies nothing, so here it is made to.
+    """
+
+    def __init__(self, checkpoint):
+        super().__init__()
+        self.on_disk = {weight.untyped_storage() for weight in checkpoint}
+        self.counted, self.alive, self.peak = weakref.WeakSet(), 0, 0
+
+    def add(self, size):
+        self.alive += size
+        self.peak = max(self.peak, self.alive)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        places = [one for one in (*args[1:], *(kwargs or {}).values()) if isinstance(one, torch.device | str)]
+        if func is torch.Tensor.to and places and result.is_cpu and result.untyped_storage() in self.on_disk:
+            result = result.clone()
+        for one in tree_leaves(result):
+            if type(one) in (torch.Tensor, nn.Parameter) and one.is_cpu and one.nbytes < BUCKET_BYTES:
+                storage = one.untyped_storage()
+                if storage not in self.on_disk and storage not in self.counted:
+                    self.counted.add(storage)
+                    self.add(storage.nbytes())
+                    weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
 
 
 class Recorder(TorchDispatchMode):
@@ -39,12 +78,12 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.sent, self.matmuls, self.elsewhere, all_reduce = 0, set(), [], dist.all_reduce
+        self.sent, self.matmuls, self.elsewhere = 0, set(), []
 
         def counted(tensor, *args, **kwargs):  # PowerSGD sends from gloo's threads, which this mode does not see
             if threading.current_thread() is not threading.main_thread():
                 self.elsewhere.append(2 * tensor.nbytes * (1 - 1 / dist.get_world_size()))
-            return all_reduce(tensor, *args, **kwargs)
+            return ALL_REDUCE(tensor, *args, **kwargs)
 
         dist.all_reduce = counted
 
@@ -241,6 +280,17 @@ def error_of(trained, case, ids):
     return ((whole_weights(trained) - whole_weights(part)).norm() / (whole_weights(part) - start).norm()).item()
 
 
+def loading_peak(case, names):
+    """Up to the first step. The Trainer shards the model only as it starts to train."""
+    with Loading(names["model"].parameters()) as loading:
+        exec(on_the_cpu(case), names)
+        if "trainer" in names:
+            names["trainer"].training_step = mock.Mock(side_effect=InterruptedError)
+            with contextlib.suppress(InterruptedError):
+                names["trainer"].train()
+    return {"peak": loading.peak}
+
+
 def observe(case):
     replicas = dist.get_world_size() // (case["tp"] * case["pp"])
     torch.manual_seed(1)
@@ -251,6 +301,8 @@ def observe(case):
     names["dataset"] = [{"input_ids": row, "labels": row} for row in ids] * case["steps"]
     if case["library"] == "trainer":
         pose_as_gpus()
+    if case["loads"]:
+        return loading_peak(case, names)
     exec(on_the_cpu(case), names)
     seen, recorder = {}, Recorder()
     with recorder:
@@ -270,20 +322,32 @@ def observe(case):
     return {**seen, "matmuls": sorted(recorder.matmuls)}
 
 
-def main(rank, case, folder):
-    """Writes what it saw, or its traceback, in a folder of its own."""
+def forget():
+    """What a case leaves in the libraries' globals. Its tensors are frozen, and so out of the next case's count."""
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+    unset_hf_deepspeed_config()
+    vars(deepspeed.utils.groups).update(DEEPSPEED_GROUPS)
     gc.freeze()
+
+
+def main(rank, cases, folder):
+    """Writes what it saw of each case, or its traceback, in a folder of its own. It stops at the first failure."""
     (folder / str(rank)).mkdir()
     os.chdir(folder / str(rank))
-    ranks, loopback = case["ranks"], next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    ranks, loopback = cases[0]["ranks"], next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME=loopback)
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(minutes=1))
+    seen = []
     try:
-        seen = observe(case)
-        dist.barrier()
+        for case in cases:
+            forget()
+            with mock.patch.dict(os.environ):
+                seen.append(observe(case))
+            dist.barrier()
     except Exception:
-        seen = {"failure": traceback.format_exc()}
+        seen.append({"failure": traceback.format_exc()})
     Path("seen.json").write_text(json.dumps(seen))
     os._exit(0)

@@ -3,6 +3,7 @@
 import functools
 import json
 import multiprocessing
+import re
 import tempfile
 from pathlib import Path
 
@@ -39,6 +40,9 @@ PYTORCH = [
     {"strategy": "fsdp"},
     {"strategy": "fsdp", **EXACT, "checkpointing": "selective", "sync": "step", "reshard": False},
     {"strategy": "fsdp", "sync": "step"},
+    {"strategy": "fsdp", **EXACT, "loss": "fused", "tied_embeddings": True},
+    {**LORA, "train_embeddings": "head", "loss": "fused"},
+    {"strategy": "fsdp", "gpus_per_node": 1, **TWO_NODES, "local_steps": 4, "offload": "both"},
     {"strategy": "fsdp", "grad_bits": 32, "checkpointing": "full"},
     {"strategy": "fsdp", "precision": "bf16"},
     {"strategy": "fsdp", **LORA, "checkpointing": "selective"},
@@ -60,6 +64,8 @@ DEEPSPEED = [
     {"strategy": "zero2", "offload": "optimizer", "optimizer": "sgd"},
     {**ONE, "offload": "optimizer"},
     {"strategy": "fsdp", "framework": "deepspeed"},
+    {"strategy": "fsdp", "framework": "deepspeed", "loss": "fused"},
+    {**ONE, "strategy": "zero1"},
     {**ONE, "offload": "params", **LORA, "checkpointing": "full", "reshard": False},
     {"framework": "deepspeed", "tp": 2},
     {"framework": "deepspeed", "pp": 2, "checkpointing": "full"},
@@ -74,7 +80,9 @@ TRAINER = [
     {"strategy": "fsdp", "sync": "micro_batch", "grad_bits": 32},
     {"strategy": "fsdp", "precision": "bf16", "reshard": False},
     {"strategy": "hsdp", **TWO_NODES},
+    {"strategy": "fsdp", "loss": "fused"},
     {"strategy": "zero2", "checkpointing": "full"},
+    {"strategy": "fsdp", "offload": "optimizer", "loss": "fused"},
 ]
 UNLIKE = [  # a card that is three times as slow takes a smaller share
     {"machines": [[SLOW, FAST]], **EXACT, "grad_accum": 5},
@@ -83,6 +91,15 @@ UNLIKE = [  # a card that is three times as slow takes a smaller share
     {"machines": [[SLOW], [FAST, FAST]], "local_steps": 4, "grad_accum": 4},
 ]
 CASES = [*UNLIKE, *PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
+SHARDED, FROZEN = {"strategy": "fsdp", "layers": 16}, {"finetune": "lora", "lora_rank": 1, "lora_targets": "q"}
+LOADING = [  # these only load a deep model
+    SHARDED,
+    {**SHARDED, **FOUR, "tp": 2},
+    {**SHARDED, **FROZEN, "framework": "deepspeed"},
+    {**SHARDED, "framework": "hf-trainer"},
+    {**SHARDED, **FROZEN, "framework": "hf-trainer", "offload": "optimizer"},
+]
+ALL, SEEN = [*CASES, *LOADING], {}
 
 
 def keys_of(settings):
@@ -105,6 +122,7 @@ def case_of(settings):
         "library": "trainer" if launch.trainer else "deepspeed" if launch.deepspeed else "pytorch",
         "attention": "sdpa" if run.attention == "flash" else "eager",
         "exact": EXACT.items() <= settings.items(),
+        "loads": settings in LOADING,
         "steps": 4 if launch.powersgd else 2,  # the last is watched. PowerSGD starts in the third
         "stage_layers": launch.stage_layers,
         "ranks": scenario.cluster.gpus,
@@ -120,21 +138,32 @@ def run_rank(*arguments):
 
 
 @functools.cache
+def group_of(index):
+    """Cases with the same library and number of ranks share their processes."""
+    case = case_of(ALL[index])
+    return case["library"], case["ranks"]
+
+
 def observed(index):
-    """What each rank saw."""
-    context, case = multiprocessing.get_context("forkserver"), case_of(CASES[index])
-    context.set_forkserver_preload(["tests.oracle.ranks", __name__])
-    with tempfile.TemporaryDirectory() as name:
-        ranks = [context.Process(target=run_rank, args=(rank, case, Path(name))) for rank in range(case["ranks"])]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        return [json.loads(Path(name, str(rank), "seen.json").read_text()) for rank in range(case["ranks"])]
+    """What each rank saw. A failure ends a group's run, so the cases after it start another."""
+    while index not in SEEN:
+        waiting = [other for other in range(len(ALL)) if other not in SEEN and group_of(other) == group_of(index)]
+        context, group = multiprocessing.get_context("forkserver"), [case_of(ALL[other]) for other in waiting]
+        context.set_forkserver_preload(["tests.oracle.ranks", __name__])
+        with tempfile.TemporaryDirectory() as name:
+            numbers = range(group[0]["ranks"])
+            ranks = [context.Process(target=run_rank, args=(rank, group, Path(name))) for rank in numbers]
+            for rank in ranks:
+                rank.start()
+            for rank in ranks:
+                rank.join()
+            by_rank = [json.loads(Path(name, str(rank), "seen.json").read_text()) for rank in numbers]
+        SEEN.update(zip(waiting, zip(*by_rank, strict=False), strict=False))
+    return SEEN[index]
 
 
 def run_of(settings):
-    seen = observed(CASES.index(settings))
+    seen = observed(ALL.index(settings))
     assert [rank["failure"] for rank in seen if "failure" in rank] == []
     return seen, step_of(scenario_of(settings).step_inputs())
 
@@ -201,3 +230,21 @@ def test_the_code_takes_the_steps_of_one_plain_process(settings):
 @cases(lambda settings: "local_steps" in settings)
 def test_an_exchange_leaves_all_machines_with_the_same_weights(settings):
     assert len({rank["sum"] for rank in run_of(settings)[0]}) == 1
+
+
+@pytest.mark.parametrize("settings", LOADING, ids=str)
+def test_a_model_is_sharded_as_it_loads(settings):
+    """No rank ever holds more than its shard and one part, a layer or the embedding and head, in two formats."""
+    seen, step = run_of(settings)
+    state, params = state_of(step.inputs), step.inputs.shape.params
+    whole, part = params * (2 if "finetune" in settings else 4), params / settings["layers"] * (4 + 2)
+    peaks = [rank["peak"] for rank in seen]
+    if settings.get("framework") == "hf-trainer" and "finetune" not in settings:
+        assert peaks.pop(0) > whole  # one rank casts the model, in the host's RAM, and sends the others their shards
+    assert all(state.weights <= peak <= state.weights + 2 * part < 0.9 * whole for peak in peaks), peaks
+
+
+@cases(lambda settings: settings in PYTORCH and "offload" in settings)
+def test_what_is_offloaded_is_reduced_by_a_backend_for_the_cpu(settings):
+    (backend,) = re.findall(r'init_process_group\("(.*?)"', launch_settings(scenario_of(settings)))
+    assert dict(pair.split(":") for pair in backend.split(",")) == {"cpu": "gloo", "cuda": "nccl"}
