@@ -376,6 +376,9 @@ def _in_short(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
         when = listed(f"{title} ({', '.join(sorted(found))})" for title, found in dates.items())
         mixed = ", and the rents are of different providers" * bool(_providers(entries))
         yield f"The listed {when} are rough{mixed}: check today's."
+    hosts = {tuple(getattr(entry.costs.cluster, name) for name in ("host", "cpu", "p2p")) for entry in entries}
+    if len(hosts) > 1 and _defaults(entries, ["host_price_usd", "rent_usd_per_gpu_hour"]):
+        yield "The default prices and rents are the same for every host, and a rented machine may not have yours."
     forms = {"lifetime_years": "a life of {} years", "electricity_usd_per_kwh": "${} per kWh"}
     assumed = [forms[name].format(values[0]) for name, values in _defaults(entries, forms).items()]
     if not any(entry.has_other_work for entry in entries):

@@ -26,7 +26,7 @@ from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.jobs.job_text import job_naming, job_notes
+from gpumodel.jobs.job_text import edit_words, job_notes
 from gpumodel.planning.launch import can_chunk_loss
 from gpumodel.planning.ranking import Plan, Ranking, as_fast
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search
@@ -244,21 +244,25 @@ def choices_words(plan: Plan, naming: Naming = keyword) -> str:
     return settings_words({name: value for name, value in plan.choices.items() if value != unsaid.get(name)}, naming)
 
 
-def _how(plan: Plan, naming: Naming) -> str:
+def _how(plan: Plan, start: Scenario, naming: Naming) -> str:
     """The settings to give, or what to change in the job's own config."""
-    job = plan.scenario.job
-    if job is None:
+    if start.job is None:
         return choices_words(plan, naming)
-    now = {"grad_accum": 1, "loss": plan.scenario.training.kernels, **_UNSAID, **job.settings}
-    now |= {"strategy": "single"} if plan.choices["strategy"] == "single" else {}  # one replica needs no setting
-    edits = {name: value for name, value in plan.choices.items() if value != now.get(name)}
-    return f"Set {settings_words(edits, job_naming(job, naming))}" if edits else "Your config is this plan already."
+    edits = edit_words(start, _differences(plan, start), naming, whole=True)
+    return f"Set {edits}" if edits else "Your config is this plan already."
+
+
+def _differences(plan: Plan, start: Scenario) -> dict[str, Any]:
+    now = vars(start.training) | {"loss": start.training.loss or start.training.kernels}
+    changes = {name: value for name, value in plan.choices.items() if value != now[name]}
+    if changes.get("strategy") == "single" and now["strategy"] == "ddp":  # on one replica they are the same
+        del changes["strategy"]
+    return changes
 
 
 def _instead(plan: Plan, best: Plan, naming: Naming) -> str:
     """What another plan changes."""
-    changes = {name: value for name, value in plan.choices.items() if value != best.choices.get(name)}
-    return settings_words({name: value for name, value in changes.items() if value != "single"}, naming)
+    return edit_words(best.scenario, _differences(plan, best.scenario), naming)
 
 
 def nothing_fits(plans: Plans, naming: Naming = keyword) -> tuple[str, list[str]]:
@@ -271,7 +275,7 @@ def nothing_fits(plans: Plans, naming: Naming = keyword) -> tuple[str, list[str]
     costs: dict[str, str] = {}
     for change in plans.ranking.remedies:
         own = {name: value for name, value in change.settings.items() if name not in plans.search.free}
-        costs.setdefault(settings_words(own or change.settings, naming), words.change_cost(change))
+        costs.setdefault(edit_words(plans.scenario, own or change.settings, naming), words.change_cost(change))
     opening = f"Nothing fits: the closest plan ({label(closest)}) needs {needs}.\n{words.remedies_heading(bool(costs))}"
     return opening, [f"{way}  ({cost})" if cost else way for way, cost in costs.items()]
 
@@ -287,7 +291,7 @@ def _why(plans: Plans, naming: Naming) -> Iterator[str]:
     start = "It fits only with custom code that splits the model" if best.needs_custom_code else "Recommended"
     memory = f"{number(best.needed_gib)} of {number(words.capacity_gib(best))} GiB"
     yield f"{start}: {label(best)}, at {words.throughput(best)}, in {memory}."
-    yield f"  {_how(best, naming)}"
+    yield f"  {_how(best, plans.scenario, naming)}"
     if not best.surely_fits:
         yield "It may not fit: try it before you buy."
     yield from _rivals(plans.ranking, best, naming)
@@ -306,8 +310,9 @@ def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
             risk = f"may need {number(fastest.device_gib_high)} GiB"
             yield f"With {_instead(fastest, best, naming)} it is {as_fast(fastest.speed_over(best))}, but {risk}."
     if plain and plain is not best:
+        how = _how(plain, ranking.search.scenario, naming)
         risk = "" if plain.surely_fits else ", and may not fit"
-        yield f"The plain plan ({label(plain)}) is {as_fast(plain.speed_over(best))}{risk}: {_how(plain, naming)}"
+        yield f"The plain plan ({label(plain)}) is {as_fast(plain.speed_over(best))}{risk}: {how}"
     if by_hand and by_hand is not best:
         fit = ", and surely fits" if by_hand.surely_fits > best.surely_fits else ""
         yield (

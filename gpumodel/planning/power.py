@@ -82,7 +82,7 @@ def card_w(cluster: Cluster) -> float:
 
 
 def usual_host_w(cluster: Cluster) -> float:
-    return HOST_W_PER_SOCKET * float(cluster.stated("sockets", 2 if cluster.gpus_per_node > 4 else 1))
+    return HOST_W_PER_SOCKET * float(cluster.installed_sockets)
 
 
 def wall_w(cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY) -> float:
@@ -105,14 +105,32 @@ def lanes_needed(cluster: Cluster) -> int:
 
 
 def lacks_lanes(cluster: Cluster) -> bool:
-    """Whether the cards need more lanes than a desktop CPU has, and no switches share them out."""
-    direct = not cluster.gpu.is_module and cluster.stated("gpus_per_uplink", 1) == 1
-    return direct and lanes_needed(cluster) > min(CPU_LANES.values())
+    """Whether the cards need more lanes than the named CPUs have, or else a desktop's, and no switches share them."""
+    if cluster.gpu.is_module or cluster.measured_layouts or cluster.cards_per_uplink > 1:
+        return False
+    family = cluster.cpu_family
+    has = 16 * family.x16_slots * cluster.spanned_sockets if family else min(CPU_LANES.values())
+    return bool(lanes_needed(cluster) > has)
 
 
 def slots_needed(cluster: Cluster) -> int:
     """Of a case, by reference cards. Modules and cards on risers take none."""
     return 0 if cluster.host == "risers" else sum(math.ceil(gpu.slots or 0) for gpu in node_cards(cluster))
+
+
+def _lane_needs(cluster: Cluster) -> Iterator[Need]:
+    family, lanes = cluster.cpu_family, lanes_needed(cluster)
+    cards = f"{cards_per_node(cluster)} cards at x{cluster.pcie[1]:.0f} need {lanes} lanes"
+    if family is None:
+        if lacks_lanes(cluster):
+            enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "two sockets")
+            yield Need("more PCIe lanes than a desktop has", f"{cards}: use {enough}, switches or narrower links.")
+        return
+    has = f"{cluster.spanned_sockets} x {family.name} has {16 * family.x16_slots * cluster.spanned_sockets} for GPUs"
+    if lacks_lanes(cluster):
+        yield Need("more PCIe lanes than its CPU has", f"{cards}, and {has}: use switches or narrower links.")
+    elif cluster.cards_per_uplink > cluster.stated("gpus_per_uplink", 1) and not cluster.gpu.is_module:
+        yield Need("a board with PCIe switches", f"{cards}, and {has}, so they are timed behind switches.")
 
 
 def needs(cluster: Cluster, host_w: float | None = None, psu_efficiency: float = PSU_EFFICIENCY) -> Iterator[Need]:
@@ -129,14 +147,11 @@ def needs(cluster: Cluster, host_w: float | None = None, psu_efficiency: float =
     if gpu.is_module:
         advice = f"The {gpu.name} is a module for a server board of four or eight, and fits no PCIe slot."
         yield Need("a server board", advice)
-    if lacks_lanes(cluster):
-        lanes = lanes_needed(cluster)
-        enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "two sockets")
-        advice = (
-            f"{cards} cards at x{cluster.pcie[1]:.0f} need {lanes} lanes: use {enough}, switches or narrower links."
-        )
-        yield Need("more PCIe lanes than a desktop has", advice)
-    if (slots := slots_needed(cluster)) > CASE_SLOTS:
+    if cluster.gpus_per_node > 1 and cluster.uses_p2p and not cluster.linked.p2p:
+        advice = f"The {cluster.linked.name} has no P2P with the stock driver, so this needs a patched one."
+        yield Need("the P2P driver patch", advice)
+    yield from _lane_needs(cluster)
+    if (slots := slots_needed(cluster)) > CASE_SLOTS and not cluster.measured_layouts:
         advice = f"{cards} cards take {slots} slots or more, and a tower has {CASE_SLOTS}: "
         yield Need(
             "more slots than a tower has", advice + "use risers in an open frame, slimmer cards or a GPU server."

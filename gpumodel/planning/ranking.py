@@ -25,6 +25,7 @@ from gpumodel.analysis.what_if import Change, fit_remedies
 from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.errors import InputError
+from gpumodel.jobs.edits import brought_along
 from gpumodel.planning.launch import launch_settings
 from gpumodel.planning.search import NEAR, POINT, SEARCHED, Mix, Search, effort
 from gpumodel.reports.words import Report, listed
@@ -71,7 +72,8 @@ class Plan(Estimate):
         super().__init__(scenario.replace(**choices))
         run = self.scenario.training
         self.choices = {name: getattr(run, name) for name in (*SEARCHED, *choices)}
-        self.settings = {**fixed, **self.choices}
+        settings = {**fixed, **brought_along(scenario, choices), **self.choices}
+        self.settings = {name: value for name, value in settings.items() if value is not None}
         self.unit = scenario.unit
         self.needs_custom_code = by_hand  # the user must split the model
         self.needed_gib = float(self.step.memory.needed_bytes / GIB)  # device_gib less PyTorch's cache
@@ -237,7 +239,7 @@ class Ranking:
         best, rows = self.recommended, self._near_batch(self.rows)
         if best is None:
             return None
-        rows = rows[~rows["fits"] & (rows["effort"] <= effort(best.scenario))]
+        rows = rows[~rows["fits"] & (rows["effort"] <= effort(best.scenario, self.search.scenario))]
         rows = rows[rows["samples_per_s_per_gpu"] > NEAR * best.samples_per_s_per_gpu]
         found = self.plan(rows[rows["needed_gib"].argmin()]) if len(rows) else None
         return found if found and surely_faster(found.step, best.step) else None
@@ -249,7 +251,7 @@ class Ranking:
         best, other = self.recommended, self._choice(rows[rows["samples"] <= 2 * self.search.samples])
         if best is None or other is None or other.global_batch_samples == best.global_batch_samples:
             return None
-        simpler = effort(other.scenario) < effort(best.scenario)
+        simpler = effort(other.scenario, self.search.scenario) < effort(best.scenario, self.search.scenario)
         return other if simpler or surely_faster(other.step, best.step) else None
 
     @functools.cached_property

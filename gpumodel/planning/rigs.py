@@ -12,6 +12,7 @@ from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import SIZE, Cluster
 from gpumodel.inputs.gpu import GPU, listed_gpus
+from gpumodel.inputs.hosts import layouts_by_name
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import name_and_value, refuse_unknown, stated
 from gpumodel.planning.prices import PRICES, Costs, Prices, listed_price, prices_for
@@ -27,12 +28,15 @@ _EXAMPLE = "such as '4x4090' or '8x3090,card_price_usd=700'"
 
 
 def parse_rig(text: str) -> dict[str, Any]:
-    """Cards as `gpu` takes them, such as '4x4090', or a rig.json, then any ',setting=value'."""
+    """Cards as `gpu` takes them, such as '4x4090', a measured machine or a rig.json, then any ',setting=value'."""
     head, *changes = (part.strip() for part in text.split(","))
     if not head:
         raise InputError(f"rig: {shown(text)} names no card. Use a name {_EXAMPLE}.")
-    settings = {"rig" if head.lower().endswith(".json") else "gpu": head}
-    return {"name": text.strip(), **settings, **dict(map(name_and_value, changes))}
+    if head.lower().endswith(".json"):
+        head = f"rig={head}"
+    elif head.partition("=")[0].strip() not in COLUMNS:
+        head = f"{'host' if head in layouts_by_name() else 'gpu'}={head}"
+    return {"name": text.strip(), **dict(map(name_and_value, [head, *changes]))}
 
 
 def _table_rows(source: Any) -> Iterator[dict[str, Any]]:

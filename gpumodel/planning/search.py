@@ -65,11 +65,14 @@ def divisors(count: int) -> list[int]:
     return sorted({*small, *(count // factor for factor in small)})
 
 
-def effort(scenario: Scenario) -> Array:
-    """What a plan takes beyond plain DDP or FSDP. Each burden outweighs all that follow it."""
+def effort(scenario: Scenario, start: Scenario) -> Array:
+    """What a plan takes beyond plain DDP or FSDP, in the library that the search starts from.
+
+    Each burden outweighs all that follow it.
+    """
     run = scenario.training
     learns_less = run.local_steps > 1 or run.compression != "none"
-    second_library = run.framework != "deepspeed" and on_deepspeed(run)
+    second_library = on_deepspeed(run) != on_deepspeed(start.training)
     offloads = run.offload != "none" or run.checkpointing == "offloaded"
     chunked_loss = run.loss == "fused" and run.kernels != "fused"
     return 32 * learns_less + 8 * (run.tp > 1) + 8 * (run.pp > 1) + 4 * offloads + 2 * second_library + chunked_loss
@@ -202,7 +205,7 @@ def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bo
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
     for index, scenario in enumerate(scenarios):
         runs[:, [index]] = _runs(scenario, inputs[index], ready_made) & search.needs_what_it_offloads(scenario)
-        found["effort"][:, [index]] = effort(scenario)
+        found["effort"][:, [index]] = effort(scenario, search.scenario)
     step = step_of(stack(inputs))
     columns = {
         **numbers,
