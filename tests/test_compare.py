@@ -9,6 +9,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.calibration.rigs.rig_file import write_rig
 from gpumodel.cli import main
+from gpumodel.inputs.gpu import listed_gpus
 from gpumodel.inputs.rig import Rig
 from gpumodel.planning.prices import listed_price
 from gpumodel.views.buying import money_spent
@@ -73,6 +74,68 @@ def test_the_decision_follows_the_hours_of_work_in_one_job_or_in_many(hours, ans
     assert once["decision"] == often["decision"] == answer
     assert once["buy_usd"] == pytest.approx(4380 + 0.2 * hours) == 100 * often["buy_usd"]
     assert often["utilisation"] == pytest.approx(hours / 17520)
+
+
+def test_a_tie_is_a_matter_of_cost_and_not_of_doubt_about_the_speed():
+    prices = PRICES | {"utilisation": None}
+    (row,) = compared("2x4090", **prices)
+    jobs = 4380 / 2 / (1.15 * row["rent_usd"] - row["electricity_usd"])  # owning then costs 15% more than renting
+    (row,) = comparison = compared("2x4090", jobs_per_year=jobs, **prices)
+    assert row["rent_usd"] * 1.1 < row["buy_usd"] < row["rent_usd_high"]
+    assert (comparison.decision, "likely, not sure" in comparison.summary) == ("rent", True)
+    shares = [row[f"own_usd{end}"] - row[f"electricity_usd{end}"] for end in ("_low", "", "_high")]
+    assert shares == pytest.approx([4380 / 2 / jobs] * 3)  # of the purchase, whatever the speed
+
+
+def test_a_rig_on_which_the_job_may_not_fit_is_not_the_one_to_buy_or_rent():
+    job = {"micro_batch": 4, "checkpointing": "none", "offload": "none", "strategy": "single", "loss": "eager"}
+    tight_gib = gm.plan("gpt2", gpu="4090", **job).recommended.needed_gib * 1.01
+    rigs = {"tight": {"gpu": "4090", "memory_gib": tight_gib, "card_price_usd": 1, "rent_usd_per_gpu_hour": 0.1}}
+    comparison = compared(rigs | {"roomy": "4090"}, **job)
+    assert [(row["fits"], row["surely_fits"]) for row in comparison] == [(True, False), (True, True)]
+    assert "tight" not in comparison.summary.splitlines()[0]
+
+
+@pytest.mark.parametrize("jobs_per_year", [25, 300])
+def test_the_lines_of_money_spent_cross_only_where_the_headline_says_buy(jobs_per_year):
+    rigs = ["2x4090,rent_usd_per_gpu_hour=2", "2x4090,rent_usd_per_gpu_hour=0.6,card_price_usd=9000"]
+    comparison = compared(rigs, **PRICES | {"utilisation": None}, jobs_per_year=jobs_per_year)
+    *owned, rented = go.Figure(money_spent(comparison)).data
+    assert rented.name == f"{rigs[1]}, rented"
+    assert (min(line.y[-1] for line in owned) < rented.y[-1]) == (comparison.decision == "buy")
+    assert owned[0].y[-1] / rented.y[-1] == pytest.approx(comparison[0]["buy_usd"] / comparison[1]["rent_usd"])
+
+
+def test_a_changed_card_has_no_price_and_is_not_recommended():
+    comparison = compared(["2x4090", "4090,memory_gib=48", "4090 48GB"], utilisation=1)
+    assert [row["purchase_usd"] is None for row in comparison] == [False, True, True]
+    assert comparison.verdict.owned.name == comparison.verdict.rented.name == "2x4090"
+
+
+def test_a_budget_accounts_for_every_card():
+    comparison = compared(None, budget_usd="25k")
+    assert [gpu.name for gpu in listed_gpus() if gpu.name not in repr(comparison) + comparison.summary] == []
+    assert "RTX 4090 48GB" in comparison.left_out["for lack of a listed price"]
+
+
+def test_hosts_are_set_against_each_other_under_names_that_tell_them_apart():
+    rome = {"gpu": "8x4090", "cpu": "2x EPYC 7402"}
+    rigs = [rome, rome | {"p2p": True}, gm.Cluster("4090", 8, host="cvgl-n2"), "cvgl-n2-p2p"]
+    stock, patched, measured, measured_patched = comparison = gm.compare("llama-3-8b", rigs, tokens="1B")
+    assert [row["name"] for row in comparison] == [
+        "8 x RTX 4090, cpu=2x EPYC 7402",
+        "8 x RTX 4090, cpu=2x EPYC 7402, p2p=yes",
+        "8 x RTX 4090, host=cvgl-n2",
+        "cvgl-n2-p2p",
+    ]
+    assert min(stock["days"], measured["days"]) > 2 * max(patched["days"], measured_patched["days"])
+    assert ["no P2P with the stock driver" in row["warnings"] for row in comparison] == [False, True, False, True]
+    assert "two outcomes" in stock["warnings"]
+
+
+def test_what_a_rig_needs_is_said_with_its_name():
+    (line,) = (line for line in repr(compared(["4090", "3x4090"])).splitlines() if line.startswith("Before you buy"))
+    assert line.startswith("Before you buy: 3x4090 needs more power")
 
 
 def test_a_rig_that_cannot_get_through_the_work_is_not_bought():

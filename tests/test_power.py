@@ -36,6 +36,24 @@ def test_lanes_and_slots():
     assert [power.slots_needed(cluster) for cluster in cases] == [24, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("host", "sockets", "lanes"),
+    [
+        ({}, 2, "more PCIe lanes than a desktop has"),
+        ({"cpu": "2x EPYC 7402"}, 2, None),
+        ({"cpu": "2x EPYC 7402", "sockets": 1, "gpus_per_uplink": 1}, 2, "more PCIe lanes than its CPU has"),
+        ({"cpu": "1x Xeon Silver 4416+"}, 1, "a board with PCIe switches"),
+        ({"cpu": "Ryzen 9 7950X"}, 1, None),  # it is timed on the few lanes that it has
+        ({"cpu": "Ryzen 9 7950X", "intra_link": "pcie4x16"}, 1, "more PCIe lanes than its CPU has"),
+        ({"host": "cvgl-n2"}, 2, None),  # it exists
+    ],
+)
+def test_the_advice_for_eight_cards_follows_the_host(host, sockets, lanes):
+    cluster = Cluster("4090", 8, **host)
+    assert power.wall_w(cluster, psu_efficiency=1) == 8 * 450 + 200 * sockets
+    assert next((need.what for need in power.needs(cluster) if "PCIe" in need.what), None) == lanes
+
+
 def test_a_card_without_a_rated_power_is_refused_by_field():
     with pytest.raises(InputError, match="tdp_w"):
         power.wall_w(Cluster(GPU("mine", fp32_tflops=10, memory_gib=8, memory_gb_s=300)))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning import power
-from gpumodel.planning.plan import Plans, label, nothing_fits, plan_notes
+from gpumodel.planning.plan import Plans, host_doubt, label, nothing_fits, plan_notes
 from gpumodel.planning.prices import HOURS_PER_YEAR, LISTED, USUAL_RAM_GIB, Costs, Price, Prices, listed_price
 from gpumodel.planning.ranking import Plan
 from gpumodel.readers.values import rounded
@@ -302,6 +302,8 @@ def plan_warnings(entry: Entry, naming: Naming, details: bool) -> Iterator[str]:
         kinds = ("warning", "extrapolated", *(("assumed", "detail") if details else ()))
         if details and not entry.plan.surely_fits:
             yield "It may not fit."
+        if entry.plan.other_hosts:
+            yield host_doubt(entry.plan, naming)
         yield from sentences((note for note in plan_notes(entry.plans) if note.kind in kinds), naming)
     elif by_hand := entry.plans.recommended:
         if details:  # the summary has it too

@@ -251,7 +251,8 @@ def _fastest(entries: Sequence[Entry]) -> Iterator[str]:
             names = [f"{one.name} ({days_words(one.results['days'])}{buying.if_ram(one)})" for one in (first, second)]
             lead, doubt = lead_words(first.plan, second.plan, (names[0], names[1]))
             doubt = doubt.replace(names[0], first.name).replace(names[1], second.name)
-            yield f"{'' if lead.startswith('Too close') else 'Fastest: '}{lead} {doubt}".rstrip()
+            lead = lead.replace("Too close", "Fastest, and too close") if "Too close" in lead else f"Fastest: {lead}"
+            yield f"{lead} {doubt}".rstrip()
 
 
 def _with_custom_code(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
@@ -318,10 +319,20 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     return groups
 
 
+def _which(names: Sequence[str], entries: Sequence[Entry]) -> str:
+    """Some of the rigs, in the fewest words."""
+    others = [entry.name for entry in entries if entry.name not in names]
+    if len(names) == 1 or 2 * len(others) > len(names):
+        return listed(names)
+    return f"all but {listed(others)}" if others else "all rigs"
+
+
 def _once(entries: Sequence[Entry], said: Iterable[tuple[str, str]]) -> Iterator[str]:
     """`said` has pairs of a sentence and a rig's name."""
     for text, names in _grouped(said).items():
-        yield text if len(names) == len(entries) else f"{listed(names)}: {text}"
+        yield (
+            text if len(names) == len(entries) else f"{_which(names, entries).replace('all but', 'All but', 1)}: {text}"
+        )
 
 
 def _by_rig(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
@@ -352,10 +363,8 @@ def _about_job(entry: Entry, naming: Naming) -> list[str]:
 
 def _before_you_buy(entries: Sequence[Entry]) -> Iterator[str]:
     needs = _grouped((need.what, entry.name) for entry in entries if entry.plan for need in entry.costs.needs)
-    subjects = []
-    for what, names in sorted(needs.items(), key=lambda need: -len(need[1])):
-        who = "all need" if len(names) == len(entries) > 1 else f"{listed(names)} need{'s' if len(names) == 1 else ''}"
-        subjects.append((who, what))
+    widest_first = sorted(needs.items(), key=lambda need: -len(need[1]))
+    subjects = [(f"{_which(names, entries)} need{'s' * (len(names) == 1)}", what) for what, names in widest_first]
     if subjects:
         yield f"Before you buy: {'; '.join(f'{who} {listed(what)}' for who, what in _grouped(subjects).items())}."
 
@@ -367,8 +376,9 @@ def _in_short(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
     own = [(text, entry.name) for entry in warned for text in buying.plan_warnings(entry, naming, details=False)]
     own += [(text, entry.name) for entry in entries for text in buying.price_warnings(entry, naming)]
     yield from _once(entries, own)
-    if hungry := [f"{one.name} ({number(one.ram_gib)} GiB)" for one in entries if one.ram_gib]:
-        yield f"Offloading takes host RAM on {listed(hungry)}."
+    if hungry := {one.name: one.ram_gib for one in entries if one.ram_gib}:
+        amounts = " to ".join(dict.fromkeys(number(end(hungry.values())) for end in (min, max)))
+        yield f"Offloading takes {amounts} GiB of host RAM on {_which(list(hungry), entries)}."
     yield from _before_you_buy(entries)
     titles = dict(zip(LISTED, ("card prices", "rents"), strict=True))
     used = (one for entry in entries for one in buying.used_prices(entry))

@@ -331,6 +331,20 @@ def _without_slowest(plans: Plans, joined: Plan, naming: Naming) -> Iterator[str
         yield "It needs all these cards: no plan that runs as printed fits without the slowest."
 
 
+def host_doubt(plan: Plan, naming: Naming) -> str:
+    """For a plan with `other_hosts`: what is unknown about the machine, and how to give it."""
+    if plan.scenario.cluster.cpu_family:
+        return f"Machines with this CPU have two outcomes: give {naming('numa_nodes', None)} to say which."
+    return f"The speed depends on the machine: give {naming('cpu', None)} or {naming('host', None)}."
+
+
+def _on_other_hosts(plan: Plan, naming: Naming) -> Iterator[str]:
+    if plan.other_hosts:
+        rate = f"{plan.unit}_per_s_per_gpu"
+        speeds = "; ".join(f"{number(host.step.results()[rate])} on {host.label}" for host in plan.other_hosts)
+        yield f"{host_doubt(plan, naming)} In {plan.unit}/s per GPU, this plan gives {speeds}."
+
+
 def plan_notes(plans: Plans) -> Iterator[Note]:
     """Of the recommended plan. A comparison repeats these."""
     best, wanted = plans.recommended, plans.search.samples
@@ -376,7 +390,8 @@ def _notes(plans: Plans, naming: Naming, details: bool) -> list[str]:
     said += sentences(notes, naming)
     if details and (searched := [name for name in _SEARCHABLE if name in plans.search.free]):
         said.append(f"Searched: {names_words(searched, naming)}. Everything else stayed fixed.")
-    said += _alternatives(plans.ranking, best, naming, details) if best else ()
+    if best:
+        said += [*_on_other_hosts(best, naming), *_alternatives(plans.ranking, best, naming, details)]
     return said + job_notes(plans.scenario, naming, plans.search.free)
 
 

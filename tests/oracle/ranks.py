@@ -327,6 +327,7 @@ def forget():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerate.state.GradientState._reset_state()
     unset_hf_deepspeed_config()
+    deepspeed.comm.comm.cdb = None  # each script must start DeepSpeed's communication itself
     vars(deepspeed.utils.groups).update(DEEPSPEED_GROUPS)
     gc.freeze()
 

@@ -236,7 +236,7 @@ def test_an_exchange_leaves_all_machines_with_the_same_weights(settings):
 def test_a_model_is_sharded_as_it_loads(settings):
     """No rank ever holds more than its shard and one part, a layer or the embedding and head, in two formats."""
     seen, step = run_of(settings)
-    state, params = state_of(step.inputs), step.inputs.shape.params
+    state, params = step.inputs.workload.state, step.inputs.shape.params
     whole, part = params * (2 if "finetune" in settings else 4), params / settings["layers"] * (4 + 2)
     peaks = [rank["peak"] for rank in seen]
     if settings.get("framework") == "hf-trainer" and "finetune" not in settings:
