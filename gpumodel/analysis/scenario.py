@@ -16,8 +16,8 @@ from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step_inputs import UnlikeInputs
 from gpumodel.inputs import runnable
-from gpumodel.inputs.as_numbers import device_of, recipe_of, shape_of, sharding_of
-from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, fabric, with_counts
+from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of
+from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, GPU
 from gpumodel.inputs.model import Model
@@ -318,7 +318,7 @@ class Scenario:
             recipe=recipe,
             sharding=sharding_of(run, recipe),
             device=device_of(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),
-            fabric=fabric(cluster),
+            fabric=fabric_of(cluster),
         )
         if self.rig is not None:
             inputs.factors, inputs.uncertainty = self.rig.factors_for(cluster), self.rig.uncertainty_for(cluster)

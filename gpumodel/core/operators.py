@@ -131,7 +131,10 @@ def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[
     """Each pass unpacks every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
     matrices = sum(weight.count for weight in _layer_weights(ops))
     moved = shape.layer_params / shape.layers * (recipe.frozen_bytes + recipe.value_bytes)
-    return [*ops, Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * matrices)]
+    return [
+        *ops,
+        Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * matrices, part="casts"),
+    ]
 
 
 def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
@@ -147,6 +150,7 @@ def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
         bytes=cast * (inputs + params),
         backward_bytes=cast * outputs + FP8 * (inputs + params + outputs),  # all three are also written transposed
         launches=2 * sum(weight.count for weight in weights),
+        part="casts",
     )
     return [*ops, casts]
 

@@ -9,11 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 
 from gpumodel.core import other_models
 from gpumodel.core.arrays import GB, GIB, Number, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.links import Fabric
 from gpumodel.core.recipe import ParallelDims, Projection, Recipe, Sharding
 from gpumodel.core.roofline import Device, Rate
 from gpumodel.core.shape import CustomOp, Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown
+from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model, typical_widths
@@ -51,7 +53,7 @@ def _given(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-# The GPU
+# The hardware
 
 
 def _rate(gpu: GPU, number_format: str) -> Rate:
@@ -94,6 +96,14 @@ def device_of(gpu: GPU, number_format: str, power_limit_w: Number | None = None,
         cut_down=cut_down,
         hopper_class=where(cut_down, False, gpu.hbm & (amd or gpu.architecture in ("Hopper", "Blackwell"))),
     )
+
+
+_remembered_fabric = _remembered(fabric)
+
+
+def fabric_of(cluster: Cluster) -> Fabric:
+    """The cluster's links, as a copy that the caller may change."""
+    return Fabric(**vars(_remembered_fabric(cluster)))
 
 
 # The model
@@ -275,8 +285,10 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
     usual_master = engine.master_weights or strategy.gathers_updates
     master = mixed and (usual_master if run.master_weights is None else run.master_weights)
-    # FSDP and master weights hand the layers 16-bit weights, so that nothing is cast on the way
-    casts = where((dims.replicas > 1) & strategy.shards_weights, False, mixed and not master)
+    # Master weights hand the layers 16-bit weights, so that nothing is cast on the way. So does FSDP, if it shards
+    casts = mixed and not master
+    if casts and strategy.shards_weights:
+        casts = anywhere(dims.replicas == 1) and dims.replicas == 1
     full, native = run.finetune == "full", framework.native
     weight_bytes = 4 if mixed and not master else value_bytes
     state_bytes = 1 if run.optimizer == "adamw8bit" else 2 if precision == "bf16" else 4
@@ -341,10 +353,12 @@ def sharding_of(run: Training, recipe: Recipe) -> Sharding:
     each_micro_batch = strategy.shards_grads and not engine.defers_sync
     powersgd = run.compression == "powersgd"  # its hook waits for the GPU after each bucket
     overlap = (strategy.stage >= engine.overlaps_from_stage if run.overlap is None else run.overlap) and not powersgd
-    overlap = where(recipe.dims.pp > 1, overlap and engine.overlaps_pipeline, overlap)
-    # One replica takes the ZeRO stage that its offloading needs
-    zero = where(recipe.dims.replicas > 1, strategy.shards_optimizer, True) & (recipe.dims.pp == 1)
-    buckets = where(zero, where(overlap & strategy.gathers_updates, 2, 1), 0)
+    if overlap and not engine.overlaps_pipeline:
+        overlap = recipe.dims.pp == 1
+    buckets = 0
+    if engine.bucket_values:  # ZeRO has them. One replica takes the ZeRO stage that its offloading needs
+        zero = (strategy.shards_optimizer or recipe.dims.replicas == 1) & (recipe.dims.pp == 1)
+        buckets = where(zero, where(strategy.gathers_updates and overlap, 2, 1), 0)
     return Sharding(
         stage=strategy.stage,
         reshard=run.reshard,
