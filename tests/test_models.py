@@ -7,6 +7,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.scenario import Scenario
 from gpumodel.inputs.as_numbers import shape_of, with_assumed_shape
 from gpumodel.inputs.model import presets
 from gpumodel.readers.models import read_model
@@ -198,3 +199,14 @@ def test_an_fft_is_bound_by_memory_and_a_large_matmul_by_arithmetic():
     step = gm.estimate(gm.Model(operators=[matmul]), gpu="4090")
     assert step.bottleneck == "compute"
     assert 1 / 1.13 < step.step_time_s / (6 * 16384**3 / 165.2e12) < 2
+
+
+def test_a_widened_preset_keeps_its_proportions():
+    large = {"layers": 36, "hidden": 1280, "heads": 20}
+    base = Scenario.of("gpt2", gpu="4090")
+    for scenario in (Scenario.of("gpt2", gpu="4090", **large), base.replace(**large)):
+        assert shape_of(scenario.model).params == 774_030_080  # GPT-2 Large, as transformers counts it
+    assert base.replace(**large, ffn=3072).model.ffn == 3072
+    assert Scenario.of("llama-3-8b", gpu="4090", hidden=2048).model.ffn == 3.5 * 2048
+    half_sliding = gm.Model(layers=8, hidden=512, sliding_window=64, sliding_layers=4)
+    assert Scenario.of(half_sliding, gpu="4090", layers=4).model.sliding_layers == 2

@@ -20,7 +20,7 @@ from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, GPU
-from gpumodel.inputs.model import Model
+from gpumodel.inputs.model import Model, resized
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_of, stated
@@ -82,7 +82,7 @@ def model_from(settings: Mapping[str, Any], files: bool = True) -> Model:
         return Model(name or "", **shape)
     if isinstance(name, str) and "params" in shape and not _is_model(name, files):
         return Model(name, **shape)
-    return changed(read_model(name, files=files), shape)
+    return resized(read_model(name, files=files), shape)
 
 
 def _is_model(name: str, files: bool) -> bool:
@@ -160,7 +160,7 @@ class Scenario:
     def replace(self, **settings: Any) -> Scenario:
         refuse_unknown(settings, SETTINGS)
         settings = with_counts(settings)
-        model = changed(read_model(settings["model"]) if "model" in settings else self.model, settings)
+        model = resized(read_model(settings["model"]) if "model" in settings else self.model, settings)
         cluster, figures = _changed(self.given, settings), _among(settings, FIGURES)
         if figures and cluster.machines:
             raise InputError(

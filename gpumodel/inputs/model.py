@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.families import FAMILIES, TRACED, Family
-from gpumodel.inputs.settings import check_settings, choice, setting, settings_class, stated
+from gpumodel.inputs.settings import changed, check_settings, choice, setting, settings_class, stated
 from gpumodel.paths import DATA
 
 FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
@@ -172,6 +173,16 @@ class Model:
 
 def _differs(value: Any, default: Any) -> bool:
     return isinstance(value, np.ndarray) or bool(value != default)
+
+
+def resized(model: Model, settings: Mapping[str, Any]) -> Model:
+    """`model` with these settings. Its MLP widens with `hidden`, and its sliding-window layers grow with `layers`."""
+    after, in_proportion = changed(model, settings), {}
+    for name, follows in (("ffn", "hidden"), ("sliding_layers", "layers")):
+        size, old, new = getattr(model, name), getattr(model, follows), getattr(after, follows)
+        if name not in settings and new is not old and all(value is not None for value in (size, old, new)):
+            in_proportion[name] = ceil(size * new / old)
+    return changed(after, in_proportion)
 
 
 def typical_widths(model: Model) -> dict[str, Array]:
