@@ -17,7 +17,8 @@ from gpumodel.calibration.published import FILES, stored_folds
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.calibration.validate import TARGETS, error, figures
 from gpumodel.cli import main
-from gpumodel.core.constants import Factors, constant_rows, fitted
+from gpumodel.core.constants import Factors
+from gpumodel.inputs.constants import constant_rows, fitted
 from gpumodel.inputs.rig import Rig
 from gpumodel.paths import DATA
 

@@ -27,8 +27,9 @@ def imported_names(path):
 
 
 def test_the_model_needs_numpy_alone():
-    used = {name.partition(".")[0] for path in ROOT.glob("gpumodel/core/*.py") for name in imported_names(path)}
-    assert used - sys.stdlib_module_names <= {"gpumodel", "numpy"}
+    used = {name for path in ROOT.glob("gpumodel/core/*.py") for name in imported_names(path)}
+    outside = {name.partition(".")[0] for name in used if not name.startswith("gpumodel.core")}
+    assert outside - sys.stdlib_module_names == {"numpy"}
 
 
 @pytest.mark.parametrize("module", ["gpumodel", "gpumodel.cli"])

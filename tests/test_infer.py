@@ -9,8 +9,8 @@ import pytest
 import gpumodel as gm
 from gpumodel.calibration.published import inference_runs
 from gpumodel.cli import main
-from gpumodel.core.constants import fitted
 from gpumodel.inference.weight_formats import format_named
+from gpumodel.inputs.constants import fitted
 from gpumodel.paths import DATA
 
 GIB = 2**30

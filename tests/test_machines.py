@@ -12,7 +12,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import RESULTS
 from gpumodel.cli import main
-from gpumodel.heterogeneous.balance import Taker, deal
+from gpumodel.heterogeneous.balance import Worker, partition
 
 BOXES = "2x3090; 4x4090"
 JOB = {"model": "tinyllama-1.1b", "precision": "bf16", "seq_len": 1024}
@@ -76,7 +76,7 @@ def test_dealing_is_as_good_as_trying_every_split():
     for _ in range(100):
         unit_s, fixed_s, room = random.uniform(1, 4, 3), random.uniform(0, 3, 3), random.integers(4, 12, 3)
         total = random.integers(3, room.sum() + 1)
-        dealt = np.array(deal(total, [Taker(1, *taker) for taker in zip(unit_s, fixed_s, room, strict=True)]))
+        dealt = np.array(partition(total, [Worker(1, *worker) for worker in zip(unit_s, fixed_s, room, strict=True)]))
         splits = np.array(
             [one for one in itertools.product(*(range(1, most + 1) for most in room)) if sum(one) == total]
         )
@@ -212,3 +212,10 @@ def test_every_way_to_name_them_gives_one_answer(capsys):
     assert gm.estimate("gpt2", cluster, gpu="4x4090", nodes=1).to_dict() == gm.estimate("gpt2", gpu="4x4090").to_dict()
     assert main(["estimate", "--model", "gpt2", "--machines", BOXES, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["cards"] == expected["cards"]
+
+
+@pytest.mark.parametrize("machines", ["1x3090; 1x3070", "1x3070; 1x3090", "1x4090; 2x3070; 1x3090"])
+def test_a_memory_verdict_names_the_card_whose_capacity_it_gives(machines):
+    answer = gm.estimate("llama-3-8b", finetune="lora", machines=machines)
+    assert answer.step.fullest_gpu.name == "RTX 3070"
+    assert "of the RTX 3070's 8" in " ".join(repr(answer).split())

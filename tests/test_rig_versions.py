@@ -7,8 +7,8 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_to_dict
-from gpumodel.core.constants import fitted
 from gpumodel.core.links import pcie_speed
+from gpumodel.inputs.constants import fitted
 from tests.rig_inputs import FIXTURES, JOB, nccl
 
 RELEASED = FIXTURES / "rig_fitted_by_release.json"  # by `gpumodel rig` of version 0.1.0, from these made-up runs

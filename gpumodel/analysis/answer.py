@@ -19,7 +19,7 @@ from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
-from gpumodel.heterogeneous.step import step_of
+from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import COUNTS, Cluster
 from gpumodel.jobs.job_text import edit_words, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword
@@ -210,9 +210,7 @@ def capacity_gib(answer: Answer) -> float:
 def memory_words(answer: Answer) -> str:
     """What the fullest card needs and has, such as '33.9 GiB of the RTX 3070's 8'."""
     needs, has = apart(answer.device_gib, capacity_gib(answer))
-    figures = answer.device_gib, capacity_gib(answer)
-    fullest = (f"the {one.gpu}'s" for one in answer.cards if (one.device_gib, one.capacity_gib) == figures)
-    whose = next(fullest, "each card's")
+    whose = f"the {answer.step.fullest_gpu.name}'s" if isinstance(answer.step, MixedStep) else "each card's"
     return f"all of {whose} {has} GiB" if needs == has else f"{needs} GiB of {whose} {has}"
 
 

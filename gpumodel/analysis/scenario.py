@@ -14,7 +14,7 @@ from gpumodel.core.arrays import Array, anywhere, maximum, minimum
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
-from gpumodel.heterogeneous.step_inputs import UnlikeInputs
+from gpumodel.heterogeneous.step import MixedInputs
 from gpumodel.inputs import runnable
 from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
@@ -328,7 +328,7 @@ class Scenario:
         if not cluster.machines:
             return inputs
         form, kinds = self.precision.removesuffix("-mixed"), cluster.machines.kinds
-        return UnlikeInputs(
+        return MixedInputs(
             **vars(inputs),
             machines=cluster.machines,
             devices=[device_of(kind.gpu, form, cluster.power_limit_w) for kind in kinds],

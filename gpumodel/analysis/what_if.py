@@ -15,7 +15,7 @@ from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit,
 from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
-from gpumodel.heterogeneous.step import UnlikeStep, step_of
+from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
@@ -196,7 +196,7 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
     step = step_of(inputs)
     if not surely:
         return step.has_room
-    if isinstance(step, UnlikeStep):  # balancing takes time, so a sure fit is judged at equal shares
+    if isinstance(step, MixedStep):  # balancing takes time, so a sure fit is judged at equal shares
         step = step_of(dataclasses.replace(step.inputs, balanced=False))
     return bool(memory_ends(step.memory, step.constants)[1][0] <= step.capacity_bytes)
 

@@ -13,11 +13,12 @@ from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.uncertainty import memory_ends
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of, settings_in
 from gpumodel.core.arrays import GIB, Array
-from gpumodel.core.constants import Constants, fitted
+from gpumodel.core.constants import Constants
 from gpumodel.core.memory import memory_of, shown_bytes
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.tables import stack
 from gpumodel.inference.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
+from gpumodel.inputs.constants import fitted
 from gpumodel.paths import data_rows
 
 Folds = dict[str, Constants]

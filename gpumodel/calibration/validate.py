@@ -16,10 +16,11 @@ from gpumodel.calibration.measurements import column, equal_weights, family_of, 
 from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.constants import Constants, fitted
+from gpumodel.core.constants import Constants
 from gpumodel.core.step import BOTTLENECKS
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.hosts import host_measurements
 from gpumodel.paths import DATA
 from gpumodel.reports.words import lined_up

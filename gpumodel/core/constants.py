@@ -6,14 +6,9 @@ The files in data/ give each constant's value, unit, bounds, evidence and meanin
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from types import SimpleNamespace
 
 from gpumodel.core.arrays import Array, Number
-from gpumodel.paths import data_rows
-
-FILES = ("constants.csv", "inference_constants.csv")
 
 
 class Constants(SimpleNamespace):
@@ -25,15 +20,6 @@ class Constants(SimpleNamespace):
     def in_benchmark(self) -> Constants:
         """A kernel's benchmark is short, and has none of a training step's losses."""
         return self.replace(training_efficiency=1.0, hopper_efficiency=1.0, sustained_power=1.0)
-
-
-def constant_rows(files: Sequence[str] = FILES) -> list[dict[str, str]]:
-    return [row for name in files for row in data_rows(name)]
-
-
-@functools.cache
-def fitted() -> Constants:
-    return Constants(**{row["name"]: float(row["value"]) for row in constant_rows()})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from gpumodel.core.arrays import GIB, Array, Number, anywhere, maximum, minimum, where
 from gpumodel.core.collectives import Transfer
-from gpumodel.core.constants import Constants, fitted
+from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes, kernel_times
 from gpumodel.core.memory import Memory, memory_of
 from gpumodel.core.operators import operators, runs
@@ -31,9 +31,9 @@ BOTTLENECKS = tuple(bottleneck.name.lower() for bottleneck in Bottleneck)
 class Step:
     """The terms of one step on identical GPUs. Each is computed when it is first read."""
 
-    def __init__(self, inputs: StepInputs, constants: Constants | None = None) -> None:
+    def __init__(self, inputs: StepInputs, constants: Constants) -> None:
         assert type(inputs) is StepInputs or type(self) is not Step, "Use step_of, since the GPUs are mixed."
-        self.inputs, self.constants, recipe = inputs, constants or fitted(), inputs.recipe
+        self.inputs, self.constants, recipe = inputs, constants, inputs.recipe
         self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.model_parallel
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Samples or layers, dealt to unlike cards so that the last of them finishes as soon as can be."""
+"""Load balancing: samples or layers are divided among mixed GPUs so that the last one finishes as soon as it can."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from gpumodel.core.arrays import Array
 HALVINGS = 16  # of the search for the finishing time, after which cards that finish so close together count as tied
 
 
-class Taker(NamedTuple):
+class Worker(NamedTuple):
     """Cards, or a pipeline stage, that take units of work."""
 
     cards: Array
@@ -26,12 +26,12 @@ def unstacked(values: Array) -> list[Array]:
     return values.tolist() if values.ndim == 1 else list(values)
 
 
-def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Array]:
-    """The units of each taker, over all its cards. A card takes at least one, and two of a kind may differ by one.
+def partition(total: Array, workers: Sequence[Worker], whole: bool = True) -> list[Array]:
+    """The units of each worker, over all its cards. A card takes at least one, and two of a kind may differ by one.
 
     If the cards have no room for the total, all overflow in proportion to their room.
     """
-    columns = np.broadcast_arrays(total, *(field for taker in takers for field in taker))[1:]
+    columns = np.broadcast_arrays(total, *(field for worker in workers for field in worker))[1:]
     cards, unit_s, fixed_s, room = (np.array(columns[field::4], dtype=float) for field in range(4))
     least = 1 if whole else 0.01 * total / cards.sum(0)
     room = np.clip(np.floor(room) if whole else room, least, total)
@@ -47,6 +47,6 @@ def deal(total: Array, takers: Sequence[Taker], whole: bool = True) -> list[Arra
         late = late / 2
         early = early + late * (done_by(early + late).sum(0) < total)
     sure = done_by(early)
-    # These units would all finish last, give or take rounding. The first takers get as many as are needed
+    # These units would all finish last, give or take rounding. The first workers get as many as are needed
     tied = done_by(early + 2 * late) - sure
     return unstacked(sure + np.clip(total - sure.sum(0) - (tied.cumsum(0) - tied), 0, tied))

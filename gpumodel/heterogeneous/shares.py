@@ -1,4 +1,4 @@
-"""What each kind of card does in a step on unlike machines, and the smaller clusters that are worth a look."""
+"""What each kind of card does in a step on mixed GPUs, and the smaller clusters that are worth a look."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
-from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.machines import Machines
 
 
@@ -29,8 +29,8 @@ class Cards(NamedTuple):
 
 
 def cards_of(step: Step) -> list[Cards]:
-    """Empty for like machines."""
-    if not isinstance(step, UnlikeStep):
+    """Empty if all GPUs are identical."""
+    if not isinstance(step, MixedStep):
         return []
     inputs, found = step.inputs, []
     dims, all_samples = inputs.dims, sum(share.samples for share in step.shares)
@@ -54,7 +54,7 @@ def cards_of(step: Step) -> list[Cards]:
     return found
 
 
-def rank_shares(step: UnlikeStep) -> list[tuple[int, int]]:
+def rank_shares(step: MixedStep) -> list[tuple[int, int]]:
     """Each rank's samples in a step, and its micro-batches. Cards of one kind differ by at most one sample."""
     tp, found = step.inputs.dims.tp, {}
     for kind, share in zip(step.inputs.machines.kinds, step.shares, strict=True):
@@ -66,17 +66,17 @@ def rank_shares(step: UnlikeStep) -> list[tuple[int, int]]:
 
 
 def fewer_machines(step: Step) -> Iterator[dict[str, Any]]:
-    """Without the slowest cards (or the smallest, if it does not fit), without the slowest box, and the best alone."""
-    if not isinstance(step, UnlikeStep):
+    """Without the slowest cards (or the smallest, if it does not fit), without the slowest node, and the best alone."""
+    if not isinstance(step, MixedStep):
         return
     machines, pp = step.inputs.machines, step.inputs.dims.pp
-    speeds = {kind.gpu: 1 / one.gpu_s for kind, one in zip(machines.kinds, step.alike, strict=True)}
+    speeds = {kind.gpu: 1 / one.gpu_s for kind, one in zip(machines.kinds, step.unbalanced, strict=True)}
     worst = min(speeds, key=lambda gpu: speeds[gpu] if step.fits else gpu.memory_gib)
-    boxes = sorted(machines.boxes, key=lambda box: sum(speeds[gpu] * count for gpu, count in box))
+    nodes = sorted(machines.boxes, key=lambda node: sum(speeds[gpu] * count for gpu, count in node))
     others = list(machines.boxes)
-    others.remove(boxes[0])
-    without = [[run for run in box if run.gpu != worst] for box in machines.boxes]
-    for rest in dict.fromkeys([Machines.of(without), Machines.of(others), Machines.of(boxes[-1:])]):
+    others.remove(nodes[0])
+    without = [[run for run in node if run.gpu != worst] for node in machines.boxes]
+    for rest in dict.fromkeys([Machines.of(without), Machines.of(others), Machines.of(nodes[-1:])]):
         if rest and rest != machines:
             stages = pp * rest.gpus / machines.gpus  # each keeps its width
             yield {"machines": rest, **({"pp": int(stages) if stages % 1 == 0 else 1} if pp > 1 else {})}

@@ -1,4 +1,4 @@
-"""Unlike machines: one ordinary step for each kind of card, and all wait for the slowest."""
+"""Mixed GPUs: each kind of card gets an ordinary step, and all wait for the slowest."""
 
 from __future__ import annotations
 
@@ -14,14 +14,49 @@ from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minim
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes
 from gpumodel.core.memory import Memory
+from gpumodel.core.recipe import ParallelDims
+from gpumodel.core.roofline import Device
 from gpumodel.core.schedule import Schedule
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.strategies import Communication
 from gpumodel.core.tables import picked
-from gpumodel.heterogeneous.balance import Taker, deal, unstacked
-from gpumodel.heterogeneous.step_inputs import UnlikeInputs
-from gpumodel.inputs.machines import Kind
+from gpumodel.heterogeneous.balance import Worker, partition, unstacked
+from gpumodel.inputs.constants import fitted
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.machines import Kind, Machines
+
+
+@dataclasses.dataclass(kw_only=True)
+class MixedInputs(StepInputs):
+    """The job as it was given. Its batch is the average card's, and its fabric has the slowest links."""
+
+    machines: Machines
+    devices: list[Device]  # one for each of machines.kinds
+    balanced: bool  # faster cards take more samples, or more layers
+    in_nodes: bool  # each node is a group of its own, as under HSDP and local steps
+    whole: bool = True  # False on a curve of batch sizes, where samples may be split and balancing ignores the links
+
+    def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
+        return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)
+
+    @property
+    def by_count(self) -> Array:
+        """Whether cards may run different numbers of micro-batches. Not if they communicate in each one."""
+        meet = maximum(self.sharding.shards_weights, self.sharding.syncs_each_micro_batch)
+        return where(meet, False, self.recipe.grad_accum > 1)
+
+    def of_kind(self, index: int) -> StepInputs:
+        """The same job if all cards were of one kind."""
+        recipe, fabric, size = self.recipe, self.fabric, self.machines.kinds[index].gpus_per_node
+        if anywhere(self.in_nodes) and size != fabric.gpus_per_node:
+            own = ParallelDims.of(size, fabric.nodes, self.dims.tp, self.dims.pp, hybrid=True)
+            recipe = dataclasses.replace(recipe, dims=picked(self.in_nodes, [self.dims, own]))
+            fabric = dataclasses.replace(fabric, gpus_per_node=where(self.in_nodes, size, fabric.gpus_per_node))
+        card = self.devices[index]
+        return StepInputs(
+            self.shape, recipe, self.sharding, card, fabric, self.factors, self.uncertainty, self.workload
+        )
 
 
 class Share(NamedTuple):
@@ -88,37 +123,40 @@ def _largest(values: Sequence[Array]) -> Array:
     return values.index(max(values))
 
 
-class UnlikeStep(Step):
+class MixedStep(Step):
     """It reads like any step. Its parts are those of the slowest kind of card, and its memory the fullest's."""
 
-    inputs: UnlikeInputs
+    inputs: MixedInputs
 
     @functools.cached_property
-    def alike(self) -> list[Step]:
-        """For each of machines.kinds, the step if all cards were of it."""
+    def unbalanced(self) -> list[Step]:
+        """For each of machines.kinds, its step if every card took an equal share."""
         return [Step(self.inputs.of_kind(index), self.constants) for index in range(len(self._kinds))]
 
     @functools.cached_property
-    def _dealt(self) -> tuple[list[Share], list[Stage]]:
-        inputs, steps, each = self.inputs, self.alike, self.samples_per_gpu
-        shares = [Share(each * len(kind.ranks), *[one] * 2) for kind, one in zip(self._kinds, steps, strict=True)]
-        piped, stages = inputs.dims.pp > 1, list[Stage]()
-        if anywhere(inputs.balanced * (1 - piped)):
-            shares = self._either(inputs.balanced * (1 - piped), shares, self._samples_dealt(shares))
-        if anywhere(piped):
-            staged, stages = self._layers_dealt(steps, shares)
-            shares = self._either(piped, shares, staged)
+    def _partition(self) -> tuple[list[Share], list[Stage]]:
+        inputs, each = self.inputs, self.samples_per_gpu
+        shares = [
+            Share(each * len(kind.ranks), one, one) for kind, one in zip(self._kinds, self.unbalanced, strict=True)
+        ]
+        pipelined, stages = inputs.dims.pp > 1, list[Stage]()
+        by_samples = where(pipelined, False, inputs.balanced)
+        if anywhere(by_samples):
+            shares = self._either(by_samples, shares, self._balanced_samples(shares))
+        if anywhere(pipelined):
+            by_layers, stages = self._balanced_layers(self.unbalanced, shares)
+            shares = self._either(pipelined, shares, by_layers)
         return shares, stages
 
     @property
     def shares(self) -> list[Share]:
         """One for each of machines.kinds."""
-        return self._dealt[0]
+        return self._partition[0]
 
     @property
     def stages(self) -> list[Stage]:
         """Of a pipeline, in order."""
-        return self._dealt[1]
+        return self._partition[1]
 
     @property
     def _kinds(self) -> Sequence[Kind]:
@@ -143,30 +181,33 @@ class UnlikeStep(Step):
 
     @property
     def has_room(self) -> bool:
-        """`fits`, for one point. It is quick, since whether samples can be dealt to fit does not depend on speed."""
+        """`fits`, for one point. It is quick, since whether samples can be balanced to fit does not depend on speed."""
         inputs, size = self.inputs, self.inputs.recipe.micro_batch
         if not inputs.balanced or inputs.dims.pp > 1:
             return bool(self.fits)
-        if self._fullest_of(self.alike).fits:
+        if self._fullest_of(self.unbalanced).fits:
             return True
-        rooms = [room // 1 for room in _rooms(self.alike, size, _with_samples)]
+        rooms = [room // 1 for room in _rooms(self.unbalanced, size, _with_samples)]
         held = sum(len(kind.ranks) * room for kind, room in zip(self._kinds, rooms, strict=True))
         return min(rooms) >= 1 and bool(inputs.by_count or held >= size * inputs.machines.gpus)
 
-    def _samples_dealt(self, equal: list[Share]) -> list[Share]:
+    def _balanced_samples(self, equal: list[Share]) -> list[Share]:
+        """Faster cards run more micro-batches where that is allowed, and otherwise larger ones."""
         inputs, recipe, by_count = self.inputs, self.inputs.recipe, self.inputs.by_count
         unit = where(by_count, 1, recipe.grad_accum)  # the samples in a step that one unit stands for
-        rooms, takers = _rooms(self.alike, recipe.micro_batch, _with_samples), []
-        for kind, step, room in zip(self._kinds, self.alike, rooms, strict=True):
+        rooms, workers = _rooms(self.unbalanced, recipe.micro_batch, _with_samples), []
+        for kind, step, room in zip(self._kinds, self.unbalanced, rooms, strict=True):
             unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
             fixed_s = step.kernels.optimizer_s
-            if inputs.whole and anywhere(inputs.in_nodes):  # a fuller machine waits longer for its own links
-                fixed_s = fixed_s + inputs.in_nodes * (step.schedule.busy_s - step.free.busy_s)
-            takers.append(Taker(replicas, unit_s, fixed_s, where(by_count, np.inf, room)))
+            if inputs.whole and anywhere(inputs.in_nodes):  # a fuller node waits longer for its own links
+                fixed_s = fixed_s + where(inputs.in_nodes, step.schedule.busy_s - step.free.busy_s, 0)
+            workers.append(Worker(replicas, unit_s, fixed_s, where(by_count, np.inf, room)))
         total = recipe.micro_batch * recipe.grad_accum * inputs.dims.replicas / unit
         shares, up = [], ceil if inputs.whole else lambda size: size
-        for units, taker, room, old in zip(deal(total, takers, inputs.whole), takers, rooms, equal, strict=True):
-            most = up(units / taker.cards)
+        for units, worker, room, old in zip(
+            partition(total, workers, inputs.whole), workers, rooms, equal, strict=True
+        ):
+            most = up(units / worker.cards)
             size = minimum(recipe.micro_batch, maximum(1, room // 1))
             count = where(by_count, maximum(1, up(most / size)), recipe.grad_accum)
             mean = most * unit / count
@@ -176,13 +217,13 @@ class UnlikeStep(Step):
             if anywhere(up(mean) != mean):
                 held = Step(timed.inputs.with_batch(up(mean), count), self.constants)
             shares.append(Share(units * unit, timed, held))
-        # Small batches use a card less well, and extra micro-batches cost launches: dealing may gain nothing
+        # Small batches use a card less well, and extra micro-batches cost launches: balancing may gain nothing
         time_s = operator.attrgetter("schedule.step_s") if inputs.whole else _work_s
         before, after = (most_of(time_s(share.timed) for share in one) for one in (equal, shares))
         fitted = least_of(rooms) >= recipe.micro_batch
         return self._either(fitted & (before <= after), shares, equal)
 
-    def _layers_dealt(self, steps: list[Step], shares: list[Share]) -> tuple[list[Share], list[Stage]]:
+    def _balanced_layers(self, steps: list[Step], shares: list[Share]) -> tuple[list[Share], list[Stage]]:
         """Stages take the cards in order, and each goes at its slowest card's pace. The last also runs the head."""
         inputs, pp, layers = self.inputs, self.inputs.dims.pp, self.inputs.shape.layers
         layer_s = [pp * (_passes_s(step) - step.kernels.embedding_and_head_s) / layers for step in steps]
@@ -194,17 +235,17 @@ class UnlikeStep(Step):
             rooms = [where(inputs.balanced, room, np.inf) for room in _rooms(steps, 2, _with_layers)]
         first_ranks = np.divide.outer(np.arange(np.max(pp) + 1) * inputs.machines.gpus, pp)
         counts = (np.diff(np.searchsorted(kind.ranks, first_ranks), axis=0) for kind in self._kinds)
-        places, takers = list(zip(*(unstacked(count > 0) for count in counts), strict=True)), []  # by stage, then kind
+        places, workers = list(zip(*(unstacked(count > 0) for count in counts), strict=True)), []  # by stage, then kind
         for stage, place in enumerate(places):
             own = list(zip(place, unit_s, heads, rooms, strict=True))
             pace_s = most_of(where(here, one, 1e-12) for here, one, _, _ in own)
             head_s = most_of(here * one * head for here, one, head, _ in own)
             room = least_of(where(here, room, np.inf) for here, _, _, room in own)
-            takers.append(Taker(stage < pp, pace_s, (stage == pp - 1) * head_s, room))
-        dealt = deal(layers, takers)
+            workers.append(Worker(stage < pp, pace_s, (stage == pp - 1) * head_s, room))
+        counts_by_stage = partition(layers, workers)
         found, loads = [], []
         for index, (step, share, head) in enumerate(zip(steps, shares, heads, strict=True)):
-            own = [place[index] * one for place, one in zip(places, dealt, strict=True)]
+            own = [place[index] * one for place, one in zip(places, counts_by_stage, strict=True)]
             work = [
                 one + place[index] * (stage == pp - 1) * head
                 for stage, (place, one) in enumerate(zip(places, own, strict=True))
@@ -213,27 +254,26 @@ class UnlikeStep(Step):
             sizes = maximum(0.01, fullest - head / pp), maximum(1, most_of(own))
             found.append(Share(share.samples, *(Step(_with_layers(step.inputs, one), self.constants) for one in sizes)))
             loads.append([one / maximum(1, fullest) for one in work])
-        return found, [Stage(one, list(load)) for one, *load in zip(dealt, *loads, strict=True)]
+        return found, [Stage(one, list(load)) for one, *load in zip(counts_by_stage, *loads, strict=True)]
 
     @functools.cached_property
-    def _pace(self) -> Array:
+    def _slowest_kind(self) -> Array:
         return _largest([_work_s(share.timed) for share in self.shares])
 
-    @property
+    @functools.cached_property
     def slowest(self) -> Step:
-        return self._slowest
+        return self._step(self._slowest_kind, [share.timed for share in self.shares])
 
     @functools.cached_property
-    def _slowest(self) -> Step:
-        return self._step(self._pace, [share.timed for share in self.shares])
+    def fullest(self) -> Step:
+        return self._fullest_of([share.held for share in self.shares])
 
     @property
-    def fullest(self) -> Step:
-        return self._fullest
-
-    @functools.cached_property
-    def _fullest(self) -> Step:
-        return self._fullest_of([share.held for share in self.shares])
+    def fullest_gpu(self) -> GPU:
+        """The card whose memory the results give, at one point."""
+        return next(
+            kind.gpu for kind, share in zip(self._kinds, self.shares, strict=True) if share.held is self.fullest
+        )
 
     def _fullest_of(self, held: Sequence[Step]) -> Step:
         if all(one.inputs.recipe is self.inputs.recipe and one.inputs.shape is self.inputs.shape for one in held):
@@ -242,9 +282,11 @@ class UnlikeStep(Step):
 
     @functools.cached_property
     def kernels(self) -> KernelTimes:
-        if not isinstance(self._pace, np.ndarray):
+        if not isinstance(self._slowest_kind, np.ndarray):
             return self.slowest.kernels
-        return picked(self._pace, [share.timed.kernels for share in self.shares])  # with the first kind's operators
+        return picked(
+            self._slowest_kind, [share.timed.kernels for share in self.shares]
+        )  # with the first kind's operators
 
     @functools.cached_property
     def communication(self) -> Communication:
@@ -279,9 +321,10 @@ class UnlikeStep(Step):
             bubble_s = others_s * where(recipe.sequential, recipe.grad_accum, 1)
         loader_s = most_of(share.timed.inputs.recipe.loader_s for share in self.shares)
         step_s = maximum(busy_s + bubble_s, loader_s)
-        return picked(self._pace, own)._replace(busy_s=busy_s, bubble_s=bubble_s, step_s=step_s)
+        return picked(self._slowest_kind, own)._replace(busy_s=busy_s, bubble_s=bubble_s, step_s=step_s)
 
 
 def step_of(inputs: StepInputs, constants: Constants | None = None) -> Step:
     """The step of any scenario, on identical or on mixed GPUs."""
-    return UnlikeStep(inputs, constants) if isinstance(inputs, UnlikeInputs) else Step(inputs, constants)
+    constants = constants or fitted()
+    return MixedStep(inputs, constants) if isinstance(inputs, MixedInputs) else Step(inputs, constants)

@@ -15,13 +15,13 @@ from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.core.arrays import GIB, Array, anywhere
-from gpumodel.core.constants import fitted
 from gpumodel.errors import InputError, shown
 from gpumodel.inference.passes import ServingInputs, serving_memory
 from gpumodel.inference.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.inference.settings import Inference, engine_named, engine_of
 from gpumodel.inference.weight_formats import format_named
 from gpumodel.inputs.cluster import Cluster, with_counts
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import changed, refuse_unknown
 from gpumodel.readers.gpus import own_gpus

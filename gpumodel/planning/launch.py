@@ -14,7 +14,8 @@ from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.shares import rank_shares
-from gpumodel.heterogeneous.step import UnlikeStep
+from gpumodel.heterogeneous.step import MixedStep
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.machines import size_of
 from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
@@ -58,7 +59,7 @@ class Launch:
         self.run, self.cluster, self.dims = self.scenario.training, self.scenario.cluster, self.scenario.dims
         inputs = self.scenario.step_inputs()
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
-        self.mixed_step = UnlikeStep(inputs) if self.cluster.machines else None
+        self.mixed_step = MixedStep(inputs, fitted()) if self.cluster.machines else None
         self.transformer = inputs.shape.kind == "transformer"
         self.deepspeed = on_deepspeed(self.run)
         self.trainer = self.run.framework in TRAINERS

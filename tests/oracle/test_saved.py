@@ -6,8 +6,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.constants import fitted
 from gpumodel.core.memory import cast_bytes, saved_of
+from gpumodel.inputs.constants import fitted
 from gpumodel.readers.config import model_of
 from tests.oracle.references import PRESETS, config_of, tiny
 

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.step import Step
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.readers.config import model_of
 from tests.oracle.references import config_of, tiny
 
@@ -28,7 +28,7 @@ def measured(keys, checkpointing, framework="pytorch", finetune="full"):
 
 def modelled(keys, **settings):
     settings |= {"gpu": "4090", "precision": "fp32", "attention": "eager", "micro_batch": 2, "seq_len": 64}
-    return Step(Scenario.of(model_of(keys, "oracle", "oracle"), **settings).step_inputs()).kernels.flops
+    return step_of(Scenario.of(model_of(keys, "oracle", "oracle"), **settings).step_inputs()).kernels.flops
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ from gpumodel.calibration.fit.solver import starting_values
 from gpumodel.calibration.fit.training import fit_memory, fit_training
 from gpumodel.calibration.measurements import families_in
 from gpumodel.calibration.published import FILES, Folds, stored_folds
-from gpumodel.core.constants import Constants, constant_rows, fitted
+from gpumodel.core.constants import Constants
+from gpumodel.inputs.constants import constant_rows, fitted
 from gpumodel.paths import DATA
 from gpumodel.readers.saved import write_atomic
 

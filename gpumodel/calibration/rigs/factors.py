@@ -25,10 +25,11 @@ from gpumodel.calibration.rigs.probe_reading import probed
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_text
 from gpumodel.calibration.rigs.runs import Cells, Run, runs_on
 from gpumodel.core.arrays import GB, Array
-from gpumodel.core.constants import Constants, Factors, fitted
+from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.rig import Rig
 from gpumodel.readers.values import rounded
 

@@ -12,7 +12,6 @@ from gpumodel.calibration.rigs.probe_reading import as_tools
 from gpumodel.calibration.rigs.rig_file import hardware_settings
 from gpumodel.calibration.rigs.runs import Cells, stored_runs
 from gpumodel.core.arrays import GB
-from gpumodel.core.constants import fitted
 from gpumodel.core.links import Speed, link_of
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import (
@@ -25,6 +24,7 @@ from gpumodel.inputs.cluster import (
     Cluster,
     fabric,
 )
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
 from gpumodel.inputs.machines import Machines, read_machines

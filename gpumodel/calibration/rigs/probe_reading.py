@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpumodel.core.arrays import GB
-from gpumodel.core.constants import Factors, fitted
+from gpumodel.core.constants import Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import cost, roof
 from gpumodel.inputs.as_numbers import device_of
 from gpumodel.inputs.cluster import pcie_bytes_per_s
+from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.rig import Reading, Rig
 

@@ -11,9 +11,9 @@ import pandas as pd
 from gpumodel.api import estimate
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.collectives import all_reduce
-from gpumodel.core.constants import fitted
 from gpumodel.core.links import link_of
 from gpumodel.inputs.cluster import Cluster, fabric
+from gpumodel.inputs.constants import fitted
 from gpumodel.reports.words import number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import curve, dots, fit_words, published, time_bars, unmeasured, upright
