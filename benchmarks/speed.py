@@ -13,6 +13,7 @@ import sys
 import time
 
 import numpy as np
+import pandas as pd
 
 import gpumodel as gm
 
@@ -21,6 +22,7 @@ MODEL = "gpt2-xl"  # the peer needs an MLP of four times the width
 SHAPE = {"family": "gpt2", "layers": 48, "hidden": 1600, "heads": 25}
 GRID = {"micro_batch": range(1, 101), "seq_len": range(32, 3201, 32), "bus_gb_s": np.geomspace(1, 400, 100)}
 POINTS = 100**3
+ROWS = 100_000
 SEARCH = "plan --search precision,finetune,optimizer,kernels"
 PLAN_8 = f"{SEARCH} --model llama-3-8b --gpu 8x4090 --global-batch-tokens 524288"
 PLAN_960 = f"{SEARCH} --model llama-3.1-70b --gpu 120x8x4090 --global-batch-tokens 16M"
@@ -42,6 +44,25 @@ def estimate():
 def estimate_with_ranges():
     """The peer gives no range, and ours are worked out when one is first read."""
     return estimate().tokens_per_s_per_gpu_low
+
+
+def predict_s():
+    """The CPU time for a table of runs in random order: a few hundred mixes of choices, at many sizes."""
+    pick = np.random.default_rng(0).choice
+    columns = {
+        "model": ["gpt2", "tinyllama-1.1b", "llama-3-8b", "mistral-7b-v0.3", "13B"],
+        "gpu": ["3090", "4090", "A100 SXM 80GB", "H100 SXM"],
+        "strategy": ["ddp", "zero2", "fsdp"],
+        "finetune": ["full", "lora"],
+        "checkpointing": ["none", "full"],
+        "gpus_per_node": [1, 2, 4, 8],
+        "micro_batch": range(1, 65),
+        "seq_len": [512, 1024, 2048, 4096],
+    }
+    table = pd.DataFrame({name: pick(values, ROWS) for name, values in columns.items()})
+    start = time.process_time()
+    assert gm.predict(table).step_time_s.notna().all()
+    return time.process_time() - start
 
 
 def peer_estimate():
@@ -103,12 +124,13 @@ def main():
     peer_s, estimate_s, ranges_s, sweep_s = np.median(rounds, axis=0)
     _, estimate_ratio, ranges_ratio, sweep_over_peer = np.median(rounds / rounds[:, :1], axis=0)
     sweep_ratio, update_ms = POINTS / sweep_over_peer, 1e3 * explorer_update_s()
-    unlike_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
+    mixed_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
 
     print(f"Python {platform.python_version()}, NumPy {np.__version__}, {platform.machine()}")
     print(f"One estimate: {1e6 * estimate_s:,.0f} us; in llm-analysis: {1e6 * peer_s:,.0f} us")
     print(f"With its ranges: {1e6 * ranges_s:,.0f} us, {ranges_ratio:.2f} times the peer's")
-    print(f"A sweep of {POINTS:,} points: {sweep_s:.3f} s\n")
+    print(f"A sweep of {POINTS:,} points: {sweep_s:.3f} s")
+    print(f"A table of {ROWS:,} rows: {predict_s():.1f} s of CPU time\n")
     for name, value, target, met in (
         ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 1,500", sweep_ratio >= 1500),
         ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
@@ -117,7 +139,7 @@ def main():
         ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
         ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),
         ("Explorer: one update in the kernel, ms", update_ms, "under 50", update_ms < 50),
-        ("Explorer: the same on unlike machines, ms", unlike_ms, "under 50", unlike_ms < 50),
+        ("Explorer: the same on mixed GPUs, ms", mixed_ms, "under 50", mixed_ms < 50),
     ):
         print(f"{name:<44}{value:>9,.2f}   {target:<16}{'met' if met else 'MISSED'}")
 

@@ -91,3 +91,11 @@ def test_every_published_run_gets_a_prediction_from_its_settings():
     table = gm.predict(pd.DataFrame(measured_rows("training")))
     assert set(table.error) == {""}
     assert (table.step_time_s > 0).all()
+
+
+def test_rows_that_are_timed_together_keep_their_own_notes_and_errors():
+    sizes = {"tp": [1, 2, 3, 0] * 10, "seq_len": [512, 2048, 512, 512, 1024] * 8, "micro_batch": range(1, 41)}
+    frame = pd.DataFrame({"model": "gpt2", "gpu": "4x4090", **sizes})
+    singly = pd.concat([gm.predict(frame[start : start + 5]) for start in range(0, 40, 5)])  # too few to group
+    pd.testing.assert_frame_equal(gm.predict(frame), singly, check_dtype=False)
+    assert singly.error.nunique() == 3 and singly.caveats.nunique() > 2
