@@ -109,10 +109,10 @@ class Bound:
             notes.append(label("out of memory", x[-1], top, INK, "right", "bottom"))
         return plain_figure(
             traces,
-            title="Compute and communication time in one step",
-            x=f"{self.unit.capitalize()} per GPU in one micro-batch",
+            title="Time per step",
+            x=f"Micro-batch, in {self.unit} per GPU",
             xaxis={"range": [0, x[-1]], "nticks": 7, "hoverformat": ",.3~r"},
-            yaxis={"range": [0, top], "nticks": 6, "ticksuffix": f" {unit}"},
+            yaxis={"range": [0, top], "nticks": 6, "ticksuffix": unit},
             annotations=notes,
             hovermode="x unified",
         )
@@ -188,7 +188,7 @@ class Bound:
         return plain_figure(
             traces,
             title="Bus bandwidth that each batch needs, in GB/s, with 80% ranges",
-            x=f"{self.unit.capitalize()} per GPU in one micro-batch",
+            x=f"Micro-batch, in {self.unit} per GPU",
             xaxis={"type": "log", "range": [left, right], "tickvals": self.each * 4.0 ** np.arange(8)},
             yaxis={"type": "log", "range": np.log10([bottom, top]), "tickvals": ticks},
             annotations=notes,

@@ -233,7 +233,7 @@ def test_on_a_phone_the_answer_comes_first_and_stays_and_nothing_is_off_screen(a
         for part in ("h2", "[data-figure=bound]"):
             expect(app.locator(part)).to_be_in_viewport(ratio=1)
     press(app, "Show the working")
-    press(app, "Compare")
+    press(app, re.compile("^Compare"))
     paste(app, NCCL.read_text())
     folds(app, True)
     astray = """all => all.filter(e => e.checkVisibility() && (e.getBoundingClientRect().right > 360

@@ -132,7 +132,7 @@ def test_a_stored_link_restores_the_answer_with_its_rig_and_its_pin(page):
 
 def test_the_address_follows_the_controls_and_its_copy_restores_them(site, capsys):
     answers_as_the_command(site, capsys, **START)
-    press(site, "Compare")
+    press(site, re.compile("^Compare"))
     harness.nudge(control(site, "Micro-batch"))
     site.get_by_role("textbox", name="Accumulation").fill("3")  # it is still being typed when the button is pressed
     link, settings = copied(site), START | {"micro_batch": 2, "grad_accum": 3}
