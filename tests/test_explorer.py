@@ -57,7 +57,9 @@ def test_it_opens_on_a_measured_machine_and_says_from_what_batch_compute_catches
     assert ("does not fit" in headline(view)) == (not there.fits)
     for shown in (repr(view), view.page.channel.html):
         assert f"wait for {answer.exposed_comm_s / answer.step_time_s:.0%}" in shown
-        assert f"{number(answer.tokens_per_s_per_gpu_low)} to {number(answer.tokens_per_s_per_gpu_high)}" in shown
+        assert (
+            f"{number(answer.tokens_per_s_per_gpu_low)}\N{EN DASH}{number(answer.tokens_per_s_per_gpu_high)}" in shown
+        )
 
 
 @pytest.mark.parametrize("changes", [{"strategy": "ddp"}, {"micro_batch": 64}, {"model": "gpt2"}, {"tp": 8}])

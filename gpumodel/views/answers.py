@@ -48,27 +48,23 @@ def headline_html(headline: Headline) -> str:
 def _key_figures(answer: Estimate) -> list[tuple[str, str, str, str]]:
     """Each one's number, unit, small print and tone."""
     middle, low, high = map(number, words.rates(answer))
-    speed = middle, f"{answer.scenario.unit}/s per GPU", f"80% range {low} to {high}", ""
+    speed = middle, f"{answer.scenario.unit}/s per GPU", f"80% range {low}\N{EN DASH}{high}", ""
     if answer.comm_s:
         use = f"{answer.scaling_efficiency:.0%}", "scaling efficiency", f"MFU {answer.mfu:.0%}", ""
     else:
         use = f"{answer.mfu:.0%}", "MFU", "of the card's rated FLOP/s", ""
-    fit = (
-        ("Does not fit", "bad")
-        if not answer.fits
-        else ("A tight fit", "")
-        if may_not_fit(answer.step)
-        else ("Fits", "")
-    )
+    fit = ("Does not fit", "bad") if not answer.fits else ("Tight", "") if may_not_fit(answer.step) else ("Fits", "")
     return [speed, use, (number(answer.device_gib), f"of {number(words.capacity_gib(answer))} GiB", *fit)]
 
 
-def _suggestions(answer: Estimate) -> list[tuple[str, str, str]]:
-    """Each one's words, effect and cost."""
-    return [
-        (said, "room to spare" if one is answer.sure_fit else words.change_effect(answer, one), words.change_cost(one))
-        for said, one in suggested(answer).items()
-    ]
+def _suggestions(answer: Estimate) -> list[tuple[str, str, str, str]]:
+    """Each one's words and effect, its cost, and the last part of that: a change of hardware speaks for itself."""
+    rows = []
+    for said, change in suggested(answer).items():
+        effect = "room to spare" if change is answer.sure_fit else words.change_effect(answer, change)
+        cost = words.change_cost(change)
+        rows.append((said, effect, cost, "" if change.kind == "hardware" else cost.rpartition(", ")[2]))
+    return rows
 
 
 def bound_tab(answer: Estimate, with_working: bool, moving: bool) -> Content:
@@ -79,13 +75,16 @@ def bound_tab(answer: Estimate, with_working: bool, moving: bool) -> Content:
         figures |= {"timeline": timeline(answer.step)} | ({"map": bound.map()} if answer.comm_s else {})
         below = {
             "suggestions": _suggestions(answer),
+            "depends_on_host": bool(answer.other_hosts),
             "warnings": notes_html((one for one in answer.typed_notes if one.label), labelled),
             "working": working_html(answer) if with_working else "",
             "bars": [time_bar(answer), memory_bar(answer)],
             "whole": answer_html(answer, bound.crossover, naming=labelled, advice=False),
         }
     shown = {"headline": bound.headline(), "key_figures": _key_figures(answer), "figures": figures, "below": below}
-    return screen("bound", **shown, fits=answer.fits, with_working=with_working, examples=EXAMPLES), figures
+    return screen(
+        "bound", **shown, fits=answer.fits, with_working=with_working, examples=EXAMPLES, machine_tab=MACHINE
+    ), figures
 
 
 def _work_of(scenario: Scenario, work: Mapping[str, float]) -> dict[str, float]:

@@ -56,7 +56,7 @@ class Bound:
         answer, found = self.answer, self.crossover
         if not answer.comm_s:
             name, parts = limit(answer)
-            return Headline("Nothing is sent:", "this job runs on one GPU.", f"{name}: {parts}", "compute")
+            return Headline("Not communication-bound:", "one GPU sends nothing.", f"{name}: {parts}", "compute")
         share = answer.exposed_comm_s / answer.step_time_s
         waits = f"the GPUs wait for {min(max(share, 0.01), 0.99):.0%} of each step."
         waits = waits if share >= 0.005 else "the GPUs hardly wait."
@@ -67,7 +67,9 @@ class Bound:
             return Headline(verdict, waits, self._when_it_stops(), "communication")
         verdict = "Probably not communication-bound:" if unsure else "Not communication-bound:"
         starts = (
-            f"It becomes so below about {self._amount(self.even)}." if self.even else "No micro-batch changes that."
+            f"Communication takes over below about {self._amount(self.even)}."
+            if self.even
+            else "No micro-batch changes that."
         )
         return Headline(verdict, waits, starts, "compute")
 
@@ -110,7 +112,7 @@ class Bound:
         return plain_figure(
             traces,
             title="Time per step",
-            x=f"Micro-batch, in {self.unit} per GPU",
+            x=f"{self.unit.capitalize()} per GPU",
             xaxis={"range": [0, x[-1]], "nticks": 7, "hoverformat": ",.3~r"},
             yaxis={"range": [0, top], "nticks": 6, "ticksuffix": unit},
             annotations=notes,
@@ -188,7 +190,7 @@ class Bound:
         return plain_figure(
             traces,
             title="Bus bandwidth that each batch needs, in GB/s, with 80% ranges",
-            x=f"Micro-batch, in {self.unit} per GPU",
+            x=f"{self.unit.capitalize()} per GPU",
             xaxis={"type": "log", "range": [left, right], "tickvals": self.each * 4.0 ** np.arange(8)},
             yaxis={"type": "log", "range": np.log10([bottom, top]), "tickvals": ticks},
             annotations=notes,

@@ -169,7 +169,7 @@ class Control(traitlets.HasTraits):
         if self.name == "host":
             field = field._replace(groups=tuple(_host_group(value) for _, value in options))
         if self.name == "host" and (host := measured_host(self.value)):
-            field = field._replace(note=f"Measured at {host.bus_gb_s:.3g} GB/s", url=host.url)
+            field = field._replace(note=f"Measured: {host.bus_gb_s:.3g} GB/s", url=host.url)
         return field
 
 

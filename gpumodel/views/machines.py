@@ -25,7 +25,7 @@ from gpumodel.views.theme import COLORS, GREEN, GREY, INK, PURPLE, Figure, faint
 
 OTHER_CARDS = {"RTX 4090": GREY, "RTX 6000 Ada": PURPLE, "H100 SXM": GREEN}
 MOST_GPUS = 64
-_LOST = faint(COLORS["communication"], 0.45)
+_LOST = faint(COLORS["communication"], 0.8)
 _PLOT_PX = 268  # the height between the margins
 
 
@@ -70,8 +70,9 @@ def machine_bars(answer: Estimate, own_cards: bool = False) -> Bars:
     """The figure of one job on each measured machine, the fastest first. See `on_machines`."""
     scenario, bars = answer.scenario, []
     for host, other in on_machines(scenario, own_cards).items():
-        cards = f"{host.gpus_per_node} x {host.gpu}"
-        note = f"{host.bus_gb_s:.3g} GB/s" + f" with {cards}" * (cards != cluster_words(scenario.cluster))
+        same_count = host.gpus_per_node == scenario.cluster.gpus_per_node and not own_cards
+        cards = host.gpu if same_count else f"{host.gpus_per_node} x {host.gpu}"
+        note = f"{host.bus_gb_s:.3g} GB/s" + f" with {cards}" * (cards != scenario.cluster.gpu.name)
         note += ", does not fit" * (own_cards and not other.fits)
         yours = other.scenario.cluster == scenario.cluster and scenario.rig is None
         bars.append(_bar(host.label, other, note=note, url=host.url, name=host.name, strong=yours))

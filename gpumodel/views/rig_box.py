@@ -266,6 +266,7 @@ class RunPanel:
     def html(self, problem: str) -> str:
         held, (headline, times, found) = self.held, self.verdict()
         texts = {name: getattr(value, "name", None) or label_of(name, value) for name, value in held.typed.items()}
+        texts |= {STEP_TIME: f"{texts[STEP_TIME]} s"} if STEP_TIME in texts else {}
         kinds = {file.name: file.label for file in held.job.files} if held.job else {}
         return screen(
             "rig_box",
