@@ -59,6 +59,8 @@ BARE = "base_model: gpt2\n"
             [f"n=2\nCUDA_VISIBLE_DEVICES=0,1 \\\nNPROC_PER_NODE=$n \\\n{SWIFT} --tuner_type full --deepspeed zero3\n"],
             {"gpus_per_node": 2, "grad_accum": 8, "strategy": "fsdp", "finetune": "full", "precision": "bf16-mixed"},
         ),
+        ([f"n=2\n{SWIFT} --gradient_accumulation_steps $(expr 16 / $n)\n"], {"grad_accum": 8}),
+        ([f"n=2\n{SWIFT} --gradient_accumulation_steps $((3 * n))\n"], {"grad_accum": 6}),
         (["model: gpt2\ntuner_type: lora\nquant_bits: 4\n"], {"finetune": "qlora", "model": "gpt2"}),
         (
             ['export M="gpt2"\nARGS=(\n --lora_rank ${R:-4} # a\n)\nlmf train --model_name_or_path $M "${ARGS[@]}"'],

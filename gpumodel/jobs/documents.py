@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
 import shlex
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ _SHELL_TOKEN = re.compile(
     re.DOTALL,
 )
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\})")
+_ARITHMETIC = re.compile(r"\$\((?:expr |\() *(\w+) *\\?([-+*/]) *(\w+) *\)\)?")  # $((16 / n)) or $(expr 16 / 2)
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 _LAUNCH_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|USE_\w+|\w*MAX_(PIXELS|TOKEN_NUM|FRAMES)")
 
 
@@ -74,10 +77,14 @@ def _commands(text: str, name: str) -> Iterator[Document]:
 
 
 def _expanded(word: str, variables: dict[str, str]) -> str:
-    """A word without its quotes. A variable that is not set stays as it is written, for its key to refuse."""
+    """A word without its quotes. A variable that is not set, or a command, stays as written, for its key to refuse."""
     plain = re.sub(_QUOTED, lambda quoted: quoted[0][1:-1].replace('\\"', '"'), word, flags=re.DOTALL)
     whole = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), plain[:10_000])
-    return whole[:10_000]
+    if not (found := _ARITHMETIC.fullmatch(whole[:10_000])):
+        return whole[:10_000]
+    left, right = (variables.get(operand, operand) for operand in (found[1], found[3]))
+    whole_numbers = re.fullmatch(r"\d{1,9} [1-9]\d{0,8}", f"{left} {right}")
+    return str(_OPERATORS[found[2]](int(left), int(right))) if whole_numbers else whole
 
 
 def _flags(words: list[str], variables: dict[str, str], name: str) -> Document:

@@ -1,11 +1,12 @@
 """What a job's keys are taken to mean, against peft and TRL themselves."""
 
+import copy
 import dataclasses
+import itertools
 import json
 
 import pytest
 import torch
-import yaml
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,7 +14,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, ModelConfig, SFTConfig
 
 import gpumodel as gm
-from gpumodel.jobs.tools import spelling, tools
+from gpumodel.jobs.edits import config_edits
+from tests.job_files import AXOLOTL, CHANGES, FULL, TRL, edited
 from tests.oracle.references import config_of, tiny
 
 TINY = tiny("llama", num_key_value_heads=2, tie_word_embeddings=False)
@@ -83,11 +85,59 @@ def test_trls_defaults():
     assert run.gradient_checkpointing or run.activation_checkpointing
 
 
+def offered(job):
+    """The config after each change that gets edits, and the settings that are timed for it."""
+    before = gm.estimate("qwen3-8b", job=job, gpu="4x4090").scenario
+    for settings in (*CHANGES, *(one | other for one, other in itertools.pairwise(CHANGES))):
+        if edits := config_edits(before, settings):
+            yield edited(job, edits), before.replace(**settings).training
+
+
 @pytest.mark.parametrize(
-    "change", [one for one, words in tools()["trl"].advice.items() if "a config with" not in words]
+    "keys", ["", "activation_checkpointing: true\nuse_peft: true", "fsdp: true\ngradient_checkpointing: false"]
 )
-def test_trl_takes_the_advice(change):
-    keys = yaml.safe_load("{" + spelling("trl", *change.split("=")) + "}")
-    of_model = {field.name for field in dataclasses.fields(ModelConfig)}
-    ModelConfig(**{key: value for key, value in keys.items() if key in of_model})
-    SFTConfig(use_cpu=True, **{key: value for key, value in keys.items() if key not in of_model})
+def test_trl_takes_each_edit_and_does_what_was_timed(keys):
+    jobs, of_model = list(offered(f"{TRL}{keys}\n")), {field.name for field in dataclasses.fields(ModelConfig)}
+    assert len(jobs) > 20
+    for config, timed in jobs:
+        config.pop("dataset_name")
+        model = ModelConfig(**{key: value for key, value in config.items() if key in of_model})
+        run = SFTConfig(use_cpu=True, **{key: value for key, value in config.items() if key not in of_model})
+        zero = run.hf_deepspeed_config.config["zero_optimization"] if run.deepspeed else {}
+        assert not (run.fsdp and run.deepspeed)
+        assert timed.strategy == ("fsdp" if run.fsdp else ["ddp", "zero1", "zero2", "fsdp"][zero.get("stage", 0)])
+        assert (timed.framework == "deepspeed") == bool(run.deepspeed)
+        assert (timed.offload != "none") == ("offload_optimizer" in zero)
+        assert not run.fsdp or timed.reshard == run.fsdp_plugin_args["reshard_after_forward"]
+        assert (timed.checkpointing != "none") == run.activation_checkpointing
+        assert (timed.micro_batch, timed.seq_len) == (run.per_device_train_batch_size, run.max_length)
+        assert timed.finetune == ("qlora" if model.load_in_4bit else "lora" if model.use_peft else "full")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        AXOLOTL + "lora_alpha: 16\n",
+        FULL + "optimizer: adamw_bnb_8bit\nchunked_cross_entropy: true\n",
+        FULL + "adapter: lora\nlora_r: 8\nlora_alpha: 16\nload_in_8bit: true\nrl: dpo\n",
+        FULL + "optimizer: muon\nfsdp_version: 2\nfsdp_config: {cpu_ram_efficient_loading: true}\n",
+    ],
+    ids=range(4),
+)
+def test_axolotls_schema_takes_each_edit(job):
+    schema = pytest.importorskip("axolotl.utils.schemas.config", reason="`make oracle` installs axolotl")
+    liger = pytest.importorskip("axolotl.integrations.liger.args")
+
+    class WithLiger(schema.AxolotlConfigWCapabilities, liger.LigerArgs):
+        pass
+
+    needed = {"learning_rate": 1e-4, "datasets": [{"path": "mine"}], "env_capabilities": {"torch_version": "2.13.0"}}
+    needed["capabilities"] = {"bf16": True, "tf32": True, "n_gpu": 4, "compute_capability": "sm_89"}
+    jobs = list(offered(job))
+    assert len(jobs) > 10
+    for config, timed in jobs:
+        run = WithLiger(**copy.deepcopy(config | needed))
+        assert (run.adapter or "full") == timed.finetune
+        assert bool(run.deepspeed) == (timed.framework == "deepspeed")
+        assert bool(run.lora_mlp_kernel or run.liger_rms_norm) == (timed.kernels == "fused")
+        assert not run.adapter or (run.lora_r == timed.lora_rank and run.lora_alpha)
