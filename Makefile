@@ -70,6 +70,7 @@ notebooks: .venv/.has-test ## run the notebooks and store their outputs (only so
 .venv-oracle/.has-torch: pyproject.toml | .venv-oracle/bin/pip
 	.venv-oracle/bin/python $(PIP) torch==2.13.0 transformers==5.27.1 peft==0.22.0 accelerate==1.16.0 trl==1.20.0 \
 		deepspeed==0.20.3 diffusers==0.43.0 --editable '.[test]'
+	.venv-oracle/bin/python $(PIP) --no-deps axolotl==0.19.0 addict==2.4.0 colorama==0.4.6 # for its config's schema
 	@touch $@
 
 site/node_modules/.package-lock.json: site/package-lock.json

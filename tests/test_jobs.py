@@ -8,11 +8,11 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from tests.job_files import ACCELERATE, AXOLOTL, LLAMA_FACTORY, header, trainer_log
+from tests.job_files import ACCELERATE, AXOLOTL, LLAMA_FACTORY, TRL, header, trainer_log
 
 TYPED = {"model": "llama-3-8b", "finetune": "qlora", "lora_rank": 32, "seq_len": 2048, "grad_accum": 8}
 TYPED |= {"optimizer": "adamw8bit", "checkpointing": "full", "framework": "hf-trainer"}
-TYPED |= {"kernels": "fused", "loss": "eager"}  # axolotl turns on its LoRA kernels
+TYPED |= {"kernels": "fused", "loss": "eager", "upcast": False}  # what axolotl does by itself
 
 
 @pytest.mark.parametrize("changes", [{}, {"micro_batch": 4, "finetune": "lora"}, {"model": "qwen3-8b"}])
@@ -41,6 +41,22 @@ def test_unsloths_defaults_fill_what_is_left_out():
         gm.estimate(**job, job="Unsloth 2025.3: Fast Llama patching.\n" + trainer_log(3)).scenario.training.kernels
         == "fused"
     )
+
+
+def test_the_tool_decides_which_frozen_weights_are_fp32():
+    def weights(job, **settings):
+        return gm.estimate("llama-3-8b", job=job, gpu="4090", **settings).step.memory.phases["loss"].weights
+
+    embedding_and_head = 2 * 128256 * 4096
+    for job in (AXOLOTL, LLAMA_FACTORY + "quantization_bit: 4\n"):
+        assert weights(job, upcast=True) - weights(job) == pytest.approx(2 * embedding_and_head, rel=0.01)
+    lora = TRL + "use_peft: true\n"  # TRL loads a model in fp32 unless it is told otherwise
+    assert weights(lora) - weights(lora + "dtype: bfloat16\n") == pytest.approx(2 * 8.03e9, rel=0.01)
+
+
+def test_adapters_on_a_quantised_checkpoint_need_no_job_to_say_so():
+    qlora = gm.estimate("llama-3-8b", gpu="4090", finetune="qlora")
+    assert gm.estimate("someone/Llama-3-8B-AWQ", gpu="4090", finetune="lora").device_gib == qlora.device_gib
 
 
 def test_bf16_auto_follows_the_card():
@@ -135,7 +151,7 @@ def test_a_config_and_its_log_are_a_run():
 
 
 def test_several_runs_come_one_after_another():
-    files = [AXOLOTL, header(1, 8, 1) + trainer_log(14), LLAMA_FACTORY, header(2, 1, 2) + trainer_log(2)]
+    files = [AXOLOTL, header(1, 8, 1) + trainer_log(14), LLAMA_FACTORY, TRL, header(2, 1, 2) + trainer_log(2)]
     shared = [reading["shared"] for reading in gm.rig(*files, gpu="4090").readings]
     assert [(run["model"], run["gpus_per_node"]) for run in shared] == [("llama-3-8b", 1), ("qwen3-8b", 2)]
 

@@ -142,6 +142,8 @@ class Scenario:
             training = changed(training, {**defaults, **stated(training)})
         scenario = Scenario(model_from({"model": model, **settings}), cluster, training, rig)
         figures = {name: value for name, value in _among(settings, FIGURES).items() if value is not None}
+        if training.finetune != "full" and training.base_bits is None and scenario.model.stored_bits in (4, 8):
+            figures["base_bits"] = scenario.model.stored_bits  # adapters train on a quantised checkpoint as it is
         return scenario.replace(**figures) if figures else scenario
 
     @staticmethod

@@ -69,7 +69,7 @@ def cast_bytes(inputs: StepInputs) -> Number:
     """Autocast keeps a 16-bit copy of each fp32 weight that a matmul used, unless checkpointing drops it."""
     shape, recipe = inputs.shape, inputs.recipe
     outside = shape.head_width * shape.vocab + shape.outer_weights
-    inside = where(recipe.full_recompute, 0, where(recipe.lora, 0, shape.layer_params - shape.frozen_layer_params))
+    inside = where(recipe.full_recompute, 0, where(recipe.quantized, 0, shape.layer_params - shape.frozen_layer_params))
     return where(recipe.autocast, HALF * (outside + inside), 0) / recipe.dims.model_parallel
 
 

@@ -300,6 +300,7 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     mean_len = seq_len if run.mean_seq_len is None else run.mean_seq_len
     base_bits = (4 if run.finetune == "qlora" else 16) if run.base_bits is None else run.base_bits
     quantized = not full and base_bits < 16
+    upcast = casts & (not full and (quantized & framework.upcasts_kbit if run.upcast is None else run.upcast))
     unchunked = framework.unchunked_loss and loss != "eager"
     return Recipe(
         micro_batch=run.micro_batch,
@@ -311,7 +312,7 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         dims=dims,
         sequential=run.pipeline == "sequential",
         value_bytes=value_bytes,
-        autocast=casts & (full or quantized & framework.upcasts_kbit),
+        autocast=casts & full | upcast,
         fp8=precision == "fp8",
         flash=run.attention == "flash",
         fused=run.kernels != "eager",
@@ -329,9 +330,9 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         lora_targets=Projection.ALL if full else _projections(run.lora_targets),
         trains_embedding=not full and run.train_embeddings in ("embedding", "both"),
         trains_head=not full and run.train_embeddings in ("head", "both"),
-        casts_adapters=not full and run.kernels == "eager" and casts & (base_bits == 16),
+        casts_adapters=not full and run.kernels == "eager" and casts & (base_bits == 16) & (not run.upcast),
         quantized=quantized,
-        frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, value_bytes)),
+        frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, where(upcast, 4, value_bytes))),
         weight_bytes=weight_bytes,
         grad_bytes=4 if engine.fp32_grads and precision == "bf16-mixed" else weight_bytes,
         optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + master_bytes,

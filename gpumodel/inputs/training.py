@@ -119,6 +119,9 @@ class Training:
         "none", "What is fully trained beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
     )
     base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
+    upcast: bool | None = setting(
+        None, bool, "Frozen weights that are not quantised are held in fp32. Default: hf-trainer's quantised models"
+    )
     offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))
     framework: str = choice("pytorch", "Whose defaults apply", FRAMEWORKS, _FRAMEWORK_NAMES)
     loader_samples_per_s: Array = setting(

@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gpumodel.errors import refused_in
 from gpumodel.jobs.facts import LOG, File, Unmodelled, checked, parse_facts
-from gpumodel.readers.text import as_text
 
 MAX_LOG_BYTES = 128_000_000
 _KEPT = 50_000  # of a kind of line, the last
@@ -62,8 +61,6 @@ _NANOGPT_COMMAND = r"(?m) train\.py( +config/train_gpt2\.py)?\s*$"  # that confi
 _NANOCHAT = "seq_len=2048 micro_batch=32 tokens_per_step=524288 optimizer=muon kernels=compiled"
 
 Point = tuple[float, float]  # a step's number, and a figure of that step
-
-ascii_text = as_text
 
 
 def read_log(text: str, name: str) -> File | None:

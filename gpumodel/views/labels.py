@@ -60,6 +60,7 @@ GROUPS = {  # under "More settings"
         "lora_targets": "LoRA targets",
         "train_embeddings": "Also train",
         "base_bits": "Frozen weights, bits",
+        "upcast": "Frozen weights in fp32",
         "objective": "Objective",
         "mean_seq_len": "Mean length",
         "target_len": "T5 target length",
