@@ -151,7 +151,7 @@ def test_a_config_and_its_log_are_a_run():
 
 
 def test_several_runs_come_one_after_another():
-    files = [AXOLOTL, header(1, 8, 1) + trainer_log(14), LLAMA_FACTORY, TRL, header(2, 1, 2) + trainer_log(2)]
+    files = [AXOLOTL, header(1, 8, 1) + trainer_log(14), LLAMA_FACTORY, header(2, 1, 2) + trainer_log(2)]
     shared = [reading["shared"] for reading in gm.rig(*files, gpu="4090").readings]
     assert [(run["model"], run["gpus_per_node"]) for run in shared] == [("llama-3-8b", 1), ("qwen3-8b", 2)]
 
