@@ -38,6 +38,21 @@ def combined(*log_errors: Array) -> Array:
     return np.exp(np.sqrt(sum(error * error for error in log_errors)))
 
 
+def _link_ends(step: Step) -> tuple[Array, Array]:
+    """Communication time at the ends of the links' ranges, over its estimate. Activations may use other links."""
+    sent, count = step.communication, step.micro_batches
+    slow, fast = sent.link.speed.middle / sent.link.speed.low, sent.link.speed.middle / sent.link.speed.high
+    activations_s = count * (sent.forward.seconds + sent.backward.seconds)
+    if not anywhere(activations_s):
+        return slow, fast
+    whole_s = maximum(step.comm_s, 1e-30)
+    weights = 1 - activations_s / whole_s  # their share, with the gradients'
+    return (
+        1 + weights * (slow - 1) + count * sent.activations_slow_s / whole_s,
+        1 + weights * (fast - 1) + count * sent.activations_fast_s / whole_s,
+    )
+
+
 def scales(step: Step) -> Scales:
     constants, kernels, open_share = step.constants, step.kernels, step.inputs.uncertainty
     count, link = step.micro_batches, step.communication.link
@@ -53,11 +68,12 @@ def scales(step: Step) -> Scales:
     # The range of a measured bus already holds what code makes of it
     own_traffic = constants.any_code_link ** (unknown_code * (step.inputs.fabric.bus_bytes_per_s == 0))
     rated_s = count * kernels.flops / (ABOVE_RATED * step.slowest.rated_flops_per_s)
+    link_slow, link_fast = _link_ends(step)
     return Scales(
         gpu_slow=host * (slow * traced) ** on_gpu * waiting,
         gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
-        link_slow=combined(log(link.speed.middle / link.speed.low), log(own_traffic)),
-        link_fast=link.speed.middle / link.speed.high,
+        link_slow=combined(log(link_slow), log(own_traffic)),
+        link_fast=link_fast,
     )
 
 

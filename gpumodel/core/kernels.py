@@ -126,7 +126,7 @@ def _collective_launches_s(inputs: StepInputs, constants: Constants) -> tuple[Nu
     """Tensor parallelism and FSDP run Python around each collective. This is its time in each of the two passes."""
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
     tensor = where(dims.tp > 1, 4, 0)  # before and after both the attention and the MLP
-    gathers = where(sharding.gathers_each_matrix, shape.layer_matrices, 1)
+    gathers = where(sharding.gathers_each_matrix, shape.layer_matrices + shape.layer_norms, 1)
     gathers = where(sharding.shards_weights & (dims.shards > 1), gathers, 0)
     backward = where(recipe.full_recompute, 2 * tensor, tensor) + 2 * gathers  # FSDP gathers again, and scatters
     each_s = where(recipe.native, 0, 1e-6 * constants.collective_launch_us) * inputs.factors.host_overhead

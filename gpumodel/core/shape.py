@@ -92,6 +92,11 @@ class Shape:
         return 4 + (self.mlp_inputs + 1) * self.experts
 
     @property
+    def layer_norms(self) -> Number:
+        """One before each block, and a pair each for q and k and for the blocks' outputs if the model has those."""
+        return self.blocks + 2 * self.qk_norm + 2 * self.post_norms
+
+    @property
     def mlp_weights(self) -> Number:
         """The parameters of one expert in one layer."""
         return (self.mlp_inputs + 1) * self.hidden * self.ffn

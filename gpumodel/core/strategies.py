@@ -156,7 +156,7 @@ def pipeline_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfe
 class Communication:
     """One GPU's transfers. A group's collectives queue on one CUDA stream, so their times add."""
 
-    link: Link  # among all GPUs, which sets the range of the estimate
+    link: Link  # among all GPUs
     gather: Transfer = NOTHING  # weights, before each forward pass
     regather: Transfer = NOTHING  # weights, before each backward pass
     reduce: Transfer = NOTHING  # gradients, each time that they are synchronised
@@ -165,6 +165,9 @@ class Communication:
     exchange: Transfer = NOTHING  # between nodes that take local steps: an average step's share
     forward: Transfer = NOTHING  # activations, which the next operator waits for, in each micro-batch
     backward: Transfer = NOTHING
+    # How much longer the activations may take, at the slow and at the fast end of their own links' ranges
+    activations_slow_s: Number = 0.0
+    activations_fast_s: Number = 0.0
     overlap: Number = 0.0  # when a transfer runs beside a pass, the share of the shorter that the longer hides
     hideable: Number = 0.0  # the share of weights and gradients that travels while other layers compute
 
@@ -201,7 +204,11 @@ def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
         sent.hideable = (1 - embedding) * (1 - 1 / (payload.units + 1))
     for group, strategy in ((dims.tensor_group, tensor_parallel), (dims.pipeline_group, pipeline_parallel)):
         if anywhere(group.ranks > 1):
-            forward, backward = strategy(inputs, link(group))
-            sent.forward = sent.forward.plus(forward.times(recipe.forward_passes))
-            sent.backward = sent.backward.plus(backward)
+            own = link(group)
+            forward, backward = strategy(inputs, own)
+            forward = forward.times(recipe.forward_passes)
+            sent.forward, sent.backward = sent.forward.plus(forward), sent.backward.plus(backward)
+            seconds, speed = forward.seconds + backward.seconds, own.speed
+            sent.activations_slow_s = sent.activations_slow_s + seconds * (speed.middle / speed.low - 1)
+            sent.activations_fast_s = sent.activations_fast_s + seconds * (speed.middle / speed.high - 1)
     return sent
