@@ -9,6 +9,7 @@ import gpumodel as gm
 from gpumodel.views import static
 from gpumodel.views.elements import words
 from gpumodel.views.lessons import cite, common, fit, links, published, roofline, small_jobs, two_boxes
+from tests.browser import hosts_picture
 
 NETWORK = gm.Model("small network", family="mlp", inputs=7, hidden=256, layers=3, vocab=1)
 VIEWS = {
@@ -59,7 +60,7 @@ def test_every_position_of_every_control_gives_an_answer(name):
 
 def test_the_figures_of_measurements_are_valid():
     gpu, runs = gm.GPU.named("3090"), gm.predict(published("training", source="minitrain", measured_oom="no"))
-    machine = (gm.Cluster("4090", 8, host="direct"), links.nccl_test("4090x8-epyc7542-stock"))
+    machine = (gm.Cluster("4090", 8, host="4090x8-epyc7542"), links.nccl_test("4090x8-epyc7542-stock"))
     for figure in (
         roofline.matmuls_figure(gpu, published("kernels", source="gptqtriton")),
         small_jobs.floor_figure(runs[:4]),
@@ -67,8 +68,23 @@ def test_the_figures_of_measurements_are_valid():
         fit.batches_figure(runs),
         links.curves_figure({"direct": machine}),
         links.steps_figure(runs[6:7]),
+        links.hosts_figure(),
     ):
         check_figure(figure)
+
+
+def test_the_figure_of_machines_has_their_published_bandwidths_and_the_readme_has_that_figure():
+    figure, hosts = links.hosts_figure(), gm.hosts("8x4090").set_index("name").bus_gb_s
+    stock, added = (dict(zip(bars["y"], bars["x"], strict=True)) for bars in figure["data"])
+    rome = "8 x 4090, 2x EPYC 7402"
+    assert [stock[rome], stock[rome] + added[rome]] == pytest.approx([hosts["cvgl-n2"], hosts["cvgl-n2-p2p"]])
+    assert set(gm.hosts("8x4090").query("driver == 'stock'").bus_gb_s) <= set(stock.values())
+    assert hosts_picture.PICTURE.read_text(encoding="utf-8").strip() == static.svg(figure)
+
+
+def test_a_saved_figure_draws_the_cards_capacity_over_the_bars():
+    picture = static.svg(fit.moments_figure(model="llama-3-8b", gpu="4090"))
+    assert picture.rindex('stroke="white"') < picture.index('stroke-width="2.5"')
 
 
 def test_published_rows_are_chosen_by_column_and_credited():

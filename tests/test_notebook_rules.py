@@ -89,6 +89,12 @@ def test_a_lesson_has_a_source_a_takeaway_a_scenario_and_a_folded_answer_to_each
     assert all(cell.metadata["jupyter"]["source_hidden"] for cell in answers)
 
 
+def test_prose_that_needs_a_kernel_is_kept_from_the_site(notebook):
+    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    on_the_site = re.sub(r'(?s)<span class="in-notebook">.*?</span>', "", prose)
+    assert re.findall(r"(?i)run all|shift\+enter|\bsliders?\b|\bslide\b|the box below|this notebook", on_the_site) == []
+
+
 def test_the_index_links_to_every_notebook_and_no_link_is_dead():
     def linked(path):
         return set(re.findall(r"\]\(([\w-]+\.ipynb)\)", path.read_text(encoding="utf-8")))

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 from gpumodel.core.arrays import Array
 from gpumodel.inference.infer import Served
-from gpumodel.planning.compare import Comparison, comparison_html, error_bars
+from gpumodel.inputs.cluster import Cluster, with_counts
+from gpumodel.planning.compare import Comparison, compare, comparison_html, error_bars
 from gpumodel.planning.plan import DETAILED_PLANS, Plans, label, plans_html, shown_plans
+from gpumodel.planning.power import all_cards
+from gpumodel.planning.prices import listed_price
 from gpumodel.planning.ranking import Plan
+from gpumodel.planning.rigs import read_rigs
+from gpumodel.views.display import Live, live, slider
 from gpumodel.views.theme import BLUE, GREEN, INK, SERIES, Figure, blank, faint, figure
 
-__all__ = ["comparison_html", "money_spent", "plan_speeds", "plans_html", "serving_speeds"]
+__all__ = ["comparison_html", "money_spent", "plan_speeds", "plans_html", "rigs_view", "serving_speeds"]
+
+_UNKNOWN = "unknown"
+_PRICE_SLIDERS: dict[str, tuple[str, list[Any]]] = {
+    "card_price_usd": ("price (USD)", [*range(200, 3000, 100), *range(3000, 10_001, 500), 15_000, 20_000, 30_000]),
+    "rent_usd_per_gpu_hour": ("rent (USD/h)", [*(cents / 100 for cents in range(10, 121, 5)), 1.5, 2.0, 3.0, 5.0]),
+}
 
 
 def _plan_name(plan: Plan) -> str:
@@ -32,13 +44,36 @@ def plan_speeds(plans: Plans) -> Figure:
         "type": "bar",
         "orientation": "h",
         "x": [row[name] for row in rows],
-        "y": [f"{place}. {_plan_name(plan)}" for place, plan in enumerate(shown, 1)],
+        "y": list(range(len(rows))),
+        "width": 0.4,
         "error_x": error_bars(rows, name, GREEN) | {"thickness": 2},
         "marker": {"color": faint(GREEN, 0.35)},
-        "hovertemplate": f"%{{y}}: %{{x:,.0f}} {unit}/s per GPU<extra></extra>",
+        "hovertemplate": f"%{{x:,.0f}} {unit}/s per GPU<extra></extra>",
     }
     title, speed = "The fastest plans that fit, with 80% ranges", f"Throughput ({unit}/s per GPU)"
-    return figure([bars], title=title, x=speed, yaxis={"autorange": "reversed"}, height=110 + 22 * len(rows))
+    above = {"x": 0, "xanchor": "left", "yanchor": "bottom"}  # the names are too long for the axis
+    names = [{"text": escape(_plan_name(plan)), "y": place - 0.2, **above} for place, plan in enumerate(shown)]
+    places = {"range": [len(rows) - 0.5, -0.8], "tickvals": [], "zeroline": False}
+    return figure([bars], title=title, x=speed, yaxis=places, annotations=names, height=110 + 36 * len(rows))
+
+
+def rigs_view(rigs: Sequence[str], **controls: Any) -> Live:
+    """A comparison under these controls, and under a price and a rent for each kind of card in the rigs."""
+    sizes = [{name: rig[name] for name in ("gpu", "machines") if name in rig} for rig in read_rigs(rigs)]
+    cards = dict.fromkeys(gpu.name for size in sizes if size for gpu in all_cards(Cluster(**with_counts(size))))
+    for card, (name, (unit, stops)) in itertools.product(cards, _PRICE_SLIDERS.items()):
+        price = listed_price(card, name)
+        controls[f"{name} {card}"] = slider(
+            f"{card} {unit}", stops if price else [_UNKNOWN, *stops], price and price.usd
+        )
+
+    def draw(**settings: Any) -> tuple[str, Figure]:
+        for name in _PRICE_SLIDERS:
+            settings[name] = {card: usd for card in cards if (usd := settings.pop(f"{name} {card}")) != _UNKNOWN}
+        comparison = compare(rigs=rigs, **settings)
+        return comparison_html(comparison), money_spent(comparison)
+
+    return live(draw, **controls)
 
 
 def money_spent(comparison: Comparison) -> Figure:

@@ -56,6 +56,6 @@ def claim_explorer(first: int = 2) -> Live:
         micro_batch=slider("Micro-batch", [stated, *(2**power for power in range(11))]),
         grad_accum=slider("Accumulation", [stated, *(2**power for power in range(8))]),
         others=ipywidgets.Text(
-            description="Any other", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False
+            description="Any other setting", placeholder="kv_heads=64, versus.gpu=3090", continuous_update=False
         ),
     )

@@ -37,9 +37,11 @@ def svg(figure: Any) -> str:
     x.end, y.end = WIDTH - 24, 34 if title(layout) else 12
     y.start = height - 26 - 20 * bool(title(x.axis)) - 18 * len(legend)
     area = {"x": x.start, "y": y.end, "width": x.end - x.start, "height": y.start - y.end}
+    shapes = layout.get("shapes", [])
     marks = [
-        *(mark for shape in layout.get("shapes", []) for mark in _shape(shape, x, y)),
+        *(mark for shape in shapes if shape.get("layer") == "below" for mark in _shape(shape, x, y)),
         *(mark for trace in traces for mark in _DRAW[trace["type"]](trace, x, y)),
+        *(mark for shape in shapes if shape.get("layer") != "below" for mark in _shape(shape, x, y)),
     ]
     parts = [
         tag("rect", width=WIDTH, height=height, fill="white"),

@@ -1,4 +1,4 @@
-"""The figures and live views of the notebooks, one module a lesson, and the few things that they all use."""
+"""The figures and live views of the notebooks, one module per lesson, and the few things that they all use."""
 
 from gpumodel.views.lessons.common import answer, cite, explore, published
 

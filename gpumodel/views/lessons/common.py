@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import html
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -80,6 +80,16 @@ def dots(name: str, x: Any, y: Any, color: str, hover: str, **marker: Any) -> Tr
     return {"name": name, "x": x, "y": y, "mode": "markers", "marker": style, "hovertemplate": hover}
 
 
+def line_and_dots(
+    name: str, predicted: tuple[Any, Any], measured: tuple[Any, Any], color: str, hover: str
+) -> list[Trace]:
+    """A prediction and its measurements, each as (x, y), under one entry of the legend."""
+    return [
+        curve(name, *predicted, color, hover),
+        dots(f"{name}, measured", *measured, color, hover) | {"showlegend": False},
+    ]
+
+
 def bars(name: str, lengths: Mapping[str, float], color: str, unit: str) -> Trace:
     """One horizontal bar for each label."""
     places = {"x": list(lengths.values()), "y": [html.escape(label, quote=False) for label in lengths]}
@@ -102,7 +112,9 @@ def upright(x: float) -> dict[str, Any]:
 def stacked(traces: list[Trace], **layout: Any) -> Figure:
     """Horizontal bars end to end, the first label on top."""
     rows = {"type": "category", "autorange": "reversed"}
-    return figure(traces, barmode="stack", yaxis=rows, height=135 + 34 * len(traces[0]["y"]), showlegend=True, **layout)
+    return figure(
+        traces, barmode="stack", yaxis=rows, showlegend=True, **{"height": 135 + 34 * len(traces[0]["y"])} | layout
+    )
 
 
 def time_bars(steps: Mapping[str, Any], title: str, measured_s: Any = None) -> Figure:
@@ -115,6 +127,13 @@ def time_bars(steps: Mapping[str, Any], title: str, measured_s: Any = None) -> F
     if measured_s is not None:
         traces.append(measured_marks([1e3 * seconds for seconds in measured_s], traces[0]["y"], "ms"))
     return stacked(traces, title=title, x="One step (ms)")
+
+
+def step_bars(labels: Iterable[str], runs: pd.DataFrame) -> Figure:
+    """Published runs after `predict`, beside their measured times."""
+    title = f"{runs.gpu.iloc[0]}: predicted bars, measured diamonds"
+    steps = dict(zip(labels, runs.itertuples(), strict=True))
+    return time_bars(steps, title, runs.micro_batch / runs.measured_samples_per_s_per_gpu)
 
 
 def measured_marks(values: Any, labels: Any, unit: str) -> Trace:

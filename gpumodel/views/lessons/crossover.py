@@ -1,4 +1,4 @@
-"""The figure of the lesson on the crossover."""
+"""Lesson 5: a measured crossover."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def step_times(runs: pd.DataFrame, blind: pd.DataFrame, told: pd.DataFrame) -> F
             dots("measured", tokens, runs.measured_s, VERMILION, hover),
         ],
         title="The step stays flat until compute catches up",
-        x="Batch (tokens a GPU)",
+        x="Batch (tokens per GPU)",
         y="One step (s)",
         log_x=True,
         log_y=True,

@@ -14,33 +14,33 @@ from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import bars, curve, dots, fit_words, stacked, upright
+from gpumodel.views.lessons.common import bars, fit_words, line_and_dots, stacked, upright
 from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure
 
-Held = dict[str, float]  # GiB of each part
+Parts = dict[str, float]  # GiB of each part
 
 
-def _phases(step: Step) -> dict[str, Held]:
+def _phases(step: Step) -> dict[str, Parts]:
     slack = step.memory.device_bytes - step.memory.allocated_bytes
     return {
-        phase: {part: float(size / GIB) for part, size in {**held._asdict(), "reserve": slack}.items()}
-        for phase, held in step.memory.phases.items()
+        phase: {part: float(size / GIB) for part, size in {**parts._asdict(), "reserve": slack}.items()}
+        for phase, parts in step.memory.phases.items()
     }
 
 
-def _peak(step: Step) -> Held:
-    return max(_phases(step).values(), key=lambda held: sum(held.values()))
+def _peak(step: Step) -> Parts:
+    return max(_phases(step).values(), key=lambda parts: sum(parts.values()))
 
 
-def _bars(rows: Mapping[str, Held], step: Step, title: str) -> Figure:
+def _bars(rows: Mapping[str, Parts], step: Step, title: str) -> Figure:
     traces = [
-        bars(part, {label: held[part] for label, held in rows.items()}, color, "GiB")
+        bars(part, {label: parts[part] for label, parts in rows.items()}, color, "GiB")
         for part, (color, _) in MEMORY_PARTS.items()
-        if any(held[part] for held in rows.values())
+        if any(parts[part] for parts in rows.values())
     ]
     capacity = step.inputs.device.capacity_bytes / GIB
     title = f"{title} (shaded: beyond the card's {number(capacity)} GiB)"
-    longest = max(capacity, *(sum(held.values()) for held in rows.values()))
+    longest = max(capacity, *(sum(parts.values()) for parts in rows.values()))
     axis = {"range": [0, 1.04 * longest]}
     edge = upright(capacity) | {"line": {"color": VERMILION, "width": 2.5}}
     beyond = edge | {"type": "rect", "x1": 1.04 * longest, "line": {"width": 0}, "fillcolor": faint(VERMILION, 0.12)}
@@ -67,8 +67,8 @@ def batches_figure(runs: pd.DataFrame) -> Figure:
     hover = "%{y:.1f} GiB at a batch of %{x}"
     for color, (strategy, rows) in zip(SERIES, runs.groupby("strategy", sort=False), strict=False):
         name = "one GPU" if strategy == "single" else f"{rows.gpus_per_node.iloc[0]} GPUs, {str(strategy).upper()}"
-        measured = dots(f"{name}, measured", rows.micro_batch, rows.measured_memory_gib, color, hover)
-        traces += [curve(name, rows.micro_batch, rows.allocated_gib, color, hover), measured | {"showlegend": False}]
+        batch = rows.micro_batch
+        traces += line_and_dots(name, (batch, rows.allocated_gib), (batch, rows.measured_memory_gib), color, hover)
     title = f"{runs.gpu.iloc[0]}: predicted lines, measured dots"
     return figure(traces, title=title, x="Micro-batch", y="Peak on each GPU (GiB)", yaxis={"rangemode": "tozero"})
 
@@ -99,7 +99,7 @@ def fit_view() -> Live:
         gpus_per_node=slider("GPUs", [1, 2, 4, 8]),
         strategy=choice("Strategy", ["ddp", "zero1", "zero2", "fsdp"]),
         precision=choice("Precision", ["bf16", "bf16-mixed", "fp32"]),
-        finetune=choice("What trains", ["full", "lora", "qlora"], "lora"),
+        finetune=choice("Fine-tuning", ["full", "lora", "qlora"], "lora"),
         checkpointing=choice("Checkpointing", ["none", "selective", "full"]),
         attention=choice("Attention", ["flash", "eager"]),
     )

@@ -1,4 +1,4 @@
-"""Lesson 4: the ring, the links under it, and what DDP and FSDP send over them."""
+"""Lesson 4: the ring, the machines that it runs on, and what DDP and FSDP send through it."""
 
 from __future__ import annotations
 
@@ -14,20 +14,35 @@ from gpumodel.core.collectives import all_reduce
 from gpumodel.core.links import link_of
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.constants import fitted
+from gpumodel.inputs.cpu import read_cpu
+from gpumodel.inputs.hosts import host_measurements
 from gpumodel.reports.words import number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import curve, dots, fit_words, published, time_bars, unmeasured, upright
+from gpumodel.views.lessons.common import (
+    bars,
+    curve,
+    fit_words,
+    line_and_dots,
+    published,
+    stacked,
+    step_bars,
+    time_bars,
+    unmeasured,
+    upright,
+)
 from gpumodel.views.theme import BLUE, GREEN, ORANGE, SERIES, Figure, faint, figure
 
 SIZES = {"1 KiB": 2**10, "32 KiB": 2**15, "1 MiB": 2**20, "32 MiB": 2**25, "1 GiB": 2**30}
+GROUPS = ("EPYC Rome or Milan", "Xeon or EPYC Genoa", "Shared switch, or unknown family")
 ACCUMULATIONS = [1, 2, 4, 8, 16, 32, 64]
 RIGS: dict[str, dict[str, Any]] = {
     "4090s on mining risers": {"host": "risers"},
-    "4090s on x4 lanes": {"host": "direct", "intra_link": "pcie4x4"},
-    "4090s behind switches": {"host": "switched"},
-    "4090s, x16 each": {"host": "direct"},
-    "4090s, x16 with P2P": {"host": "patched"},
-    "4090s, 2 x 4 over 10 GbE": {"host": "direct", "gpus_per_node": 4, "nodes": 2, "inter_gbps_per_node": 10},
+    "4090s, dual EPYC Rome": {"host": "cvgl-n2"},
+    "4090s, dual EPYC Rome with P2P": {"host": "cvgl-n2-p2p"},
+    "4090s, dual Xeon": {"host": "4090-48g-xeon4416"},
+    "4090s behind one switch": {"host": "4090x8-cloud-switch"},
+    "4090s on x4 lanes": {"cpu": "EPYC Genoa", "intra_link": "pcie4x4"},
+    "4090s, 2 x 4 over 10 GbE": {"cpu": "EPYC Genoa", "gpus_per_node": 4, "nodes": 2, "inter_gbps_per_node": 10},
     "H100s on NVSwitch": {"gpu": "H100 SXM"},
 }
 
@@ -104,8 +119,9 @@ def curves_figure(machines: Mapping[str, tuple[Cluster, pd.DataFrame]]) -> Figur
     sizes, traces = np.geomspace(2**10, 2**33, 47), []
     hover = "%{y:.3~r} GB/s for %{x:.3~s}B"
     for color, (name, (cluster, rows)) in zip(SERIES, machines.items(), strict=False):
-        measured = dots(f"{name}, measured", rows.bytes, rows.measured_bus_gb_s, color, hover)
-        traces += [curve(name, sizes, bus_gb_s(cluster, sizes), color, hover), measured | {"showlegend": False}]
+        traces += line_and_dots(
+            name, (sizes, bus_gb_s(cluster, sizes)), (rows.bytes, rows.measured_bus_gb_s), color, hover
+        )
     return figure(
         traces,
         title="All-reduce: predicted lines, measured dots",
@@ -119,12 +135,49 @@ def curves_figure(machines: Mapping[str, tuple[Cluster, pd.DataFrame]]) -> Figur
     )
 
 
+def measured_machines() -> pd.DataFrame:
+    """Each layout of RTX 3090s or 4090s that was measured without P2P, and its bandwidth with P2P if that was too."""
+    rows = pd.DataFrame(host_measurements()).query("gpu.str.fullmatch('RTX [34]090( 48GB)?')")
+    layout = ["source", "gpus_per_node", "sockets", "intra_link"]
+    patched = rows[rows.p2p][[*layout, "bus_gb_s"]].rename(columns={"bus_gb_s": "p2p_gb_s"})
+    rows = rows[~rows.p2p].merge(patched, how="left", on=layout)
+    families = [read_cpu(cpu).family.host_memory.name if cpu else "" for cpu in rows.cpu]
+    groups = pd.Series(families).map({"ROME": GROUPS[0], "FAST": GROUPS[1]}).mask(rows.gpus_per_uplink > 1)
+    return rows.assign(group=groups.fillna(GROUPS[2]), gain=rows.p2p_gb_s / rows.bus_gb_s)
+
+
+def hosts_figure() -> Figure:
+    """Every measured machine with four or more such cards, all of them in the ring."""
+    machines = measured_machines().query("gpus_per_node >= 4").sort_values("gpus_per_node", kind="stable")
+    machines = machines.drop_duplicates("source", keep="last").sort_values("bus_gb_s")
+    stock, added, words = {}, {}, []
+    for group in GROUPS:
+        stock[group.upper()] = added[group.upper()] = 0  # a heading
+        for host in machines[machines.group == group].to_dict("records"):
+            name = f"{host['gpus_per_node']} x {host['gpu'].removeprefix('RTX ')}, {host['cpu'] or 'unknown CPU'}"
+            name += ", switch" if host["gpus_per_uplink"] > 1 else ""
+            stock[name], added[name] = host["bus_gb_s"], np.nan_to_num(host["p2p_gb_s"] - host["bus_gb_s"])
+            said = f"{stock[name]:.1f}" + f" → {host['p2p_gb_s']:.1f}, {host['gain']:.2g} times" * bool(added[name])
+            said += " (a card at x8)" * host["intra_link"].endswith("x8") + " (8 NUMA nodes)" * (
+                host["numa_nodes"] == 8
+            )
+            words.append({"x": stock[name] + added[name], "y": name, "text": said, "xanchor": "left", "xshift": 6})
+    traces = [bars("stock driver", stock, ORANGE, "GB/s"), bars("added by the P2P patch", added, GREEN, "GB/s")]
+    return stacked(
+        traces,
+        title="The same cards communicate at very different speeds",
+        x="Measured bus bandwidth of a large all-reduce (GB/s)",
+        xaxis={"range": [0, 44], "tickvals": [0, 5, 10, 15, 20, 25]},
+        annotations=words,
+        height=110 + 23 * len(stock),
+    )
+
+
 def steps_figure(runs: pd.DataFrame) -> Figure:
     """Published runs on several GPU counts, after `predict`."""
     names = {"single": "GPU", "ddp": "GPUs, DDP", "fsdp": "GPUs, FSDP"}
-    steps = {f"{run.gpus_per_node} {names[str(run.strategy)]}, {run.precision}": run for run in runs.itertuples()}
-    measured_s = runs.micro_batch / runs.measured_samples_per_s_per_gpu
-    return time_bars(steps, f"{runs.gpu.iloc[0]}s: predicted bars, measured diamonds", measured_s)
+    labels = [f"{run.gpus_per_node} {names[str(run.strategy)]}, {run.precision}" for run in runs.itertuples()]
+    return step_bars(labels, runs)
 
 
 def _draw_strategies(rig: dict[str, Any], grad_accum: int, **job: Any) -> tuple[str, Figure, Figure]:
@@ -135,14 +188,14 @@ def _draw_strategies(rig: dict[str, Any], grad_accum: int, **job: Any) -> tuple[
         shares = estimate(strategy=name.lower(), grad_accum=ACCUMULATIONS, **settings).scaling_efficiency
         lines.append(curve(name, ACCUMULATIONS, shares, color, "%{y:.0%} with %{x} micro-batches", width=3))
         words.append(
-            f"<b>{name}</b> sends {number(step.comm_bytes_per_gpu / GB)} GB a step from each GPU and keeps "
-            f"<b>{step.scaling_efficiency:.0%}</b> of its speed. It needs {number(step.device_gib)} GiB a card"
+            f"<b>{name}</b> sends {number(step.comm_bytes_per_gpu / GB)} GB per GPU per step and keeps "
+            f"<b>{step.scaling_efficiency:.0%}</b> of its speed. It needs {number(step.device_gib)} GiB per GPU"
             f", and {fit_words(step)}."
         )
     efficiency = figure(
         lines,
         title="What accumulation buys",
-        x="Gradient accumulation (micro-batches a step)",
+        x="Gradient accumulation (micro-batches per step)",
         y="Scaling efficiency",
         log_x=True,
         xaxis={"tickvals": ACCUMULATIONS},
@@ -157,8 +210,10 @@ def strategies_view() -> Live:
     """DDP against FSDP on eight GPUs, over any link."""
     return live(
         _draw_strategies,
-        rig=choice("Eight GPUs", RIGS, RIGS["4090s behind switches"]),
+        rig=choice("Eight GPUs", RIGS, RIGS["4090s, dual EPYC Rome"]),
         model=choice("Model", ["gpt2", "500M", "tinyllama-1.1b", "llama-3-8b"], "500M"),
-        micro_batch=slider("Tokens a micro-batch", {f"{1024 * samples:,}": samples for samples in (1, 2, 4, 8, 16)}, 2),
+        micro_batch=slider(
+            "Tokens per micro-batch", {f"{1024 * samples:,}": samples for samples in (1, 2, 4, 8, 16)}, 2
+        ),
         grad_accum=slider("Accumulation", ACCUMULATIONS, 8),
     )

@@ -36,7 +36,7 @@ def ranges(steps: Mapping[str, Estimate], measured: float, title: str) -> Figure
     return figure(
         [band, middles, measured_marks([measured] * len(steps), band["y"], "tokens/s")],
         title=title,
-        x="Throughput (tokens/s a GPU)",
+        x="Throughput (tokens/s per GPU)",
         xaxis={"range": [0, 1.05 * max(measured, *(step.tokens_per_s_per_gpu_high for step in steps.values()))]},
         yaxis={"type": "category", "autorange": "reversed"},
         barmode="overlay",

@@ -68,8 +68,8 @@ def matmuls_figure(gpu: GPU, rows: pd.DataFrame) -> Figure:
     chart = _chart(gpu, [*_roofs(gpu, ["fp16"]), _measured_matmuls(rows)], "a slope, a ridge and a flat roof", 400)
     above = {"y": np.log10(2 * gpu.tflops("fp16"))}
     chart["layout"]["annotations"] = [
-        {"x": 0.5, **above, "text": "memory-bound: bytes set the pace"},
-        {"x": 3, **above, "text": "compute-bound: FLOPs set the pace"},
+        {"x": 0.5, **above, "text": "memory-bound"},
+        {"x": 3, **above, "text": "compute-bound"},
     ]
     return chart
 
@@ -94,7 +94,7 @@ def _draw_layer(gpu: str, number_format: str, tokens: int, width: int) -> tuple[
     rows = published("kernels", gpu=gpu, kind="gemm", dtype=alike).dropna(subset="m")
     sentence = (
         f"<b>{limit}</b> at {number(intensity)} FLOP/byte: at best {number(tflops)} TFLOP/s, "
-        f"{tflops / sheet.tflops(number_format):.0%} of the rated rate. "
+        f"{tflops / sheet.tflops(number_format):.0%} of the rated speed. "
         f"The layer takes at least {duration(flops / tflops / 1e12)}.<br>"
         + (
             "Hover over a dot to see its shape. Small matmuls cannot fill the card, and fall far under the roof."

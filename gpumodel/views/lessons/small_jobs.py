@@ -14,7 +14,7 @@ from gpumodel.api import estimate
 from gpumodel.inputs.model import Model
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
-from gpumodel.views.lessons.common import bars, curve, log_axis, time_bars, unmeasured, upright
+from gpumodel.views.lessons.common import bars, curve, log_axis, step_bars, time_bars, unmeasured, upright
 from gpumodel.views.theme import COLORS, GREEN, GREY, Figure, figure
 
 OLD = "GTX 1070"
@@ -37,17 +37,18 @@ def queue_figure(launch_s: float, kernel_s: Mapping[str, float], kernels: int = 
     for place, (lane, name, part, starts, each_s) in enumerate(lanes):
         trace = bars(name, {lane: 1e6 * each_s}, COLORS[part], "µs")
         trace |= {"x": trace["x"] * kernels, "y": trace["y"] * kernels, "base": 1e6 * np.array(starts)}
-        trace["marker"]["line"] = {"color": "white", "width": int(place == 0)}  # launches touch, so part them
-        traces.append(trace | {"showlegend": place < 2, "hovertemplate": f"{duration(each_s)} a kernel"})
+        trace["marker"]["line"] = {
+            "color": "white",
+            "width": int(place == 0),
+        }  # launches touch, so draw a line between them
+        traces.append(trace | {"showlegend": place < 2, "hovertemplate": f"{duration(each_s)} per kernel"})
     rows = {"autorange": "reversed"}
     return figure(traces, title="The first kernels of a step", x="Time (µs)", barmode="overlay", yaxis=rows, height=240)
 
 
 def floor_figure(runs: pd.DataFrame) -> Figure:
     """Published runs on one GPU, after `predict`."""
-    steps = {f"batch {run.micro_batch}": run for run in runs.itertuples()}
-    measured_s = runs.micro_batch / runs.measured_samples_per_s_per_gpu
-    return time_bars(steps, f"One {runs.gpu.iloc[0]}: predicted bars, measured diamonds", measured_s)
+    return step_bars([f"batch {batch}" for batch in runs.micro_batch], runs)
 
 
 def race_figure(model: Model | str, new: str = "RTX 4090", **settings: Any) -> Figure:
@@ -66,7 +67,7 @@ def race_figure(model: Model | str, new: str = "RTX 4090", **settings: Any) -> F
 
 
 def limit(step: Estimate, batch: int, loader: float) -> str:
-    """What sets the pace, telling the two kinds of host time apart."""
+    """The bottleneck, telling the two kinds of host time apart."""
     if step.step_time_s <= batch / loader * (1 + 1e-9):
         return "loader-bound"
     return "launch-bound" if step.bottleneck == "overhead" else f"{step.bottleneck}-bound"

@@ -28,7 +28,7 @@ def _hover(row: Any) -> str:
 
 
 def _points(name: str, runs: pd.DataFrame, y: pd.Series[float], color: str, said: str) -> Trace:
-    hover = f"%{{text}}<br>measured %{{x:,.3~r}} samples/s a GPU<br>{said}<extra></extra>"
+    hover = f"%{{text}}<br>measured %{{x:,.3~r}} samples/s per GPU<br>{said}<extra></extra>"
     trace = dots(name, runs["measured"].round(6), y.round(6), color, hover, size=6, opacity=0.8)
     return trace | {"text": [_hover(row) for row in runs.itertuples()]}
 
@@ -44,7 +44,7 @@ def against_measured(runs: pd.DataFrame, predicted: str = "predicted") -> Figure
     edges = [ends[0] / 2, ends[1] / 2, ends[1] * 2, ends[0] * 2]
     band = curve("within a factor of 2", ends + ends[::-1], edges, GREY, "", width=0)
     band |= {"fill": "toself", "fillcolor": faint(GREY), "hoverinfo": "skip"}
-    axes: dict[str, Any] = {"x": "Measured (samples/s a GPU)", "y": "Predicted (samples/s a GPU)"}
+    axes: dict[str, Any] = {"x": "Measured (samples/s per GPU)", "y": "Predicted (samples/s per GPU)"}
     axes |= {"xaxis": log_axis(ends), "yaxis": log_axis([*edges, *runs[predicted]])}
     return figure([band, line, *traces], title="Predicted against measured", height=520, **axes)
 
