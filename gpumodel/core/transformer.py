@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
-from gpumodel.core.op import KernelList, Op, Part, Split, Weight, amended, elementwise, linear
+from gpumodel.core.experts import expert_batches, mixture_of_experts
+from gpumodel.core.op import KernelList, Op, Part, Split, Weight, elementwise, linear
 from gpumodel.core.recipe import Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
@@ -331,25 +332,8 @@ def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
 
 
 def _mixture_of_experts(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """A loop over the experts, each of which takes an equal share of the tokens."""
-    size, routed = recipe.value_bytes, tokens.layer * shape.active_experts
-    busy = minimum(shape.experts, maximum(routed, 1))  # the experts that have any token
-    router = linear(
-        "router",
-        (tokens.layer, shape.hidden, shape.experts),
-        size,
-        "matmul",
-        part="router",
-        split=Split.NOT_AT_ALL,
-        launches=8,  # the matmul, softmax, top-k, two kernels to normalise, and three for the masks
-    )
-    elements = routed / busy * shape.hidden
-    dispatch = elementwise(
-        "expert dispatch", elements, [(size, traffic.DISPATCH)], count=busy, part="experts", launches=2
-    )
-    if not recipe.fused:  # eager code also looks up each expert's tokens and weights, and saves its input and output
-        dispatch = amended(dispatch, launches=3 + 4, saved_bytes=2 * size * elements)
-    return [*_mlp(shape, recipe, routed / busy, count=busy, part="experts"), router, dispatch]
+    rows, busy = expert_batches(shape, tokens.layer)
+    return mixture_of_experts(_mlp(shape, recipe, rows, count=busy, part="experts"), shape, recipe, tokens.layer)
 
 
 # Before and after the layers
