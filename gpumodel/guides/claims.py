@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, refused_in, shown
-from gpumodel.guides.claims_file import COMPARISONS, Claim, claim_of, read_claims
 from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
 from gpumodel.guides.scorecard import Judgement, Scorecard, judgement
 from gpumodel.guides.subject import Settings, Subject, checked
@@ -16,6 +15,9 @@ from gpumodel.paths import DATA
 from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.text import FilePath, label
+
+if TYPE_CHECKING:
+    from gpumodel.guides.claims_file import Claim
 
 
 def _judged(claim: Claim, changes: Changes) -> Judgement:
@@ -30,9 +32,15 @@ def _judged(claim: Claim, changes: Changes) -> Judgement:
         return judgement(claim, changes, Ruling(UNJUDGED, unsure=(point,)), [])
 
 
+def _read(file: FilePath) -> list[Claim]:
+    from gpumodel.guides.claims_file import read_claims  # pydantic is slow to import
+
+    return read_claims(file)
+
+
 @functools.cache
 def listed_claims() -> list[Claim]:
-    return read_claims(DATA / "claims.toml")
+    return _read(DATA / "claims.toml")
 
 
 def _chosen(known: list[Claim], ids: tuple[int | str, ...]) -> list[Claim]:
@@ -71,7 +79,7 @@ def claims(
     """
     changes = _changes(settings, versus, rig, gpus)
     card = Scorecard()
-    for claim in _chosen(listed_claims() if file is None else read_claims(file), ids):
+    for claim in _chosen(listed_claims() if file is None else _read(file), ids):
         with refused_in(f"claim {claim.id}" if file is None else f"{label(file)}: claim {claim.id}"):
             card.append(_judged(claim, changes))
     return card
@@ -83,6 +91,8 @@ def check_claim(metric: str, *, rig: RigLike = None, gpus: Any = None, **keyword
     Give one of `about`, `at_least`, `at_most`, `between` and `equals`; optionally `versus`, `solve`, `over`, `text`
     and `measured`, as in a claims file. Every other keyword is a setting of the scenario.
     """
+    from gpumodel.guides.claims_file import COMPARISONS, claim_of
+
     fields = (*COMPARISONS, "versus", "solve", "over", "text", "source", "assumptions", "measured")
     table = {name: value for name, value in keywords.items() if name in fields and value is not None}
     scenario = {name: value for name, value in keywords.items() if name not in fields}

@@ -7,18 +7,20 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gpumodel.analysis import roots
 from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
-from gpumodel.guides.claims_file import Check
 from gpumodel.guides.metrics import Value, metric_named, value_of
 from gpumodel.guides.subject import CLAIM_SETTINGS, MissingError, Settings, Subject, checked, overlaid
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.values import rounded
+
+if TYPE_CHECKING:
+    from gpumodel.guides.claims_file import Check
 
 VERDICTS = HOLDS, ONLY_IF, UNJUDGED, FAILS = ("holds", "holds only if", "cannot be judged", "does not hold")
 """From best to worst: a claim gets the worst of its checks'."""
@@ -120,15 +122,16 @@ def _case_for(check: Check, changes: Settings) -> Settings | None:
 
 
 def _hosts(subject: Subject) -> Open:
-    """Bus bandwidths from that of a slow host, at the low end of the 80% range, to the best known."""
+    """Bus bandwidths from that of the slowest usual host, an EPYC Rome without P2P, to the best known."""
     speed, wire = subject.step.communication.link.speed, subject.step.inputs.fabric.pcie_bytes_per_s
-    ends = (min(speed.low, BEST_BUS * wire / 2), max(speed.high, BEST_BUS * wire))
+    rome = dataclasses.replace(subject, settings={**subject.settings, "cpu": "EPYC Rome"}).step.communication.link
+    ends = (min(speed.low, rome.bytes_per_s, BEST_BUS * wire / 2), max(speed.high, BEST_BUS * wire))
     return Open("bus_gb_s", [rounded(end / GB, 2) for end in ends], is_span=True)
 
 
 def _open_setting(check: Check, subject: Subject) -> Open:
     """What `solve` and `over` describe."""
-    name = str(check.solve)
+    name = check.solve
     if isinstance(check.over, Mapping):
         return Open(name, list(check.over), cases={case: checked(settings) for case, settings in check.over.items()})
     refuse_unknown([name], CLAIM_SETTINGS)
@@ -210,7 +213,7 @@ class Trial:
     def _open(self) -> Open | None:
         """What the check names, or else an unknown host. A setting that the user gives is no longer open."""
         name, subject = self.check.solve, self._subjects({})[0]
-        if name is None:
+        if not name:
             return _hosts(subject) if metric_named(self.check.metric).on_links and subject.host_unknown else None
         measured = name == "bus_gb_s" and subject.cluster.bus_gb_s is not None and name not in self._stated
         return None if measured or self.changes.settings.get(name) is not None else _open_setting(self.check, subject)

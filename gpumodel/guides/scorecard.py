@@ -6,15 +6,17 @@ import dataclasses
 import itertools
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gpumodel.guides.claims_file import Claim
 from gpumodel.guides.judge import FAILS, HOLDS, ONLY_IF, UNJUDGED, VERDICTS, Changes, Ruling, Trial
 from gpumodel.guides.metrics import METRICS
 from gpumodel.guides.working import Working, ruling_words, value_text, working
 from gpumodel.reports.palette import GREEN, GREY, ORANGE, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.words import Report, listed, number, publisher, wrapped
+
+if TYPE_CHECKING:
+    from gpumodel.guides.claims_file import Claim
 
 COLORS = {HOLDS: GREEN, ONLY_IF: ORANGE, UNJUDGED: GREY, FAILS: VERMILION}
 FEW = 3  # claims: so many fit a screen with their figures

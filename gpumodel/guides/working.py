@@ -7,13 +7,12 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.calibration.measurements import Row, measured_rows, scenario_of, settings_in
 from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
-from gpumodel.guides.claims_file import Check
 from gpumodel.guides.judge import NAMED, ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, accepted, ruling_on, tried
 from gpumodel.guides.metrics import Value, metric_named
 from gpumodel.guides.subject import Settings, Subject
@@ -23,6 +22,9 @@ from gpumodel.readers.values import rounded
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number
+
+if TYPE_CHECKING:
+    from gpumodel.guides.claims_file import Check
 
 TABLES = ("training", "inference", "collectives", "hosts", "kernels")  # of data/measurements
 TYPICAL_HOSTS: dict[str, Settings] = {
@@ -108,15 +110,6 @@ class Working:
     notes: list[str]
 
 
-class Published(NamedTuple):
-    """One row's figure, or the ratio of two rows'. `predicted` is what gpumodel gives for their own settings."""
-
-    rows: tuple[Row, ...]
-    result: str
-    value: float
-    predicted: float | None
-
-
 @functools.cache
 def _by_id() -> dict[str, tuple[str, Row]]:
     """An id that two tables use means the first; `kernels:ID` names the table."""
@@ -131,20 +124,34 @@ def _predicted(table: str, row: Row, result: str) -> float | None:
 
 
 @functools.lru_cache(maxsize=256)
-def published(ids: str) -> Published:
-    """From "id", or "id/id"."""
-    if "/" not in ids:
-        table, row = _by_id().get(ids.strip(), ("", {}))
-        for result in _QUANTITIES:
-            if cell := row.get(f"measured_{result}"):
-                return Published((row,), result, float(cell), _predicted(table, row, result))
-    if ids.count("/") != 1:
+def _evidence(ids: str) -> Evidence:
+    """From "id", or from "id/id" for a ratio."""
+    tables, rows = zip(*(_by_id().get(one.strip(), ("", {})) for one in ids.split("/")), strict=True)
+    results = {next((name for name in _QUANTITIES if row.get(f"measured_{name}")), "") for row in rows}
+    if "" in results or len(rows) > 2:
         raise InputError(f"measured: {shown(ids)} is not a row with a figure. Use an id from data/measurements.")
-    over, under = map(published, ids.split("/"))
-    if over.result != under.result:
-        raise InputError(f"measured: {shown(ids)} divides {over.result} by {under.result}. Use rows of one kind.")
-    predicted = over.predicted / under.predicted if over.predicted and under.predicted else None
-    return Published(over.rows + under.rows, over.result, over.value / under.value, predicted)
+    if len(results) > 1:
+        raise InputError(f"measured: {shown(ids)} mixes {listed(sorted(results))}. Use rows of one kind.")
+    (result,) = results
+    (unit, what), traits = _QUANTITIES[result], _traits(rows[0])
+    value, predicted = float(rows[0][f"measured_{result}"]), _predicted(tables[0], rows[0], result)
+    if len(rows) == 2:
+        value, under = value / float(rows[1][f"measured_{result}"]), _predicted(tables[1], rows[1], result)
+        predicted = predicted / under if predicted and under else None
+        others = [trait for trait in _traits(rows[1]) if trait not in traits]
+        unit, traits = "x", [*traits, f"against {', '.join(others) or 'another run'}"]
+    text = f"{number(value)}{unit} ({what}): {', '.join(traits)}."
+    text += "" if predicted is None else f" For those settings gpumodel gives {number(predicted)}{unit}."
+    return Evidence(ids, value, unit, what, predicted, text, list(dict.fromkeys(row["url"] for row in rows)))
+
+
+def _traits(row: Row) -> list[str]:
+    count = int(row.get("gpus_per_node") or 1) * int(row.get("nodes") or 1)
+    words = (row.get(name) for name in ("cpu", "model", "kind", "dtype", "precision", "weight_format", "intra_link"))
+    named = (
+        name for name in ("micro_batch", "checkpointing", "offload", "p2p") if row.get(name, "") not in ("", "none")
+    )
+    return [f"{count} x {row['gpu']}", *filter(None, words), *(f"{name}={row[name]}" for name in named)]
 
 
 def value_text(value: Any) -> str:
@@ -207,26 +214,6 @@ def _computed(point: Point) -> str:
         return metric_named(point.check.metric).statements[int(point.value.middle)]
     middle, low, high = map(number, point.value)
     return middle if low == high else f"{middle} ({low} to {high})"
-
-
-def _traits(row: Row) -> list[str]:
-    count = int(row.get("gpus_per_node") or 1) * int(row.get("nodes") or 1)
-    words = (row.get(name) for name in ("cpu", "model", "kind", "dtype", "precision", "weight_format", "intra_link"))
-    named = (
-        name for name in ("micro_batch", "checkpointing", "offload", "p2p") if row.get(name, "") not in ("", "none")
-    )
-    return [f"{count} x {row['gpu']}", *filter(None, words), *(f"{name}={row[name]}" for name in named)]
-
-
-def _evidence(ids: str) -> Evidence:
-    rows, result, value, predicted = published(ids)
-    (unit, what), traits = _QUANTITIES[result], _traits(rows[0])
-    if len(rows) == 2:
-        others = [trait for trait in _traits(rows[1]) if trait not in traits]
-        unit, traits = "x", [*traits, f"against {', '.join(others) or 'another run'}"]
-    text = f"{number(value)}{unit} ({what}): {', '.join(traits)}."
-    text += "" if predicted is None else f" For those settings gpumodel gives {number(predicted)}{unit}."
-    return Evidence(ids, value, unit, what, predicted, text, list(dict.fromkeys(row["url"] for row in rows)))
 
 
 def _notes(check: Check, points: Sequence[Point]) -> Iterator[str]:
@@ -301,7 +288,7 @@ def working(trial: Trial) -> Working:
     subject, *versus = first.subjects
     least, most = accepted(check)
     ruling = ruling_on([trial])
-    defaults = dict(*ruling.defaults)
+    defaults = dict(ruling.defaults[0]) if ruling.defaults else {}
     computed = ", ".join(_computed(one) + f" for {value_text(at)}" * (at is not None) for at, one in shown.items())
     if defaults and setting is None:
         computed += f" by default, and {_computed(Trial(check, trial.changes, defaults).at(None))} on that condition"

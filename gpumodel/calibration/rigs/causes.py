@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +74,7 @@ class Cause:
 
 class Causes(NamedTuple):
     whole: list[Cause]
-    partial: list[str]  # in words, what would explain most of the gap
+    partial: list[Cause]  # these would explain only most of the gap
 
 
 class Gap(NamedTuple):
@@ -120,7 +120,7 @@ class Gap(NamedTuple):
 
 def causes_of(gap: Gap) -> Causes:
     """Guessed settings come before the machine. Slow kernels or a slow loader explain almost any gap, so come last."""
-    settings = _checked(gap, _mistaken_settings(gap))
+    settings = _checked(gap, _mistaken_settings())
     guessed = [cause for cause in settings.whole if gap.is_guessed(cause.name)]
     stated = [cause for cause in settings.whole if cause not in guessed]
     sizes, short = _checked(gap, _guessed_sizes(gap)), _short_samples(gap)
@@ -134,7 +134,7 @@ def causes_of(gap: Gap) -> Causes:
     return Causes(found, [*short.partial, *sizes.partial, *settings.partial, *links.partial])
 
 
-def _checked(gap: Gap, candidates: Iterator[Cause]) -> Causes:
+def _checked(gap: Gap, candidates: Iterable[Cause]) -> Causes:
     """Put each candidate back in. Of each setting's values, only the nearest counts."""
     nearest: dict[str, tuple[Step, Cause]] = {}
     for cause in candidates:
@@ -146,7 +146,7 @@ def _checked(gap: Gap, candidates: Iterator[Cause]) -> Causes:
     return Causes(
         [cause for step, cause in nearest.values() if gap.miss(step) < MATCH],
         [
-            f"{cause.words} ({duration(step.schedule.step_s)} per step)"
+            dataclasses.replace(cause, words=f"{cause.words} ({duration(step.schedule.step_s)} per step)")
             for step, cause in nearest.values()
             if MATCH <= gap.miss(step) < NEAR
         ],
@@ -157,7 +157,7 @@ def _setting(name: str, value: Any, words: str, confirm: str, **others: Any) -> 
     return Cause(name, value, words, confirm, {name: value, **others})
 
 
-def _mistaken_settings(gap: Gap) -> Iterator[Cause]:
+def _mistaken_settings() -> Iterator[Cause]:
     for name, (values, confirm) in OFTEN_MISTAKEN.items():
         yield from (_setting(name, value, words, confirm) for value, words in values.items())
 
@@ -178,9 +178,9 @@ def _guessed_sizes(gap: Gap) -> Iterator[Cause]:
 
 
 def _whole_size(gap: Gap, name: str, most: int) -> int | None:
-    """The size that takes the measured time. The job ran, so it must fit if the expected one does."""
+    """The size that takes the measured time. The job ran, so it must fit. Accumulation takes little memory."""
     size = round(gap.solve(lambda values: step_with(gap.scenario, {name: np.rint(values)}), 1, most) or 0)
-    return size if size and (step_with(gap.scenario, {name: size}).fits or not gap.step.fits) else None
+    return size if size and (name == "grad_accum" or step_with(gap.scenario, {name: size}).fits) else None
 
 
 def _short_samples(gap: Gap) -> Causes:
@@ -191,11 +191,11 @@ def _short_samples(gap: Gap) -> Causes:
         return Causes([], [])
     if length := round(gap.solve_setting("mean_seq_len", SHORTEST, cap) or 0):
         words = f"Short samples, of about {length:,} tokens: without packing, {cap:,} is only a cap"
-        return _checked(gap, iter([_setting("mean_seq_len", float(length), words, _SHAPES)]))
+        return _checked(gap, [_setting("mean_seq_len", float(length), words, _SHAPES)])
     # Even the shortest samples take longer, since a usual CPU cannot launch their kernels in that time
     most = root(lambda values: step_with(scenario, {"mean_seq_len": values}).gpu_s - gap.measured_s, SHORTEST, cap)
     words = f"Short samples, of at most {most or 0:,.0f} tokens, with faster kernel launches than usual"
-    return Causes([], [words] if most else [])
+    return Causes([], [Cause("mean_seq_len", most, words, _SHAPES)] if most else [])
 
 
 def _miscounts(gap: Gap) -> Iterator[Cause]:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from gpumodel.analysis import answer
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
-from gpumodel.analysis.uncertainty import LEAST_LEAD, rate_range
+from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with
 from gpumodel.calibration.rigs.causes import NEAR, Cause, Causes, Gap, causes_of, shows_p2p
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.runs import MEASURES, Run, measurement, runs_on, step_time_of
 from gpumodel.core.arrays import GIB
 from gpumodel.core.constants import Factors
+from gpumodel.core.links import Fabric
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
@@ -36,6 +37,11 @@ WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide r
 SHOWN = 3  # causes in a short answer
 _CAUSES = "Each of these alone would explain the gap:"
 _PARTIAL = "These would explain most of it:"
+_P2P_DRIVERS = (
+    "The unofficial tinygrad patch turns it on; it needs a large BAR, the IOMMU off or in passthrough, and "
+    "NCCL_P2P_LEVEL=SYS for three or more cards. Early RTX 40 drivers (520, 525.85) claim P2P, then hang or corrupt "
+    "data: use 550.40.07 or newer. NCCL_P2P_DISABLE=1 avoids the hang, but does not protect plain copies between GPUs."
+)
 _TIMES = ("measured_step_time_s", "step_time_s", "step_time_s_low", "step_time_s_high")
 
 
@@ -162,7 +168,10 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     if status != "normal":
         remarks += _doubts(gap, causes, near_the_range=low / NEAR < ratio < high * NEAR)
     notes = [one for one in expected.typed_notes if one.kind != "range"]
-    notes += [*([] if given else _differences_from_the_log(scenario)), *_p2p_advice(expected.scenario, step)]
+    notes += [
+        *([] if given else _differences_from_the_log(scenario)),
+        *_p2p_advice(expected.scenario.cluster, step.inputs.fabric),
+    ]
     return Diagnosis(
         status=status,
         measured_step_time_s=measured_s,
@@ -170,7 +179,7 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
         step_time_s_low=float(step_s / high),
         step_time_s_high=float(step_s / low),
         causes=tuple(causes.whole),
-        partial_causes=tuple(causes.partial),
+        partial_causes=tuple(cause.words for cause in causes.partial),
         expected=expected,
         remarks=tuple(remarks),
         typed_notes=tuple(notes),
@@ -179,13 +188,15 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
 
 def _doubts(gap: Gap, causes: Causes, near_the_range: bool) -> Iterator[Note]:
     """Why a run outside the range may be healthy all the same."""
-    if gap.scenario.job and any(cause.name in ("micro_batch", "grad_accum") for cause in causes.whole):
-        yield Note("detail", "guessed_batch", "But the files do not give the whole batch, so check that first.")
+    sizes = [cause for cause in (*causes.whole, *causes.partial) if cause.name in ("micro_batch", "grad_accum")]
+    if sizes and (gap.scenario.job or sizes[0] in causes.partial):
+        yield Note("detail", "guessed_batch", "But the whole batch was not given, so check that first.")
     elif near_the_range:
         words = "It is not far outside, and one healthy run in five lies outside such a range."
         yield Note("detail", "near_the_range", words)
     elif not causes.whole:
-        yield Note("detail", "no_cause", "No single cause explains the gap: check the model and the batch settings.")
+        check = "" if causes.partial else ": check the model and the batch settings"
+        yield Note("detail", "no_cause", f"No single cause explains the whole gap{check}.")
 
 
 def _differences_from_the_log(scenario: Scenario) -> Iterator[Note]:
@@ -197,33 +208,14 @@ def _differences_from_the_log(scenario: Scenario) -> Iterator[Note]:
             yield Note("warning", "unlike_the_log", words)
 
 
-def _p2p_advice(scenario: Scenario, step: Step) -> Iterator[Note]:
+def _p2p_advice(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
     """For several GeForce cards that have neither NVLink nor P2P. docs/rig.md has the sources."""
-    cluster, gpu, fabric = scenario.cluster, scenario.cluster.gpu, step.inputs.fabric
+    gpu = cluster.gpu
     geforce = gpu.segment == "consumer" and gpu.vendor == "NVIDIA" and gpu.bf16_tflops is not None
-    if cluster.gpus_per_node == 1 or not geforce or gpu.p2p or fabric.nvlink_gpus:
-        return
-    yield Note(
-        "detail",
-        "p2p_patch",
-        f"The {gpu.name} has no P2P on the stock driver, so its traffic goes through host memory. The unofficial "
-        "tinygrad patch turns it on; it needs a large BAR, the IOMMU off or in passthrough, and NCCL_P2P_LEVEL=SYS for "
-        "three or more cards.",
-    )
-    if shows_p2p(fabric):
-        yield Note("detail", "p2p_shown", "The measured bus is faster than host memory allows, so P2P seems to be on.")
-    elif not fabric.p2p:
-        gain = step.schedule.step_s / step_with(scenario, {"p2p": True, "bus_gb_s": None}).schedule.step_s
-        yield Note(
-            "detail", "p2p_gain", f"Here P2P would gain {f'{gain - 1:.0%}' if gain >= LEAST_LEAD else 'little'}."
-        )
-    yield Note(
-        "detail",
-        "p2p_drivers",
-        "Early RTX 40 drivers (520, 525.85) claim P2P, then hang or corrupt data: use 550.40.07 or newer. "
-        "NCCL_P2P_DISABLE=1 avoids the hang, but protects NCCL alone, not copies between GPUs. On those drivers "
-        "accelerate also sets NCCL_IB_DISABLE=1, which puts a job on several nodes on TCP.",
-    )
+    if cluster.gpus_per_node > 1 and geforce and not gpu.p2p and not fabric.nvlink_gpus:
+        yield Note("detail", "p2p_drivers", f"The {gpu.name} has no P2P on the stock driver. {_P2P_DRIVERS}")
+        if shows_p2p(fabric):
+            yield Note("detail", "p2p_shown", "The measured bus is faster than host memory allows: P2P seems to be on.")
 
 
 def diagnose(
@@ -308,16 +300,12 @@ def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
     ]
 
 
-def _partial(found: Diagnosis, details: bool) -> tuple[str, ...]:
-    return found.partial_causes if details else found.partial_causes[: max(1, SHOWN - len(found.causes))]
-
-
 def diagnosis_text(found: Diagnosis, naming: Naming = keyword, details: bool = False) -> str:
     causes = found.causes if details else found.causes[:SHOWN]
     help_ = [_CAUSES] * bool(causes)
     for cause in causes:
         help_ += [wrapped(f"  - {cause.words}.", "    "), wrapped(f"    To confirm: {cause.confirm}.", "    ")]
-    if partial := _partial(found, details):
+    if partial := found.partial_causes[: None if details else max(1, SHOWN - len(causes))]:
         help_ += [_PARTIAL, *(wrapped(f"  - {words}.", "    ") for words in partial)]
     if advice := _advice(found, naming):
         help_ += ["What would speed it up:", *(wrapped(f"  {gain:<6}{words}", " " * 8) for gain, words in advice)]

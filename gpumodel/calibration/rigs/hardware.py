@@ -59,10 +59,7 @@ def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seq
         card = _with_shown_memory(card, listings, warnings)
         matrix = _host(hosts, card, warnings)
         host = {**_listed(listings, card), **matrix}
-    host |= _processors(listings, hosts, [] if "cpu" in stated else warnings)
-    if "cpu" in stated and "sockets" in host:  # a matrix cannot tell sockets from NUMA nodes, but the CPU's name can
-        cpu = read_cpu(stated["cpu"])
-        host["sockets"] = min(host["sockets"], cpu.sockets or cpu.family.most_sockets)
+    host |= _processors(listings, hosts, stated.get("cpu"), warnings)
     buses = _tested_buses(tests, {**host, **given}, warnings)
 
     settings = hardware_settings({**host, **stated, "gpu": card})
@@ -82,10 +79,15 @@ def hardware_of(readings: Sequence[Reading], given: Mapping[str, Any], gpus: Seq
         buses = [Bus(nodes, node, given["bus_gb_s"])]
     else:
         buses = list({bus[:2]: bus for bus in [*_stated_buses(sized, nodes, node), *buses]}.values())
+    return _with_buses(settings, buses, bool(matrix), warnings)
+
+
+def _with_buses(settings: Mapping[str, Any], buses: Sequence[Bus], has_matrix: bool, warnings: list[str]) -> Rig:
+    """The bus of the most GPUs is the rig's own. The others hold for clusters that fit in their groups."""
     if not buses:
         return Rig(hardware_settings(settings), warnings=tuple(warnings))
     widest = max(buses, key=lambda bus: (bus.nodes > 1, bus.nodes * bus.gpus_per_node))
-    whole = _for_whole_nodes(widest, buses, settings, bool(matrix), warnings)
+    whole = _for_whole_nodes(widest, buses, settings, has_matrix, warnings)
     return Rig(
         hardware_settings({**settings, "bus_gb_s": whole.bus_gb_s}),
         measured_gpus_per_node=max(bus.gpus_per_node for bus in buses),
@@ -199,20 +201,23 @@ def _listed(listings: Sequence[Reading], card: GPU | None) -> dict[str, Any]:
     return settings
 
 
-def _processors(listings: Sequence[Reading], hosts: Sequence[Reading], warnings: list[str]) -> dict[str, Any]:
-    """The CPU, its NUMA nodes and its sockets. A matrix shows only the NUMA nodes that have GPUs, so a probe wins."""
-    numa_nodes = max((host["numa_nodes"] or 0 for host in hosts), default=0)
-    found: dict[str, Any] = {"numa_nodes": numa_nodes} if 2 < numa_nodes <= 128 else {}
+def _processors(
+    listings: Sequence[Reading], hosts: Sequence[Reading], stated: str | None, warnings: list[str]
+) -> dict[str, Any]:
+    """The CPU, its NUMA nodes and its sockets. A matrix cannot tell the two apart; a CPU's name or a probe can."""
+    found: dict[str, Any] = {}
+    if 2 < (numa_nodes := max((host["numa_nodes"] or 0 for host in hosts), default=0)) <= 128:
+        found["numa_nodes"] = numa_nodes
+    if stated and hosts and (read_cpu(stated).sockets or read_cpu(stated).family.most_sockets) == 1:
+        found["sockets"] = 1
     found |= {name: one[name] for one in listings for name in ("numa_nodes", "sockets") if name in one}
-    names = [name for one in listings for name in one.get("cpus", ())]
+    names = [] if stated else list(dict.fromkeys(name for one in listings for name in one.get("cpus", ())))
     try:
-        families = {read_cpu(name).family for name in names}
+        if len({read_cpu(name).family for name in names}) == 1:
+            found["cpu"] = names[0]
     except InputError:
-        warnings.append(
-            f"The CPU ({listed(map(shown, dict.fromkeys(names)))}) is not a known one. Give its family as cpu."
-        )
-        return found
-    return found | {"cpu": names[0]} if len(families) == 1 else found
+        warnings.append(f"The CPU ({listed(map(shown, names))}) is not a known one. Give its family as cpu.")
+    return found
 
 
 def _paths(

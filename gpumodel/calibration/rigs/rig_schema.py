@@ -150,7 +150,7 @@ class RigFile(Form):
     def _from_before_fitted_factors(self) -> Self:
         """Older files lack that key. Their manual said that factors with at most two decimals are the user's own."""
         if self.fitted_factors is None:
-            factors, doubts = dict(self.factors), dict(self.doubts)
+            factors, doubts = vars(self.factors), vars(self.doubts)
             timed = any(reading["kind"] in ("runs", "probe") for reading in self.readings)
             if timed and (self.factors == Speeds() or any(round(value, 2) != value for value in factors.values())):
                 self.fitted_factors = self.factors
