@@ -61,7 +61,8 @@ def test_claims_that_arithmetic_settles(card, number, verdict, figure):
 
 
 def test_claims_that_published_runs_settle(card):
-    assert [card[number].verdict for number in (6, 23, 31, 34)] == ["holds", "does not hold", "holds", "holds"]
+    assert [card[number].verdict for number in (23, 31, 34)] == ["does not hold", "holds", "holds"]
+    assert gm.claims(6, gpus_per_node=2)[0].verdict == "holds"  # as it was measured; eight on a dual Rome may not
 
 
 def test_the_patch_gains_what_was_measured_on_each_cpu(card):
