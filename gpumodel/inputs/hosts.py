@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.inputs.settings import squeezed
-from gpumodel.paths import data_rows
+from gpumodel.paths import ON_SITE, data_rows
 
 LARGE_BYTES = 32 * 2**20  # from here on, an all-reduce shows a PCIe host's bandwidth and not its latency
 
@@ -130,7 +130,8 @@ def host_name(text: str) -> str:
     for name in (*KINDS, *layouts_by_name()):
         if squeezed(name) == squeezed(text):
             return name
+    listing = "the list of machines" if ON_SITE else "`gpumodel hosts`"
     raise InputError(
         f"host: {shown(text)} is not known.{suggestion(text, [*KINDS, *layouts_by_name()])} Use one of "
-        f"{', '.join(KINDS)}, or a name from `gpumodel hosts`. A CPU's name goes in cpu."
+        f"{', '.join(KINDS)}, or a name from {listing}. A CPU's name goes in cpu."
     )

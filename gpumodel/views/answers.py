@@ -99,7 +99,7 @@ def machine_tab(answer: Estimate, work: Mapping[str, float], network: str, every
     bars, sized = machine_bars(answer), _sized(answer.scenario, work)
     html = screen(
         "machines",
-        headline=machines_headline(answer),
+        headline=machines_headline(answer, bars),
         fits=answer.fits,
         shares=words.share_rows(answer),
         bars=bars.html("host") if bars.bars else "",
@@ -115,8 +115,8 @@ def machine_tab(answer: Estimate, work: Mapping[str, float], network: str, every
 def still(answer: Estimate, tab: str, work: Mapping[str, float]) -> tuple[Any, ...]:
     """A tab's HTML and figures, for a reader without Python."""
     if tab == MACHINE:
-        scaling = scaling_figure(_sized(answer.scenario, work))
-        return headline_html(machines_headline(answer)), machine_bars(answer).html(), scaling
+        bars, scaling = machine_bars(answer), scaling_figure(_sized(answer.scenario, work))
+        return headline_html(machines_headline(answer, bars)), bars.html() if bars.bars else "", scaling
     bound = Bound(answer)
     key_figures = screen("key_figures", key_figures=_key_figures(answer))
     return headline_html(bound.headline()), bound.figure(), key_figures, timeline(answer.step)

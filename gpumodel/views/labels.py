@@ -39,7 +39,7 @@ GROUPS = {  # under "More settings"
         "bus_gb_s": "Bus bandwidth, GB/s",
         "cpu": "CPU",
         "p2p": "PCIe peer-to-peer",
-        "intra_link": "Link",
+        "intra_link": "Link between GPUs",
         "sockets": "CPU sockets",
         "numa_nodes": "NUMA nodes",
         "gpus_per_uplink": "GPUs per uplink",

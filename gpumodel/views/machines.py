@@ -82,11 +82,11 @@ def machine_bars(answer: Estimate, own_cards: bool = False) -> Bars:
     return Bars("Throughput per GPU", sorted(bars, key=lambda bar: -bar.pieces[0][0]), keys)
 
 
-def machines_headline(answer: Estimate) -> Headline:
+def machines_headline(answer: Estimate, machines: Bars) -> Headline:
     scenario, unit = answer.scenario, answer.scenario.unit
     if scenario.cluster.machines and answer.without_slowest:
         return _joining_headline(answer, answer.without_slowest.scenario)
-    others = [rates(other)[0] for other in on_machines(scenario).values()]
+    others = [bar.pieces[0][0] for bar in machines.bars if bar.name]
     yours = f"As set, it gets {number(rates(answer)[0])} {unit}/s per GPU."
     if len(others) < 2:
         return _growth_headline(scenario)._replace(detail=yours)

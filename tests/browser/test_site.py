@@ -97,7 +97,7 @@ def follow(page, fragment):
 def copied(page):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     share(page, "Copy link")
-    expect(page.locator("#copied")).to_contain_text("copied")
+    expect(page.locator("#copied")).to_contain_text("Copied")
     return page.evaluate("navigator.clipboard.readText()")
 
 
