@@ -14,7 +14,7 @@ from typing import Any
 from gpumodel.core.arrays import Array
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.settings import check_settings, choice, setting, settings_class, settings_of
-from gpumodel.paths import DATA
+from gpumodel.paths import DATA, ON_SITE
 
 
 def _figure(help: str) -> Any:
@@ -166,9 +166,8 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
     if matches:
         choices = " or ".join(gpu.name for gpu in matches.values())
         raise InputError(f"gpu: {shown(name)} is ambiguous. Choose {choices}.")
-    raise InputError(
-        f"gpu: {shown(name)} is not known.{_near(name, gpus)} `gpumodel gpus` lists all; you can also define your own."
-    )
+    listing = "The GPU list has all" if ON_SITE else "`gpumodel gpus` lists all"
+    raise InputError(f"gpu: {shown(name)} is not known.{_near(name, gpus)} {listing}; you can also define your own.")
 
 
 def _near(name: str, gpus: Sequence[GPU]) -> str:

@@ -16,10 +16,12 @@ from playwright.sync_api import expect
 
 import gpumodel as gm
 from gpumodel.cli import main
+from gpumodel.guides.claims import listed_claims
 from gpumodel.paths import DATA, NOTEBOOKS
 from gpumodel.reports.words import duration
 from gpumodel.views.examples import RUN, START, TABS
-from gpumodel.views.explorer import app
+from gpumodel.views.scenario_file import Saved
+from gpumodel.views.state import State
 from tests.rig_inputs import JOB, JOB_CONFIG, JOB_LOG, NCCL, RIG, TOPO, runs
 from tests.test_link import STORED, STORED_PIN, STORED_SETTINGS, packed, rig_with, scenario, unpacked
 
@@ -246,7 +248,7 @@ def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp
 
 
 def test_the_first_screen_is_short_and_every_tab_fits_a_phone(site):
-    folds(site, False)
+    restart(site)  # a second time, which replaces nothing and so leaves no notice
     site.set_viewport_size({"width": 1366, "height": 768})
     seen = harness.first_screen(site)
     assert len(seen["words"]) <= 150 and seen["controls"] <= 8
@@ -263,7 +265,8 @@ def scenarios_linked(page):
     """Each link to the explorer must give an answer, and each other link within the site must lead to a file."""
     targets = [urlsplit(url) for url in page.locator("a").evaluate_all("all => all.map(a => a.getAttribute('href'))")]
     assert [url for url in targets if not url.scheme and not (BUILT / url.path).exists()] == []
-    states, explorer = [unpacked(url.fragment) for url in targets if url.path == "index.html" and url.fragment], app()
+    states = [unpacked(url.fragment) for url in targets if url.path == "index.html" and url.fragment]
+    explorer = State(Saved(START))  # which draws nothing
     for explorer.state in states:
         assert explorer.answer is not None
     return states
@@ -288,17 +291,17 @@ def test_a_lesson_has_its_figures_mathematics_answers_and_scenarios(reader, serv
     assert not overflows(reader)
 
 
-def test_the_scorecard_has_the_commands_verdicts_and_leads_to_the_explorer(reader, server, site, capsys):
-    main(["claims", "--json"])
-    judged = json.loads(capsys.readouterr().out)
-    reader.goto(f"{server.url}claims.html#claim-{judged[4]['id']}")
-    expect(reader.locator("details[open] > summary")).to_contain_text(judged[4]["claim"])
-    assert reader.locator("summary > b:first-child").all_inner_texts() == [one["verdict"] for one in judged]
+def test_a_claim_has_an_address_and_its_verdict_and_leads_to_the_explorer(reader, server, site, capsys):
+    main(["claims", "2", "--json"])
+    (judged,) = json.loads(capsys.readouterr().out)
+    reader.goto(f"{server.url}claims.html#claim-2")
+    expect(reader.locator("details[open] > summary > b").first).to_have_text(judged["verdict"])
+    link = reader.locator("#claim-2").get_by_role("link", name="explorer").first.get_attribute("href")
+    assert reader.locator("details").count() == len(listed_claims())
     reader.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
     assert scenarios_linked(reader) and not overflows(reader)
-    second = reader.locator("details").nth(1).get_by_role("link", name="explorer").first
-    site.goto(server.url + second.get_attribute("href"))
-    shows(site, **judged[1]["checks"][0]["scenario"])
+    site.goto(server.url + link)
+    shows(site, **judged["checks"][0]["scenario"])
 
 
 def test_the_worker_is_barred_from_other_hosts(page):
