@@ -54,9 +54,11 @@ def test_the_quick_check_of_room_agrees_with_dealing(strategy, size, count):
     assert step.has_room == step.fits
 
 
-@pytest.mark.parametrize("settings", [{"grad_accum": 7}, {"micro_batch": 5}, {"grad_accum": 9, "tp": 2}])
+@pytest.mark.parametrize(
+    "settings", [{"grad_accum": 7}, {"micro_batch": 5}, {"grad_accum": 9, "micro_batch": 4, "tp": 2}]
+)
 def test_printed_shares_add_up_to_the_global_batch(settings):
-    scenario = Scenario.of(**JOB, machines="2x3090; 4x4090; 4x4090", balance="speed", bus_gb_s=20, **settings)
+    scenario = Scenario.of(**JOB, machines="2x3090; 4x4090; 4x4090", balance="speed", **settings)
     runs = re.findall(r"\[(\(.*?\))\] \* (\d+)", launch_settings(scenario))
     samples = [ast.literal_eval(share)[0] for share, count in runs for _ in range(int(count))]
     run = scenario.training

@@ -60,4 +60,4 @@ def ceil(a: Array) -> Array:
 
 
 def anywhere(a: object) -> bool:
-    return np.count_nonzero(a) > 0 if type(a) is ndarray else bool(a)
+    return bool(np.count_nonzero(a) if type(a) is ndarray else a)

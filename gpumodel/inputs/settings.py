@@ -180,11 +180,11 @@ def settings_of(owner: Any) -> dict[str, Setting]:
 
 def check_settings(record: Any) -> None:
     """Check each setting of a frozen dataclass and put it in standard form. None takes the default."""
-    values, kind = vars(record), type(record)
-    for name, declared in settings_of(record).items():
+    values, kind, declared = vars(record), type(record), settings_of(record)
+    for name in values.pop("_changes", declared):  # `changed` names the only ones that are new
         default = getattr(kind, name)
         if values[name] is not default:
-            values[name] = default if values[name] is None else declared.check(name, values[name])
+            values[name] = default if values[name] is None else declared[name].check(name, values[name])
 
 
 def name_and_value(text: str) -> tuple[str, str]:
@@ -245,7 +245,10 @@ def changed(record: T, settings: Mapping[str, Any]) -> T:
     changes = {name: value for name, value in settings.items() if name in own}
     if not changes:
         return record
-    new = dataclasses.replace(old, **changes)
+    new = object.__new__(type(old))  # as dataclasses.replace would, but without checking every other setting again
+    fields = {name: value for name, value in vars(old).items() if name in old.__dataclass_fields__}
+    vars(new).update(fields, **changes, _changes=changes)
+    new.__post_init__()
     if hasattr(old, "_given"):
         vars(new)["_given"] = frozenset(name for name in (*old._given, *changes) if changes.get(name, True) is not None)
     return new
