@@ -44,9 +44,10 @@ def test_a_new_strategy_is_timed_from_its_row(monkeypatch):
 
 def test_a_new_family_is_counted_from_its_row(monkeypatch):
     """A Llama with two MLP matrices in place of three loses one hidden x ffn matrix a layer."""
-    before = Scenario.of(gpu="4090", ffn=512, **LAYER).step_inputs().shape.params
+    before = Scenario.of("gated", gpu="4090", ffn=512, **LAYER).step_inputs().shape.params
     monkeypatch.setitem(FAMILIES, "llama", FAMILIES["llama"]._replace(gated_mlp=False))
-    assert Scenario.of(gpu="4090", ffn=512, **LAYER).step_inputs().shape.params == before - 2 * 256 * 512
+    after = Scenario.of("not gated", gpu="4090", ffn=512, **LAYER)  # another name, since shapes are remembered
+    assert after.step_inputs().shape.params == before - 2 * 256 * 512
 
 
 def test_groups_follow_megatrons_order():

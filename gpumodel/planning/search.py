@@ -200,7 +200,8 @@ def _frees_little(step: Step, mix: Mix, search: Search) -> Array:
 def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
     """Points are the rows and mixes the columns, until those that cannot run are dropped."""
     numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
-    scenarios = [search.scenario.replace(**mix, **numbers) for mix in mixes]
+    at_points = search.scenario.replace(**numbers)
+    scenarios = [at_points.replace(**mix) for mix in mixes]
     inputs = [scenario.unchecked_inputs() for scenario in scenarios]
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
     for index, scenario in enumerate(scenarios):
