@@ -61,6 +61,13 @@ def test_names_match_as_people_type_them(typed, name):
     assert gm.GPU.named(typed).name == name
 
 
+@pytest.mark.parametrize(("typed", "variant"), [("H200", "SXM module"), ("PRO 6000", "Workstation Edition")])
+def test_an_answer_says_which_variant_a_short_name_means(typed, variant):
+    answers = gm.estimate("gpt2", gpu=typed), gm.plan("gpt2", gpu=typed), gm.compare("gpt2", typed, tokens="1B")
+    assert all(variant in " ".join(repr(answer).split()) for answer in answers)
+    assert "means" not in repr(gm.estimate("gpt2", gpu="H200 NVL"))
+
+
 def test_an_ambiguous_name_lists_the_choices():
     with pytest.raises(gm.InputError, match=r"ambiguous.*A100 PCIe 40GB.*A100 SXM 80GB"):
         gm.GPU.named("A100")

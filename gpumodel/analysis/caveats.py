@@ -17,6 +17,7 @@ from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.inputs.cluster import HOST_SETTINGS, NETWORK_SETTINGS, Cluster
 from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
 from gpumodel.reports.naming import Naming, names_words, settings_words
@@ -290,6 +291,9 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
     if kept := dict(pair for pair in framework.defaults.items() if pair in scenario.stated.items()):
         lead = f"As in {framework.label} by default"
         yield Note("assumed", "framework_defaults", lambda name: f"{lead}: {settings_words(kept, name)}.")
+    for card in cluster.machines.cards if cluster.machines else [cluster.gpu]:
+        if variant := variant_words(card.name):
+            yield Note("assumed", "variant", variant)
     if cluster.machines:
         older = cluster.gpu.bf16_tflops is None and any(gpu.bf16_tflops for gpu in cluster.machines.cards)
         if older and scenario.training.precision is None:

@@ -170,6 +170,18 @@ def find_gpu(name: str, gpus: Sequence[GPU]) -> GPU:
     raise InputError(f"gpu: {shown(name)} is not known.{_near(name, gpus)} {listing}; you can also define your own.")
 
 
+@functools.lru_cache(maxsize=256)
+def variant_words(name: str) -> str:
+    """Which variant a listed card is, where a sibling's name only adds a form or an edition to its own. Else empty."""
+    cards = {gpu.name: gpu for gpu in listed_gpus()}
+    siblings = [other for other in cards if other in (f"{name} NVL", f"{name} Server Edition")]
+    if name not in cards or not siblings:
+        return ""
+    return (
+        f"{name} means the {'SXM module' if cards[name].is_module else 'Workstation Edition'}, not the {siblings[0]}."
+    )
+
+
 def _near(name: str, gpus: Sequence[GPU]) -> str:
     """' Did you mean ...?' for the cards with the nearest model number."""
     if "quadro" in name.lower():  # an older line, whose numbers later cards reuse

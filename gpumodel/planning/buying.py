@@ -59,7 +59,7 @@ class Entry:
     def days_with_custom_code(self) -> float | None:
         """With the model split by hand, where that is worth a word."""
         plan = self.plans.ranking.best_by_hand
-        return plan and self.samples / (plan.samples_per_s_per_gpu * plan.scenario.cluster.gpus) / 86400
+        return self.samples / (plan.samples_per_s_per_gpu * plan.scenario.cluster.gpus) / 86400 if plan else None
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -304,7 +304,8 @@ def plan_warnings(entry: Entry, naming: Naming, details: bool) -> Iterator[str]:
             yield "It may not fit."
         if entry.plan.other_hosts:
             yield host_doubt(entry.plan, naming)
-        yield from sentences((note for note in plan_notes(entry.plans) if note.kind in kinds), naming)
+        notes = (note for note in plan_notes(entry.plans) if note.kind in kinds or note.topic == "variant")
+        yield from sentences(notes, naming)
     elif by_hand := entry.plans.recommended:
         if details:  # the summary has it too
             yield f"It fits only with custom code that splits the model ({label(by_hand)})."

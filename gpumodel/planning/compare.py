@@ -245,14 +245,12 @@ def compare(
 
 def _fastest(entries: Sequence[Entry]) -> Iterator[str]:
     """The likely winner, its lead over the next rig, and what is unknown."""
-    timed = sorted((entry for entry in entries if entry.plan), key=lambda entry: entry.results["days"])
-    for first, second in itertools.islice(itertools.pairwise(timed), 1):
-        if first.plan and second.plan:
-            names = [f"{one.name} ({days_words(one.results['days'])}{buying.if_ram(one)})" for one in (first, second)]
-            lead, doubt = lead_words(first.plan, second.plan, (names[0], names[1]))
-            doubt = doubt.replace(names[0], first.name).replace(names[1], second.name)
-            lead = lead.replace("Too close", "Fastest, and too close") if "Too close" in lead else f"Fastest: {lead}"
-            yield f"{lead} {doubt}".rstrip()
+    timed = sorted(((one, one.plan) for one in entries if one.plan), key=lambda pair: pair[0].results["days"])
+    if len(timed) > 1:
+        (first, its_plan), (second, other_plan) = timed[:2]
+        lead, doubt = lead_words(its_plan, other_plan, (first.name, second.name))
+        time = days_words(first.results["days"]) + buying.if_ram(first)
+        yield f"Fastest: {first.name} ({time}). {lead} {doubt}".rstrip()
 
 
 def _with_custom_code(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
