@@ -133,6 +133,11 @@ def test_hosts_are_set_against_each_other_under_names_that_tell_them_apart():
     assert "two outcomes" in stock["warnings"]
 
 
+def test_no_rig_is_ranked_by_offloading_next_to_nothing():
+    comparison = gm.compare("llama-3-8b", ["5090", "2x4090"], finetune="lora", tokens="1B")
+    assert all(plans.recommended.settings["offload"] != "optimizer" for plans in comparison.plans.values())
+
+
 def test_what_a_rig_needs_is_said_with_its_name():
     (line,) = (line for line in repr(compared(["4090", "3x4090"])).splitlines() if line.startswith("Before you buy"))
     assert line.startswith("Before you buy: 3x4090 needs more power")

@@ -207,14 +207,18 @@ def plan(
     splits = (
         free & {"tp", "pp"} if scenario.training.framework in LAUNCHED else frozenset()
     )  # Megatron splits it itself
+    batch = samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus)
+    found = Search(scenario, free, batch, by_speed or scenario.training.checkpointing == "offloaded")
     ranking = Ranking(
-        Search(scenario, free, samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus)),
+        found,
         fixed=_flat(scenario, model, settings),
         by_hand=splits.difference(asked),
         exact=exact_batch and samples is not None,
         batch_assumed=samples is None,
         by_speed=by_speed,
     )
+    if ranking.best_printed is None and "checkpointing" in free:  # few tools can do this, so it is the last resort
+        ranking = dataclasses.replace(ranking, search=dataclasses.replace(found, offloads_checkpoints=True))
     return Plans(ranking)
 
 
@@ -314,9 +318,10 @@ def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
         risk = "" if plain.surely_fits else ", and may not fit"
         yield f"The plain plan ({label(plain)}) is {as_fast(plain.speed_over(best))}{risk}: {how}"
     if by_hand and by_hand is not best:
+        speed = as_fast(by_hand.speed_over(best))
         fit = ", and surely fits" if by_hand.surely_fits > best.surely_fits else ""
         yield (
-            f"With custom code that splits the model, {label(by_hand)} is {as_fast(by_hand.speed_over(best))}{fit}. "
+            f"With custom code that splits the model ({label(by_hand)}) it is {speed}{fit}. "
             f"To plan for that, give {naming('search', ','.join(sorted(ranking.by_hand)))}."
         )
 
@@ -367,15 +372,10 @@ def plan_notes(plans: Plans) -> Iterator[Note]:
     yield from best.typed_notes
 
 
-def _alternatives(ranking: Ranking, best: Plan, naming: Naming, details: bool) -> Iterator[str]:
+def _better_batch(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
     if other := ranking.at_better_batch:
         batch, speed = naming("global_batch_samples", other.global_batch_samples), as_fast(other.speed_over(best))
         yield f"{batch} divides better among these GPUs, and allows {label(other)} ({speed})."
-    if details and (other := ranking.too_large):
-        yield (
-            f"Memory holds it back: {_instead(other, best, naming)} would be {as_fast(other.speed_over(best))}, "
-            f"but needs {number(other.needed_gib)} GiB per GPU."
-        )
 
 
 def _notes(plans: Plans, naming: Naming, details: bool) -> list[str]:
@@ -391,7 +391,7 @@ def _notes(plans: Plans, naming: Naming, details: bool) -> list[str]:
     if details and (searched := [name for name in _SEARCHABLE if name in plans.search.free]):
         said.append(f"Searched: {names_words(searched, naming)}. Everything else stayed fixed.")
     if best:
-        said += [*_on_other_hosts(best, naming), *_alternatives(plans.ranking, best, naming, details)]
+        said += [*_on_other_hosts(best, naming), *_better_batch(plans.ranking, best, naming)]
     return said + job_notes(plans.scenario, naming, plans.search.free)
 
 

@@ -127,7 +127,7 @@ class Ranking:
                     f"{self.search.samples:,.0f} samples on these GPUs. Leave one of the two out, or change the batch."
                 )
         self._fitting = self.rows[self.rows["fits"]]
-        self._offered = self._fitting if self.by_speed else self._without_last_resorts(self._fitting)
+        self._offered = self._fitting if self.by_speed else self._without_needless_offload(self._fitting)
         self._printed = self._near_batch(self._as_printed(self._offered))
 
     def fixing(self, **settings: Any) -> Ranking:
@@ -147,17 +147,11 @@ class Ranking:
     def _as_printed(self, rows: Array) -> Array:
         return rows[~self._split_by_hand(rows)]
 
-    def _has(self, rows: Array, name: str, value: str) -> Array:
-        return np.array([mix.get(name) == value for mix in self._mixes])[rows["mix"]]
-
-    def _without_last_resorts(self, rows: Array) -> Array:
-        """Offloaded checkpoints only where nothing else fits, and what frees little only where nothing surely does."""
-        if self.search.scenario.training.checkpointing != "offloaded":
-            usual = rows[~self._has(rows, "checkpointing", "offloaded")]
-            rows = usual if len(self._as_printed(usual)) else rows
+    def _without_needless_offload(self, rows: Array) -> Array:
+        """What frees little is left out where a plan surely fits without offloading."""
         usual = rows[~rows["frees_little"]]
-        on_gpu = self._as_printed(usual[self._has(usual, "offload", "none")])
-        return usual if on_gpu["surely_fits"].any() else rows
+        on_gpu = np.array([mix["offload"] == "none" for mix in self._mixes])[usual["mix"]]
+        return usual if (on_gpu & usual["surely_fits"] & ~self._split_by_hand(usual)).any() else rows
 
     def _near_batch(self, rows: Array) -> Array:
         """Those that meet the batch exactly; else those near it; else those that exceed it least."""
@@ -179,9 +173,13 @@ class Ranking:
         """Each kind of plan once, at its fastest split of the batch, offload, loss and balance."""
         return self._one_of_each_kind(self._near_batch(self._offered))
 
+    @functools.cached_property
+    def _listed_printed(self) -> Array:
+        return self._one_of_each_kind(self._printed)
+
     def fastest_printed(self, count: int) -> list[Plan]:
         """The fastest kinds of plan that run as printed."""
-        return [self.plan(row) for row in self._one_of_each_kind(self._printed)[:count]]
+        return [self.plan(row) for row in self._listed_printed[:count]]
 
     # Single plans
 
@@ -229,20 +227,9 @@ class Ranking:
 
     @property
     def fastest_safe(self) -> Plan | None:
-        """The fastest plan that runs as printed and surely fits, last resorts included."""
+        """The fastest plan that runs as printed and surely fits, whatever it takes to set up."""
         rows = self._near_batch(self._as_printed(self._fitting))
         return next(map(self.plan, rows[rows["surely_fits"]]), None)
-
-    @property
-    def too_large(self) -> Plan | None:
-        """Of the plans that would be surely faster if they fitted, the one that needs least memory."""
-        best, rows = self.recommended, self._near_batch(self.rows)
-        if best is None:
-            return None
-        rows = rows[~rows["fits"] & (rows["effort"] <= effort(best.scenario, self.search.scenario))]
-        rows = rows[rows["samples_per_s_per_gpu"] > NEAR * best.samples_per_s_per_gpu]
-        found = self.plan(rows[rows["needed_gib"].argmin()]) if len(rows) else None
-        return found if found and surely_faster(found.step, best.step) else None
 
     @property
     def at_better_batch(self) -> Plan | None:

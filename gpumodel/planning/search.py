@@ -83,9 +83,10 @@ class Search:
     scenario: Scenario  # holds the settings that are fixed
     free: frozenset[str]
     samples: float  # the global batch that was asked for
+    offloads_checkpoints: bool  # whether to try that too
 
     def fixing(self, **settings: Any) -> Search:
-        return Search(self.scenario.replace(**settings), self.free.difference(settings), self.samples)
+        return dataclasses.replace(self, scenario=self.scenario.replace(**settings), free=self.free - {*settings})
 
     def values(self, name: str) -> Sequence[Any]:
         scenario, gpu = self.scenario, self.scenario.cluster.gpu
@@ -93,6 +94,8 @@ class Search:
             return [getattr(scenario.training, name)]
         if name == "precision":
             return ["bf16-mixed", "bf16"] + ["fp8"] * bool(gpu.fp8_tflops) if gpu.bf16_tflops else ["fp16-mixed"]
+        if name == "checkpointing" and not self.offloads_checkpoints:
+            return ["none", "selective", "full"]
         if name == "loss":
             return list(dict.fromkeys([scenario.training.loss or scenario.training.kernels, "fused"]))
         own = [scenario.stated[name]] if name in scenario.stated else []  # from a job's file
@@ -188,13 +191,19 @@ def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
     return possible & scenario.ready_made() if ready_made else possible
 
 
-def _frees_little(step: Step, mix: Mix, search: Search) -> Array:
-    """Offloading that is hardly worth setting up. On one GPU none is, nor is ZeRO, while the job fits without."""
-    offloads = "offload" in search.free and mix["offload"] != "none"
-    if search.scenario.cluster.gpus == 1:
-        return offloads or ("strategy" in search.free and mix["strategy"] == "zero1")
-    freed_bytes = offloaded_bytes(step.fullest.inputs) / step.fullest.inputs.fabric.gpus_per_node
-    return offloads and freed_bytes / step.fullest.capacity_bytes < WORTH_OFFLOADING
+def _frees_little(step: Step, mix: Mix, search: Search) -> tuple[Array, Array]:
+    """Where offloading is pointless, and where it is hardly worth setting up.
+
+    The first does not depend on the card's memory, so more of that never takes a plan away. On one GPU no offloading is
+    worth it, nor is ZeRO, while the job fits without.
+    """
+    alone = search.scenario.cluster.gpus == 1
+    if "offload" not in search.free or mix["offload"] == "none":
+        return False, alone and "strategy" in search.free and mix["strategy"] == "zero1"
+    freed_bytes = offloaded_bytes(step.inputs) / step.inputs.fabric.gpus_per_node
+    proposed = mix["offload"] != search.scenario.training.offload  # a job's own stays in the running
+    pointless = proposed and freed_bytes < (NEAR - 1) * step.memory.needed_bytes
+    return pointless, alone or freed_bytes < WORTH_OFFLOADING * step.capacity_bytes
 
 
 def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
@@ -208,6 +217,7 @@ def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bo
         runs[:, [index]] = _runs(scenario, inputs[index], ready_made) & search.needs_what_it_offloads(scenario)
         found["effort"][:, [index]] = effort(scenario, search.scenario)
     step = step_of(stack(inputs))
+    pointless, frees_little = _frees_little(step.fullest, mixes[0], search)
     columns = {
         **numbers,
         "mix": np.arange(len(mixes)),
@@ -216,11 +226,11 @@ def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bo
         "needed_gib": step.memory.needed_bytes / GIB,
         "fits": step.fits,
         "surely_fits": step.fits & ~may_not_fit(step),
-        "frees_little": _frees_little(step, mixes[0], search),
+        "frees_little": frees_little,
     }
     for name, column in columns.items():
         found[name] = column
-    return found[runs]
+    return found[runs & np.logical_not(pointless)]
 
 
 def _timed(search: Search) -> tuple[list[Mix], Array]:

@@ -29,7 +29,8 @@ _PRICE_SLIDERS: dict[str, tuple[str, list[Any]]] = {
 
 
 def _plan_name(plan: Plan) -> str:
-    return f"{label(plan)}, checkpoint {plan.choices['checkpointing']}" + " (custom code)" * plan.needs_custom_code
+    name = f"{label(plan)}, batch {plan.choices['micro_batch']}, checkpoint {plan.choices['checkpointing']}"
+    return name + " (custom code)" * plan.needs_custom_code
 
 
 def plan_speeds(plans: Plans) -> Figure:
