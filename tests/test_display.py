@@ -105,6 +105,13 @@ def test_titles_and_the_legend_are_drawn_and_stay_text():
     assert "hidden" not in found
 
 
+def test_a_line_is_drawn_over_the_bars_and_a_long_label_has_room():
+    edge = {"type": "line", "x0": 1, "x1": 1, "yref": "paper", "y0": 0, "y1": 1, "line": {"color": ORANGE}}
+    source = figure([bar(BLUE, x=[2], y=["n" * 60], orientation="h")], shapes=[edge])
+    assert static.svg(source).index(ORANGE) > static.svg(source).index(BLUE)
+    assert elements(source, "rect", fill=BLUE)[0]["x"] > 60 * 6.5
+
+
 def test_the_picture_names_what_it_leaves_out():
     assert "Not shown here: pie" in texts(figure([{"type": "pie", "values": [1, 2]}]))
 

@@ -150,7 +150,7 @@ class Bound:
             "marker": {"size": 15, "symbol": "circle-open-dot", "color": INK},
         }
         crowded = height < 0.25 * top or 0 < self.batch * self.each - at < 0.16 * x[-1]
-        words = label("crossover, 80% range", at, 0.02 * top, INK, "right" if crowded else "left", "bottom")
+        words = label("crossover<i>, 80% range</i>", at, 0.02 * top, INK, "right" if crowded else "left", "bottom")
         return [drop, span, ring], [words] if at > 0.18 * x[-1] else []
 
     # The map

@@ -75,6 +75,8 @@ class Scale:
             return value
         if self.axis.get("tickformat", "").endswith("%"):
             return f"{100 * value:g}%"
+        if self.axis.get("tickformat", "").startswith(","):
+            return f"{value:,.10g}{self.axis.get('ticksuffix', '')}"
         size, unit = next(((s, u) for s, u in _UNITS if abs(value) >= max(s, 1e4)), (1, ""))
         return f"{self.axis.get('tickprefix', '')}{value / size:g}{unit}{self.axis.get('ticksuffix', '')}"
 

@@ -19,6 +19,7 @@ Trace = dict[str, Any]
 
 WIDTH = 760
 _LETTER = 6.8  # pixels: the width of an average letter
+_DARKER = {theme.ORANGE: "#a96400", theme.INK: None}  # for words, which need more contrast than lines
 _SYMBOLS = {  # outlines, in radii from the centre; any other symbol is a circle
     "square": ((-1, -1), (1, -1), (1, 1), (-1, 1)),
     "diamond": ((0, -1.3), (1.3, 0), (0, 1.3), (-1.3, 0)),
@@ -33,8 +34,11 @@ def svg(figure: Any) -> str:
     traces, left_out = _drawable(figure)
     x, y = _scale("x", traces, layout), _scale("y", traces, layout)
     legend = _legend_rows(traces, layout)
-    x.start = 14 + 22 * bool(title(y.axis)) + min(280, _LETTER * max((letters(t) for _, t in y.ticks()), default=0))
-    x.end, y.end = WIDTH - 24, 34 if title(layout) else 12
+    x.start = (
+        14 + 22 * bool(title(y.axis)) + min(WIDTH * 0.6, _LETTER * max((letters(t) for _, t in y.ticks()), default=0))
+    )
+    margin = {"r": 24, "t": 12} | layout.get("margin", {})
+    x.end, y.end = WIDTH - margin["r"], margin["t"] + 22 * bool(title(layout))
     y.start = height - 26 - 20 * bool(title(x.axis)) - 18 * len(legend)
     area = {"x": x.start, "y": y.end, "width": x.end - x.start, "height": y.start - y.end}
     shapes = layout.get("shapes", [])
@@ -250,7 +254,9 @@ _DRAW = {"scatter": _scatter, "scattergl": _scatter, "bar": _bars, "heatmap": _h
 
 def _axes(x: Scale, y: Scale) -> Iterator[str]:
     for value, label in x.ticks():
-        yield "" if x.categories else stroke([(x.pixel(value), y.start), (x.pixel(value), y.end)], "#ddd", {"width": 1})
+        if not x.categories:
+            top = y.end if x.axis.get("showgrid", True) else y.start - 4
+            yield stroke([(x.pixel(value), y.start), (x.pixel(value), top)], "#ddd", {"width": 1})
         yield text(x.pixel(value), y.start + 16, label)
     for value, label in y.ticks():
         yield "" if y.categories else stroke([(x.start, y.pixel(value)), (x.end, y.pixel(value))], "#ddd", {"width": 1})
@@ -291,7 +297,9 @@ def _annotation(note: dict[str, Any], x: Scale, y: Scale) -> str:
     )
     anchor = {"left": "start", "right": "end"}.get(note.get("xanchor", ""), "middle")
     down = {"top": 13, "bottom": -4}.get(note.get("yanchor", ""), 4) - note.get("yshift", 0)
-    return text(left + note.get("xshift", 0), top + down, note.get("text"), anchor)
+    color, bold = note.get("font", {}).get("color"), str(note.get("text")).startswith("<b>")
+    style = {"fill": _DARKER.get(color, color), "font_weight": "bold" if bold else None}
+    return text(left + note.get("xshift", 0), top + down, note.get("text"), anchor, **style)
 
 
 def _legend_rows(traces: list[Trace], layout: dict[str, Any]) -> list[list[tuple[float, Trace]]]:
