@@ -16,11 +16,12 @@ Document = dict[str, Any]
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_VALUES = 20_000  # with each alias counted as what it stands for
+_LONGEST_WORD = 10_000  # of a script; the rest is dropped
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*+\""""
 _SHELL_TOKEN = re.compile(
     r"(?P<skipped>[\\`^][ \t]*\n|#[^\n]*|(?:\d|&)?>[>&]? *[^\s;|&]*)"  # a continued line, a comment, a redirection
-    r"|(?P<end>[\n;|&](?!\s*--))"
+    r"|(?P<end>[\n;|&]\s*+(?!--))|\s+"
     rf"|(?P<word>(?:{_QUOTED}|[$=]\((?:[^()]|\([^()]*+\))*+\)|\\\S|[^\s;|&>\\])++)",
     re.DOTALL,
 )
@@ -33,7 +34,7 @@ _LAUNCH_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|NPROC_PER_NODE|NNODES|USE_
 def parse_documents(text: str, name: str) -> tuple[str, list[Document]]:
     """The text's style (yaml, json or flags), and its keys and values. A script has a document for each command."""
     text = re.sub(r"(?m)^```\w*$", "", text.replace("\xa0", " "))  # as pasted from a web page
-    start = re.sub(r"(?m)^\s*?(//|/\*).*", "", text[:10_000]).lstrip()
+    start = re.sub(r"(?m)^[ \t]*(//|/\*).*", "", text[:10_000]).lstrip()
     if start.startswith("{") and not name.lower().endswith((".yml", ".yaml")):
         if comment := re.search(r"(?m)(?:^|[,{])[ \t]*(//|/\*|#)", text[:10_000]):
             line = text.count("\n", 0, comment.end()) + 1
@@ -78,10 +79,13 @@ def _commands(text: str, name: str) -> Iterator[Document]:
 
 def _expanded(word: str, variables: dict[str, str]) -> str:
     """A word without its quotes. A variable that is not set, or a command, stays as written, for its key to refuse."""
-    plain = re.sub(_QUOTED, lambda quoted: quoted[0][1:-1].replace('\\"', '"'), word, flags=re.DOTALL)
-    whole = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), plain[:10_000])
-    if not (found := _ARITHMETIC.fullmatch(whole[:10_000])):
-        return whole[:10_000]
+    parts = re.findall(rf"(?s){_QUOTED}|\\?.", word[:_LONGEST_WORD])
+    plain = "".join(part[1:-1].replace('\\"', '"') if part[0] in "'\"" else part for part in parts)
+    whole = _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), plain)[
+        :_LONGEST_WORD
+    ]
+    if not (found := _ARITHMETIC.fullmatch(whole)):
+        return whole
     left, right = (variables.get(operand, operand) for operand in (found[1], found[3]))
     whole_numbers = re.fullmatch(r"\d{1,9} [1-9]\d{0,8}", f"{left} {right}")
     return str(_OPERATORS[found[2]](int(left), int(right))) if whole_numbers else whole
@@ -110,9 +114,8 @@ def _flags(words: list[str], variables: dict[str, str], name: str) -> Document:
         document |= {} if "$" in devices else {"CUDA_VISIBLE_DEVICES": devices.count(",") + 1}
     command = " ".join(values.pop("command"))
     for key, given in values.items():
-        value = given[0] if len(given) == 1 else given or True
-        is_object = isinstance(value, str) and re.match(r'\{\s*"', value)
-        document[key] = parse_json(str(value), f"{name}: {key}") if is_object else value
+        text = given[0] if len(given) == 1 else ""
+        document[key] = parse_json(text, f"{name}: {key}") if re.match(r'\{\s*"', text) else text or given or True
     return document | {"command": command}
 
 

@@ -81,8 +81,7 @@ def read_log(text: str, name: str) -> File | None:
         "DeepSpeed log": _deepspeed,
     }
     log.label = next((label for label, read in readers.items() if read(text, log)), "")
-    for found in _last(_ROLLOUTS, text, 1):
-        log.unmodelled.append(Unmodelled(name, found[1], found[2], "rollouts"))
+    log.unmodelled += [Unmodelled(name, figure[1], figure[2], "rollouts") for figure in _last(_ROLLOUTS, text, 1)]
     log.measured = {name: value for name, value in log.measured.items() if value > 0}
     return log if log.label else None
 
