@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
-from gpumodel.analysis.answer import title
 from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.rig import rig as rig_of
@@ -225,7 +224,7 @@ class Explorer(State, View):
             return ()
         if self.answer is None:
             return (problem_html(self.refusal or InputError()),)
-        asleep = screen("asleep", values={"Shown": title(self.answer.scenario)})
+        asleep = screen("asleep", values={LABELS[name]: label_of(name, value) for name, value in self.settings.items()})
         compared = [share.comparison(self.answer, self.pinned)] if self.pinned else []
         if self.tab == RUN:
             headline, _, found = self.runs.verdict()
