@@ -4,34 +4,34 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array, log, minimum
+from gpumodel.core.arrays import Number, log, minimum
 from gpumodel.core.links import Link
 
 
 class Transfer(NamedTuple):
-    seconds: Array = 0.0
-    bytes: Array = 0.0  # that one GPU sends
+    seconds: Number = 0.0
+    bytes: Number = 0.0  # that one GPU sends
 
-    def times(self, count: Array) -> Transfer:
+    def times(self, count: Number) -> Transfer:
         return Transfer(count * self.seconds, count * self.bytes)
 
     def plus(self, other: Transfer) -> Transfer:
         return Transfer(self.seconds + other.seconds, self.bytes + other.bytes)
 
 
-def _ring_latency_s(link: Link) -> Array:
+def _ring_latency_s(link: Link) -> Number:
     """Once round the ring: ranks - 1 hops, of which nodes - 1 cross the network."""
     return (link.ranks - link.nodes) * link.hop_s + (link.nodes - 1) * link.network_hop_s
 
 
-def all_gather(payload_bytes: Array, link: Link, calls: Array = 1) -> Transfer:
+def all_gather(payload_bytes: Number, link: Link, calls: Number = 1) -> Transfer:
     """Each rank passes on ranks - 1 shards. A reduce-scatter costs the same. The payload is split among `calls`."""
     sent = payload_bytes * (link.ranks - 1) / link.ranks
     latency_s = (link.ranks > 1) * link.start_s + _ring_latency_s(link)
     return Transfer(calls * latency_s + sent / link.bytes_per_s, sent)
 
 
-def all_reduce(payload_bytes: Array, link: Link, calls: Array = 1) -> Transfer:
+def all_reduce(payload_bytes: Number, link: Link, calls: Number = 1) -> Transfer:
     """A reduce-scatter, then an all-gather. On many nodes NCCL's tree has fewer hops, at half the bandwidth."""
     sent = 2 * payload_bytes * (link.ranks - 1) / link.ranks
     wire_s = sent / link.bytes_per_s
@@ -40,7 +40,7 @@ def all_reduce(payload_bytes: Array, link: Link, calls: Array = 1) -> Transfer:
     return Transfer(calls * (link.ranks > 1) * link.start_s + wire_s + slower_s, sent)
 
 
-def send(payload_bytes: Array, link: Link) -> Transfer:
+def send(payload_bytes: Number, link: Link) -> Transfer:
     """To the next rank."""
     latency_s = link.start_s + link.hop_s + (link.nodes > 1) * link.network_hop_s
     return Transfer(latency_s + payload_bytes / link.bytes_per_s, payload_bytes)

@@ -77,17 +77,13 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
         forward, backward = cost(op, rates, constants)
         runs = op.count * layers if op.in_layers else op.count / stages
         forwards = 1 if op.part == "adapters" else passes  # DPO's reference is the model without its adapters
-        own_forward_s, own_backward_s = (
-            runs * forwards * forward.seconds,
-            runs * (backward.seconds + again * forward.seconds),
-        )
+        own_forward_s = runs * forwards * forward.seconds
+        own_backward_s = runs * (backward.seconds + again * forward.seconds)
         forward_s, backward_s = forward_s + own_forward_s, backward_s + own_backward_s
-        if op.kind == "elementwise":
-            launches_s = runs * op.launches * elementwise_launch_s
-        else:
-            launches_s = runs * op.launches * launch_s
+        if op.kind != "elementwise":
             compute_s = compute_s + runs * ((forwards + again) * forward.compute_s + backward.compute_s)
             flops = flops + runs * ((forwards + again) * op.flops + op.backward_flops)
+        launches_s = runs * op.launches * (elementwise_launch_s if op.kind == "elementwise" else launch_s)
         launch_forward_s = launch_forward_s + launches_s * forwards
         launch_backward_s = launch_backward_s + launches_s * (op.backward_ratio + again)
         timed.append(Timed(op, runs, forward, backward, own_forward_s, own_backward_s))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from numpy import ndarray
 
-from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.arrays import GB, Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
 
 BEST_PCIE = 0.9  # of the wire: no measured copy gets more, after packet headers
@@ -30,51 +30,51 @@ class HostMemory(enum.IntEnum):
 class Fabric:
     """A cluster's links as numbers. Rates are the wire's, one way."""
 
-    gpus_per_node: Array
-    nodes: Array
-    pcie_bytes_per_s: Array
-    pcie_lanes: Array
-    p2p: Array  # NCCL uses it all round the ring
-    p2p_below_switches: Array  # the cards have it, so NCCL uses it at least among those on one PCIe switch
-    gpus_per_uplink: Array  # 0: the layout is unknown
-    sockets: Array
-    socket_bytes_per_s: Array  # sixteen of the CPU's own lanes, which stands for the link between its sockets
-    host_memory: Array  # a HostMemory
-    intel: Array
-    cpu_measured: Array  # False if its figures are borrowed from another family
-    nvlink_bytes_per_s: Array
-    nvlink_gpus: Array  # how many neighbours NVLink joins: none, a pair or the node
-    nvlink_peers: Array
-    network_bytes_per_s: Array  # a node's
-    network_stated: Array
-    rdma: Array
-    bus_bytes_per_s: Array  # 0: not measured
-    bus_gpus_per_node: Array  # the cluster on which it was measured
-    bus_nodes: Array
+    gpus_per_node: Number
+    nodes: Number
+    pcie_bytes_per_s: Number
+    pcie_lanes: Number
+    p2p: bool  # NCCL uses it all round the ring
+    p2p_below_switches: bool  # the cards have it, so NCCL uses it at least among those on one PCIe switch
+    gpus_per_uplink: Number  # 0: the layout is unknown
+    sockets: Number
+    socket_bytes_per_s: Number  # sixteen of the CPU's own lanes, which stands for the link between its sockets
+    host_memory: HostMemory
+    intel: bool
+    cpu_measured: bool  # False if its figures are borrowed from another family
+    nvlink_bytes_per_s: Number
+    nvlink_gpus: Number  # how many neighbours NVLink joins: none, a pair or the node
+    nvlink_peers: Number
+    network_bytes_per_s: Number  # a node's
+    network_stated: bool
+    rdma: bool
+    bus_bytes_per_s: Number  # 0: not measured
+    bus_gpus_per_node: Number  # the cluster on which it was measured
+    bus_nodes: Number
 
 
 class Speed(NamedTuple):
     """Bus bandwidth in bytes a second, with its 80% range."""
 
-    middle: Array
-    low: Array
-    high: Array
+    middle: Number
+    low: Number
+    high: Number
 
 
 class Link(NamedTuple):
-    ranks: Array
-    nodes: Array  # that the ranks span
+    ranks: Number
+    nodes: Number  # that the ranks span
     speed: Speed
-    start_s: Array
-    hop_s: Array  # of a ring step inside a node
-    network_hop_s: Array
+    start_s: Number
+    hop_s: Number  # of a ring step inside a node
+    network_hop_s: Number
 
     @property
-    def bytes_per_s(self) -> Array:
+    def bytes_per_s(self) -> Number:
         return self.speed.middle
 
 
-def _either(condition: Array, yes: Speed, no: Speed) -> Speed:
+def _either(condition: object, yes: Speed, no: Speed) -> Speed:
     if type(condition) is ndarray:
         return Speed(*(where(condition, *pair) for pair in zip(yes, no, strict=True)))
     return yes if condition else no
@@ -92,12 +92,12 @@ def _faster(one: Speed, other: Speed) -> Speed:
     return Speed(*map(maximum, one, other))
 
 
-def _speed(middle: Array, slower: Array, faster: Array, most: Array, uncertainty: Array) -> Speed:
+def _speed(middle: Number, slower: Number, faster: Number, most: Number, uncertainty: Number) -> Speed:
     middle = minimum(middle, most)
     return Speed(middle, middle / slower**uncertainty, minimum(middle * faster**uncertainty, most))
 
 
-def _around(middle: Array, spread: Array) -> Speed:
+def _around(middle: Number, spread: Number) -> Speed:
     return Speed(middle, middle / spread, middle * spread)
 
 
@@ -126,7 +126,7 @@ def shm_limits(fabric: Fabric, constants: Constants) -> dict[str, Speed]:
     }
 
 
-def _cpu_limit(fabric: Fabric, constants: Constants, spread: Array) -> Speed:
+def _cpu_limit(fabric: Fabric, constants: Constants, spread: Number) -> Speed:
     rome = constants.rome_gb_s * GB * where(fabric.sockets > 1, constants.socket_rome, 1)
     nps4 = where(fabric.host_memory == HostMemory.NPS4, constants.nps4_gb_s * GB, UNLIMITED)
     known = _either(
@@ -141,7 +141,7 @@ def _cpu_limit(fabric: Fabric, constants: Constants, spread: Array) -> Speed:
     return _either(fabric.host_memory == HostMemory.UNKNOWN, unknown, known)
 
 
-def pcie_speed(fabric: Fabric, constants: Constants, factor: Array = 1.0, uncertainty: Array = 1.0) -> Speed:
+def pcie_speed(fabric: Fabric, constants: Constants, factor: Number = 1.0, uncertainty: Number = 1.0) -> Speed:
     """The bus bandwidth of a node's cards over PCIe: the lowest of its limits, times a measured rig's `factor`."""
     direct = (fabric.gpus_per_node == 1) + fabric.p2p  # a card alone talks only to the network card
     speed = _lowest(p2p_limits(fabric, constants)) if anywhere(direct) else None
@@ -153,7 +153,7 @@ def pcie_speed(fabric: Fabric, constants: Constants, factor: Array = 1.0, uncert
     return _speed(factor * speed.middle, slower, faster, BEST_PCIE * fabric.pcie_bytes_per_s, uncertainty)
 
 
-def _node_speed(fabric: Fabric, span: Array, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
+def _node_speed(fabric: Fabric, span: Number, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
     """Inside a node, among `span` neighbouring GPUs."""
     pcie = pcie_speed(fabric, constants, factors.link_speed, uncertainty.link_speed)
     if not anywhere(fabric.nvlink_gpus):
@@ -166,10 +166,10 @@ def _node_speed(fabric: Fabric, span: Array, constants: Constants, factors: Fact
         wire,
         uncertainty.link_speed,
     )
-    return _either((span > 1) * (span <= fabric.nvlink_gpus), _faster(nvlink, pcie), pcie)
+    return _either((span > 1) & (span <= fabric.nvlink_gpus), _faster(nvlink, pcie), pcie)
 
 
-def network_speed(fabric: Fabric, share: Array, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
+def network_speed(fabric: Fabric, share: Number, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
     """Between nodes, for a group that has `share` of each node's network."""
     wire = fabric.network_bytes_per_s
     tcp = constants.tcp_efficiency * (1 + wire / GB / constants.tcp_knee_gb_s) ** -0.5
@@ -183,8 +183,8 @@ def network_speed(fabric: Fabric, share: Array, constants: Constants, factors: F
 
 def link_of(
     fabric: Fabric,
-    ranks: Array,
-    stride: Array,
+    ranks: Number,
+    stride: Number,
     constants: Constants,
     factors: Factors = Factors(),
     uncertainty: Factors = Factors(),
@@ -209,8 +209,8 @@ def link_of(
 
 def _measured_speed(
     fabric: Fabric,
-    nodes: Array,
-    share: Array,
+    nodes: Number,
+    share: Number,
     in_node: Speed,
     network: Speed,
     constants: Constants,

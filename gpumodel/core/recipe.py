@@ -130,7 +130,7 @@ class Recipe:
     @property
     def sequences(self) -> Number:
         """The sequences in a micro-batch."""
-        return self.micro_batch * where(self.dpo, 2, 1)
+        return self.micro_batch * where(self.dpo, 2, 1)  # the chosen answer, and the rejected one
 
     @property
     def tokens(self) -> Number:

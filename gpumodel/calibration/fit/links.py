@@ -58,7 +58,7 @@ def described_rows() -> tuple[list[Row], Fabric, Array]:
     rows = [row for row in rows if row["collective"] != "all_to_all" and _says_enough(row)]
     links = stack([_fabric(row) for row in rows])
     # What is left with an unknown CPU is limited by a switch, a network or latency, and not by that CPU
-    known = np.where(links.host_memory == HostMemory.UNKNOWN, HostMemory.FAST, links.host_memory)
+    known: Array = np.where(links.host_memory == HostMemory.UNKNOWN, HostMemory.FAST, links.host_memory)
     return rows, dataclasses.replace(links, host_memory=known), np.array([_seconds(row) for row in rows])
 
 
