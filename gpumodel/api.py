@@ -26,8 +26,8 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job, read_job
 from gpumodel.planning.compare import compare
 from gpumodel.planning.plan import plan
-from gpumodel.readers.gpus import read_gpus
 from gpumodel.readers.model_file import save_trace
+from gpumodel.readers.tables import read_gpus
 from gpumodel.tracing import trace
 
 if TYPE_CHECKING:

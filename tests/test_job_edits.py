@@ -7,7 +7,7 @@ import yaml
 
 import gpumodel as gm
 from gpumodel.jobs.edits import config_edits
-from gpumodel.jobs.job_text import edit_words
+from gpumodel.jobs.notes import edit_words
 from tests.job_files import ACCELERATE, AXOLOTL, CHANGES, DEEPSPEED, FULL, LLAMA_FACTORY, SWIFT, TRAINER, TRL, edited
 
 FSDP2 = "fsdp_version: 2\nfsdp_config: {fsdp_offload_params: true}\n"

@@ -21,7 +21,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
 from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import COUNTS, Cluster
-from gpumodel.jobs.job_text import edit_words, job_notes
+from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.notes import Note, sentences
 from gpumodel.reports.words import apart, count, data_size, duration, gain, lined_up, listed, number, wrapped

@@ -15,7 +15,7 @@ from gpumodel.analysis.host_advice import other_host_rows, other_hosts_heading
 from gpumodel.analysis.scenario import DAY_S
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB
-from gpumodel.jobs.job_text import job_notes
+from gpumodel.jobs.notes import job_notes
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.notes import Note
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION

@@ -8,7 +8,7 @@ from gpumodel.analysis.answer import Answer, estimate_text, verdict
 from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.corrections import corrections_of, textbook_of
 from gpumodel.analysis.explain import explanation
-from gpumodel.jobs.job_text import job_notes
+from gpumodel.jobs.notes import job_notes
 
 
 class Estimate(Answer):

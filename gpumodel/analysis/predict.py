@@ -21,8 +21,8 @@ from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import COUNTS, with_counts
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
-from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.progress import with_progress
+from gpumodel.readers.tables import own_gpus
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -23,9 +23,9 @@ from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
 from gpumodel.inputs.training import Training
-from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
 from gpumodel.readers.progress import with_progress
+from gpumodel.readers.tables import own_gpus
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -23,7 +23,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs import Job, Named, read_job
 from gpumodel.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.csv_output import csv_chunks
-from gpumodel.readers.gpus import own_gpus
+from gpumodel.readers.tables import own_gpus
 from gpumodel.reports.naming import flag
 
 if TYPE_CHECKING:

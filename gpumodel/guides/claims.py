@@ -12,8 +12,8 @@ from gpumodel.guides.judge import UNJUDGED, Changes, Point, Ruling, judge
 from gpumodel.guides.scorecard import Judgement, Scorecard, judgement
 from gpumodel.guides.subject import Settings, Subject, checked
 from gpumodel.paths import DATA
-from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.models import read_model
+from gpumodel.readers.tables import own_gpus
 from gpumodel.readers.text import FilePath, label
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from gpumodel.guides.subject import CLAIM_SETTINGS, MissingError, Settings, Subj
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 
 if TYPE_CHECKING:
     from gpumodel.guides.claims_file import Check

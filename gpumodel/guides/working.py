@@ -18,7 +18,7 @@ from gpumodel.guides.metrics import Value, metric_named
 from gpumodel.guides.subject import Settings, Subject
 from gpumodel.inference.infer import infer
 from gpumodel.inference.serving import INFERENCE_SETTINGS
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 from gpumodel.reports.naming import value_words
 from gpumodel.reports.notes import sentences
 from gpumodel.reports.words import listed, number

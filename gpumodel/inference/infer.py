@@ -24,7 +24,7 @@ from gpumodel.inputs.cluster import Cluster, with_counts
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import changed, refuse_unknown
-from gpumodel.readers.gpus import own_gpus
+from gpumodel.readers.tables import own_gpus
 from gpumodel.reports.naming import Naming, keyword, settings_words
 from gpumodel.reports.notes import Note, sentences
 from gpumodel.reports.words import listed, number, wrapped

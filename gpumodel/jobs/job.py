@@ -11,7 +11,7 @@ from gpumodel.errors import InputError, printable, shown
 from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, is_stated, parse_facts, settings_from
 from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
 from gpumodel.readers.models import bits_in_name
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 from gpumodel.reports.naming import flag, settings_words, value_words
 from gpumodel.reports.words import duration, listed, number, wrapped
 

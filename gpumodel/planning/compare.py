@@ -20,15 +20,15 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.jobs.job_text import job_notes
+from gpumodel.jobs.notes import job_notes
 from gpumodel.planning import buying
 from gpumodel.planning.buying import Entry, close_to, days_words, least, roughly
 from gpumodel.planning.plan import BATCH, Plans, choices_words, label, one_value, plan
 from gpumodel.planning.prices import HOST_USD_PER_CARD, LISTED, PRICES, as_typed, prices_on
 from gpumodel.planning.ranking import lead_words
 from gpumodel.planning.rigs import left_out, names_of, read_rigs, rigs_within
-from gpumodel.readers.gpus import own_gpus
 from gpumodel.readers.progress import with_progress
+from gpumodel.readers.tables import own_gpus
 from gpumodel.reports import palette
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.render import render

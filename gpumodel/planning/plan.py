@@ -26,7 +26,7 @@ from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.jobs.job_text import edit_words, job_notes
+from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.planning.launch import can_chunk_loss
 from gpumodel.planning.ranking import Plan, Ranking, as_fast
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search

@@ -13,8 +13,7 @@ from itertools import islice
 from typing import Any
 
 from gpumodel.errors import InputError, shown
-from gpumodel.readers.cells import Formula, text_of
-from gpumodel.readers.headers import Headers
+from gpumodel.readers.cells import Formula, Headers, text_of
 from gpumodel.readers.progress import with_progress
 
 MAX_ROWS = 500_000

@@ -12,9 +12,8 @@ from typing import Any, get_args
 from gpumodel.core.trace import Precision, Trace
 from gpumodel.errors import InputError, printable
 from gpumodel.inputs.model import Model, Operator
-from gpumodel.readers.saved import FileKind
+from gpumodel.readers.saved import FileKind, non_default, plain_fields
 from gpumodel.readers.text import FilePath
-from gpumodel.readers.values import non_default, plain_fields
 
 TRACE_FILE = FileKind("trace", 1, "Make one with `gpumodel model CONFIG --save FILE`.")
 MOST = 1e24  # of a factor

@@ -1,8 +1,9 @@
-"""Tables as people save them (CSV, TSV, xlsx, a DataFrame). Only a DataFrame brings pandas."""
+"""Tables as people save them (CSV, TSV, xlsx, a DataFrame), such as their own GPUs. Only a DataFrame needs pandas."""
 
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from itertools import zip_longest
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.errors import InputError, shown
-from gpumodel.readers.cells import Unclear, Value, read_cells, readings, text_of
+from gpumodel.errors import InputError, refused_in, shown
+from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.settings import settings_of, squeezed
+from gpumodel.readers.cells import Headers, Unclear, Value, read_cells, readings, text_of
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid, workbook_grid
-from gpumodel.readers.headers import Headers
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
 
 if TYPE_CHECKING:
@@ -194,3 +196,32 @@ def _move_unclear(column: list[Any], title: str, numbers: list[int], errors: lis
             if isinstance(cell, Unclear):
                 errors[row] = errors[row] or f"Row {numbers[row]}, column {shown(title.strip())}: {cell.reason}"
                 column[row] = ""
+
+
+def read_gpus(source: Any) -> list[GPU]:
+    """The cards of a CSV, TSV or xlsx file, or a DataFrame. An empty cell means that the card lacks the figure."""
+    table = read_table(
+        source, {name: declared.kind for name, declared in settings_of(GPU).items()}, aliases={"gpu": "name"}
+    )
+    for warning in table.warnings:
+        warnings.warn(warning, stacklevel=2)
+    gpus: dict[str, GPU] = {}
+    for number, row, error in zip(table.row_numbers, table.rows, table.errors, strict=True):
+        if error:
+            raise InputError(f"GPU table: {error}")
+        with refused_in(f"GPU table, row {number}"):
+            if "name" not in row:
+                raise InputError("name: missing. Give each card a name.")
+            gpu = GPU(**row)  # type: ignore[arg-type]
+            if gpus.setdefault(squeezed(gpu.name), gpu) != gpu:
+                raise InputError(f"name: {shown(gpu.name)} stands twice, with different figures. Rename one.")
+    return list(gpus.values())
+
+
+def own_gpus(gpus: Any) -> Sequence[GPU]:
+    """A user's cards, from a table or a list."""
+    if gpus is None:
+        return ()
+    if isinstance(gpus, int | range) or (isinstance(gpus, list | tuple) and any(isinstance(n, int) for n in gpus)):
+        raise InputError(f"gpus: {shown(gpus)} is not a table of your own cards. For a count, use gpus_per_node.")
+    return gpus if isinstance(gpus, list | tuple) and all(isinstance(gpu, GPU) for gpu in gpus) else read_gpus(gpus)

@@ -12,7 +12,7 @@ from gpumodel.analysis.answer import limit
 from gpumodel.analysis.crossover import solve, step_at
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.core.arrays import GB, Array
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import duration, number
 from gpumodel.views.screens import Headline
 from gpumodel.views.theme import COLORS, GREY, INK, Figure, faint, label, line, plain_figure

@@ -20,7 +20,7 @@ from gpumodel.inputs.settings import parse_count, settings_of
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.values import single
+from gpumodel.readers.saved import single
 from gpumodel.reports.words import count
 from gpumodel.views.examples import START
 from gpumodel.views.labels import LABELS, SIZES, hint_of, label_of

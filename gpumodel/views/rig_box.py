@@ -25,8 +25,7 @@ from gpumodel.inputs.settings import settings_of
 from gpumodel.jobs import Job, is_job, read_job
 from gpumodel.readers.config import parse_model
 from gpumodel.readers.models import read_model
-from gpumodel.readers.sources import Named
-from gpumodel.readers.text import MAX_JSON_BYTES, as_text, check_size, label
+from gpumodel.readers.text import MAX_JSON_BYTES, Named, as_text, check_size, label
 from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.words import duration, listed
 from gpumodel.views.controls import as_typed

@@ -23,9 +23,8 @@ from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of, s
 from gpumodel.inputs.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.saved import FileKind
+from gpumodel.readers.saved import FileKind, non_default, plain_fields
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
-from gpumodel.readers.values import non_default, plain_fields
 
 SCENARIO_FILE = FileKind("scenario", 3, "Choose one that the explorer saved.")
 _SINCE = {"settings": 1, "rig": 1, "use_rig": 2, "bus_nodes": 2, "pinned": 2, "work": 3}

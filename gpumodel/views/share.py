@@ -21,7 +21,7 @@ from gpumodel.inputs.model import Model, Operator
 from gpumodel.inputs.settings import settings_of, stated
 from gpumodel.planning.ranking import lead_words
 from gpumodel.readers.csv_output import csv_text
-from gpumodel.readers.values import non_default
+from gpumodel.readers.saved import non_default
 from gpumodel.reports.words import duration, number
 from gpumodel.views.answers import still
 from gpumodel.views.display import picture

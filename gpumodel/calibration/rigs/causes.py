@@ -19,7 +19,7 @@ from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.hosts import KINDS
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import duration, number
 
 MATCH = 1.1  # a cause gives the measured time to within this ratio

@@ -26,7 +26,7 @@ from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
-from gpumodel.jobs.job_text import job_notes
+from gpumodel.jobs.notes import job_notes
 from gpumodel.reports import palette
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.notes import Note, sentences

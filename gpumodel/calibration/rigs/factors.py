@@ -31,7 +31,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.rig import Rig
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 
 RigLike = Rig | str | os.PathLike[str] | None
 

@@ -29,7 +29,7 @@ from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Reading, Rig
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import listed, number
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth

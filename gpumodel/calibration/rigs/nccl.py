@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpumodel.calibration.rigs.nccl_log import Line, Run, is_header, is_row, read_runs
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Reading
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 
 COMMAND = "all_reduce_perf -b 8 -e 1G -f 2 -g <GPUs>"
 _MIB = 2**20

@@ -28,7 +28,7 @@ from gpumodel.calibration.rigs.nccl_log import transports_in
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Reading
-from gpumodel.readers.values import rounded
+from gpumodel.readers.saved import rounded
 
 MIB = 2**20
 ROUNDS = 5  # of each measurement; the median counts

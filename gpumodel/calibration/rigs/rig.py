@@ -23,11 +23,10 @@ from gpumodel.inputs.settings import refuse_unknown, settings_of
 from gpumodel.jobs import Job, JobLike, as_job, files_in, jobs_of
 from gpumodel.jobs.facts import File
 from gpumodel.jobs.logs import MAX_LOG_BYTES
-from gpumodel.readers.gpus import own_gpus
-from gpumodel.readers.headers import Headers
-from gpumodel.readers.sources import Named, named
-from gpumodel.readers.text import FilePath, as_text, decode, parse_json
-from gpumodel.readers.values import single
+from gpumodel.readers.cells import Headers
+from gpumodel.readers.saved import single
+from gpumodel.readers.tables import own_gpus
+from gpumodel.readers.text import FilePath, Named, as_text, decode, named, parse_json
 from gpumodel.reports.words import listed
 
 KINDS = "nccl-tests output, `nvidia-smi` output, a training config and its log, a table of runs or a rig.json"

@@ -17,9 +17,8 @@ from gpumodel.inputs.hosts import host_name
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
-from gpumodel.readers.saved import FileKind
+from gpumodel.readers.saved import FileKind, single
 from gpumodel.readers.text import FilePath, label, read_json
-from gpumodel.readers.values import single
 
 RIG_FILE = FileKind("rig", 1, "Make one with `gpumodel rig FILE... --out rig.json`.")
 _LINE = 110

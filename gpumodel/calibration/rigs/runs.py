@@ -22,11 +22,11 @@ from gpumodel.inputs.model import presets
 from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown
 from gpumodel.jobs import Job
-from gpumodel.jobs.job_text import job_warnings
+from gpumodel.jobs.notes import job_warnings
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.progress import with_progress
+from gpumodel.readers.saved import rounded, single
 from gpumodel.readers.tables import read_table
-from gpumodel.readers.values import rounded, single
 
 Cells = dict[str, Any]  # the settings of one run, and what was measured
 
