@@ -12,6 +12,7 @@ from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.memory import offloaded_bytes
+from gpumodel.core.recipe import ExpertsKernel
 from gpumodel.core.shape import Shape
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
@@ -93,6 +94,7 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
             "unmeasured_traced",
             "traces are checked on published runs of diffusion models only, so the range is wider.",
         ),
+        (scenario.training.base_bits == 8, "unmeasured_int8", "no published run times training on 8-bit weights."),
         (scenario.training.objective == "dpo", "unmeasured_dpo", "no published run times DPO."),
         (not gpu.source, "own_gpu", f"the {gpu.name} is your own definition, timed like listed cards of its kind."),
         (
@@ -108,9 +110,11 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
 def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
     """Settings that were stated and change nothing."""
     run, cluster = scenario.training, scenario.cluster
-    adapters = ("lora_rank", "lora_targets", "train_embeddings", "base_bits")
+    adapters = ("lora_rank", "lora_targets", "train_embeddings", "base_bits", "lora_on_experts", "quantize_experts")
+    experts = ("experts_kernel", "lora_on_experts", "quantize_experts")
     for idle, names, why, needed in (
         (run.finetune == "full", adapters, "without", {"finetune": "lora"}),
+        (inputs.shape.experts == 1, experts, "on a model without experts", {}),
         (run.compression == "none", ("powersgd_rank",), "without", {"compression": "powersgd"}),
         (cluster.nodes == 1, ("local_steps", "inter_gbps_per_node", "rdma"), "on one node", {}),
         (inputs.dims.replicas == 1, ("compression", "sync", "grad_bits"), "on one copy of the model", {}),
@@ -301,11 +305,27 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         if cluster.machines.uneven:
             words = "NCCL accepts nodes with different numbers of GPUs, but torchrun does not promise to."
             yield Note("detail", "unequal_nodes", words)
+    if step.inputs.shape.routed:
+        yield from _expert_notes(scenario, step.inputs)
     yield from host_notes(cluster, step.inputs.fabric)
     if ram_gib := offloaded_bytes(step.inputs) / GIB:
         words = f"Offloading needs at least {number(ram_gib)} GiB of RAM in each host, which is not checked."
         yield Note("assumed", "host_ram", words)
     yield from _network_assumptions(cluster, step.inputs.fabric)
+
+
+def _expert_notes(scenario: Scenario, inputs: StepInputs) -> Iterator[Note]:
+    """The three defaults that decide a mixture's speed and whether it fits."""
+    run, recipe = scenario.training, inputs.recipe
+    if recipe.experts_kernel is ExpertsKernel.CPP_LOOP and run.experts_kernel is None:
+        loops = "The experts' grouped matmul launches a kernel for each expert here. For one kernel, give"
+        yield Note("assumed", "experts_kernel", lambda name: f"{loops} {name('experts_kernel', 'fused')}.")
+    if recipe.expert_targets and run.lora_on_experts is None:
+        adapted = "Every expert gets adapters. For none on the experts, give"
+        yield Note("assumed", "lora_on_experts", lambda name: f"{adapted} {name('lora_on_experts', False)}.")
+    if recipe.plain_experts and run.quantize_experts is None:
+        plain = "bitsandbytes leaves the experts in 16 bits. Unsloth and axolotl can quantise them:"
+        yield Note("assumed", "plain_experts", lambda name: f"{plain} {name('quantize_experts', True)}.")
 
 
 def _network_assumptions(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:

@@ -16,7 +16,7 @@ from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step import MixedInputs
 from gpumodel.inputs import runnable
-from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of
+from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of, with_experts
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, GPU
@@ -314,9 +314,10 @@ class Scenario:
 
     def unchecked_inputs(self) -> StepInputs:
         cluster, run = self.cluster, self.training
-        recipe = recipe_of(run, self.precision, self.seq_len, self.dims)
+        shape, recipe = shape_of(self.model, run.framework), recipe_of(run, self.precision, self.seq_len, self.dims)
+        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed)
         inputs = StepInputs(
-            shape=shape_of(self.model, run.framework),
+            shape=shape,
             recipe=recipe,
             sharding=sharding_of(run, recipe),
             device=device_of(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),

@@ -1,12 +1,18 @@
-"""A mixture of experts: a router sends each token through a few of a layer's many MLPs."""
+"""A mixture of experts: a router sends each token through a few of a layer's many MLPs.
+
+The arithmetic is the same however the experts are run. What differs is the host's work: 128 experts take a few kernel
+launches if they are grouped, and well over a thousand in a Python loop.
+"""
 
 from __future__ import annotations
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, maximum, minimum
-from gpumodel.core.op import Op, Split, amended, elementwise, linear
-from gpumodel.core.recipe import Recipe
+from gpumodel.core.op import CPP_LAUNCH, Op, Split, Weight, amended, elementwise, linear
+from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
+
+MERGE_LAUNCHES = 30  # peft puts a parametrization on the weights and takes it off again, in the time of so many
 
 
 def expert_batches(shape: Shape, tokens: Number) -> tuple[Number, Number]:
@@ -18,7 +24,7 @@ def expert_batches(shape: Shape, tokens: Number) -> tuple[Number, Number]:
 
 def mixture_of_experts(mlp: list[Op], shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
     """A layer's router and experts, given the operators of the experts as so many separate MLPs."""
-    size, (rows, busy) = recipe.value_bytes, expert_batches(shape, tokens)
+    size = recipe.value_bytes
     router = linear(
         "router",
         (tokens, shape.hidden, shape.experts),
@@ -28,10 +34,83 @@ def mixture_of_experts(mlp: list[Op], shape: Shape, recipe: Recipe, tokens: Numb
         split=Split.NOT_AT_ALL,
         launches=8,  # the matmul, softmax, top-k, two kernels to normalise, and three for the masks
     )
-    elements = rows * shape.hidden
-    dispatch = elementwise(
-        "expert dispatch", elements, [(size, traffic.DISPATCH)], count=busy, part="experts", launches=2
+    if recipe.experts_kernel is not ExpertsKernel.LOOP:
+        mlp = [_grouped(op, recipe) for op in mlp]
+    return [*mlp, router, _dispatch(shape, recipe, tokens)]
+
+
+def _grouped(op: Op, recipe: Recipe) -> Op:
+    """All experts share each launch, and gate and up are one matrix. Only a loop in C++ still takes them one by one."""
+    if not op.weights:
+        return amended(op, launches=op.launches / op.count)
+    if recipe.experts_kernel is ExpertsKernel.CPP_LOOP:
+        return amended(op, launches=1, launch_cost=CPP_LAUNCH, waits=True)
+    return amended(op, launches=1 / op.count)
+
+
+def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
+    """Tokens are copied to their experts, and the results are weighed and added up. This is one expert's part."""
+    size, (rows, busy) = recipe.value_bytes, expert_batches(shape, tokens)
+    elements, kernel = rows * shape.hidden, recipe.experts_kernel
+    if kernel is ExpertsKernel.LOOP:
+        op = elementwise("expert dispatch", elements, [(size, traffic.DISPATCH)], count=busy, part="experts")
+        if recipe.fused:
+            return amended(op, launches=2, waits=True)
+        # Eager code also looks up each expert's tokens and weights, and saves its input and output
+        return amended(op, launches=3 + 4, waits=True, saved_bytes=2 * size * elements)
+    fused = kernel is ExpertsKernel.FUSED
+    moved = traffic.FUSED_DISPATCH if fused else traffic.SORTED_DISPATCH
+    return elementwise(
+        "expert dispatch",
+        elements,
+        [(size, moved)],
+        count=busy,
+        part="experts",
+        launches=moved.launches / busy,
+        saved_bytes=size * elements,  # the experts' outputs, for the gradient of the router's weights
+        saved_output=0 if fused else size * elements,
+        readers=((Projection.GATE_UP, 1),),
     )
-    if not recipe.fused:  # eager code also looks up each expert's tokens and weights, and saves its input and output
-        dispatch = amended(dispatch, launches=3 + 4, saved_bytes=2 * size * elements)
-    return [*mlp, router, dispatch]
+
+
+def stacked_weights(weights: list[Weight]) -> list[Weight]:
+    """Grouped experts keep gate and up in one tensor, which gets an adapter as a whole."""
+    first = [weight for weight in weights if weight.name in Projection.GATE_UP]
+    if len(first) < 2:
+        return weights
+    gate, up = first
+    both = Weight(gate.inputs, gate.outputs + up.outputs, gate.count, Projection.GATE_UP, gate.active_share)
+    return [both, *(weight for weight in weights if weight.name not in Projection.GATE_UP)]
+
+
+def merged_adapters(stacks: list[Weight], recipe: Recipe) -> Op:
+    """peft adds B x A to the weights of every expert in each forward pass, and the experts run on that copy."""
+    adapters, flops, copy_bytes = [], 0.0, 0.0
+    for stack in stacks:
+        doubled = recipe.adapts_by_name and stack.name == Projection.GATE_UP  # it stands for two adapters
+        rank, values = recipe.lora_rank * (2 if doubled else 1), stack.count * stack.inputs * stack.outputs
+        adapters += [Weight(stack.inputs, rank, stack.count), Weight(rank, stack.outputs, stack.count)]
+        flops, copy_bytes = flops + 2 * values * rank, copy_bytes + recipe.value_bytes * values
+    moved = traffic.MERGED_ADAPTER
+    return Op(
+        "adapters merged into the experts",
+        "matmul",
+        flops=2 * flops,  # PyTorch tries a new parametrization out once
+        bytes=moved.forward * copy_bytes,
+        backward_flops=2 * flops,
+        backward_bytes=moved.backward * copy_bytes,
+        launches=len(stacks) * moved.launches,
+        backward_ratio=1,
+        launch_cost=1 + MERGE_LAUNCHES / moved.launches,
+        part="adapters",
+        weights=tuple(adapters),
+        saved_bytes=copy_bytes,
+    )
+
+
+def grouped_adapters(adapters: Op, stacks: list[Weight], recipe: Recipe, busy: Number) -> Op:
+    """Adapters that stay apart from the weights run as the experts do: A and B are two more grouped matmuls."""
+    if recipe.experts_kernel is ExpertsKernel.CPP_LOOP:
+        launches = len(stacks) * 2 * busy
+        return amended(adapters, launches=launches, backward_ratio=2, launch_cost=CPP_LAUNCH, waits=True)
+    return amended(adapters, launches=adapters.launches / stacks[0].count)

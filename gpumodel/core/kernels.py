@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 from gpumodel.core.arrays import GB, Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
-from gpumodel.core.op import Op
+from gpumodel.core.op import CPP_LAUNCH, Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Cost, Roof, cost, roof
+from gpumodel.core.state import layer_tensors
 from gpumodel.core.step_inputs import StepInputs
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
+# A host that waits for the GPU in every layer cannot queue kernels ahead. The two then work side by side at best, and
+# by turns at worst. This share of the GPU's time is added to the host's
+WAITED_SHARE = 0.5
 COPY_EFFICIENCY = 0.8  # plain copies reach 75-90% of PCIe's rated speed
 NATIVE_COPY_OVERLAP = 0.9  # copy engines leave the SMs alone; the first and last layers' copies still show
 
@@ -72,7 +76,7 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
     launch_forward_s, launch_backward_s = _collective_launches_s(inputs, constants)
     layers, passes = inputs.shape.layers / stages, recipe.forward_passes
     timed: list[Timed] = []
-    forward_s = backward_s = compute_s = flops = outside_s = 0.0
+    forward_s = backward_s = compute_s = flops = outside_s = waits = 0.0
     for op, again in zip(ops, recomputed(ops, recipe, constants.selective_recompute), strict=True):
         forward, backward = cost(op, rates, constants)
         runs = op.count * layers if op.in_layers else op.count / stages
@@ -83,10 +87,17 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
         if op.kind != "elementwise":
             compute_s = compute_s + runs * ((forwards + again) * forward.compute_s + backward.compute_s)
             flops = flops + runs * ((forwards + again) * op.flops + op.backward_flops)
-        launches_s = runs * op.launches * (elementwise_launch_s if op.kind == "elementwise" else launch_s)
+        each_s, each_backward_s = elementwise_launch_s if op.kind == "elementwise" else launch_s
+        launches = runs * op.launches
+        launches_s = launches * op.launch_cost * each_s
         launch_forward_s = launch_forward_s + launches_s * forwards
-        launch_backward_s = launch_backward_s + launches_s * (op.backward_ratio + again)
+        launch_backward_s = launch_backward_s + launches * op.backward_ratio * each_backward_s + launches_s * again
+        if anywhere(op.waits):
+            waits = maximum(waits, op.waits * (op.count > 0))
         timed.append(Timed(op, runs, forward, backward, own_forward_s, own_backward_s))
+    if anywhere(waits):
+        launch_forward_s = launch_forward_s + waits * WAITED_SHARE * forward_s
+        launch_backward_s = launch_backward_s + waits * WAITED_SHARE * backward_s
     if anywhere(stages > 1):  # traffic over the weights is left out, since it falls on every stage
         outside_s = sum(one.forward_s + one.backward_s for one in timed[: len(workload.ops)] if not one.op.in_layers)
 
@@ -110,19 +121,23 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
     )
 
 
-def _launch_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number]:
-    """The host's time to launch a matmul, and an elementwise kernel. Fused ones have a slow launcher, in Python."""
+def _launch_s(inputs: StepInputs, constants: Constants) -> tuple[tuple[Number, Number], tuple[Number, Number]]:
+    """The host's time to launch a matmul, and an elementwise kernel, in each of the two passes.
+
+    Autograd launches PyTorch's own kernels from C++. Fused ones go through a slow launcher in Python, in both passes.
+    """
     recipe, seconds = inputs.recipe, 1e-6 * inputs.factors.host_overhead
-    matmul_us = where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
-    fused_us = where(recipe.native, NATIVE_LAUNCH_US, constants.fused_launch_us)
-    return seconds * matmul_us, seconds * where(recipe.fused, fused_us, matmul_us)
+    forward_s = seconds * where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
+    backward_s = forward_s * where(recipe.native, 1, CPP_LAUNCH)
+    fused_s = seconds * where(recipe.native, NATIVE_LAUNCH_US, constants.fused_launch_us)
+    return (forward_s, backward_s), (where(recipe.fused, fused_s, forward_s), where(recipe.fused, fused_s, backward_s))
 
 
 def _collective_launches_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number]:
     """Tensor parallelism and FSDP run Python around each collective. This is its time in each of the two passes."""
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
     tensor = where(dims.tp > 1, 4, 0)  # before and after both the attention and the MLP
-    gathers = where(sharding.gathers_each_matrix, shape.layer_matrices + shape.layer_norms, 1)
+    gathers = where(sharding.gathers_each_matrix, layer_tensors(shape, recipe) + shape.layer_norms, 1)
     gathers = where(sharding.shards_weights & (dims.shards > 1), gathers, 0)
     backward = where(recipe.full_recompute, 2 * tensor, tensor) + 2 * gathers  # FSDP gathers again, and scatters
     each_s = where(recipe.native, 0, 1e-6 * constants.collective_launch_us) * inputs.factors.host_overhead

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpumodel.core.arrays import GIB, Number, anywhere, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import recomputed
+from gpumodel.core.recipe import ExpertsKernel
 from gpumodel.core.state import state_of
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.traffic import HALF
@@ -80,7 +81,10 @@ def _phases(inputs: StepInputs, saved: Saved) -> dict[str, MemoryBreakdown]:
     copies = state.gathered + cast_bytes(inputs)
     activations = inputs.stage_layers * saved.layer
     in_flight = where(recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum))  # micro-batches, on stage one
-    unpacked = where(recipe.quantized, recipe.value_bytes * shape.hidden * shape.ffn, 0)  # the largest matrix
+    # The largest quantised tensor is unpacked whole: one matrix, or the gate and up matrices of all grouped experts
+    stacked = where(recipe.plain_experts, False, recipe.experts_kernel != ExpertsKernel.LOOP)
+    matrices = where(recipe.quantized, where(stacked, shape.experts * shape.mlp_inputs, 1), 0)
+    unpacked = matrices * recipe.value_bytes * shape.hidden * shape.ffn
     working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked
 
     def phase(grads: Number, buffers: Number, activations: Number, temporaries: Number) -> MemoryBreakdown:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, anywhere, maximum, where
-from gpumodel.core.op import KernelList, Op, Split, Weight, amended, matmul_costs, traffic_of
+from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
+from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
-from gpumodel.core.recipe import Recipe
+from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.tables import grouped_by
 from gpumodel.core.trace import traced_ops
-from gpumodel.core.traffic import CAST, FP8
+from gpumodel.core.traffic import CAST, FP8, HALF
 from gpumodel.core.transformer import tokens_of, transformer_ops
 
 _SIZES = (  # the fields of an operator that grow with its tensors
@@ -33,7 +34,8 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
 @grouped_by(
     shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss",
     recipe="value_bytes autocast fp8 flash fused compiled native eager_loss stops_early "
-    "lora lora_targets trains_head casts_adapters quantized",
+    "lora lora_targets trains_head casts_adapters quantized int8 "
+    "experts_kernel expert_targets merges_adapters adapts_by_name plain_experts",
 )
 def _whole_model_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     if shape.trace is not None:
@@ -43,7 +45,9 @@ def _whole_model_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     ops = transformer_ops(shape, recipe)
     if recipe.lora:
         ops = with_lora(ops, shape, recipe)
-    if recipe.quantized:
+    if recipe.int8:
+        ops = with_int8_weights(ops, shape, recipe)
+    elif recipe.quantized:
         ops = with_quantized_weights(ops, shape, recipe)
     if recipe.fp8:
         ops = with_fp8(ops, shape, recipe)
@@ -72,40 +76,63 @@ def _widths_per_token(weights: list[Weight]) -> tuple[Number, Number]:
 
 def with_lora(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """The model's own weights are frozen, and each targeted linear layer gets an adapter: y + B(A(x))."""
-    targets = [weight for weight in _layer_weights(ops) if weight.name in recipe.lora_targets]
-    return [*(_frozen(op, recipe) for op in ops), _adapters(targets, tokens_of(shape, recipe).layer, recipe)]
+    tokens, of_experts = tokens_of(shape, recipe).layer, [op for op in ops if op.part == "experts"]
+    others = _layer_weights([op for op in ops if op.part != "experts"])
+    targets = [weight for weight in others if weight.name in recipe.lora_targets]
+    if recipe.adapts_by_name and recipe.lora_targets == Projection.ALL:  # peft's all-linear takes the router too
+        targets += [weight for op in ops if op.part == "router" for weight in op.weights]
+    adapters = [_adapters("LoRA adapters", targets, tokens, recipe)]
+    if experts := [weight for weight in _layer_weights(of_experts) if weight.name in recipe.expert_targets]:
+        adapters.append(_expert_adapters(experts, shape, recipe, tokens))
+    return [*(_frozen(op, recipe) for op in ops), *adapters]
+
+
+def _expert_adapters(targets: list[Weight], shape: Shape, recipe: Recipe, tokens: Number) -> Op:
+    if recipe.experts_kernel is ExpertsKernel.LOOP:
+        return _adapters("the experts' adapters", targets, tokens, recipe)
+    stacks = stacked_weights(targets)
+    if recipe.merges_adapters:
+        return merged_adapters(stacks, recipe)
+    _, busy = expert_batches(shape, tokens)
+    return grouped_adapters(_adapters("the experts' adapters", stacks, tokens, recipe), stacks, recipe, busy)
 
 
 def _frozen(op: Op, recipe: Recipe) -> Op:
     """A frozen weight has no gradient. That halves a linear layer's backward pass, and less has to be saved."""
+    targets = recipe.expert_targets if op.part == "experts" else recipe.lora_targets
+    merged = op.part == "experts" and recipe.merges_adapters
     if op.weights:
         if op.part == "head" and recipe.trains_head:
             return op
-        adapted = any(weight.name in recipe.lora_targets for weight in op.weights)  # an adapter saves tensors after it
-        return amended(
-            op, trains=False, backward_flops=op.flops, backward_bytes=op.bytes, repeated=op.repeated or adapted
-        )
+        adapted = any(weight.name in targets for weight in op.weights)  # an adapter saves tensors after it
+        if adapted and merged:  # the adapters' gradients come from that of the whole matrix
+            return amended(op, trains=False)
+        halved = {"backward_flops": op.flops, "backward_bytes": op.bytes, "backward_ratio": op.backward_ratio / 2}
+        return amended(op, trains=False, **halved, repeated=op.repeated or adapted)
     if op.part != "norm" and not op.readers:
         return op
     # Its output is saved only where something that trains reads it
     if not op.in_layers:
         needed: Number = 1 if recipe.trains_head else 0
-    elif recipe.casts_adapters:  # the adapters save their own copies instead
+    elif recipe.casts_adapters and not merged:  # the adapters save their own copies instead
         needed = 0
     else:
-        needed = sum(share for names, share in op.readers if names & recipe.lora_targets)
+        needed = sum(share for names, share in op.readers if names & targets)
     return amended(op, saved_for_weight=0.0, saved_output=needed * op.saved_output)
 
 
-def _adapters(targets: list[Weight], tokens: Number, recipe: Recipe) -> Op:
+def _adapters(name: str, targets: list[Weight], tokens: Number, recipe: Recipe) -> Op:
     """All of one layer's adapters. A is inputs x rank and B is rank x outputs, so their time is memory traffic."""
     size, rank, count = recipe.value_bytes, recipe.lora_rank, sum(weight.count for weight in targets)
     inputs, outputs = _widths_per_token(targets)
     kernels: KernelList = [(size * inputs, traffic.ADAPTER_INPUT), (size * outputs, traffic.ADAPTER_OUTPUT)]
     if recipe.compiled:
         kernels = [(size * inputs, traffic.COMPILED_ADAPTER_INPUT), (size * outputs, traffic.COMPILED_ADAPTER_OUTPUT)]
-    saved = rank * count  # A's output
+    saved = rank * sum(weight.count * weight.active_share for weight in targets)  # A's output
+    backward_launches = 4 + 2  # two gradients each for A and B, the scale, and adding to the input's gradient
     if recipe.casts_adapters:
+        kernels.append((0, traffic.CAST_AND_BACK))  # two launches, to cast A and B themselves
+        backward_launches += 4
         kernels.append((CAST * inputs, traffic.CAST_AND_BACK))
         saved = saved + inputs
     forward_bytes, backward_bytes, launches = traffic_of(tokens, kernels)
@@ -113,13 +140,14 @@ def _adapters(targets: list[Weight], tokens: Number, recipe: Recipe) -> Op:
     mean_inputs = sum(weight.count * weight.inputs for weight in targets) / maximum(1, count)
     mean_outputs = sum(weight.count * weight.outputs for weight in targets) / maximum(1, count)
     return Op(
-        "LoRA adapters",
+        name,
         "matmul",
         flops=flops,
         bytes=forward_bytes,
         backward_flops=2 * flops,
         backward_bytes=backward_bytes,
         launches=count * launches,
+        backward_ratio=backward_launches / launches,
         part="adapters",
         split=Split.BY_TOKENS,
         weights=(Weight(mean_inputs, rank, count), Weight(rank, mean_outputs, count)),
@@ -127,14 +155,41 @@ def _adapters(targets: list[Weight], tokens: Number, recipe: Recipe) -> Op:
     )
 
 
+def _is_quantized(op: Op, recipe: Recipe) -> bool:
+    return op.kind == "linear" and not (op.part == "experts" and recipe.plain_experts)
+
+
+def _quantized_sizes(ops: list[Op], recipe: Recipe) -> tuple[list[Weight], Number, Number]:
+    """A layer's quantised weights, their parameters, and the tensors that hold them: grouped experts share theirs."""
+    quantized = [op for op in ops if _is_quantized(op, recipe)]
+    weights, stacked = _layer_weights(quantized), recipe.experts_kernel is not ExpertsKernel.LOOP
+    tensors = sum(1 if stacked and op.part == "experts" else sum(one.count for one in op.weights) for op in quantized)
+    return weights, sum(weight.count * weight.inputs * weight.outputs for weight in weights), tensors
+
+
 def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Each pass unpacks every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
-    matrices = sum(weight.count for weight in _layer_weights(ops))
-    moved = shape.layer_params / shape.layers * (recipe.frozen_bytes + recipe.value_bytes)
+    _, params, tensors = _quantized_sizes(ops, recipe)
+    moved = params * (recipe.frozen_bytes + recipe.value_bytes)
     return [
         *ops,
-        Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * matrices, part="casts"),
+        Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * tensors, part="casts"),
     ]
+
+
+def with_int8_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """LLM.int8() as bitsandbytes runs it. Forward, the matmuls take 8-bit inputs; backward, 16-bit weights."""
+    weights, params, tensors = _quantized_sizes(ops, recipe)
+    inputs, outputs = (tokens_of(shape, recipe).layer * width for width in _widths_per_token(weights))
+    kernels = [(inputs, traffic.INT8_INPUT), (outputs, traffic.INT8_OUTPUT), (params, traffic.INT8_WEIGHT)]
+    casts = elementwise("8-bit casts", HALF, kernels, part="casts", saved_bytes=recipe.value_bytes * inputs)
+    # It waits for the GPU in every linear layer, to learn which columns hold large values
+    casts = amended(casts, launches=tensors * casts.launches, backward_ratio=3 / casts.launches, waits=True)
+    # Integer matmuls run at twice the 16-bit rate, so half of the FLOPs that MFU counts take no time
+    faster = (
+        amended(op, flops=op.flops / 2, masked_flops=op.flops / 2) if _is_quantized(op, recipe) else op for op in ops
+    )
+    return [*faster, casts]
 
 
 def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:

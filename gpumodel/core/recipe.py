@@ -73,6 +73,15 @@ class Projection(enum.IntFlag):
     ALL = QKV | O | GATE_UP | DOWN
 
 
+class ExpertsKernel(enum.IntEnum):
+    """How the experts of a mixture are run."""
+
+    LOOP = 0  # in Python, one expert after another
+    CPP_LOOP = 1  # tokens are sorted by expert, and a grouped matmul loops over the experts in C++
+    GROUPED = 2  # that matmul is one kernel
+    FUSED = 3  # which also fetches its own tokens, so that they are not copied
+
+
 @dataclasses.dataclass
 class Recipe:
     """The defaults are a 16-bit model with fused kernels and no optimizer."""
@@ -99,6 +108,7 @@ class Recipe:
     any_code: bool = False  # nothing is known of how the model is written
     eager_loss: bool = False
     loss_tensors: Number = 0  # of the logits' size, that the loss holds at its peak
+    experts_kernel: ExpertsKernel = ExpertsKernel.LOOP
     # Activation checkpointing
     full_recompute: bool = False
     stops_early: bool = False  # recomputing ends at the last tensor that the backward pass needs
@@ -112,6 +122,11 @@ class Recipe:
     trains_head: bool = False
     casts_adapters: bool = False  # peft casts an fp32 adapter's input to fp32, and autocast casts it back
     quantized: bool = False
+    int8: bool = False  # bitsandbytes' 8-bit layers quantise their inputs too
+    expert_targets: Projection = Projection.NONE  # the experts' linear layers that get adapters
+    merges_adapters: bool = False  # into a copy of the experts' weights
+    adapts_by_name: bool = False  # peft finds the experts from lora_targets, and gives gate and up a rank each
+    plain_experts: bool = False  # they stay in 16 bits, although the other weights are quantised
     # Bytes held for each parameter
     frozen_bytes: Number = 2
     weight_bytes: Number = 2

@@ -102,6 +102,11 @@ class Shape:
         return (self.mlp_inputs + 1) * self.hidden * self.ffn
 
     @property
+    def expert_params(self) -> Number:
+        """The parameters of all experts in all layers."""
+        return self.routed * self.layers * self.experts * self.mlp_weights
+
+    @property
     def active_params(self) -> Number:
         """The parameters that one token passes through."""
         if self.trace is not None:

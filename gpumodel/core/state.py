@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.op import Op
-from gpumodel.core.recipe import Recipe, Sharding
+from gpumodel.core.recipe import ExpertsKernel, Recipe, Sharding
 from gpumodel.core.roofline import Device
 from gpumodel.core.shape import Shape
 from gpumodel.core.tables import grouped_by
@@ -49,7 +49,9 @@ def params_of(shape: Shape, recipe: Recipe, adapter_params: Number) -> Params:
             trained_root = trained_root + shape.embedding_params
         if recipe.trains_head:
             trained_root = trained_root + shape.head_width * shape.vocab
-        frozen = WeightBytes(shape.layer_params * recipe.frozen_bytes, root_params * recipe.residual_bytes)
+        plain = where(recipe.plain_experts, minimum(shape.expert_params, shape.layer_params), 0)
+        layer_bytes = (shape.layer_params - plain) * recipe.frozen_bytes + plain * recipe.residual_bytes
+        frozen = WeightBytes(layer_bytes, root_params * recipe.residual_bytes)
     else:
         frozen_root = shape.frozen_params - shape.frozen_layer_params
         trained_layers, trained_root = shape.layer_params - shape.frozen_layer_params, root_params - frozen_root
@@ -64,6 +66,12 @@ def params_of(shape: Shape, recipe: Recipe, adapter_params: Number) -> Params:
 def stage_layers(shape: Shape, recipe: Recipe) -> Number:
     """The layers on the fullest pipeline stage."""
     return ceil(shape.layers / recipe.dims.pp)
+
+
+def layer_tensors(shape: Shape, recipe: Recipe) -> Number:
+    """The tensors that hold a layer's matrices. Grouped experts share two: gate and up, and down."""
+    apart = (shape.mlp_inputs + 1) * shape.experts
+    return shape.layer_matrices - where(recipe.experts_kernel == ExpertsKernel.LOOP, 0, apart - 2)
 
 
 def kept_share(shape: Shape, recipe: Recipe, sharding: Sharding) -> Number:
@@ -165,7 +173,7 @@ def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Par
     forward, backward, launches = 0.0, (1 - 1 / recipe.grad_accum) * PAIR.tensors * grads, 0.0
     if recipe.autocast:
         forward, backward = CAST * trained, backward + CAST * trained
-        launches = shape.layers * shape.layer_matrices
+        launches = shape.layers * layer_tensors(shape, recipe)
     if sharding.shards_weights and not recipe.native:  # weights are copied out of a buffer, and gradients into one
         copy = where(dims.shards > 1, MAP.tensors, 0)
         weights = copy * sum(params.in_use) / dims.tp

@@ -106,12 +106,25 @@ UNFUSED_GELU = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
 
 # Each routed token is gathered, weighed by the router, and added into the output
 DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))
+# For a grouped matmul, six small kernels sort the tokens. They are gathered, put back in order, weighed and added up
+SORTED_DISPATCH = passes(6 * SMALL + 3 * MAP + SUM, FILL + (MAP + SUM) + MAP + SUM)
+FUSED_DISPATCH = passes(4 * SMALL + SUM, SUM + FILL + SUM)  # its matmuls gather and scatter, which leaves the sum
 
 # A LoRA adapter: y + scale * B(A(x)). What lies between A and B is small
 ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradient reads it, and x's is made and added
 ADAPTER_OUTPUT = passes(FILL + MAP + PAIR, MAP + 2 * SUM)  # B writes, then scale and add; B's two gradients each read
 COMPILED_ADAPTER_INPUT = passes(SUM, SUM + FILL + SUM)  # the add joins the next kernel
 COMPILED_ADAPTER_OUTPUT = passes(FILL + Traffic(reads=1, launches=0), 2 * SUM)
+# W + BA, for each weight: W is copied, and the product added to it. PyTorch does that once more, to check its shape.
+# Backward, the gradients of A and of B each read the copy's gradient
+MERGED_ADAPTER = passes(2 * (MAP + MAP), 2 * SUM)
+
+# bitsandbytes' 8-bit linear layer, in 16-bit tensors. Its input is cast to fp16, searched for large values (abs, >=,
+# two of `any`) and quantised. Six small kernels find those columns and take them out of the input and the weights
+INT8_INPUT = passes(2 * MAP + 2 * Traffic(reads=1, writes=0.5) + 2 * Traffic(reads=0.5) + 6 * SMALL, NOTHING)
+# The matmul writes 32-bit integers, which are scaled to 16 bits. The large columns' product is added to a copy of that
+INT8_OUTPUT = passes(Traffic(writes=1, launches=0) + Traffic(reads=2, writes=1) + 2 * MAP, NOTHING)
+INT8_WEIGHT = passes(NOTHING, Traffic(reads=0.5, writes=1) + SMALL + MAP)  # backward, it is widened and then scaled
 
 # An fp32 optimizer's step, for each weight. Adam in one kernel reads four tensors, and writes three. As `foreach` it is
 # weight decay, lerp, the second moment's decay and update, sqrt, div, + eps, and the update

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from gpumodel.core import other_models
 from gpumodel.core.arrays import GB, GIB, Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.links import Fabric
-from gpumodel.core.recipe import ParallelDims, Projection, Recipe, Sharding
+from gpumodel.core.recipe import ExpertsKernel, ParallelDims, Projection, Recipe, Sharding
 from gpumodel.core.roofline import Device, Rate
 from gpumodel.core.shape import CustomOp, Shape
 from gpumodel.core.trace import Trace
@@ -281,6 +281,8 @@ def _projections(names: str) -> Projection:
 
 def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims) -> Recipe:
     framework, engine, strategy = FRAMEWORKS[run.framework], engine_of(run), STRATEGIES[run.strategy]
+    if precision == "bf16" and run.finetune != "full" and framework.fp32_adapters:
+        precision = "bf16-mixed"
     value_bytes = 4 if precision in ("fp32", "tf32") else 2
     mixed = precision in ("fp16-mixed", "bf16-mixed", "fp8")
     usual_master = engine.master_weights or strategy.gathers_updates
@@ -300,7 +302,7 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     mean_len = seq_len if run.mean_seq_len is None else run.mean_seq_len
     base_bits = (4 if run.finetune == "qlora" else 16) if run.base_bits is None else run.base_bits
     quantized = not full and base_bits < 16
-    upcast = casts & (not full and (quantized & framework.upcasts_kbit if run.upcast is None else run.upcast))
+    upcast = casts & (not full and bool(run.upcast))
     unchunked = framework.unchunked_loss and loss != "eager"
     return Recipe(
         micro_batch=run.micro_batch,
@@ -332,6 +334,7 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         trains_head=not full and run.train_embeddings in ("head", "both"),
         casts_adapters=not full and run.kernels == "eager" and casts & (base_bits == 16) & (not run.upcast),
         quantized=quantized,
+        int8=not full and base_bits == 8,
         frozen_bytes=where(base_bits == 4, NF4_BYTES, where(base_bits == 8, 1, where(upcast, 4, value_bytes))),
         weight_bytes=weight_bytes,
         grad_bytes=4 if engine.fp32_grads and precision == "bf16-mixed" else weight_bytes,
@@ -345,6 +348,36 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         offload_params=run.offload in ("params", "both"),
         cpu_step=steps and not native and run.optimizer != "adamw8bit",
         loader_samples_per_s=float("inf") if run.loader_samples_per_s is None else run.loader_samples_per_s,
+    )
+
+
+def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: Number) -> Recipe:
+    """`recipe` with the way that the framework runs, adapts and quantises experts, where the model is `routed`."""
+    if not anywhere(routed):
+        return recipe
+    framework = FRAMEWORKS[run.framework]
+    # torch.nn.functional.grouped_mm has a kernel for bf16 on compute capabilities 9 and 10, and loops elsewhere
+    one_kernel = gpu.hbm & (gpu.architecture in ("Hopper", "Blackwell") and precision in ("bf16", "bf16-mixed", "fp8"))
+    usual = (ExpertsKernel[name.upper()] for name in (framework.experts_kernel, framework.experts_kernel_elsewhere))
+    kernel = where(one_kernel, *usual) if run.experts_kernel is None else ExpertsKernel[run.experts_kernel.upper()]
+    grouped = kernel == ExpertsKernel.GROUPED
+    kernel = where(grouped, where(one_kernel & (not framework.loops_experts), kernel, ExpertsKernel.CPP_LOOP), kernel)
+    stock = grouped & (not framework.own_experts)  # transformers' stacked weights, which are no linear layers
+    mlp = Projection.GATE_UP | Projection.DOWN
+    targets = recipe.lora_targets & mlp
+    if run.lora_on_experts is not None:
+        targets = (targets or mlp) if run.lora_on_experts else Projection.NONE
+    if targets & Projection.GATE_UP:  # gate and up are one tensor, except in a loop
+        targets = where(kernel == ExpertsKernel.LOOP, targets, targets | Projection.GATE_UP)
+    merges = routed & stock & (recipe.lora and run.lora_on_experts is not False)
+    plain = stock if run.quantize_experts is None else not run.quantize_experts
+    return dataclasses.replace(
+        recipe,
+        experts_kernel=where(routed, kernel, ExpertsKernel.LOOP),
+        expert_targets=targets if recipe.lora else Projection.NONE,
+        merges_adapters=merges,
+        adapts_by_name=merges & (run.lora_on_experts is None),
+        plain_experts=routed & recipe.quantized & plain,
     )
 
 

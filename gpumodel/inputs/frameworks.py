@@ -17,9 +17,14 @@ class Framework(NamedTuple):
     # The model's code
     transformers_models: bool = False  # its models are those of Hugging Face transformers
     dropout: bool = False  # it runs the dropout of a family that has some by default
-    upcasts_kbit: bool = False  # peft's prepare_model_for_kbit_training makes all but the quantised weights fp32
+    fp32_adapters: bool = False  # even beside bf16 weights
     recomputes_whole_layer: bool = False  # torch.utils.checkpoint stops at the last tensor that backward needs
     unchunked_loss: bool = False  # even beside fused kernels, its loss is eager code on whole fp32 logits
+    # A mixture's experts
+    experts_kernel: str = "grouped"  # its default where PyTorch's grouped matmul is one kernel
+    experts_kernel_elsewhere: str = "grouped"
+    loops_experts: bool = False  # on any card, its grouped matmul launches one matmul for each expert
+    own_experts: bool = False  # its own code adapts and quantises grouped experts, rather than peft and bitsandbytes
     # The engine, which holds and sends the state
     master_weights: bool = False  # mixed precision is 16-bit weights with an fp32 copy in the optimizer, not autocast
     always_copies: bool = False  # the optimizer has its own copy of bf16 weights too
@@ -43,7 +48,6 @@ _TRAINER = Framework(
     "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
     transformers_models=True,
     dropout=True,
-    upcasts_kbit=True,
     fused_optimizer=True,
     defers_sync=True,
     regathers_root=1 / 2,  # the embedding
@@ -56,7 +60,9 @@ FRAMEWORKS = {
         label="Unsloth",
         spellings="",
         defaults={"finetune": "qlora", "checkpointing": "offloaded", "optimizer": "adamw8bit", "kernels": "fused"},
-        upcasts_kbit=False,
+        fp32_adapters=True,
+        experts_kernel_elsewhere="fused",
+        own_experts=True,
     ),
     "deepspeed": _OWN_ENGINE._replace(
         label="DeepSpeed",
@@ -78,8 +84,16 @@ FRAMEWORKS = {
         overlaps_from_stage=float("inf"),
         recomputes_whole_layer=True,
         unchunked_loss=True,
+        loops_experts=True,
+        own_experts=True,
         dropout=True,
     ),
-    "custom-cuda": _OWN_ENGINE._replace(label="hand-written CUDA", native=True),
-    "other": Framework("another framework", any_code=True),
+    "custom-cuda": _OWN_ENGINE._replace(
+        label="hand-written CUDA",
+        native=True,
+        experts_kernel="fused",
+        experts_kernel_elsewhere="fused",
+        own_experts=True,
+    ),
+    "other": Framework("another framework", any_code=True, own_experts=True),
 }

@@ -34,6 +34,7 @@ _OPTIMIZER_NAMES = {
 _ATTENTION_NAMES = {"flash": "sdpa|flash(attention|attn)?v?[234]?|fa[234]"}
 _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
 _LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
+_EXPERTS_NAMES = {"loop": "eager", "grouped": "grouped(mm|gemm)", "fused": "(scatter|sonic)moe|triton|deepgemm"}
 _OBJECTIVE_NAMES = {"standard": "sft|pt|pretrain(ing)?"}
 _EMBEDDING_NAMES = {"embedding": "embedtokens", "head": "lmhead", "both": YES}
 
@@ -111,6 +112,9 @@ class Training:
     )
     kernels: str = choice("eager", "How norms, activations and the loss run", KERNELS, _KERNEL_NAMES)
     loss: str | None = choice(None, "How the loss alone runs. Default: as kernels", KERNELS, _LOSS_NAMES)
+    experts_kernel: str | None = choice(
+        None, "How a mixture's experts run. Default: the framework's", ("loop", "grouped", "fused"), _EXPERTS_NAMES
+    )
     objective: str = choice("standard", "With dpo a sample is two sequences", ("standard", "dpo"), _OBJECTIVE_NAMES)
     finetune: str = choice("full", "Which weights train", ("full", "lora", "qlora"))
     lora_rank: Array = setting(16, int, "The adapters' rank", most=1e5)
@@ -119,8 +123,12 @@ class Training:
         "none", "What is fully trained beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
     )
     base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
-    upcast: bool | None = setting(
-        None, bool, "Frozen weights that are not quantised are held in fp32. Default: hf-trainer's quantised models"
+    upcast: bool | None = setting(None, bool, "Frozen weights that are not quantised are held in fp32. Default: no")
+    lora_on_experts: bool | None = setting(
+        None, bool, "Whether a mixture's experts get adapters. Default: if lora_targets names the MLP"
+    )
+    quantize_experts: bool | None = setting(
+        None, bool, "Whether the experts are quantised too. Default: yes, but bitsandbytes leaves grouped ones"
     )
     offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))
     framework: str = choice("pytorch", "Whose defaults apply", FRAMEWORKS, _FRAMEWORK_NAMES)
