@@ -15,10 +15,9 @@ FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, byte
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
 WORDS += ("finetune", "offload", "framework", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
-WORDS += ("experts_kernel",)
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
-    **dict.fromkeys(("overlap", "reshard", "p2p", "rdma", "lora_on_experts", "quantize_experts"), (True, False)),
+    **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),
     "intra_link": ("pcie3x1", "pcie3x16", "pcie4x4", "pcie5x16", "nvlink-bridge", "nvlink-mesh", "nvswitch", "xgmi"),
     "host": (*KINDS, "cvgl-n2", "cvgl-n5-p2p", "4090x8-rollout"),
     "cpu": ("2x EPYC 7402", "EPYC 9554", "Xeon Gold 6230", "Ryzen 9 7950X", "EPYC"),

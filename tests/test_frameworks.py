@@ -53,14 +53,15 @@ def test_a_deepspeed_pipeline_overlaps_nothing():
     assert step_of(**job, pp=2).communication.overlap == 0 < step_of(**job).communication.overlap
 
 
-def test_peft_makes_a_quantised_models_embedding_and_head_fp32():
-    assert held(**QLORA, framework="hf-trainer").weights - held(**QLORA).weights == pytest.approx(2 * ROOT)
+def test_a_quantised_models_embedding_and_head_are_fp32_only_if_upcast():
+    assert held(**QLORA, framework="hf-trainer").weights == held(**QLORA).weights
+    assert held(**QLORA, framework="hf-trainer", upcast=True).weights - held(**QLORA).weights == pytest.approx(2 * ROOT)
     assert held(**QLORA, framework="hf-trainer", precision="bf16").weights < held(**QLORA).weights
 
 
 def test_the_longest_plain_qlora_sequence_is_near_the_reported_one():
-    """Unsloth's README gives 5,789 tokens for Hugging Face with FlashAttention-2 in 24 GB."""
-    job = {**QLORA, "framework": "hf-trainer", "optimizer": "adamw8bit"}
+    """Unsloth's README gives 5,789 tokens for Hugging Face with FlashAttention-2 in 24 GB. In 2024, TRL upcast."""
+    job = {**QLORA, "framework": "hf-trainer", "upcast": True, "optimizer": "adamw8bit"}
     assert gm.estimate(**job, seq_len=5789).fits
     assert not gm.estimate(**job, seq_len=round(1.15 * 5789)).fits
 

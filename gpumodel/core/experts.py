@@ -52,23 +52,25 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
     """Tokens are copied to their experts, and the results are weighed and added up. This is one expert's part."""
     size, (rows, busy) = recipe.value_bytes, expert_batches(shape, tokens)
     elements, kernel = rows * shape.hidden, recipe.experts_kernel
-    if kernel is ExpertsKernel.LOOP:
-        op = elementwise("expert dispatch", elements, [(size, traffic.DISPATCH)], count=busy, part="experts")
-        if recipe.fused:
-            return amended(op, launches=2, waits=True)
-        # Eager code also looks up each expert's tokens and weights, and saves its input and output
-        return amended(op, launches=3 + 4, waits=True, saved_bytes=2 * size * elements)
-    fused = kernel is ExpertsKernel.FUSED
-    moved = traffic.FUSED_DISPATCH if fused else traffic.SORTED_DISPATCH
+    launches: Number
+    saves_inputs = saves_outputs = True  # the outputs are for the gradient of the router's weights
+    if kernel is ExpertsKernel.LOOP:  # eager code also looks up each expert's tokens and weights
+        moved, launches = traffic.DISPATCH, 2 if recipe.fused else 3 + 4
+        saves_inputs = saves_outputs = not recipe.fused
+    elif kernel is ExpertsKernel.FUSED:
+        moved, launches, saves_inputs = traffic.FUSED_DISPATCH, traffic.FUSED_DISPATCH.launches / busy, False
+    else:
+        moved, launches = traffic.SORTED_DISPATCH, traffic.SORTED_DISPATCH.launches / busy
     return elementwise(
         "expert dispatch",
         elements,
         [(size, moved)],
         count=busy,
         part="experts",
-        launches=moved.launches / busy,
-        saved_bytes=size * elements,  # the experts' outputs, for the gradient of the router's weights
-        saved_output=0 if fused else size * elements,
+        launches=launches,
+        waits=kernel is ExpertsKernel.LOOP,
+        saved_bytes=size * elements if saves_outputs else 0,
+        saved_output=size * elements if saves_inputs else 0,
         readers=((Projection.GATE_UP, 1),),
     )
 

@@ -6,7 +6,7 @@ The list starts as the plain model's. Each way of training it differently is one
 from __future__ import annotations
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, maximum, where
+from gpumodel.core.arrays import Number, anywhere, maximum
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
@@ -220,8 +220,9 @@ def _tensor_slice(op: Op, recipe: Recipe) -> Op:
     if op.split in (Split.BY_COLUMNS, Split.BY_ROWS):
         rows, inputs, outputs = op.sides
         sides = (rows, inputs / tp, outputs) if op.split is Split.BY_ROWS else (rows, inputs, outputs / tp)
-        costs = matmul_costs(sides, recipe.value_bytes, gradients=where(op.trains, 2, 1))
-        return amended(op, **costs, saved_bytes=op.saved_bytes / tp)
+        moved = matmul_costs(sides, recipe.value_bytes)["bytes"]
+        sizes = {name: getattr(op, name) / tp for name in ("flops", "backward_flops", "masked_flops", "saved_bytes")}
+        return amended(op, **sizes, sides=sides, bytes=moved, backward_bytes=moved * (op.backward_bytes / op.bytes))
     sizes = {name: getattr(op, name) / tp for name in _SIZES if anywhere(getattr(op, name))}
     if op.split is Split.BY_TOKENS:
         sizes.pop("saved_output", None)
