@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 
-from gpumodel.views.link import fragment_of
+from gpumodel.views.scenario_file import fragment_of
 
 _LIVE = '<a class="explore" href="index.html">Try your own settings in the live explorer</a>'
 

@@ -92,12 +92,6 @@ def test_a_bar_starts_at_its_base():
     assert second["x"] - first["x"] == pytest.approx(2 * first["width"], abs=0.3)
 
 
-def test_a_heatmap_merges_equal_neighbours():
-    cells = {"type": "heatmap", "z": [[0, 0, 1, None]], "colorscale": [[0, "#000000"], [1, "#ff0000"]]}
-    (black,), (red,) = (elements(figure([cells]), "rect", fill=f"rgb({level}, 0, 0)") for level in (0, 255))
-    assert black["width"] == pytest.approx(2 * red["width"], abs=0.3)
-
-
 def test_titles_and_the_legend_are_drawn_and_stay_text():
     lines = [{"y": [1, 2], "name": "&lt;script&gt; & co"}, {"y": [2, 1], "name": "hidden", "showlegend": False}]
     found = texts(figure(lines, title="<b>Speed</b>", x="Batch", y="Tokens/s"))

@@ -10,7 +10,7 @@ import pytest
 
 from gpumodel import InputError
 from gpumodel.views.explorer import app
-from gpumodel.views.link import content_of, fragment_of
+from gpumodel.views.scenario_file import content_of, fragment_of
 from tests.rig_inputs import FIXTURES, JOB, RIG
 
 STORED = (FIXTURES / "link_v1.txt").read_text().strip()  # never to be written again: people have posted such links

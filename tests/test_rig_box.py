@@ -156,6 +156,14 @@ def test_a_job_whose_model_is_no_preset_waits_for_its_config_json(view):
     assert view.runs.diagnoses[0].expected.scenario.model.layers == view.scenario.model.layers == 3
 
 
+def test_a_job_that_is_not_modelled_is_judged_once_a_control_describes_the_nearest_that_is(view):
+    drop(view, config=JOB_CONFIG + "rl: orpo\n", log=JOB_LOG)
+    assert "objective=dpo" in verdict(view.runs)
+    view.page.act("set", "objective", "dpo")
+    nearest = gm.estimate(job=[JOB_CONFIG + "rl: orpo", JOB_LOG], gpu="4090", objective="dpo")
+    assert view.runs.diagnoses[0].step_time_s == nearest.step_time_s
+
+
 def test_a_measurement_says_what_it_replaces_and_whether_it_applies(view):
     view.page.act("set", "nodes", "2")
     drop(view, nccl=NCCL.read_text())

@@ -10,8 +10,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.views.bound import Bound
 from gpumodel.views.machines import grown, machine_bars, scaling_figure
-from gpumodel.views.timeline import WAIT, spans_of
-from gpumodel.views.working import waterfall
+from gpumodel.views.working import WAIT, spans_of, waterfall
 
 JOB = {"model": "llama-3-8b", "gpu": "4090", "gpus_per_node": 8, "strategy": "fsdp", "checkpointing": "full"}
 

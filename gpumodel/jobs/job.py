@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, is_stated, parse_facts, settings_from
 from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
+from gpumodel.paths import ON_SITE
 from gpumodel.readers.models import bits_in_name
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.naming import flag, settings_words, value_words
@@ -152,7 +153,8 @@ class Job(dict[str, Any]):
                 continue
             remedy = why.remedy or "Remove the key to time the job without it."
             if flags:
-                remedy = f"For the nearest job that is, give {settings_words(flags)} ({settings_words(flags, flag)})."
+                in_terminal = "" if ON_SITE else f" ({settings_words(flags, flag)})"
+                remedy = f"For the nearest job that is, give {settings_words(flags)}{in_terminal}."
             return f"{file}: {_key_words(key, value)} {why.says}. Such a job is not modelled. {remedy}"
         return None
 

@@ -22,8 +22,7 @@ from gpumodel.views.labels import labelled
 from gpumodel.views.machines import machine_bars, machines_headline, scaling_figure, scaling_rows
 from gpumodel.views.page import Content
 from gpumodel.views.screens import Headline, field_html, screen
-from gpumodel.views.timeline import timeline
-from gpumodel.views.working import working_html
+from gpumodel.views.working import timeline, working_html
 
 USUAL_TOKENS = 1e9  # in a job, until the user says
 

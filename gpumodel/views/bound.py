@@ -180,7 +180,7 @@ class Bound:
             _dot(self.batch * self.each, yours, INK) | {"name": "you", "error_y": spread},
         ]
         left, right = np.log10([x[0] / 1.15, x[-1] * 1.05])
-        you = np.log10([self.batch * self.each, yours])
+        you = math.log10(self.batch * self.each), math.log10(yours)
         notes = [
             label(f"<b>you: {number(yours)} GB/s</b>", *you, INK, "left" if self.batch < 32 else "right", "middle"),
             label("<b>communication-bound</b>", math.log10(x[0]), math.log10(bottom), COMMUNICATION, "left", "bottom"),

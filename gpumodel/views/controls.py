@@ -150,6 +150,16 @@ class Control(traitlets.HasTraits):
         rising = self.kind == "slider" or self.name == "gpus_per_node"
         return sorted(options, key=lambda option: option[1] or unstated) if rising else options
 
+    def named_apart(self, model: Model) -> str | Model:
+        """An uploaded model, numbered if another in the list has its name."""
+        own = checked("model", model)
+        if isinstance(own, str):
+            return own
+        offered = {getattr(value, "name", value): value for value in self._listed.values()}
+        names = [own.name, *(f"{own.name} {number}" for number in range(2, len(offered) + 2))]
+        renamed = (dataclasses.replace(own, name=name) for name in names)
+        return next(one for one in renamed if offered.get(one.name, one) == one)
+
     def meant(self, text: str) -> Any:
         """The value for an option's words, or for what was typed."""
         text = text.strip()

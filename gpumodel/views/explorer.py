@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
@@ -38,7 +36,7 @@ from gpumodel.views.page import Action, Content, File, Page
 from gpumodel.views.rig_box import Held, RunTab, model_in, says
 from gpumodel.views.scenario_file import SCENARIO_FILE, Saved, parse_scenario, read_scenario, scenario_text
 from gpumodel.views.screens import Field, field_html, problem_html, screen
-from gpumodel.views.state import CARD_SETTINGS, State, changed, in_effect, settings_in
+from gpumodel.views.state import CARD_SETTINGS, State, changed, in_effect, scenario_of, settings_in
 
 MOST_NAMED = 4  # of the settings that an action replaces
 
@@ -73,7 +71,7 @@ class Explorer(State, View):
             "pin": lambda *_: self._toggle_pin(),
             "use_rig": lambda _, on: self.load(self.saved._replace(use_rig=on)),
             "open": lambda _, files: self._open(files[0]),
-            "model": lambda _, files: self.set(model=model_in(files[0])),
+            "model": lambda _, files: self.set(model=self.controls["model"].named_apart(model_in(files[0]))),
             **self.runs.actions,
             "add": lambda _, files: self._add(files),
         }
@@ -91,11 +89,10 @@ class Explorer(State, View):
         self.page.refresh()
 
     def load(self, saved: Saved) -> None:
-        if saved.rig is not self.runs.rig:
-            saved = saved._replace(rig=saved.rig and rig_of(saved.rig))
-        before, self.runs.held, self.notice = self.runs.held, self.runs.held._replace(rig=saved.rig), ""
+        measured = self.runs.rig if saved.rig is self.runs.rig else rig_of(saved.rig) if saved.rig else None
+        before, self.runs.held, self.notice = self.runs.held, self.runs.held._replace(rig=measured), ""
         try:
-            super().load(self._with_own_name(saved))
+            super().load(saved._replace(rig=measured))
         except InputError:
             self.runs.held = before
             raise
@@ -104,10 +101,14 @@ class Explorer(State, View):
         """Change several settings at once. Any is taken, also a figure of the GPU or of the model's shape."""
         saved = changed(self.saved, settings)
         if self._rival:
-            with contextlib.suppress(InputError):
-                return self.load(saved._replace(pinned=Saved(changed(saved, self._rival).settings)))
-            self._rival, saved = None, saved._replace(pinned=None)  # it cannot run with these settings
-        return self.load(saved)
+            try:
+                pinned = Saved(changed(saved, self._rival).settings)
+                scenario_of(pinned).step_inputs()
+                saved = saved._replace(pinned=pinned)
+            except InputError:  # the example's rival cannot run with these settings
+                self._rival, saved = None, saved._replace(pinned=None)
+        self.load(saved)
+        self.runs.overrule(settings)
 
     def file(self, name: str) -> str:
         """The content of a download."""
@@ -204,17 +205,6 @@ class Explorer(State, View):
             self.set(**change.settings)
         elif change:  # other links make the rig's measurements void
             self.load(self.saved._replace(settings=settings_in(change.scenario), use_rig=False, bus_nodes=None))
-
-    def _with_own_name(self, saved: Saved) -> Saved:
-        """Two uploaded models with one name stay apart in the list: the later one is numbered."""
-        model = saved.settings["model"]
-        if not hasattr(model, "name"):
-            return saved
-        offered = {getattr(value, "name", value): value for _, value in self.controls["model"].options}
-        names = [model.name, *(f"{model.name} {number}" for number in range(2, len(offered) + 2))]
-        renamed = (dataclasses.replace(model, name=name) for name in names)
-        model = next(one for one in renamed if offered.get(one.name, one) == one)
-        return saved._replace(settings=saved.settings | {"model": model})
 
     # What the reader sees
 

@@ -200,7 +200,10 @@ def scaling_figure(scenario: Scenario) -> Figure:
         x=f"GPUs, with {_node_size(scenario)} in a node",
         xaxis={"type": "log", "tickvals": ticks, "range": np.log10([ticks[0] / 1.15, ticks[-1] * 1.1])},
         yaxis={"type": "log", "range": [low, high], "tickvals": factors, "ticktext": [f"{one:g}x" for one in factors]},
-        annotations=[*names, label("<b>you</b>", *np.log10([you["x"][0] * 1.04, you["y"][0]]), INK, "left", "bottom")],
+        annotations=[
+            *names,
+            label("<b>you</b>", math.log10(you["x"][0] * 1.04), math.log10(you["y"][0]), INK, "left", "bottom"),
+        ],
         margin={"l": 56, "r": 104, "t": 24, "b": 48},
         height=_PLOT_PX + 72,
     )

@@ -30,7 +30,7 @@ from gpumodel.reports.naming import Naming, keyword
 from gpumodel.reports.words import duration, listed
 from gpumodel.views.controls import as_typed
 from gpumodel.views.display import cell_id
-from gpumodel.views.examples import START, START_HOST
+from gpumodel.views.examples import START
 from gpumodel.views.labels import LABELS, label_of, labelled
 from gpumodel.views.page import Action, File, Page
 from gpumodel.views.screens import Field, Headline, screen
@@ -38,6 +38,7 @@ from gpumodel.views.state import CARD_SETTINGS, State, settings_in, with_rig
 
 MOST_DIAGNOSED = 3  # of the runs in tables, the latest
 STEP_TIME = "measured_step_time_s"
+_KINDS = ("job", "table", "model", "machine")  # of files
 _FIELDS = {  # a setting: its label, and an example
     STEP_TIME: ("Your step time", "such as 1.9 s/it"),
     "mean_seq_len": ("Mean length of a sample", "such as 512"),
@@ -56,12 +57,19 @@ class Held(NamedTuple):
     typed: Mapping[str, Any] = {}  # by the names in _FIELDS
     applied: Mapping[str, Any] = {}  # what the job has put on the explorer's controls
     refusal: str = ""  # why it could not
+    overruled: Mapping[str, Any] = {}  # the controls that were moved to lift that
 
 
 def says(file: File | Named, *words: str) -> bool:
     """Whether it is JSON with one of these texts in it, which tells what kind of file it is."""
     text = as_text(file.content[:100_000])
     return text.lstrip("\ufeff \t\r\n").startswith("{") and any(f'"{word}"' in text for word in words)
+
+
+def _kind(source: Named) -> str:
+    """One of _KINDS."""
+    is_model = says(source, "model_type", "architectures", "_class_name", "gpumodel-trace")
+    return "table" if is_table(source) else "job" if is_job(source) else "model" if is_model else "machine"
 
 
 def model_in(file: File | Named) -> Model:
@@ -76,7 +84,7 @@ def _joined(held: Held, files: Sequence[Named]) -> Held:
         with contextlib.suppress(InputError):
             together = tuple(dict.fromkeys([*earlier, *files]))
             return held._replace(job_files=together, job=read_job(*together))
-    return held._replace(job_files=tuple(files), job=read_job(*files), typed={}, applied={})
+    return held._replace(job_files=tuple(files), job=read_job(*files), typed={}, applied={}, overruled={})
 
 
 def _reading_words(reading: Reading) -> str:
@@ -142,7 +150,7 @@ class RunPanel:
     @property
     def diagnoses(self) -> tuple[Diagnosis, ...]:
         """Of the user's own runs, the latest first."""
-        measured = (self._with_tables() if self.held.tables else self.rig) or Rig()
+        measured = self._with_tables() or Rig()
         tables = (reading for reading in measured.readings if reading["kind"] == "runs")
         runs = [check.run for table in tables for check in checks(measured, table)][-MOST_DIAGNOSED:]
         own = [diagnosis(self.run_scenario(), {STEP_TIME: self.held.typed.get(STEP_TIME)})] if self._is_timed() else []
@@ -151,8 +159,10 @@ class RunPanel:
     def _is_timed(self) -> bool:
         return bool(STEP_TIME in self.held.typed or (self.held.job and self.held.job.is_timed)) and not self.lacking()
 
-    def _with_tables(self) -> MeasuredRig:
-        """A table that does not say which job it timed is of the one in view."""
+    def _with_tables(self) -> MeasuredRig | None:
+        """The rig if the tables were kept. One that does not say which job it timed is of the job in view."""
+        if not self.held.tables:
+            return self.rig
         sources = [*filter(None, [self.rig]), *self.held.tables]
         with contextlib.suppress(InputError):
             return rig(*sources, **self._typed_settings())
@@ -162,30 +172,22 @@ class RunPanel:
 
     def add(self, files: Sequence[File]) -> None:
         """Each file goes where its content belongs. If one is refused, nothing changes."""
+        if not files:
+            raise InputError("There is nothing to add. Paste some text first.")
+        kinds = {source: _kind(source) for source in (Named(label(name), content) for name, content in files)}
+        jobs, tables, models, machine = ([one for one in kinds if kinds[one] == kind] for kind in _KINDS)
+        held = _joined(self.held, jobs) if jobs else self.held
+        if machine:
+            held = held._replace(rig=rig(*filter(None, [held.rig]), *machine, gpu=held.typed.get("gpu")))
+        if models:
+            held = held._replace(typed={**held.typed, "model": model_in(models[-1])})
         before = self.held
+        self.hold(held._replace(tables=tuple(dict.fromkeys([*held.tables, *tables]))))
         try:
-            self._add(files)
+            self._with_tables()
         except InputError:
             self.hold(before)
             raise
-
-    def _add(self, files: Sequence[File]) -> None:
-        if not files:
-            raise InputError("There is nothing to add. Paste some text first.")
-        held, jobs, tables, models, machine = self.held, [], [], [], []
-        for source in (Named(label(name), content) for name, content in files):
-            is_model = says(source, "model_type", "architectures", "_class_name", "gpumodel-trace")
-            (tables if is_table(source) else jobs if is_job(source) else models if is_model else machine).append(source)
-        held = _joined(held, jobs) if jobs else held
-        if machine:
-            card = {name: value for name, value in held.typed.items() if name == "gpu"}
-            held = held._replace(rig=rig(*filter(None, [held.rig]), *machine, **card))
-        if models:
-            held = held._replace(typed={**held.typed, "model": model_in(models[-1])})
-        held = held._replace(tables=tuple(dict.fromkeys([*held.tables, *tables])))
-        self.hold(held)
-        if tables:
-            self._with_tables()  # it refuses a bad one
 
     def _paste(self, files: Sequence[File]) -> None:
         self.add(files)
@@ -204,8 +206,7 @@ class RunPanel:
         self.hold(held._replace(typed=typed))
 
     def _keep_run(self) -> None:
-        held = self.held
-        kept = self._with_tables() if held.tables else held.rig
+        held, kept = self.held, self._with_tables()
         if self._is_timed():
             name = held.job_files[0].name if held.job_files else "Your step time"
             table = Named(name, f"{STEP_TIME}\n{self.diagnoses[0].measured_step_time_s}".encode())
@@ -239,13 +240,15 @@ class RunPanel:
         if "model" in lacking:
             name = job and job.settings.get("model")
             why = f"The job trains {shown(name)}, which is not a preset." if name else "No file names it."
-            return Headline("Which model is it?", "", f"{why} Add its config.json, or type a preset or a size below.")
+            add = "its config.json" if name else "the job's config or the model's config.json"
+            return Headline("Which model is it?", "", f"{why} Add {add}, or type a preset or a size below.")
         if lacking:
             return Headline("Which GPU did it run on?", "", "No file names it. Type it below.")
         if expected is None:
             return Headline("Is your run normal?", "", "Add the job's config and its log, or type its step time.")
         _, low, high = map(duration, _range_of(expected))
-        detail = f"{title(expected.scenario)}. {self._guesses()} Add its log, or type its step time, to compare."
+        fit = "" if expected.fits else "As set, it does not fit in memory."
+        detail = f"{title(expected.scenario)}. {fit} {self._guesses()} Add its log, or type its step time, to compare."
         return Headline("A normal step takes", f"{low} to {high}.", detail)
 
     def verdict(self) -> tuple[Headline, list[float], tuple[Diagnosis, ...]]:
@@ -297,33 +300,48 @@ class RunTab(RunPanel):
         before, self.held, saved = self.held, held, self._state.saved
         if held.rig is not before.rig:
             saved = with_rig(saved, held.rig)
-        new_model = held.typed.get("model") is not before.typed.get("model") and "model" in held.typed
+        new_model = "model" in held.typed and held.typed["model"] is not before.typed.get("model")
         if new_model:
-            saved = saved._replace(settings=saved.settings | {"model": held.typed["model"]})
-        if held.job and (held.job is not before.job or new_model):
+            model = self._state.controls["model"].named_apart(held.typed["model"])
+            saved = saved._replace(settings=saved.settings | {"model": model})
+        if held.job and (held.job is not before.job or new_model or held.refusal):
             try:
                 saved = saved._replace(settings=self._take_job(held.job, saved.settings))
-            except InputError as refusal:  # its files stay, since one more may be all that it needs
+            except InputError as refusal:  # its files stay, since one more, or a setting, may be all that it needs
                 self.held = held._replace(refusal=str(refusal))
         self._state.load(saved)
 
+    def overrule(self, settings: Mapping[str, Any]) -> None:
+        """A job that is not modelled is tried again with each control that moves, as its refusal suggests."""
+        if self.held.job and self.held.refusal:
+            self.hold(self.held._replace(overruled={**self.held.overruled, **settings}))
+
     def _take_job(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
         """A control that the user has moved since the job's earlier files stays, unless the new ones tell of it."""
-        earlier, applied = self.held.applied, self._job_settings(job, controls)
+        filled = {name: value for name, value in self._fillers(job, controls).items() if name not in self._told(job)}
+        earlier, applied = self.held.applied, settings_in(Scenario.of(job=job, **filled | dict(self.held.overruled)))
         self.held = self.held._replace(applied=applied, refusal="")
         moved = [name for name in LABELS if earlier and controls.get(name) != earlier.get(name) == applied.get(name)]
         return applied | {name: controls.get(name) for name in moved}
 
-    def _job_settings(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
-        """The job's settings. The controls fill in the machine, and for a log without a config all that it omits."""
-        opening = controls.get("host") == START_HOST and all(controls.get(n) == START.get(n) for n in CARD_SETTINGS)
-        own = {name: controls[name] for name in controls if not (opening and name in ("host", *COUNTS))}
-        if any(file.tool for file in job.files) or controls == START:
-            own = {name: value for name, value in own.items() if name == "model" or name in settings_of(Cluster)}
-        told = job.settings.keys() - job.assumed - {"model"} | {*COUNTS} & job.settings.keys()
-        told |= {"model"} if "model" in self._named() and "model" not in self.held.typed else set()
-        told |= {"machines"} if told & {*SIZE} else set()
-        return settings_in(Scenario.of(job=job, **{name: value for name, value in own.items() if name not in told}))
+    def _told(self, job: Job) -> set[str]:
+        """The settings in which the files outrank the controls."""
+        told = {name for name in job.settings if name not in job.assumed or name in COUNTS}
+        if "model" in self.held.typed or "model" not in self._named():
+            told.discard("model")
+        return told | {"machines"} if told & {*SIZE} else told
+
+    def _fillers(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
+        """The controls that fill in what the files omit: the model and the cluster, and for a log alone all others.
+
+        The opening example is not the user's. Only its card is taken, and its count for a job that is sharded.
+        """
+        names = {*controls}
+        if controls == START or any(file.tool for file in job.files):
+            names &= {"model", *settings_of(Cluster)}
+        if all(controls.get(name) == START.get(name) for name in ("host", *CARD_SETTINGS)):
+            names -= {"host"} if job.settings.get("strategy", "ddp") != "ddp" else {"host", *COUNTS}
+        return {name: controls[name] for name in names}
 
     def run_scenario(self) -> Scenario:
         settings, held = self._state.settings, self.held

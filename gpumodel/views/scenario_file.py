@@ -1,4 +1,4 @@
-"""The scenario file that the app saves: settings by name, the rig if there is one, and what is pinned.
+"""The scenario file that the explorer saves, and the link that holds one: settings by name, the rig and the pin.
 
 A preset, a size or a listed GPU is stored by its name, and any other model or GPU by its figures. So the file stands
 alone: reading it opens no other file.
@@ -6,7 +6,10 @@ alone: reading it opens no other file.
 
 from __future__ import annotations
 
+import base64
 import json
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +26,7 @@ from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of, s
 from gpumodel.inputs.training import Training
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
 from gpumodel.readers.models import preset_names, read_model
-from gpumodel.readers.saved import FileKind, non_default, plain_fields
+from gpumodel.readers.saved import FileKind, check_version, non_default, plain_fields
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 
 SCENARIO_FILE = FileKind("scenario", 3, "Choose one that the explorer saved.")
@@ -143,3 +146,42 @@ def _model(value: Any) -> Model:
     if model is None:
         raise InputError(f"model: {shown(value)} is not known. Use a preset's name, a size such as 8B, or a shape.")
     return model
+
+
+# A link's fragment is `v1.`, then a scenario file's JSON under zlib, in URL-safe base64
+LINK_VERSION = 1
+MAX_CHARACTERS = 100_000
+MAX_BYTES = 1_000_000  # unpacked
+
+_TOO_LARGE = "Send the scenario as a file instead: Share saves one."
+
+
+def fragment_of(state: dict[str, Any]) -> str:
+    """What follows the # in a link to this content of a scenario file."""
+    content = json.dumps(state, separators=(",", ":")).encode()
+    fragment = f"v{LINK_VERSION}." + base64.urlsafe_b64encode(zlib.compress(content, 9)).decode().rstrip("=")
+    if len(content) > MAX_BYTES or len(fragment) > MAX_CHARACTERS:
+        raise InputError(f"This scenario is too large for a link. {_TOO_LARGE}")
+    return fragment
+
+
+def content_of(fragment: str) -> bytes:
+    """The scenario file in a link. zlib's checksum tells if a character was lost or changed."""
+    too_large = InputError(f"The link is too large to open. {_TOO_LARGE}")
+    damaged = InputError("The link is damaged or cut short. Ask for it again, and copy all of it.")
+    if len(fragment) > MAX_CHARACTERS:
+        raise too_large
+    if not (parts := re.fullmatch(r"v([1-9][0-9]{0,5})\.(.*)", fragment)):
+        raise damaged
+    with refused_in("The link"):
+        check_version(int(parts[1]), LINK_VERSION)
+    unpacker = zlib.decompressobj()
+    try:
+        content = unpacker.decompress(base64.urlsafe_b64decode(parts[2] + "=="), MAX_BYTES + 1)
+    except (ValueError, zlib.error):
+        raise damaged from None
+    if len(content) > MAX_BYTES:
+        raise too_large
+    if not unpacker.eof:
+        raise damaged
+    return content

@@ -29,8 +29,11 @@ def settings_in(scenario: Scenario) -> dict[str, Any]:
 
 def bus_as_rig(rig: Rig | None, bus_gb_s: float, gpus_per_node: int, nodes: int) -> Rig:
     """A bus speed says nothing of the network between more nodes. A rig knows where its bus was measured."""
-    rig, size = rig or Rig(), {"bus_nodes": nodes, "bus_gpus_per_node": gpus_per_node}
-    return dataclasses.replace(rig, settings=rig.settings | {"bus_gb_s": bus_gb_s}, smaller_buses=(), **size)
+    rig = rig or Rig()
+    settings = rig.settings | {"bus_gb_s": bus_gb_s}
+    return dataclasses.replace(
+        rig, settings=settings, smaller_buses=(), bus_nodes=nodes, bus_gpus_per_node=gpus_per_node
+    )
 
 
 def in_effect(saved: Saved) -> Saved:

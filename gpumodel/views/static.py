@@ -1,6 +1,6 @@
 """A plotly figure as a small SVG, for readers without a kernel.
 
-It draws scatter, bar and heatmap traces on one pair of axes, with line and rectangle shapes and annotations. The
+It draws scatter and bar traces on one pair of axes, with line and rectangle shapes and annotations. The
 picture names whatever it leaves out. Its background is white, so that it reads the same on any page.
 """
 
@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from gpumodel.views import theme
-from gpumodel.views.elements import box, letters, path, stroke, tag, text
-from gpumodel.views.scales import Scale
+from gpumodel.views.elements import Scale, box, letters, path, stroke, tag, text
 
 Trace = dict[str, Any]
 
@@ -79,8 +78,7 @@ def _drawable(figure: theme.Figure) -> tuple[list[Trace], list[str]]:
         if trace["type"] not in _DRAW or (trace.get("xaxis", "x"), trace.get("yaxis", "y")) != ("x", "y"):
             left_out.add(trace["type"])
         elif trace.get("visible", True) is True:
-            rows = trace.get("z") or [[]]
-            counts = (len(rows[0]), len(rows)) if "z" in trace else (len(trace.get("y", [])), len(trace.get("x", [])))
+            counts = len(trace.get("y", [])), len(trace.get("x", []))
             own = trace.get("line", {}).get("color") or trace.get("marker", {}).get("color")
             color = own if isinstance(own, str) else theme.SERIES[index % len(theme.SERIES)]
             before = traces[-1] if traces else {"x": [], "y": []}
@@ -112,7 +110,7 @@ def _scale(name: str, traces: list[Trace], layout: dict[str, Any]) -> Scale:
     for shape in layout.get("shapes", []):
         if shape.get(f"{name}ref", name) == name:
             values += [shape.get(f"{name}0"), shape.get(f"{name}1")]
-    slots = any(trace.get("across") == name or trace["type"] == "heatmap" for trace in traces)
+    slots = any(trace.get("across") == name for trace in traces)
     from_zero = any(trace.get("along") == name for trace in traces)
     return Scale(layout.get(f"{name}axis", {}), values, slots=slots, from_zero=from_zero)
 
@@ -220,33 +218,7 @@ def _bars(trace: Trace, x: Scale, y: Scale) -> Iterator[str]:
     yield from _error_bars(trace, x, y)
 
 
-def _heatmap(trace: Trace, x: Scale, y: Scale) -> Iterator[str]:
-    """Cells in a few shades, with equal neighbours in a row merged to keep the picture small."""
-    from plotly.colors import sample_colorscale
-
-    values = [value for row in trace["z"] for value in row if value is not None] or [0]
-    low, high, top = trace.get("zmin", min(values)), trace.get("zmax", max(values)), 15
-    shades = sample_colorscale(trace.get("colorscale", "Viridis"), top + 1)
-    xs, ys = _edges(trace["x"], x), _edges(trace["y"], y)
-    for row, sides in zip(trace["z"], pairwise(ys), strict=False):
-        levels = [None if v is None else min(top, max(0, round(top * (v - low) / (high - low or 1)))) for v in row]
-        start = 0
-        for level, run in groupby(levels):
-            end = start + len(list(run))
-            if level is not None:
-                paint = {"fill": shades[level], "opacity": trace.get("opacity"), "shape_rendering": "crispEdges"}
-                yield box([xs[start], xs[end]], list(sides), **paint)
-            start = end
-
-
-def _edges(centres: list[Any], scale: Scale) -> list[float]:
-    pixels = [scale.pixel(centre) for centre in centres]
-    if len(pixels) < 2:
-        return [scale.start, scale.end]
-    return [(a + b) / 2 for a, b in pairwise([2 * pixels[0] - pixels[1], *pixels, 2 * pixels[-1] - pixels[-2]])]
-
-
-_DRAW = {"scatter": _scatter, "scattergl": _scatter, "bar": _bars, "heatmap": _heatmap}
+_DRAW = {"scatter": _scatter, "scattergl": _scatter, "bar": _bars}
 
 
 # Around the traces
@@ -304,7 +276,7 @@ def _annotation(note: dict[str, Any], x: Scale, y: Scale) -> str:
 
 def _legend_rows(traces: list[Trace], layout: dict[str, Any]) -> list[list[tuple[float, Trace]]]:
     """The legend's entries, each with its left edge, wrapped into rows."""
-    named = [trace for trace in traces if trace.get("name") and trace.get("showlegend", trace["type"] != "heatmap")]
+    named = [trace for trace in traces if trace.get("name") and trace.get("showlegend", True)]
     rows: list[list[tuple[float, Trace]]] = []
     left = float(WIDTH)
     for trace in named if layout.get("showlegend", len(traces) > 1) else []:

@@ -91,7 +91,7 @@ def plain_figure(traces: Iterable[dict[str, Any]], *, title: str, x: str, **layo
     }
     layout["xaxis"] = {"title": {"text": x}} | fixed | ruled | layout.get("xaxis", {})
     layout["yaxis"] = fixed | {"gridcolor": faint(GREY, 0.18)} | layout.get("yaxis", {})
-    plain = {"showlegend": False, "dragmode": False, "margin": {"l": 56, "r": 24, "t": 24, "b": 48}}
+    plain: dict[str, Any] = {"showlegend": False, "dragmode": False, "margin": {"l": 56, "r": 24, "t": 24, "b": 48}}
     return figure(traces, title=title, **plain | layout)
 
 

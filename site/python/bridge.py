@@ -9,8 +9,8 @@ from comm.base_comm import BaseComm
 
 from gpumodel.errors import InputError
 from gpumodel.views.explorer import app
-from gpumodel.views.link import content_of, fragment_of
 from gpumodel.views.page import File
+from gpumodel.views.scenario_file import content_of, fragment_of
 
 Answer = tuple[str, list[bytes]]
 """JSON for web/explorer.js, and the file to download if there is one."""

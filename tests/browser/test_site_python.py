@@ -21,4 +21,4 @@ def test_every_preset_reads_the_same_on_every_tab():
             assert "bug report" not in page["text"], (scenario, tab)
             assert on_site[scenario][tab]["text"] == page["text"], (scenario, tab)
             for theirs, ours in zip(on_site[scenario][tab]["points"], page["points"], strict=True):
-                assert theirs == pytest.approx(ours, rel=1e-6), (scenario, tab)
+                assert theirs == pytest.approx(ours), (scenario, tab)
