@@ -15,6 +15,7 @@ FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, byte
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
 WORDS += ("finetune", "offload", "framework", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
+WORDS += ("linear_attention",)
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
     **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),

@@ -162,8 +162,12 @@ def test_roberta_loses_two_positions_to_padding():
         (None, {}, "model_type: missing"),
         ("mamba", {"hidden_size": 768}, "model_type: 'mamba'"),
         (["llama"], {}, "model_type"),
-        ("deepseek_v3", {}, r"'deepseek_v3'.*gpumodel\[trace\]"),
-        ("qwen3_5", {"text_config": {"model_type": "qwen3_5_text"}}, r"'qwen3_5'.*gpumodel\[trace\]"),
+        ("jamba", {}, r"'jamba'.*gpumodel\[trace\]"),
+        ("llama4", {"text_config": {"model_type": "llama4_text"}}, r"'llama4'.*gpumodel\[trace\]"),
+        ("qwen3_5_text", {"linear_key_head_dim": 64}, r"linear_key_head_dim: 64.*gpumodel\[trace\]"),
+        ("gemma4_text", {"per_layer_config": {"5": 512}}, "per_layer_config"),
+        ("gemma4_text", {"enable_moe_block": True}, "num_experts: missing"),
+        ("glm4_moe_lite", {"mlp_layer_types": "dense"}, "mlp_layer_types"),
         (None, {"_class_name": "UNet2DConditionModel"}, "diffusers.*gpumodel.trace"),
         ("llama", {"hidden_size": float("inf")}, "hidden_size: Infinity"),
         ("gemma2", {"layer_types": ["full_attention"]}, "layer_types"),
@@ -221,7 +225,13 @@ def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
 @pytest.mark.parametrize(
     "name",
     [
-        *("mistralai/Mistral-7B-v0.2", "Qwen/Qwen3-VL-8B-Instruct", "Qwen/Qwen3-30B", "google/flan-t5", "x/gpt2-large"),
+        *(
+            "mistralai/Mistral-7B-v0.2",
+            "Qwen/Qwen3-VL-32B-Instruct",
+            "Qwen/Qwen3-30B",
+            "google/flan-t5",
+            "x/gpt2-small-v2",
+        ),
         *("x/Llama-3.1-8B-pruned", "x/EAGLE-Llama-3-8B", "x/Llama-3-8B-v2", "google/gemma-3n-4b", "x/Qwen3-8B-A1B"),
     ],
 )

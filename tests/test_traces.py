@@ -1,6 +1,7 @@
 """Saved traces, which need no PyTorch. tests/oracle/test_trace.py checks the tracer."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,11 +16,8 @@ from gpumodel.readers.config import model_of, parse_model
 from gpumodel.readers.models import TRACES, read_model
 from gpumodel.views.scenario_file import Saved, parse_scenario, scenario_text
 
-VIT, TEXT = "vit-base-patch32-224", "gemma-4-26b-a4b"
+VIT, TEXT = "vit-base-patch32-224", str(Path(__file__).parent / "fixtures" / "trace_v1.json")  # Gemma 4 26B-A4B
 PARAMS = {  # counted by transformers and diffusers; of a multimodal model, the text part
-    "qwen3.5-27b": 26_895_998_464,
-    "qwen3.5-35b-a3b": 34_660_610_688,
-    "gemma-4-26b-a4b": 25_233_141_760,
     "whisper-small": 241_734_912,
     "whisper-large-v3": 1_543_490_560,
     "sdxl-unet": 2_567_463_684,
@@ -44,7 +42,7 @@ def test_presets_have_their_models_parameters():
 
 
 def test_a_hub_name_finds_a_saved_trace():
-    assert read_model("google/gemma-4-26B-A4B-it", hub=False) is read_model(TEXT)
+    assert read_model("openai/whisper-small", hub=False) is read_model("whisper-small")
 
 
 def test_a_traced_vit_agrees_with_its_shape():
@@ -101,7 +99,7 @@ def test_figures_that_a_trace_does_not_know_are_not_given():
 
 
 def test_infer_refuses_a_trace_by_name():
-    with pytest.raises(gm.InputError, match=TEXT):
+    with pytest.raises(gm.InputError, match="gemma-4-26b-a4b"):
         gm.infer(TEXT, gpu="4090")
 
 

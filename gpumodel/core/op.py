@@ -7,7 +7,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from gpumodel.core.arrays import Number
+from gpumodel.core.arrays import Number, anywhere
 from gpumodel.core.recipe import Projection
 from gpumodel.core.traffic import Tensors
 
@@ -107,6 +107,17 @@ def linear(name: str, sides: tuple[Number, ...], value_bytes: int, kind: Kind = 
     """A linear layer, whose `sides` are its tokens, its inputs and its outputs."""
     weights = fields.pop("weights", None) or (Weight(sides[1], sides[2], fields.get("count", 1)),)
     return Op(name, kind, weights=weights, **matmul_costs(sides, value_bytes), **fields)
+
+
+def in_share(ops: list[Op], share: Number) -> list[Op]:
+    """The operators of a layer, where only a share of the model's layers are like it."""
+    if not anywhere(share != 1):
+        return ops
+    scaled = []
+    for op in ops:
+        weights = [dataclasses.replace(weight, count=weight.count * share) for weight in op.weights]
+        scaled.append(amended(op, count=op.count * share, weights=tuple(weights)))
+    return scaled
 
 
 KernelList = list[tuple[Number, Tensors]]

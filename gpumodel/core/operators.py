@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, anywhere, maximum
+from gpumodel.core.attention import tokens_of
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
@@ -15,7 +16,7 @@ from gpumodel.core.shape import Shape
 from gpumodel.core.tables import grouped_by
 from gpumodel.core.trace import traced_ops
 from gpumodel.core.traffic import CAST, FP8, HALF
-from gpumodel.core.transformer import tokens_of, transformer_ops
+from gpumodel.core.transformer import transformer_ops
 
 _SIZES = (  # the fields of an operator that grow with its tensors
     *("flops", "bytes", "backward_flops", "backward_bytes", "masked_flops"),
@@ -32,8 +33,9 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
 
 
 @grouped_by(
-    shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss",
-    recipe="value_bytes autocast fp8 flash fused compiled native eager_loss stops_early "
+    shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss "
+    "gated_attention latent",
+    recipe="value_bytes autocast fp8 flash delta_loop fused compiled native eager_loss stops_early "
     "lora lora_targets trains_head casts_adapters quantized int8 "
     "experts_kernel expert_targets merges_adapters adapts_by_name plain_experts",
 )

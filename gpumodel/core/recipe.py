@@ -68,9 +68,10 @@ class Projection(enum.IntFlag):
     GATE = enum.auto()
     UP = enum.auto()
     DOWN = enum.auto()
+    OTHER = enum.auto()  # those of linear attention, and of a layer's own embedding
     QKV = Q | K | V
     GATE_UP = GATE | UP
-    ALL = QKV | O | GATE_UP | DOWN
+    ALL = QKV | O | GATE_UP | DOWN | OTHER
 
 
 class ExpertsKernel(enum.IntEnum):
@@ -102,6 +103,9 @@ class Recipe:
     fp8: bool = False
     # Kernels
     flash: bool = True  # attention stores no scores
+    sdpa: bool = False  # it is PyTorch's, which skips nothing once it is given a mask
+    padded: bool = False  # the samples of a micro-batch differ in length
+    delta_loop: bool = False  # linear attention is a loop in PyTorch, rather than flash-linear-attention's kernels
     fused: bool = True  # norms and activations are one kernel each
     compiled: bool = False
     native: bool = False  # hand-picked kernels are launched from C++

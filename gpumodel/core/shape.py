@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Literal, NamedTuple
 
-from gpumodel.core.arrays import Number, minimum
+from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.trace import Trace
 
 Kind = Literal["transformer", "resnet", "mlp", "custom", "traced"]
@@ -24,6 +25,21 @@ class CustomOp(NamedTuple):
     launches: Number
 
 
+class Attention(NamedTuple):
+    """The layers that have one kind of softmax attention. Widths are those of all heads together."""
+
+    name: str
+    share: Number  # of all layers
+    window: Number  # the tokens that a query looks back
+    width: Number  # of the queries
+    key_width: Number
+    value_width: Number
+    out_width: Number
+    own_keys: Number  # the share of these layers that make keys and values; the others reuse an earlier layer's
+    own_values: Number  # the share that have a projection for the values, rather than using the keys
+    cache_width: Number  # the numbers that decoding keeps of each token, in an average one of these layers
+
+
 @dataclasses.dataclass
 class Shape:
     kind: Kind
@@ -39,17 +55,39 @@ class Shape:
     sliding_share: Number = 0  # of the layers
     joint_qkv: bool = False  # one matmul makes q, k and v, as in GPT-2
     rotary: bool = False
+    gated_attention: bool = False  # the query projection also makes a gate for the output
+    # The layers without a window may have other heads, and the last layers may make no keys and values (Gemma 4)
+    global_width: Number = 0
+    global_kv_width: Number = 0
+    keys_as_values: bool = False
+    shared_kv_layers: Number = 0
+    # Latent attention (MLA): queries, keys and values pass through narrow layers
+    latent: bool = False
+    q_rank: Number = 0  # 0 if the queries do not
+    kv_rank: Number = 0
+    rope_dim: Number = 0  # the part of a key that all heads share
+    value_ratio: Number = 1  # a value's width over a key's
+    # Linear attention (Gated DeltaNet): each head keeps a state of a fixed size, in place of all keys and values
+    linear_share: Number = 0  # of the layers
+    linear_heads: Number = 1
+    linear_key_heads: Number = 1
+    linear_head_dim: Number = 1
     # The MLP
     ffn: Number = 0  # its width; in a mixture of experts, one expert's
     gated: bool = False
     routed: bool = False  # a router sends each token to some of the experts
     experts: Number = 1
     active_experts: Number = 1
+    shared_ffn: Number = 0  # the width of an MLP beside the experts, which every token takes
+    dense_share: Number = 0  # of the layers, which have one plain MLP of another width in place of all that
+    dense_ffn: Number = 0
+    layer_embedding: Number = 0  # the width of an embedding that each layer has to itself
     unfused_gelu: bool = False
     # What runs between the matmuls
     rms_norm: bool = False  # rather than LayerNorm
     qk_norm: bool = False
     post_norms: bool = False
+    extra_norms: Number = 0  # in a layer
     biased: bool = False
     dropout: bool = False
     # Before and after the layers
@@ -62,6 +100,7 @@ class Shape:
     params: Number = 0
     layer_params: Number = 0  # of all layers together
     embedding_params: Number = 0
+    layer_matrices: Number = 6  # the weight matrices of an average layer, with each expert's
     frozen_params: Number = 0  # only a traced module has these
     frozen_layer_params: Number = 0
     operators: tuple[CustomOp, ...] = ()
@@ -70,6 +109,42 @@ class Shape:
     @property
     def kv_heads(self) -> Number:
         return self.heads * self.kv_width / self.width
+
+    @property
+    def attention_kinds(self) -> list[Attention]:
+        """The kinds of softmax attention that the model has: over the whole sequence, and over a sliding window."""
+        full_share = 1 - self.sliding_share - self.linear_share
+        shared_full = ceil(self.shared_kv_layers * full_share - 1e-9)  # each run of layers ends in a full one
+        full = self.global_width, self.global_kv_width, self.keys_as_values
+        sliding = self.sliding_window, self.width, self.kv_width, False
+        kinds = []
+        if anywhere(full_share > 1e-9):
+            kinds.append(self._attention("", full_share, shared_full, math.inf, *full))
+        if anywhere(self.sliding_share):
+            kinds.append(self._attention("sliding ", self.sliding_share, self.shared_kv_layers - shared_full, *sliding))
+        return kinds
+
+    def _attention(
+        self, name: str, share: Number, shared: Number, window: Number, width: Number, keys: Number, as_values: bool
+    ) -> Attention:
+        own, values = maximum(0, 1 - shared / maximum(1, share * self.layers)), keys * self.value_ratio
+        cached = own * where(self.latent, self.kv_rank + self.rope_dim, keys + values)
+        widths = width, keys, values, width * self.value_ratio
+        return Attention(name, share, window, *widths, own, where(as_values, 0, own), cached)
+
+    @property
+    def linear_width(self) -> Number:
+        """Of linear attention's values, and of its output."""
+        return self.linear_heads * self.linear_head_dim
+
+    @property
+    def linear_qkv_width(self) -> Number:
+        return 2 * self.linear_key_heads * self.linear_head_dim + self.linear_width
+
+    @property
+    def routed_share(self) -> Number:
+        """The share of the layers that have experts."""
+        return where(self.routed, 1 - self.dense_share, 0)
 
     @property
     def mlp_inputs(self) -> Number:
@@ -87,14 +162,9 @@ class Shape:
         return (3 * self.attentions + self.mlp_inputs) / self.blocks
 
     @property
-    def layer_matrices(self) -> Number:
-        """The weight matrices of a layer: q, k, v, the output projection, and those of each MLP."""
-        return 4 + (self.mlp_inputs + 1) * self.experts
-
-    @property
     def layer_norms(self) -> Number:
         """One before each block, and a pair each for q and k and for the blocks' outputs if the model has those."""
-        return self.blocks + 2 * self.qk_norm + 2 * self.post_norms
+        return self.blocks + 2 * self.qk_norm + 2 * self.post_norms + self.extra_norms
 
     @property
     def mlp_weights(self) -> Number:
@@ -103,18 +173,18 @@ class Shape:
 
     @property
     def expert_params(self) -> Number:
-        """The parameters of all experts in all layers."""
-        return self.routed * self.layers * self.experts * self.mlp_weights
+        """Those of all layers' routed experts."""
+        return self.layers * self.routed_share * self.experts * self.mlp_weights
 
     @property
     def active_params(self) -> Number:
         """The parameters that one token passes through."""
         if self.trace is not None:
             return self.params - self.trace.idle_params
-        idle = self.layers * (self.experts - self.active_experts) * self.mlp_weights
-        return self.params - minimum(idle, self.layer_params * (1 - self.active_experts / self.experts))
+        return self.params - minimum(self.expert_params, self.layer_params) * (1 - self.active_experts / self.experts)
 
     @property
     def kv_bytes_per_token(self) -> Number:
         """The 16-bit keys and values of the causal attentions."""
-        return 2 * 2 * self.kv_width * self.layers * self.attentions * self.causal
+        width = sum(kind.share * kind.cache_width for kind in self.attention_kinds)
+        return 2 * width * self.layers * self.attentions * self.causal

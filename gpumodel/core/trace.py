@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from typing import Literal
 
-from gpumodel.core.arrays import Number, maximum, minimum, where
+from gpumodel.core.arrays import Number, maximum, where
 from gpumodel.core.op import Op, amended
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.traffic import FP32
@@ -120,16 +120,16 @@ def traced_ops(trace: Trace, recipe: Recipe) -> list[Op]:
             in_layers=kernels.in_blocks,
             repeated=not (kernels.last and recipe.stops_early),
         )
-        ops.append(_fused(op, kernels) if kernels.kind == "attention" and recipe.flash else op)
+        ops.append(_fused(op, kernels, recipe) if kernels.kind == "attention" and recipe.flash else op)
     scratch = maximum(at(passes.scratch), where(recipe.full_recompute, at(passes.largest_block), 0))
     inside = Op("saved", "elementwise", launches=0, saved_bytes=at(passes.saved_in_blocks) / blocks)
     return [*ops, inside, amended(inside, in_layers=False, saved_bytes=at(passes.saved_outside), scratch_bytes=scratch)]
 
 
-def _fused(attention: Op, kernels: Kernels) -> Op:
-    """Fused attention skips what is masked, and its backward pass makes the scores again."""
+def _fused(attention: Op, kernels: Kernels, recipe: Recipe) -> Op:
+    """SDPA skips the scores above the diagonal, unless it gets a mask. Its backward pass makes the scores again."""
     (keys,) = attention.sides
-    window = minimum(kernels.window, keys) if kernels.window else keys
-    seen = window * (1 - window / keys / 2) if kernels.causal else keys
+    masked = where(recipe.padded, True, keys >= kernels.window - 0.5 if kernels.window else False)
+    seen = where(masked, keys, keys / 2) if kernels.causal else keys
     flops, backward_flops = attention.flops * seen / keys, attention.backward_flops * seen / keys * 5 / 4
     return amended(attention, flops=flops, backward_flops=backward_flops, sides=(seen,))

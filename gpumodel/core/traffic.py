@@ -97,6 +97,16 @@ SOFTMAX = passes(MAP + SMALL, PAIR)
 SCALE_AND_MASK = passes(2 * MAP, MAP)
 COMPILED_SCORES = passes(MAP, MAP)  # inductor writes the masked scores in fp32 and reads them back, in each pass
 
+# Linear attention. flash-linear-attention normalises q and k, sums the decays, builds and solves each chunk's triangle,
+# applies it to k and v, writes each chunk's state, and reads those for the output. Backward, it makes the states again
+DELTA_RULE = Tensors(16, 40, launches=8)
+DECAY = passes(7 * MAP, 7 * PAIR)  # a sigmoid, and -exp(A) * softplus(a + bias), for each head
+# transformers' own code, in fp32: what comes before its loop over the chunks, and one round of that loop
+DELTA_SETUP = Tensors(62, 130, launches=45)
+DELTA_ROUND = Tensors(32, 70, launches=9)
+DELTA_SAVED = 17
+DELTA_SLICES = passes(NOTHING, 5.5 * (FILL + PAIR))  # a slice's gradient is padded to the whole sequence, and added
+
 # The MLP's activation, for each element of its width
 ACTIVATION = passes(MAP, PAIR)
 GATE_PRODUCT = passes(PAIR, 2 * PAIR)

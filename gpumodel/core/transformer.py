@@ -6,42 +6,21 @@ bytes against PyTorch.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
+from gpumodel.core.attention import Tokens, attention_ops, tokens_of
 from gpumodel.core.experts import expert_batches, mixture_of_experts
-from gpumodel.core.op import KernelList, Op, Part, Split, Weight, elementwise, linear
+from gpumodel.core.op import KernelList, Op, Part, Split, Weight, elementwise, in_share, linear
 from gpumodel.core.recipe import Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
 
 
-class Tokens(NamedTuple):
-    """The tokens of one micro-batch. They differ only where a decoder's sequence is not as long as its encoder's."""
-
-    layer: Number  # through an average layer
-    queries: Number  # of an average attention
-    keys: Number
-    outputs: Number  # through the head
-
-
-def tokens_of(shape: Shape, recipe: Recipe) -> Tokens:
-    source = recipe.tokens
-    if recipe.target_len is None:
-        return Tokens(source, source, source, source)
-    target = recipe.sequences * recipe.target_len
-    decoder = shape.attentions - 1  # the share of layers that attend to themselves, and then to the source
-    layer = (1 - decoder) * source + decoder * target
-    queries, keys = layer + decoder * target, layer + decoder * source
-    return Tokens(layer, queries / shape.attentions, keys / shape.attentions, where(shape.causal, target, source))
-
-
 def transformer_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     tokens = tokens_of(shape, recipe)
-    attention = _fused_attention if recipe.flash else _eager_attention
-    mlp = _mixture_of_experts if shape.routed else _dense_mlp
-    layer = (_norms_and_residuals, _inner_norms, _attention_projections, attention, mlp)
+    layer = (_norms_and_residuals, _inner_norms, attention_ops, _mlps, _layer_embedding)
     return [op for section in (*layer, _embedding, _head_and_loss) for op in section(shape, recipe, tokens)]
 
 
@@ -104,192 +83,57 @@ def _norms_and_residuals(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[O
 
 def _inner_norms(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     """Some models also normalise the queries and the keys, or the outputs of the attention and the MLP."""
-    widths = []
+    norms = [(2 * shape.post_norms + shape.extra_norms, shape.hidden), (shape.linear_share, shape.linear_width)]
     if shape.qk_norm:
-        widths += [shape.width, shape.kv_width]
-    if shape.post_norms:
-        widths += [shape.hidden, shape.hidden]
-    if not widths:
+        for kind in shape.attention_kinds:
+            norms += [(kind.share, kind.width), (kind.share * kind.own_keys, kind.key_width)]
+    if shape.latent:
+        norms += [(1, shape.kv_rank), (where(shape.q_rank, 1, 0), shape.q_rank)]
+    count = sum(times for times, _ in norms)
+    if not anywhere(count):
         return []
-    elements = tokens.layer * sum(widths) / len(widths)
+    elements = tokens.layer * sum(times * width for times, width in norms) / where(count, count, 1)
     kernels, saved, saved_for_weight = _bare_norm(shape, recipe, recipe.value_bytes)
     kept = {"saved_bytes": elements * saved, "saved_for_weight": elements * saved_for_weight}
-    return [elementwise("inner norms", elements, kernels, count=len(widths), part="norm", **kept)]
-
-
-# Attention
-
-
-def _attention_projections(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    size, hidden, count = recipe.value_bytes, shape.hidden, shape.attentions
-    qkv_width = shape.width + 2 * shape.kv_width
-    rows = (tokens.queries * shape.width + tokens.keys * 2 * shape.kv_width) / qkv_width
-    qkv = linear(
-        "q, k, v projections",
-        (rows, hidden, qkv_width),
-        size,
-        count=count,
-        part="attention",
-        split=Split.BY_COLUMNS,
-        launches=1 if recipe.fused else 3,
-        weights=(
-            Weight(hidden, shape.width, count, Projection.Q),
-            Weight(hidden, shape.kv_width, count, Projection.K),
-            Weight(hidden, shape.kv_width, count, Projection.V),
-        ),
-    )
-    output = linear(
-        "output projection",
-        (tokens.queries, shape.width, hidden),
-        size,
-        count=count,
-        part="attention",
-        split=Split.BY_ROWS,
-        weights=(Weight(shape.width, hidden, count, Projection.O),),
-        saved_bytes=size * tokens.queries * shape.width,
-    )
-    return [*_reshapes_and_biases(shape, recipe, rows), qkv, output, *_rotary_positions(shape, recipe, tokens)]
-
-
-def _reshapes_and_biases(shape: Shape, recipe: Recipe, rows: Number) -> list[Op]:
-    kernels = KernelList()
-    if not recipe.fused or (recipe.compiled and not recipe.flash):
-        # q, k, v and the output are copied into another layout. Rotary positions do that for q and k on their way
-        pairs = 1 if shape.rotary else 2
-        kernels.append((shape.attentions * pairs * (shape.width + shape.kv_width), traffic.RESHAPE))
-    if shape.biased:  # on the outputs of q, k and v, of the output and the down projection, and of the up projection
-        outputs = shape.attentions * (shape.width + 2 * shape.kv_width) + 2 * shape.hidden + shape.ffn
-        kernels.append((outputs, traffic.BIAS))
-    return [elementwise("reshapes and biases", recipe.value_bytes * rows, kernels, launches=4)] if kernels else []
-
-
-def _rotary_positions(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    if not shape.rotary:
-        return []
-    kernels: KernelList
-    if recipe.fused:
-        kernels = [(recipe.value_bytes, traffic.FUSED_ROTARY)]
-    elif recipe.autocast:  # cos and sin are fp32, like the residual stream
-        kernels = [(FP32, traffic.EAGER_ROTARY), (CAST, traffic.ONE_CAST)]
-    else:
-        kernels = [(recipe.value_bytes, traffic.EAGER_ROTARY)]
-    return [elementwise("rotary positions", tokens.queries * (shape.width + shape.kv_width), kernels, part="attention")]
-
-
-def _keys_per_query(shape: Shape, recipe: Recipe) -> tuple[Number, Number]:
-    """For an average query of an average attention: all its keys, and those that no mask hides."""
-    source = keys = target = recipe.seq_len
-    causal = shape.causal
-    if recipe.target_len is not None:  # each kind of attention counts by its queries
-        target, decoder = recipe.target_len, shape.attentions - 1
-        queries = (1 - decoder) * source + 2 * decoder * target
-        keys = ((1 - decoder) * source * source + decoder * target * (target + source)) / queries
-        causal = causal * shape.attentions * target / queries
-    # A causal query sees half of its sequence on average. With a window, the queries past it see the window alone
-    window = minimum(shape.sliding_window, target)
-    seen = (1 - shape.sliding_share) * target / 2 + shape.sliding_share * window * (1 - window / target / 2)
-    return keys, keys - causal * (target - seen)
-
-
-def _fused_attention(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """FlashAttention skips what is masked, and saves only q, k, v and one sum for each row of scores."""
-    all_keys, seen_keys = _keys_per_query(shape, recipe)
-    flops_per_key = 2 * 2 * tokens.queries * shape.width  # two matmuls: q.k, and scores.v
-    q_bytes = recipe.value_bytes * tokens.queries * shape.width
-    qkv_bytes = q_bytes + 2 * recipe.value_bytes * tokens.keys * shape.kv_width
-    flops = flops_per_key * seen_keys
-    attention = Op(
-        "fused attention",
-        "attention",
-        flops=flops,
-        bytes=qkv_bytes + q_bytes,  # the output is as large as q
-        backward_flops=5 / 2 * flops,  # two gradients for each matmul, and q.k again
-        backward_bytes=3 * qkv_bytes,  # q, k and v, their gradients, and about as much for the output and its gradient
-        launches=3,
-        sides=(seen_keys,),
-        masked_flops=flops_per_key * all_keys - flops,
-        count=shape.attentions,
-        part="attention",
-        saved_bytes=qkv_bytes + FP32 * tokens.queries * shape.heads,
-    )
-    return [attention]
-
-
-def _eager_attention(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """Every score is written and then read, masked or not. Keys and values are repeated for each head."""
-    keys, _ = _keys_per_query(shape, recipe)
-    flops, scores = 2 * 2 * tokens.queries * shape.width * keys, tokens.queries * shape.heads * keys
-    q_bytes = recipe.value_bytes * tokens.queries * shape.width
-    moved = 2 * recipe.value_bytes * scores + 4 * q_bytes  # the scores twice; q, k, v and the output
-    matmuls = Op(
-        "attention matmuls",
-        "matmul",
-        flops=flops,
-        bytes=moved,
-        backward_flops=2 * flops,
-        backward_bytes=2 * moved,
-        launches=2 + 4,  # q, k, v and the output are each copied too
-        sides=(keys, keys, shape.width / shape.heads),
-        count=shape.attentions,
-        part="attention",
-        saved_bytes=3 * q_bytes,
-        makes_scores=True,
-    )
-    return [matmuls, _softmax(shape, recipe, scores)]
-
-
-def _softmax(shape: Shape, recipe: Recipe, scores: Number) -> Op:
-    size = recipe.value_bytes
-    in_fp32 = not recipe.fused and size == HALF and (shape.rms_norm or recipe.autocast)
-    kernels: KernelList = (
-        [(FP32, traffic.SOFTMAX), (CAST, traffic.CAST_AND_BACK)] if in_fp32 else [(size, traffic.SOFTMAX)]
-    )
-    saved = FP32 if in_fp32 else size  # its output; or its input, in compiled code
-    if recipe.compiled:
-        kernels.append((FP32, traffic.COMPILED_SCORES))
-    elif not recipe.fused:
-        kernels.append((size, traffic.SCALE_AND_MASK))
-    if shape.dropout:
-        kernels += [(size, traffic.DROPOUT), (MASK, traffic.DROPOUT_MASK)]
-        saved += MASK
-    if in_fp32 or shape.dropout or recipe.compiled:  # the next matmul reads, and saves, a second tensor
-        saved += size
-    return elementwise(
-        "softmax",
-        scores,
-        kernels,
-        count=shape.attentions,
-        part="attention",
-        saved_bytes=scores * saved,
-        makes_scores=True,
-    )
+    return [elementwise("inner norms", elements, kernels, count=count, part="norm", **kept)]
 
 
 # The MLP
 
 
-def _dense_mlp(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    return _mlp(shape, recipe, tokens.layer, count=1, part="mlp")
+def _mlps(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """A layer has one MLP, or experts and perhaps an MLP beside them. Some layers may have a wider MLP instead."""
+    rows, usual = tokens.layer, 1 - shape.dense_share
+    ops = _mixture_of_experts(shape, recipe, tokens) if shape.routed else _mlp(shape, recipe, rows, shape.ffn)
+    ops = in_share(ops, usual)
+    others = ("shared MLP", shape.shared_ffn, usual), ("wide MLP", shape.dense_ffn, shape.dense_share)
+    for name, ffn, share in others:
+        if anywhere(ffn):
+            ops += in_share(_mlp(shape, recipe, rows, maximum(1, ffn), name), where(ffn, share, 0))
+    return ops
 
 
-def _mlp(shape: Shape, recipe: Recipe, rows: Number, count: Number, part: Part) -> list[Op]:
+def _mlp(
+    shape: Shape, recipe: Recipe, rows: Number, ffn: Number, name: str = "MLP", count: Number = 1, part: Part = "mlp"
+) -> list[Op]:
     """`count` MLPs, each of which takes so many `rows`."""
-    size, hidden, ffn, active = recipe.value_bytes, shape.hidden, shape.ffn, shape.active_experts / shape.experts
+    size, hidden = recipe.value_bytes, shape.hidden
+    held, active = (shape.experts, shape.active_experts / shape.experts) if part == "experts" else (1, 1)
     names = (Projection.GATE, Projection.UP) if shape.gated else (Projection.UP,)
     up = linear(
-        "MLP up",
+        f"{name} up",
         (rows, hidden, len(names) * ffn),
         size,
         count=count,
         part=part,
         split=Split.BY_COLUMNS,
         launches=1 if recipe.fused else len(names),
-        weights=tuple([Weight(hidden, ffn, shape.experts, name, active) for name in names]),
+        weights=tuple([Weight(hidden, ffn, held, one, active) for one in names]),
     )
     kernels, saved = _activation(shape, recipe)
     elements = rows * ffn
     activation = elementwise(
-        "activation",
+        name.removesuffix("MLP") + "activation",
         elements,
         kernels,
         count=count,
@@ -301,13 +145,13 @@ def _mlp(shape: Shape, recipe: Recipe, rows: Number, count: Number, part: Part) 
     # Checkpointing need not repeat a layer's last matmul, unless something after it saves a tensor
     ends_layer = not (shape.dropout or shape.routed or shape.post_norms)
     down = linear(
-        "MLP down",
+        f"{name} down",
         (rows, ffn, hidden),
         size,
         count=count,
         part=part,
         split=Split.BY_ROWS,
-        weights=(Weight(ffn, hidden, shape.experts, Projection.DOWN, active),),
+        weights=(Weight(ffn, hidden, held, Projection.DOWN, active),),
         repeated=not (recipe.stops_early and ends_layer),
     )
     return [up, activation, down]
@@ -333,7 +177,24 @@ def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
 
 def _mixture_of_experts(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     rows, busy = expert_batches(shape, tokens.layer)
-    return mixture_of_experts(_mlp(shape, recipe, rows, count=busy, part="experts"), shape, recipe, tokens.layer)
+    mlps = _mlp(shape, recipe, rows, shape.ffn, count=busy, part="experts")
+    return mixture_of_experts(mlps, shape, recipe, tokens.layer)
+
+
+def _layer_embedding(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
+    """A third, narrow block. Its gate comes from the residual stream, and multiplies the layer's own embedding."""
+    if not anywhere(shape.layer_embedding):
+        return []
+    size, rows, width = recipe.value_bytes, tokens.layer, maximum(1, shape.layer_embedding)
+    weights = Weight(shape.hidden, width, 1, Projection.OTHER), Weight(width, shape.hidden, 1, Projection.OTHER)
+    ops = [
+        linear("layer embedding", (rows, one.inputs, one.outputs), size, weights=(one,), split=Split.NOT_AT_ALL)
+        for one in weights
+    ]
+    kernels, saved = _activation(shape, recipe)
+    saved_bytes = rows * (width * (saved + size) + shape.hidden * size)
+    ops.append(elementwise("layer embedding's gate", rows * width, kernels, saved_bytes=saved_bytes))
+    return in_share(ops, where(shape.layer_embedding, 1, 0))
 
 
 # Before and after the layers

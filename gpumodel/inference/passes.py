@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpumodel.core.arrays import GIB, Number, ceil, maximum, minimum, where
+from gpumodel.core.attention import CONVOLUTION_TAPS
 from gpumodel.core.collectives import all_reduce, send
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import Fabric, Speed, link_of
@@ -14,7 +15,7 @@ from gpumodel.core.op import Op, amended, linear
 from gpumodel.core.operators import operators, runs
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Device, Roof, cost, roof
-from gpumodel.core.shape import Shape
+from gpumodel.core.shape import Attention, Shape
 from gpumodel.core.traffic import FP32, HALF
 from gpumodel.inference.settings import Serving
 
@@ -122,11 +123,40 @@ def _head(inputs: ServingInputs) -> Op:
     return _with_weight_bytes(head, recipe, serving.outer_bytes)
 
 
+def _cached_tokens(kind: Attention, tokens: Number) -> Number:
+    """A sliding window includes the token that comes next."""
+    return minimum(tokens, kind.window - 1)
+
+
 def _cache_bytes(inputs: ServingInputs, tokens: Number) -> Number:
-    """The KV cache of all requests, each so many tokens long. A sliding window includes the token that comes next."""
+    """The keys and values of all requests, each so many tokens long."""
     shape, serving = inputs.shape, inputs.serving
-    cached = tokens - shape.sliding_share * maximum(0, tokens - (shape.sliding_window - 1))
-    return serving.batch * cached * shape.kv_bytes_per_token / HALF * serving.kv_bytes
+    values = sum(kind.share * kind.cache_width * _cached_tokens(kind, tokens) for kind in shape.attention_kinds)
+    copies = where(shape.latent, serving.dims.tp, 1)  # a latent vector serves all heads, so every GPU keeps it
+    return serving.batch * shape.layers * values * serving.kv_bytes * copies
+
+
+def _state_bytes(inputs: ServingInputs) -> Number:
+    """Linear attention keeps an fp32 matrix for each head, and its convolution's last inputs, at any length."""
+    shape = inputs.shape
+    layer = FP32 * shape.linear_width * shape.linear_head_dim + HALF * CONVOLUTION_TAPS * shape.linear_qkv_width
+    return inputs.serving.batch * shape.layers * shape.linear_share * layer
+
+
+def _over_the_cache(inputs: ServingInputs, tokens: Number) -> list[Op]:
+    """Decoding's attention. A layer that reuses another's keys and values reads them all the same."""
+    shape, serving, tp = inputs.shape, inputs.serving, inputs.serving.dims.tp
+    ops = [
+        Op("linear attention's state", "elementwise", bytes=2 * _state_bytes(inputs) / shape.layers / tp, launches=0)
+    ]
+    for kind in shape.attention_kinds:
+        cached = serving.batch * _cached_tokens(kind, tokens)
+        read = where(shape.latent, kind.cache_width, (kind.key_width + kind.value_width) / tp)
+        # Each query head multiplies and adds each value that it reads. Engines let it read the latent vector itself
+        used = where(shape.latent, shape.heads * (kind.cache_width + shape.kv_rank), kind.width + kind.out_width) / tp
+        costs = 2 * cached * used, cached * read * serving.kv_bytes
+        ops.append(Op("attention over the cache", "matmul", *costs, launches=3, count=kind.share))
+    return ops
 
 
 def _rated_s(inputs: ServingInputs, tokens: Number, cache_bytes: Number = 0) -> Number:
@@ -192,12 +222,9 @@ def prefill(inputs: ServingInputs, constants: Constants) -> Pass:
 
 def decode(inputs: ServingInputs, constants: Constants) -> Pass:
     """One token for each request, halfway through generation: it reads every weight, and each request's cache."""
-    shape, serving = inputs.shape, inputs.serving
-    cache_bytes = _cache_bytes(inputs, serving.prompt_tokens + serving.new_tokens / 2)
-    layer_bytes = cache_bytes / shape.layers / serving.dims.tp
-    # Each query head multiplies and adds each value that it shares
-    flops = 2 * layer_bytes / serving.kv_bytes * shape.width / shape.kv_width
-    cache = Op("attention over the cache", "matmul", flops, layer_bytes, launches=3)
+    serving = inputs.serving
+    length = serving.prompt_tokens + serving.new_tokens / 2
+    cache_bytes = _cache_bytes(inputs, length) + _state_bytes(inputs)
     # A quantised weight is turned into a number outside the tensor cores, once for the whole batch
     ops = _with_grouped_experts(inputs.decode_ops, inputs, serving.batch, constants)
     weights = sum(op.count * op.sides[1] * op.sides[2] for op in ops if op.kind == "linear")
@@ -205,7 +232,9 @@ def decode(inputs: ServingInputs, constants: Constants) -> Pass:
     unpack = Op("unpacking", "vector", unpack_flops, launches=0)
 
     ceiling = roof(inputs.device, _recipe(serving, serving.batch, 1), constants, inputs.factors)
-    one = _timed(inputs, [*ops, unpack, cache, _head(inputs)], serving.batch, ceiling, constants)
+    one = _timed(
+        inputs, [*ops, unpack, *_over_the_cache(inputs, length), _head(inputs)], serving.batch, ceiling, constants
+    )
     between_s = where(serving.scheduler, 1e-3 * constants.scheduler_ms, 0) * inputs.factors.host_overhead
     return one._replace(overhead_s=one.overhead_s + between_s, rated_s=_rated_s(inputs, serving.batch, cache_bytes))
 
@@ -217,10 +246,10 @@ def serving_memory(inputs: ServingInputs) -> dict[str, Number]:
     layers, outer = shape.layer_params * serving.linear_bytes, (shape.params - shape.layer_params) * serving.outer_bytes
     weights = maximum(layers * share, (layers + outer) / dims.pp) / dims.tp  # the end cards take fewer layers
     length = serving.prompt_tokens + serving.new_tokens
-    cache = _cache_bytes(inputs, length) * share / dims.tp
+    cache = (_cache_bytes(inputs, length) + _state_bytes(inputs)) * share / dims.tp
     at_once = minimum(minimum(serving.batch * length, PREFILL_TOKENS), serving.chunk_tokens)
     # One layer's input, q, k and v; its MLP's gate, up and their product; and each request's logits
-    working = at_once * HALF * (4 * shape.hidden + 3 * shape.ffn * shape.active_experts)
+    working = at_once * HALF * (4 * shape.hidden + 3 * (shape.ffn * shape.active_experts + shape.shared_ffn))
     device = weights + cache + working + FP32 * serving.batch * shape.vocab + CONTEXT_GIB * GIB
     return {
         "weights_gib": weights / GIB,

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from gpumodel.core import other_models
 from gpumodel.core.arrays import GB, GIB, Number, anywhere, ceil, maximum, minimum, where
+from gpumodel.core.attention import CONVOLUTION_TAPS, attention_weights
 from gpumodel.core.links import Fabric
 from gpumodel.core.recipe import ExpertsKernel, ParallelDims, Projection, Recipe, Sharding
 from gpumodel.core.roofline import Device, Rate
@@ -211,8 +212,6 @@ def _transformer(model: Model, framework: str = "pytorch") -> Shape:
         active_experts=_given(model.active_experts, minimum(2, model.experts)),
         attentions=1 + decoder / layers,
         causal=1 if family.stack == "decoder" else decoder / (layers + decoder),
-        sliding_window=_given(model.sliding_window, 1),
-        sliding_share=0 if model.sliding_window is None else minimum(1, _given(model.sliding_layers, layers) / layers),
         rms_norm=family.rms_norm,
         qk_norm=model.qk_norm,
         post_norms=model.post_norms,
@@ -223,6 +222,7 @@ def _transformer(model: Model, framework: str = "pytorch") -> Shape:
         fp32_loss=_given(model.fp32_loss, True),
         vocab=_given(model.vocab, family.vocab),
     )
+    _mix_layers(shape, model)
     _count_layers(shape, _given(model.bias, "none" if shape.rms_norm else "all"))
     _count_embedding_and_head(shape, model)
     return shape
@@ -232,16 +232,46 @@ def _norm_params(shape: Shape) -> Number:
     return shape.hidden if shape.rms_norm else 2 * shape.hidden  # LayerNorm has a bias too
 
 
+def _mix_layers(shape: Shape, model: Model) -> None:
+    """What some or all layers have beyond a plain attention and MLP."""
+    for name in ("gated_attention", "keys_as_values", "shared_kv_layers", "extra_norms", "layer_embedding"):
+        setattr(shape, name, getattr(model, name))
+    head_dim = _given(model.global_head_dim, shape.width / shape.heads)
+    shape.global_width = shape.heads * head_dim
+    shape.global_kv_width = _given(model.global_kv_heads, _given(model.kv_heads, shape.heads)) * head_dim
+    if anywhere(model.linear_layers):
+        shape.linear_share = minimum(1, model.linear_layers / shape.layers)
+        shape.linear_heads = _given(model.linear_heads, shape.heads)
+        shape.linear_key_heads = _given(model.linear_key_heads, shape.linear_heads)
+        shape.linear_head_dim = _given(model.linear_head_dim, 128)
+    if model.sliding_window is not None:
+        shape.sliding_window = model.sliding_window
+        shape.sliding_share = minimum(1 - shape.linear_share, _given(model.sliding_layers, shape.layers) / shape.layers)
+    if model.kv_rank is not None:
+        shape.latent, shape.kv_rank, shape.q_rank, shape.rope_dim = True, model.kv_rank, model.q_rank, model.rope_dim
+        shape.value_ratio = _given(model.value_head_dim, head_dim) / head_dim
+    shape.shared_ffn, shape.dense_ffn = model.shared_ffn, _given(model.dense_ffn, 0)
+    shape.dense_share = minimum(1, model.dense_layers / shape.layers)
+
+
 def _count_layers(shape: Shape, bias: str) -> None:
-    attention, mlp = 2 * shape.hidden * (shape.width + shape.kv_width), shape.mlp_weights
+    """The parameters and the matrices of an average layer."""
+    weights, hidden, usual = attention_weights(shape), shape.hidden, 1 - shape.dense_share
+    attention = sum(share * weight.count * weight.inputs * weight.outputs for share, weight in weights)
+    # Linear attention also has its convolution, two numbers for each head, and a norm
+    vectors = CONVOLUTION_TAPS * shape.linear_qkv_width + 2 * shape.linear_heads + shape.linear_head_dim
+    attention = attention + shape.linear_share * vectors + shape.q_rank + shape.kv_rank  # and latent attention's norms
+    mlps = usual * (shape.experts + where(shape.shared_ffn, 1, 0)) + shape.dense_share
+    ffn = usual * (shape.experts * shape.ffn + shape.shared_ffn) + shape.dense_share * shape.dense_ffn
+    mlp = (shape.mlp_inputs + 1) * hidden * ffn + shape.routed_share * shape.experts * hidden  # with the router
     if bias != "none":
         attention = attention + shape.width + 2 * shape.kv_width
     if bias == "all":
         shape.biased = True
-        attention, mlp = attention + shape.hidden, mlp + shape.mlp_inputs * shape.ffn + shape.hidden
-    router = where(shape.routed, shape.experts * shape.hidden, 0)
-    layer = shape.attentions * attention + shape.experts * mlp + router + shape.blocks * _norm_params(shape)
-    shape.layer_params = shape.layers * layer
+        attention, mlp = attention + hidden, mlp + shape.mlp_inputs * ffn + mlps * hidden
+    others = shape.blocks * _norm_params(shape) + 2 * hidden * shape.layer_embedding
+    shape.layer_params = (shape.layers * (shape.attentions * attention + mlp + others) + 0.5) // 1
+    shape.layer_matrices = sum(share * weight.count for share, weight in weights) + (shape.mlp_inputs + 1) * mlps
 
 
 def _count_embedding_and_head(shape: Shape, model: Model) -> None:
@@ -255,7 +285,9 @@ def _count_embedding_and_head(shape: Shape, model: Model) -> None:
     else:
         narrow = _given(model.inputs, hidden)  # a narrower embedding is projected in, and out again
         shape.outer_weights = where(narrow != hidden, 2 * narrow * hidden, 0)
-        shape.embedding_params = shape.embedding_params + shape.vocab * narrow
+        own = shape.layers * shape.layer_embedding  # each layer's is looked up, and also projected from the first
+        shape.outer_weights = shape.outer_weights + hidden * own
+        shape.embedding_params = shape.embedding_params + shape.vocab * (narrow + own)
         if model.lm_head:
             shape.has_head, shape.head_width = True, narrow
             if not _given(model.tied_embeddings, model.traits.tied_embeddings):
@@ -316,7 +348,10 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         value_bytes=value_bytes,
         autocast=casts & full | upcast,
         fp8=precision == "fp8",
-        flash=run.attention == "flash",
+        flash=run.attention != "eager",
+        sdpa=run.attention == "sdpa",
+        padded=run.mean_seq_len is not None and run.micro_batch * (2 if run.objective == "dpo" else 1) > 1,
+        delta_loop=run.linear_attention == "eager",
         fused=run.kernels != "eager",
         compiled=run.kernels == "compiled",
         native=native,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -14,10 +13,31 @@ from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.families import FAMILIES, TRACED, Family
-from gpumodel.inputs.settings import changed, check_settings, choice, setting, settings_class, stated
-from gpumodel.paths import DATA
+from gpumodel.inputs.settings import (
+    changed,
+    check_settings,
+    choice,
+    name_and_value,
+    setting,
+    settings_class,
+    settings_of,
+    stated,
+)
+from gpumodel.paths import data_rows
 
 FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
+
+_NEEDS = {  # settings that mean nothing without another
+    **dict.fromkeys(("q_rank", "rope_dim", "value_head_dim"), "kv_rank"),
+    **dict.fromkeys(("linear_heads", "linear_key_heads", "linear_head_dim"), "linear_layers"),
+    **dict.fromkeys(("global_head_dim", "global_kv_heads"), "sliding_window"),
+    "dense_layers": "dense_ffn",
+}
+_OF_DECODERS = ("gated_attention", "keys_as_values", "shared_kv_layers", "shared_ffn", "layer_embedding")
+_IN_PROPORTION = {  # what follows a size that is changed
+    **dict.fromkeys(("ffn", "shared_ffn", "dense_ffn"), "hidden"),
+    **dict.fromkeys(("sliding_layers", "linear_layers", "shared_kv_layers", "dense_layers"), "layers"),
+}
 
 
 @settings_class()
@@ -62,6 +82,23 @@ class Model:
     max_seq_len: Array = setting(None, int, "The longest sequence that it was built for")
     sliding_window: Array = setting(None, int, "Tokens that a layer with a sliding window attends to")
     sliding_layers: Array = setting(None, int, "Layers that have that window. Default: all", least=0, most=1e5)
+    global_head_dim: Array = setting(None, int, "head_dim of the layers without a window (Gemma 4)", most=1e7)
+    global_kv_heads: Array = setting(None, int, "kv_heads of the layers without a window", most=1e5)
+    keys_as_values: bool = setting(False, bool, "The layers without a window have no projection for their values")
+    shared_kv_layers: Array = setting(0, int, "The last layers, which reuse keys and values", least=0, most=1e5)
+    gated_attention: bool = setting(False, bool, "The query projection also makes a gate for the output (Qwen3.5)")
+    linear_layers: Array = setting(0, int, "Layers with linear attention: Gated DeltaNet (Qwen3.5)", least=0, most=1e5)
+    linear_heads: Array = setting(None, int, "Their value heads. Default: heads", most=1e5)
+    linear_key_heads: Array = setting(None, int, "Their query and key heads. Default: linear_heads", most=1e5)
+    linear_head_dim: Array = setting(None, int, "The width of their heads. Default: 128", most=1e5)
+    kv_rank: Array = setting(None, int, "For latent attention (MLA), the width that keys and values pass", most=1e7)
+    q_rank: Array = setting(0, int, "The width that its queries pass, if any", least=0, most=1e7)
+    rope_dim: Array = setting(0, int, "The part of its head_dim that all heads share", least=0, most=1e7)
+    value_head_dim: Array = setting(None, int, "The width of its values' heads. Default: head_dim", most=1e7)
+    shared_ffn: Array = setting(0, int, "The width of an MLP beside the experts", least=0, most=1e8)
+    dense_layers: Array = setting(0, int, "Layers whose one MLP is dense_ffn wide, with no experts", least=0, most=1e5)
+    dense_ffn: Array = setting(None, int, "The width of that MLP", most=1e8)
+    layer_embedding: Array = setting(0, int, "The width of each layer's own embedding (Gemma 4)", least=0, most=1e7)
     positions: Array = setting(0, int, "Rows of learned position tables", least=0)
     bias: str | None = choice(None, "Which projections have a bias", ("none", "qkv", "all"))
     extra_params: Array = setting(
@@ -69,6 +106,7 @@ class Model:
     )
     qk_norm: bool = setting(False, bool, "Queries and keys are normalised (Qwen3). Its weights are in extra_params")
     post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2). Likewise")
+    extra_norms: Array = setting(0, int, "Further norms in each layer. Likewise", least=0, most=100)
     dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
     fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: yes")
@@ -141,12 +179,30 @@ class Model:
             raise InputError(f"active_experts: {shown(self.active_experts)} is too many. Use at most experts.")
         if self.sliding_window is None and self.sliding_layers is not None and anywhere(self.sliding_layers):
             raise InputError("sliding_window: missing. Give it with sliding_layers, in tokens.")
+        self._check_mixed_layers()
         if self.heads is None:
             return
         if self.kv_heads is not None and anywhere(self.heads % self.kv_heads):
             raise InputError(f"kv_heads: {shown(self.kv_heads)} must divide the {shown(self.heads)} heads.")
         if self.head_dim is None and self.hidden is not None and anywhere(self.hidden % self.heads):
             raise InputError(f"heads: {shown(self.heads)} must divide hidden ({shown(self.hidden)}), or give head_dim.")
+
+    def _check_mixed_layers(self) -> None:
+        given = {name for name in (*_NEEDS, *_NEEDS.values(), *_OF_DECODERS) if anywhere(getattr(self, name))}
+        for name in sorted(given):
+            if not self.traits.rotary and name != "sliding_window":
+                raise InputError(f"{name}: only the llama and moe families have it. Leave it out.")
+            if name in _NEEDS and _NEEDS[name] not in given:
+                raise InputError(f"{_NEEDS[name]}: missing. Give it with {name}.")
+            if name.endswith("_layers") and self.layers is None:
+                raise InputError(f"layers: missing. Give layers and hidden with {name}.")
+        if anywhere(self.shared_ffn) and not self.traits.routed:
+            raise InputError("shared_ffn: this model has no experts. Use ffn alone.")
+        if self.layers is not None and anywhere(self.shared_kv_layers + self.linear_layers > self.layers):
+            name = "linear_layers" if "linear_layers" in given else "shared_kv_layers"
+            raise InputError(f"{name}: {shown(getattr(self, name))} is too many for {shown(self.layers)} layers.")
+        if anywhere(self.rope_dim) and (self.head_dim is None or anywhere(self.rope_dim > self.head_dim)):
+            raise InputError("rope_dim: it is a part of head_dim. Give a head_dim that is at least as large.")
 
     def __repr__(self) -> str:
         stated = (f"{name}={value!r}" for name, value in vars(self).items() if _differs(value, getattr(Model, name)))
@@ -176,13 +232,13 @@ def _differs(value: Any, default: Any) -> bool:
 
 
 def resized(model: Model, settings: Mapping[str, Any]) -> Model:
-    """`model` with these settings. Its MLP widens with `hidden`, and its sliding-window layers grow with `layers`."""
-    after, in_proportion = changed(model, settings), {}
-    for name, follows in (("ffn", "hidden"), ("sliding_layers", "layers")):
-        size, old, new = getattr(model, name), getattr(model, follows), getattr(after, follows)
-        if name not in settings and new is not old and all(value is not None for value in (size, old, new)):
-            in_proportion[name] = ceil(size * new / old)
-    return changed(after, in_proportion)
+    """`model` with these settings. Its MLPs widen with `hidden`, and each kind of layer grows with `layers`."""
+    in_proportion = {}
+    for name, follows in _IN_PROPORTION.items():
+        size, old, new = getattr(model, name), getattr(model, follows), settings.get(follows)
+        if name not in settings and old is not None and new is not None and anywhere(size):
+            in_proportion[name] = ceil(size * settings_of(model)[follows].check(follows, new) / old)
+    return changed(model, {**settings, **in_proportion})
 
 
 def typical_widths(model: Model) -> dict[str, Array]:
@@ -204,11 +260,10 @@ def typical_widths(model: Model) -> dict[str, Array]:
 
 @functools.cache
 def presets() -> dict[str, Model]:
-    """The models of data/models.csv, by name."""
-    with (DATA / "models.csv").open(encoding="utf-8", newline="") as file:
-        rows: list[dict[str, Any]] = [
-            {name: cell for name, cell in row.items() if cell and name != "source"} for row in csv.DictReader(file)
-        ]
-    for row in rows:
-        row["text_part"] = "text_part" in row
-    return {row["name"]: Model(**row) for row in rows}
+    """The models of data/models.csv, by name. Its column `others` holds the rarer settings, as name=value."""
+    models = {}
+    for row in data_rows("models.csv"):
+        cells: dict[str, Any] = {name: cell for name, cell in row.items() if cell and name not in ("others", "source")}
+        cells |= dict(map(name_and_value, row["others"].split()), text_part="text_part" in cells)
+        models[row["name"]] = Model(**cells)
+    return models

@@ -31,7 +31,8 @@ _OPTIMIZER_NAMES = {
     "adamw8bit": "(paged)?adamw?(bnb|torch)?8bit",
     "lion": "(paged)?lion(32bit)?",
 }
-_ATTENTION_NAMES = {"flash": "sdpa|flash(attention|attn)?v?[234]?|fa[234]"}
+_ATTENTION_NAMES = {"flash": "flash(attention|attn)?v?[234]?|fa[234]|flex(attention)?"}
+_LINEAR_NAMES = {"fused": "fla|flashlinearattention", "eager": "(py)?torch|fallback"}
 _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
 _LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
 _EXPERTS_NAMES = {"loop": "eager", "grouped": "grouped(mm|gemm)", "fused": "(scatter|sonic)moe|triton|deepgemm"}
@@ -46,6 +47,11 @@ _TARGET_NAMES = {  # other names, in transformers' models and in the tools' conf
     **dict.fromkeys(("qkv", "cattn", "querykeyvalue", "wqkv"), PROJECTIONS[:3]),
     **dict.fromkeys(("fc1", "cfc", "densehto4h", "w3", "wi"), ("up",)),
     **dict.fromkeys(("fc2", "dense4htoh", "w2"), ("down",)),
+    **dict.fromkeys(("other", "linearattn", "inprojqkv", "inprojz", "inproja", "inprojb"), ("other",)),
+    **dict.fromkeys(("inprojqkvz", "inprojba"), ("other",)),
+    **dict.fromkeys(("qa", "qb"), ("q",)),
+    "kvaprojwithmqa": ("k",),
+    "kvb": ("v",),
     **dict.fromkeys(("out", "output", "dense"), ("o",)),
     "query": ("q",),
     "key": ("k",),
@@ -66,7 +72,7 @@ def target_names(given: Any) -> str:
             each = "+".join(PROJECTIONS)
             raise InputError(f"lora_targets: {shown(word)} is not known. Use all, attention, mlp or {each}.")
         found.update(_TARGET_NAMES[key])
-    return "all" if len(found) == len(PROJECTIONS) else "+".join(name for name in PROJECTIONS if name in found)
+    return "all" if found >= {*PROJECTIONS} else "+".join(name for name in (*PROJECTIONS, "other") if name in found)
 
 
 @settings_class(kw_only=True)
@@ -108,7 +114,13 @@ class Training:
         {"full": YES, "offloaded": "offload|unsloth"},
     )
     attention: str = choice(
-        "flash", "flash is any fused kernel that stores no scores", ("flash", "eager"), _ATTENTION_NAMES
+        "flash",
+        "flash stores no scores, and skips hidden ones. sdpa skips none under a window or padding",
+        ("flash", "sdpa", "eager"),
+        _ATTENTION_NAMES,
+    )
+    linear_attention: str = choice(
+        "fused", "fused is flash-linear-attention; eager is transformers' fallback", ("fused", "eager"), _LINEAR_NAMES
     )
     kernels: str = choice("eager", "How norms, activations and the loss run", KERNELS, _KERNEL_NAMES)
     loss: str | None = choice(None, "How the loss alone runs. Default: as kernels", KERNELS, _LOSS_NAMES)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import math
 import tomllib
 from typing import Any
 
@@ -119,7 +120,7 @@ def shape_settings(keys: Keys, family: str) -> Settings:
     if family == "resnet":
         return {"family": family, "vocab": keys.labels()}
     hidden, heads = keys.count("hidden_size"), keys.count("num_attention_heads")
-    if keys.value("head_dim") is None and hidden % heads:
+    if keys.value("head_dim") is None and "kv_lora_rank" not in keys.defaults and hidden % heads:
         raise keys.refusal("num_attention_heads", f"Use a number of heads that divides the width, {hidden}.")
     model: Settings = {
         "family": family,
@@ -135,11 +136,16 @@ def shape_settings(keys: Keys, family: str) -> Settings:
         "unfused_gelu": keys.word("hidden_act") in ("gelu_new", "gelu_fast"),
         "fp32_loss": True,
     }
-    if family == "moe":
-        model |= {"experts": keys.count("num_experts"), "active_experts": keys.count("num_experts_per_tok")}
-        model["ffn"] = keys.count("moe_intermediate_size", model["ffn"])
+    if "kv_lora_rank" in keys.defaults:
+        model |= _latent_attention(keys, heads)
+    if "linear_num_value_heads" in keys.defaults:
+        model |= _linear_attention(keys, model["layers"])
+    if family == "moe" or keys.flag("enable_moe_block"):
+        model |= _experts(keys, model)
     model |= _patches(keys) if family == "vit" else _text(keys) | _window(keys, model["layers"])
     model |= _t5(keys, model) if family == "t5" else _vectors(keys, model)
+    if "global_head_dim" in keys.defaults:
+        model |= _gemma4(keys, model)
     return model
 
 
@@ -177,17 +183,109 @@ def _patches(keys: Keys) -> Settings:
     return {"vocab": keys.labels(), "inputs": inputs, "positions": tokens, "max_seq_len": tokens}
 
 
+def _listed(keys: Keys, key: str, layers: int) -> list[Any] | None:
+    """A list that says of which kind each layer is, if the file has one."""
+    kinds = keys.given.get(key)
+    if kinds is not None and (not isinstance(kinds, list) or len(kinds) != layers):
+        raise keys.refusal(key, f"Use a list with an entry for each of the {layers} layers.")
+    return kinds
+
+
 def _window(keys: Keys, layers: int) -> Settings:
     if keys.value("sliding_window") is None or not keys.flag("use_sliding_window", True):
         return {}
-    if (kinds := keys.given.get("layer_types")) is not None:
-        if not isinstance(kinds, list) or len(kinds) != layers:
-            raise keys.refusal("layer_types", f"Use a list with an entry for each of the {layers} layers.")
-        sliding = kinds.count("sliding_attention")
+    ends_full = keys.flag("last_layer_full")
+    if kinds := _listed(keys, "layer_types", layers):
+        sliding = kinds[: layers - ends_full].count("sliding_attention")
     else:  # each pattern ends in a full layer, or the first layers are full
-        full = layers // keys.count("sliding_window_pattern", layers + 1) + keys.count("max_window_layers", 0, least=0)
+        pattern = keys.count("sliding_window_pattern", layers + 1)
+        full = (layers - ends_full) // pattern + ends_full + keys.count("max_window_layers", 0, least=0)
         sliding = (layers - full) // keys.count("sliding_every", 1)
     return {"sliding_window": keys.count("sliding_window"), "sliding_layers": sliding} if sliding > 0 else {}
+
+
+def _latent_attention(keys: Keys, heads: int) -> Settings:
+    rope = keys.count("qk_rope_head_dim")
+    return {
+        "kv_heads": heads,
+        "head_dim": keys.count("qk_nope_head_dim") + rope,
+        "value_head_dim": keys.count("v_head_dim"),
+        "rope_dim": rope,
+        "kv_rank": keys.count("kv_lora_rank"),
+        "q_rank": keys.count("q_lora_rank", 0),
+    }
+
+
+def _linear_attention(keys: Keys, layers: int) -> Settings:
+    kinds, width = _listed(keys, "layer_types", layers), keys.count("linear_value_head_dim")
+    if keys.count("linear_key_head_dim") != width:
+        raise NoShape(keys.refusal("linear_key_head_dim", "A shape describes keys that are as wide as the values."))
+    linear = kinds.count("linear_attention") if kinds else layers - layers // keys.count("full_attention_interval")
+    heads = {"linear_heads": keys.count("linear_num_value_heads"), "linear_head_dim": width}
+    heads["linear_key_heads"] = keys.count("linear_num_key_heads")
+    return {"gated_attention": True, "linear_layers": linear, **(heads if linear else {})}
+
+
+def _experts(keys: Keys, model: Settings) -> Settings:
+    """So far `ffn` is the width of a plain MLP: that of the first layers, or of one beside the experts."""
+    plain, layers = model["ffn"], model["layers"]
+    ffn, kinds = keys.count("moe_intermediate_size", plain), _listed(keys, "mlp_layer_types", layers)
+    dense = kinds.count("dense") if kinds else min(layers, keys.count("first_k_dense_replace", 0, least=0))
+    shared = keys.count("shared_expert_intermediate_size", ffn * keys.count("n_shared_experts", 0, least=0))
+    return {
+        "family": "moe",
+        "experts": keys.count("num_experts"),
+        "active_experts": keys.count("num_experts_per_tok"),
+        "ffn": ffn,
+        "shared_ffn": plain if keys.flag("enable_moe_block") else shared,
+        **({"dense_layers": dense, "dense_ffn": plain} if dense else {}),
+    }
+
+
+def _gemma4(keys: Keys, model: Settings) -> Settings:
+    """Its two kinds of attention, the layers that reuse keys and values, and each layer's own embedding."""
+    layers, hidden, sliding = model["layers"], model["hidden"], model.get("sliding_layers", 0)
+    head_dim, kv_heads = _global_heads(keys, model)
+    shared = keys.count("num_kv_shared_layers", least=0)
+    own = keys.count("hidden_size_per_layer_input", 0, least=0)
+    kinds = _listed(keys, "layer_types", layers) or []
+    shared_full = math.ceil(shared * (layers - sliding) / layers)
+    if not sliding or shared >= layers or (kinds and kinds[layers - shared :].count("full_attention") != shared_full):
+        raise NoShape("layer_types: a shape describes sliding and full layers in a regular pattern alone.")
+    if own and keys.count("vocab_size_per_layer_input") != model["vocab"]:
+        raise NoShape(keys.refusal("vocab_size_per_layer_input", "A shape describes one vocabulary alone."))
+    # Norms of q and k: the full layers' are wider, and layers that make no keys have no norm for them
+    vectors = (head_dim - model["head_dim"]) * (2 * (layers - sliding) - shared_full) - shared * model["head_dim"]
+    norms = 4 * ("experts" in model) + (own > 0)  # around the experts and their router, and after the own embedding
+    vectors += layers * (norms * hidden + model.get("experts", 0)) + own
+    wide = shared and keys.flag("use_double_wide_mlp")
+    if wide and "experts" in model:
+        raise NoShape(keys.refusal("use_double_wide_mlp", "A shape describes it without experts alone."))
+    return {
+        "global_head_dim": head_dim,
+        "global_kv_heads": kv_heads,
+        "keys_as_values": keys.flag("attention_k_eq_v"),
+        "shared_kv_layers": shared,
+        "layer_embedding": own,
+        "extra_norms": norms + 1,  # the values have one too, with no weight
+        "extra_params": model["extra_params"] + vectors,
+        **({"dense_layers": shared, "dense_ffn": 2 * model["ffn"]} if wide else {}),
+    }
+
+
+def _global_heads(keys: Keys, model: Settings) -> tuple[int, int]:
+    """The width and the number of the full layers' KV heads. transformers saves them for each such layer."""
+    each = keys.given.get("per_layer_config")
+    if each is None:
+        kv_heads = keys.count("num_global_key_value_heads", model["kv_heads"])
+        return keys.count("global_head_dim"), kv_heads if keys.flag("attention_k_eq_v") else model["kv_heads"]
+    changes = list(each.values()) if isinstance(each, dict) else []
+    usual = {"head_dim": model["head_dim"], "num_key_value_heads": model["kv_heads"]}
+    alike = changes and isinstance(changes[0], dict) and changes.count(changes[0]) == len(changes)
+    if not alike or changes[0].keys() - usual or len(changes) != model["layers"] - model.get("sliding_layers", 0):
+        raise NoShape("per_layer_config: a shape describes other heads in the full layers alone.")
+    full = Keys(changes[0], usual)
+    return full.count("head_dim"), full.count("num_key_value_heads")
 
 
 def _vectors(keys: Keys, model: Settings) -> Settings:
@@ -195,7 +293,9 @@ def _vectors(keys: Keys, model: Settings) -> Settings:
     hidden, heads, family = model["hidden"], model["heads"], FAMILIES[model["family"]]
     norm = 1 if family.rms_norm else 2  # vectors in one
     normed_heads = heads + model["kv_heads"] if keys.flag("norm_across_heads") else 2
-    layer = norm * ((_norms(keys) - 2) * hidden + model["qk_norm"] * normed_heads * model["head_dim"])
+    layer = norm * (_norms(keys) - 2) * hidden + keys.flag("shared_expert_gate") * hidden
+    softmax_layers = model["layers"] - model.get("linear_layers", 0)
+    qk_norms = softmax_layers * norm * model["qk_norm"] * normed_heads * model["head_dim"]
     if family.rms_norm:  # the family has no biases
         bias = "qkv" if keys.flag("attention_bias") or keys.flag("qkv_bias") else "none"
         experts = model.get("experts", 1)
@@ -207,7 +307,7 @@ def _vectors(keys: Keys, model: Settings) -> Settings:
         layer -= (not keys.flag("attention_bias", True)) * 4 * hidden + (not keys.flag("qkv_bias", True)) * 3 * hidden
     no_last_norm = not keys.flag("do_layer_norm_before", True) or keys.flag("_remove_final_layer_norm")
     once = (keys.flag("embedding_norm") - no_last_norm) * norm * hidden
-    return {"bias": bias, "extra_params": model["layers"] * layer + once}
+    return {"bias": bias, "extra_params": model["layers"] * layer + qk_norms + once}
 
 
 def _t5(keys: Keys, model: Settings) -> Settings:

@@ -16,10 +16,10 @@ from gpumodel.readers.config import read_config, read_hub_config
 
 TRACES = DATA / "traces"
 
-_SIZE = re.compile(r"[\dx.]+[bm]")
+_SIZE = re.compile(r"e?[\dx.]+[bm]")
 # Words that follow a model's size and leave its shape alone: its tuning, its number format, its month of release
 _SAME_SHAPE = re.compile(
-    r"instruct|it|chat|base|pt|thinking|hf|unsloth|2\d[01]\d|"
+    r"instruct|it|chat|base|pt|thinking|hf|unsloth|2\d[01]\d|[01]\d2\d|"
     r"bnb|awq|gptq|gguf|qat|(?:b?f|(?:mx|nv)?fp|int|nf)\d+|\d+bit|w\da\d+"
 )
 _FIRST_VERSION = re.compile(r"v0\.1|v1(?:\.0)?")
@@ -58,10 +58,13 @@ def preset_named(name: str) -> Model | None:
     """The preset that a hub's or a folder's name means. Any word that might change the shape rules a preset out."""
     last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
     words = re.split(r"[-_ ]", last.removeprefix("meta-"))
-    end = next((place + 1 for place, word in enumerate(words) if _SIZE.fullmatch(word)), len(words))
-    rest = [word for word in words[end:] if not _SAME_SHAPE.fullmatch(word)]
-    unversioned = [word for word in rest if not _FIRST_VERSION.fullmatch(word)]
-    found = (_names_as_typed().get(_key("-".join(words[:end] + ending))) for ending in (rest, unversioned))
+    sized = next((place + 1 for place, word in enumerate(words) if _SIZE.fullmatch(word)), None)
+    keys = []
+    for end in [sized] if sized else range(len(words), 0, -1)[:4]:  # a name with no size may end anywhere
+        rest = [word for word in words[end:] if not _SAME_SHAPE.fullmatch(word)]
+        unversioned = [word for word in rest if not _FIRST_VERSION.fullmatch(word)]
+        keys += [_key("-".join(words[:end] + ending)) for ending in (rest, unversioned)]
+    found = map(_names_as_typed().get, keys)
     preset = next(map(_preset, filter(None, found)), None)
     return dataclasses.replace(preset, stored_bits=bits_in_name(name)) if preset and bits_in_name(name) else preset
 
