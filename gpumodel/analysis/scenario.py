@@ -155,7 +155,7 @@ class Scenario:
             chosen = dict.fromkeys(settings_of(Cluster)) | chosen
         filled = filled_settings(job, chosen)
         first = Scenario.of(**filled, **given)
-        batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, int(first.dims.replicas))
+        batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, int(first.dims.data_parallel))
         derived = derived_settings(job, chosen, filled, first.cluster.gpu, batch)
         return dataclasses.replace(first.replace(**derived), job=job, from_job=frozenset(filled | derived))
 
@@ -214,7 +214,7 @@ class Scenario:
     @property
     def samples_per_replica(self) -> Array:
         """What `global_batch_tokens` asks of each replica in a step. It need not be whole."""
-        return self.global_batch_tokens / self.tokens_per_sample / self.dims.replicas
+        return self.global_batch_tokens / self.tokens_per_sample / self.dims.data_parallel
 
     @property
     def tokens_per_sample(self) -> Array:
@@ -239,6 +239,7 @@ class Scenario:
     def dims(self) -> ParallelDims:
         cluster, run = self.cluster, self.training
         dims = ParallelDims.of(cluster.gpus_per_node, cluster.nodes, run.tp, run.pp, self._in_nodes)
+        dims = ParallelDims(dims.replicas, run.tp, run.pp, dims.shards, run.cp, run.ep, run.virtual_stages)
         if not cluster.machines:
             return dims
         replicas = maximum(1, cluster.gpus // dims.model_parallel)
@@ -267,8 +268,8 @@ class Scenario:
 
     @property
     def global_batch(self) -> Array:
-        """Samples in one optimizer step, over all replicas."""
-        return self.training.micro_batch * self.training.grad_accum * self.dims.replicas
+        """Samples in one optimizer step, over all replicas. Those that share a micro-batch count once."""
+        return self.training.micro_batch * self.training.grad_accum * self.dims.data_parallel
 
     @property
     def precision(self) -> str:

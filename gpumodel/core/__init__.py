@@ -11,6 +11,7 @@ What one GPU has to do: FLOPs, bytes and kernel launches
     transformer.py    a plain transformer's operators; other_models.py and trace.py have those of other models
     attention.py      its attention: over the whole sequence, over a window, or linear
     experts.py        a mixture of experts, in the three ways that libraries run one
+    parallel.py       what context and expert parallelism leave to one GPU
     operators.py      LoRA, quantisation, FP8 and tensor parallelism, each as a change to that list
     state.py          weights, gradients and the optimizer: what a GPU holds, updates and offloads
     step_inputs.py    all of the above, with the hardware

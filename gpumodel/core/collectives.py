@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, log, minimum
+from gpumodel.core.arrays import Number, log, maximum, minimum
 from gpumodel.core.links import Link
 
 
@@ -38,6 +38,16 @@ def all_reduce(payload_bytes: Number, link: Link, calls: Number = 1) -> Transfer
     tree_s = 2 * ((link.ranks / link.nodes - 1) * link.hop_s + log(link.nodes) / log(2) * link.network_hop_s)
     slower_s = minimum(calls * 2 * _ring_latency_s(link), calls * tree_s + wire_s)
     return Transfer(calls * (link.ranks > 1) * link.start_s + wire_s + slower_s, sent)
+
+
+def all_to_all(payload_bytes: Number, link: Link, network: Link, calls: Number = 1) -> Transfer:
+    """Each rank sends an equal piece of its own payload to every other, all at once.
+
+    A ring leaves a node in one place. Here every GPU sends most of its pieces out, over its share of the `network`.
+    """
+    sent = payload_bytes * (link.ranks - 1) / link.ranks
+    wire_s = maximum(sent / link.bytes_per_s, payload_bytes * (1 - 1 / link.nodes) / network.bytes_per_s)
+    return Transfer(calls * (link.ranks > 1) * send(0, link).seconds + wire_s, sent)
 
 
 def send(payload_bytes: Number, link: Link) -> Transfer:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gpumodel.core.arrays import GIB, Number, anywhere, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import recomputed
-from gpumodel.core.recipe import ExpertsKernel
-from gpumodel.core.state import state_of
+from gpumodel.core.parallel import attention_widths
+from gpumodel.core.recipe import ExpertsKernel, Recipe
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.traffic import HALF
+from gpumodel.core.traffic import FP32, HALF
 
 LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
 INPUT_SHARE = 0.25  # of what a block saves, where it is not a transformer's: about one tensor in four is its input
@@ -68,31 +68,49 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
 
 def cast_bytes(inputs: StepInputs) -> Number:
     """Autocast keeps a 16-bit copy of each fp32 weight that a matmul used, unless checkpointing drops it."""
-    shape, recipe = inputs.shape, inputs.recipe
+    shape, recipe = inputs.workload.own.shape, inputs.recipe
     outside = shape.head_width * shape.vocab + shape.outer_weights
     inside = where(recipe.full_recompute, 0, where(recipe.quantized, 0, shape.layer_params - shape.frozen_layer_params))
     return where(recipe.autocast, HALF * (outside + inside), 0) / recipe.dims.model_parallel
 
 
+def in_flight(recipe: Recipe) -> Number:
+    """The micro-batches whose activations a pipeline's first GPU holds at once.
+
+    That is one for each stage. Interleaved, it starts pp - 1 more of its virtual stages (Korthikanti et al. 2022).
+    """
+    pp, virtual = recipe.dims.pp, recipe.dims.virtual_stages
+    started = pp + where(virtual > 1, (pp - 1) / virtual, 0)
+    return where(recipe.sequential, 1, minimum(started, recipe.grad_accum))
+
+
+def _ring_bytes(inputs: StepInputs) -> Number:
+    """PyTorch's ring gathers one layer's keys and values whole. Their fp32 gradients come and go a block at a time."""
+    recipe, dims = inputs.recipe, inputs.dims
+    if not anywhere(dims.cp > 1):
+        return 0.0
+    block = recipe.tokens * attention_widths(inputs.shape)[1] / dims.tp
+    return where((dims.cp > 1) & (recipe.ulysses == 0), block * (dims.cp * recipe.value_bytes + 2 * FP32), 0.0)
+
+
 def _phases(inputs: StepInputs, saved: Saved) -> dict[str, MemoryBreakdown]:
-    shape, recipe, state = inputs.shape, inputs.recipe, inputs.workload.state
+    shape, recipe, state = inputs.workload.own.shape, inputs.recipe, inputs.workload.state
     # PyTorch frees the gradients after each step, so the first micro-batch starts without them
     early_grads = where(recipe.keeps_grads, state.grads, where(recipe.grad_accum > 1, state.grads, 0.0))
     copies = state.gathered + cast_bytes(inputs)
     activations = inputs.stage_layers * saved.layer
-    in_flight = where(recipe.sequential, 1, minimum(recipe.dims.pp, recipe.grad_accum))  # micro-batches, on stage one
     # The largest quantised tensor is unpacked whole: one matrix, or the gate and up matrices of all grouped experts
     stacked = where(recipe.plain_experts, False, recipe.experts_kernel != ExpertsKernel.LOOP)
     matrices = where(recipe.quantized, where(stacked, shape.experts * shape.mlp_inputs, 1), 0)
     unpacked = matrices * recipe.value_bytes * shape.hidden * shape.ffn
-    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked
+    working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked + _ring_bytes(inputs)
 
     def phase(grads: Number, buffers: Number, activations: Number, temporaries: Number) -> MemoryBreakdown:
         return MemoryBreakdown(state.weights, grads, state.optimizer, buffers + state.buckets, activations, temporaries)
 
     return {
         "loss": phase(early_grads, copies, activations + saved.embedding_and_head, saved.loss),
-        "start of backward": phase(early_grads, copies, in_flight * activations, working),
+        "start of backward": phase(early_grads, copies, in_flight(recipe) * activations, working),
         "end of backward": phase(state.grads, state.gathered + state.whole_grads, saved.layer, working),
         "optimizer step": phase(state.grads, 0.0, 0.0, state.stepping),
     }
@@ -119,8 +137,7 @@ def shown_bytes(needed: Number, cached: Number, capacity: Number) -> Number:
 def offloaded_bytes(inputs: StepInputs) -> Number:
     """What offloading moves from one node's GPUs into host memory."""
     recipe = dataclasses.replace(inputs.recipe, offload_optimizer=False, offload_params=False)
-    after, params = inputs.workload.state, inputs.workload.params
-    before = state_of(inputs.shape, recipe, inputs.sharding, params, inputs.device)
+    after, before = inputs.workload.state, dataclasses.replace(inputs, recipe=recipe).workload.state
     moved = (before.weights - after.weights) + (before.grads - after.grads) + (before.optimizer - after.optimizer)
     checkpoints = inputs.stage_layers * inputs.at_longest.workload.checkpoint_bytes
     return (moved + where(recipe.offload_checkpoints, checkpoints, 0)) * inputs.fabric.gpus_per_node

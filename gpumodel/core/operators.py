@@ -11,6 +11,7 @@ from gpumodel.core.attention import tokens_of
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
+from gpumodel.core.parallel import with_expert_parallelism, with_own_experts, with_ring, with_ulysses
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.tables import grouped_by
@@ -26,8 +27,17 @@ _SIZES = (  # the fields of an operator that grow with its tensors
 
 def operators(shape: Shape, recipe: Recipe) -> list[Op]:
     """The operators of one micro-batch on one GPU."""
-    ops = _whole_model_ops(shape, recipe)
-    if shape.kind == "transformer" and anywhere(recipe.dims.tp > 1):
+    if shape.kind != "transformer":
+        return _whole_model_ops(shape, recipe)
+    if anywhere(recipe.dims.ep > 1):
+        ops = with_expert_parallelism(_whole_model_ops(with_own_experts(shape, recipe), recipe), shape, recipe)
+    else:
+        ops = _whole_model_ops(shape, recipe)
+    if anywhere(recipe.dims.cp > 1) and anywhere(recipe.ulysses):
+        ops = with_ulysses(ops, shape, recipe)
+    if anywhere(recipe.dims.cp > 1) and anywhere(recipe.ulysses == 0):
+        ops = with_ring(ops, shape, recipe)
+    if anywhere(recipe.dims.tp > 1):
         ops = with_tensor_parallelism(ops, recipe)
     return ops
 

@@ -18,12 +18,18 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ParallelDims:
-    """Ranks are numbered as in Megatron: tensor groups are neighbours, then come replicas, then pipeline stages."""
+    """Ranks are numbered as in Megatron: tensor groups are neighbours, then come replicas, then pipeline stages.
+
+    Context and expert parallelism take no GPUs of their own. Each makes groups of neighbouring replicas.
+    """
 
     replicas: Number = 1
     tp: Number = 1
     pp: Number = 1
     shards: Number = 1  # the replicas that split sharded state: all, or one node's under HSDP and local steps
+    cp: Number = 1  # the replicas that share a micro-batch
+    ep: Number = 1  # the replicas that hold one set of experts between them
+    virtual_stages: Number = 1  # the separate runs of layers on each GPU of a pipeline
 
     @staticmethod
     def of(gpus_per_node: Number, nodes: Number, tp: Number, pp: Number, hybrid: bool = False) -> ParallelDims:
@@ -38,6 +44,33 @@ class ParallelDims:
     @property
     def gpus(self) -> Number:
         return self.replicas * self.model_parallel
+
+    @property
+    def data_parallel(self) -> Number:
+        """The micro-batches that run side by side."""
+        return maximum(1, self.replicas // self.cp)
+
+    @property
+    def gpus_per_sample(self) -> Number:
+        return self.model_parallel * self.cp
+
+    @property
+    def expert_replicas(self) -> Number:
+        """`ep`, unless it exceeds the replicas: Megatron then gives the tensor ranks whole experts, and not slices."""
+        return minimum(self.ep, self.replicas)
+
+    @property
+    def context_group(self) -> Group:
+        return Group(self.cp, self.tp)
+
+    @property
+    def expert_group(self) -> Group:
+        return Group(self.ep, self.tp * self.expert_replicas / self.ep)
+
+    @property
+    def expert_shard_group(self) -> Group:
+        """Those of a shard group that hold the same experts, where those are divided."""
+        return Group(where(self.ep > 1, maximum(1, self.shards / self.ep), 1), self.tp * self.expert_replicas)
 
     @property
     def tensor_group(self) -> Group:
@@ -96,6 +129,7 @@ class Recipe:
     target_len: Number | None = None  # of an encoder-decoder, if it is not seq_len
     dpo: bool = False  # a sample is two sequences, and a frozen reference model scores them too
     sequential: bool = False  # pipeline stages take turns
+    ulysses: bool = False  # context parallelism exchanges heads, rather than passing keys and values round a ring
     loader_samples_per_s: Number = float("inf")
     # Number formats
     value_bytes: int = 2  # of an activation, and of a weight as a matmul reads it
@@ -148,8 +182,8 @@ class Recipe:
 
     @property
     def sequences(self) -> Number:
-        """The sequences in a micro-batch."""
-        return self.micro_batch * where(self.dpo, 2, 1)  # the chosen answer, and the rejected one
+        """The sequences in a micro-batch, or under context parallelism one GPU's share of them."""
+        return self.micro_batch / self.dims.cp * where(self.dpo, 2, 1)  # the chosen answer, and the rejected one
 
     @property
     def tokens(self) -> Number:

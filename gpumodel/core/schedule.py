@@ -33,6 +33,18 @@ def _pass_s(kernels_s: Number, sending_s: Number, launches_s: Number) -> Number:
     return maximum(kernels_s + sending_s, launches_s)
 
 
+def ring_hidden_s(
+    inputs: StepInputs, kernels: KernelTimes, sent: Communication, gpu: Number = 1.0, link: Number = 1.0
+) -> tuple[Number, Number]:
+    """How much of a ring's transfers each pass hides. The next block travels beside every block but the last."""
+    if not anywhere(sent.ring_overlap):
+        return 0.0, 0.0
+    attention, share = [one for one in kernels.timed if one.op.kind == "attention"], gpu * (1 - 1 / inputs.dims.cp)
+    forward_s = minimum(link * sent.ring_forward_s, share * sum(one.forward_s for one in attention))
+    backward_s = minimum(link * sent.ring_backward_s, share * sum(one.backward_s for one in attention))
+    return sent.ring_overlap * forward_s, sent.ring_overlap * backward_s
+
+
 def schedule_of(
     inputs: StepInputs, kernels: KernelTimes, sent: Communication, gpu: Number = 1.0, link: Number = 1.0
 ) -> Schedule:
@@ -43,8 +55,10 @@ def schedule_of(
         return link * seconds if anywhere(link) and anywhere(seconds) else 0.0  # a plain 0 keeps a sweep's arrays small
 
     forward_sending_s, backward_sending_s = sending_s(sent.forward.seconds), sending_s(sent.backward.seconds)
-    forward_s = _pass_s(gpu * kernels.forward_s, forward_sending_s, gpu * kernels.launch_forward_s)
-    backward_s = _pass_s(gpu * kernels.backward_s, backward_sending_s, gpu * kernels.launch_backward_s)
+    forward_hidden_s, backward_hidden_s = ring_hidden_s(inputs, kernels, sent, gpu, link)
+    forward_waits_s, backward_waits_s = forward_sending_s - forward_hidden_s, backward_sending_s - backward_hidden_s
+    forward_s = _pass_s(gpu * kernels.forward_s, forward_waits_s, gpu * kernels.launch_forward_s)
+    backward_s = _pass_s(gpu * kernels.backward_s, backward_waits_s, gpu * kernels.launch_backward_s)
     passes_s = forward_s + backward_s
 
     # Weights and gradients hide behind a pass, but not behind the part of it that is itself sending activations
@@ -69,7 +83,7 @@ def schedule_of(
     step_s, bubble_s = busy_s, 0.0
     if anywhere(recipe.dims.pp > 1):
         kernels_s, launches_s = _fullest_stage_s(inputs, kernels)
-        fullest_s = _pass_s(gpu * kernels_s, forward_sending_s + backward_sending_s, gpu * launches_s)
+        fullest_s = _pass_s(gpu * kernels_s, forward_waits_s + backward_waits_s, gpu * launches_s)
         bubble_s = _bubble_s(inputs, passes_s, fullest_s)
         step_s = busy_s + bubble_s
     if anywhere(recipe.loader_s):
@@ -81,6 +95,10 @@ def _bubble_s(inputs: StepInputs, average_s: Number, fullest_s: Number) -> Numbe
     """How long an average pipeline stage idles, given its time for a micro-batch and the fullest stage's."""
     recipe, stages = inputs.recipe, inputs.dims.pp
     others_s = (stages - 1) * average_s  # the first micro-batch has to pass through all other stages
+    if anywhere(inputs.dims.virtual_stages > 1):
+        # Interleaved, it reaches the last GPU after 1/v of that. Fewer micro-batches than GPUs leave a gap in each round
+        gaps_s, rounds = maximum(0, stages - recipe.grad_accum) * average_s, inputs.dims.virtual_stages
+        others_s = (others_s + (rounds - 1) * gaps_s) / rounds
     behind_s = where(stages > 1, maximum(0.0, fullest_s - average_s), 0.0)  # the rest follow at the fullest's pace
     return others_s + (recipe.grad_accum - 1) * where(recipe.sequential, others_s, behind_s)
 

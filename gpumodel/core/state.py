@@ -79,7 +79,8 @@ def kept_share(shape: Shape, recipe: Recipe, sharding: Sharding) -> Number:
     return minimum(1, sharding.kept_params * recipe.dims.model_parallel / maximum(1, shape.params))
 
 
-def _holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
+@grouped_by(recipe="native offload_optimizer", sharding="stage syncs_each_micro_batch")
+def holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
     """Gradients that wait to be reduced stay whole and on the GPU. Only native code offloads them meanwhile."""
     if recipe.native and recipe.offload_optimizer:
         return False
@@ -135,7 +136,7 @@ def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, d
 
     whole_grad = sharding.wire_grad_bytes if sharding.shards_weights else recipe.grad_bytes
     own_grad = recipe.grad_bytes * kept(sharding.shards_grads, recipe.offload_optimizer)
-    grads = trained * where(_holds_whole_grads(recipe, sharding), whole_grad, own_grad)
+    grads = trained * where(holds_whole_grads(recipe, sharding), whole_grad, own_grad)
     grad_copies = sharding.copies_grads + sharding.powersgd  # DDP's buckets, and the error that PowerSGD feeds back
 
     optimized = trained * kept(sharding.shards_optimizer, recipe.offload_optimizer)
@@ -236,7 +237,7 @@ def offload_of(recipe: Recipe, sharding: Sharding, params: Params) -> Offload:
     if recipe.offload_optimizer and recipe.cpu_step:
         # Each micro-batch's gradients go down, after their sum so far has come up
         grads = params.trained * recipe.value_bytes / (dims.shards if sharding.shards_grads else 1)
-        copied = copied + where(_holds_whole_grads(recipe, sharding), 0, grads * (2 - 1 / recipe.grad_accum))
+        copied = copied + where(holds_whole_grads(recipe, sharding), 0, grads * (2 - 1 / recipe.grad_accum))
         step_bytes, cpu_params = own * (FP32 + recipe.value_bytes), own  # gradients go down, and weights come back
     elif recipe.offload_optimizer:  # the state comes up for the GPU's step, and goes down again
         step_bytes = 2 * own * recipe.optimizer_bytes

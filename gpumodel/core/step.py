@@ -34,7 +34,7 @@ class Step:
     def __init__(self, inputs: StepInputs, constants: Constants) -> None:
         assert type(inputs) is StepInputs or type(self) is not Step, "Use step_of, since the GPUs are mixed."
         self.inputs, self.constants, recipe = inputs, constants, inputs.recipe
-        self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.model_parallel
+        self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.gpus_per_sample
 
     @cached_property
     def kernels(self) -> KernelTimes:
@@ -175,7 +175,7 @@ class Step:
         return {
             **times,
             "bottleneck": self._bottleneck(times),
-            "tokens_per_s_per_gpu": samples_per_s * (recipe.tokens / recipe.micro_batch),
+            "tokens_per_s_per_gpu": samples_per_s * (recipe.tokens * recipe.dims.cp / recipe.micro_batch),
             "samples_per_s_per_gpu": samples_per_s,
             "mfu": self.model_flops / self.rated_flops_per_s / step_s,
             "scaling_efficiency": self.free.step_s / step_s,

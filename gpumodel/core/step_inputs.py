@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from functools import cached_property
 
-from gpumodel.core.arrays import Number, anywhere
+from gpumodel.core.arrays import Number, anywhere, where
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric
 from gpumodel.core.op import Op
 from gpumodel.core.operators import operators
+from gpumodel.core.parallel import with_own_experts
 from gpumodel.core.recipe import ParallelDims, Recipe, Sharding
 from gpumodel.core.roofline import Device
 from gpumodel.core.shape import Shape
@@ -18,6 +19,7 @@ from gpumodel.core.state import (
     OptimizerStep,
     Params,
     State,
+    holds_whole_grads,
     offload_of,
     optimizer_step,
     params_of,
@@ -25,7 +27,7 @@ from gpumodel.core.state import (
     state_of,
     weight_traffic,
 )
-from gpumodel.core.tables import grouped_by
+from gpumodel.core.tables import grouped_by, picked
 from gpumodel.core.trace import block_input_bytes
 
 
@@ -81,7 +83,53 @@ class Workload:
     def at_longest(self) -> Workload:
         longest = self.recipe.seq_len * self.recipe.longest_over_mean
         recipe = dataclasses.replace(self.recipe, seq_len=longest, longest_over_mean=1)
-        return Workload(self.shape, recipe, self.sharding, self.device)
+        return type(self)(self.shape, recipe, self.sharding, self.device)
+
+    @property
+    def own(self) -> Workload:
+        """That of the model which this GPU runs: all of it, unless some experts are elsewhere."""
+        return self
+
+
+class ExpertParallelWorkload(Workload):
+    """Of what is not sharded, a GPU has only its own experts' part. Of what is, it has 1/N as before."""
+
+    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
+        super().__init__(shape, recipe, sharding, device)
+        plain = dataclasses.replace(recipe, dims=dataclasses.replace(recipe.dims, ep=1))
+        self._whole = Workload(shape, plain, sharding, device)
+        self._own = Workload(with_own_experts(shape, recipe), plain, sharding, device)
+
+    @property
+    def own(self) -> Workload:
+        return self._own
+
+    @cached_property
+    def params(self) -> Params:
+        return self._whole.params
+
+    @cached_property
+    def state(self) -> State:
+        own, whole, sharding = self._own.state, self._whole.state, self.sharding
+        grads_wait = holds_whole_grads(self.recipe, sharding)
+        return own._replace(
+            weights=where(sharding.shards_weights, whole.weights, own.weights),
+            grads=where(grads_wait, own.grads, where(sharding.shards_grads, whole.grads, own.grads)),
+            optimizer=where(sharding.shards_optimizer, whole.optimizer, own.optimizer),
+            stepping=where(sharding.shards_optimizer, whole.stepping, own.stepping),
+        )
+
+    @cached_property
+    def weight_traffic(self) -> list[Op]:
+        return self._own.weight_traffic
+
+    @cached_property
+    def optimizer(self) -> OptimizerStep:
+        return picked(self.sharding.shards_optimizer, [self._own.optimizer, self._whole.optimizer])
+
+    @cached_property
+    def offload(self) -> Offload:
+        return picked(self.sharding.shards_optimizer, [self._own.offload, self._whole.offload])
 
 
 @dataclasses.dataclass
@@ -99,7 +147,8 @@ class StepInputs:
 
     def __post_init__(self) -> None:
         if self.workload is None or not self.workload.is_of(self):
-            self.workload = Workload(self.shape, self.recipe, self.sharding, self.device)
+            kind = ExpertParallelWorkload if anywhere(self.recipe.dims.ep > 1) else Workload
+            self.workload = kind(self.shape, self.recipe, self.sharding, self.device)
 
     @property
     def ops(self) -> list[Op]:

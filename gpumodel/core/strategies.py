@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
-from gpumodel.core.collectives import Transfer, all_gather, all_reduce, send
+from gpumodel.core.collectives import Transfer, all_gather, all_reduce, all_to_all, send
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Link, link_of
 from gpumodel.core.op import Split
+from gpumodel.core.parallel import attention_widths, ulysses_width
 from gpumodel.core.recipe import Group, Sharding, Stage
 from gpumodel.core.state import kept_share
-from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.step_inputs import StepInputs, Workload
 from gpumodel.core.tables import grouped_by
+from gpumodel.core.traffic import FP32
 from gpumodel.core.transformer import tokens_of
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
@@ -93,8 +95,8 @@ def _data_parallel(payload: Payload, sharding: Sharding, link: Link, sent_share:
     return powersgd(payload, link, sent_share) if sharding.powersgd else ddp(payload, sharding, link)
 
 
-def _payload(inputs: StepInputs) -> Payload:
-    shape, recipe, sharding, params = inputs.shape, inputs.recipe, inputs.sharding, inputs.workload.params
+def payload_of(workload: Workload) -> Payload:
+    shape, recipe, sharding, params = workload.shape, workload.recipe, workload.sharding, workload.params
     split, (layers, root) = recipe.dims.model_parallel, params.in_use
     return Payload(
         weights=(layers + root) / split,
@@ -104,6 +106,15 @@ def _payload(inputs: StepInputs) -> Payload:
         grads=params.trained * sharding.wire_grad_bytes / split,
         units=shape.layers / recipe.dims.pp + 1,
     )
+
+
+def dense_and_experts(inputs: StepInputs) -> tuple[Payload, Payload]:
+    """Under expert parallelism: what all replicas have, and a GPU's own experts, which only 1/ep of them have."""
+    whole, own, others = payload_of(inputs.workload), payload_of(inputs.workload.own), inputs.dims.expert_replicas - 1
+    sizes = ("weights", "regathered_weights", "updated_weights", "grads")
+    experts = {name: (getattr(whole, name) - getattr(own, name)) / maximum(1, others) for name in sizes}
+    dense = {name: getattr(own, name) - experts[name] for name in sizes}
+    return whole._replace(**dense), whole._replace(**experts)
 
 
 def _trained_matrices(inputs: StepInputs) -> Iterator[tuple[Number, Number, Number]]:
@@ -142,11 +153,61 @@ def tensor_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]
 
 
 def pipeline_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
-    """Each GPU holds some of the layers. All stages but one send their activations on, and their gradients back."""
+    """Each GPU holds some of the layers. All stages but one send their activations on, and their gradients back.
+
+    An interleaved pipeline has several virtual stages on each GPU, and each of those sends as much.
+    """
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     activations = tokens_of(shape, recipe).layer * shape.hidden * recipe.residual_bytes / dims.tp
-    handover = send(activations, link).times(1 - 1 / dims.pp)
+    handover = send(activations, link).times(dims.virtual_stages - 1 / dims.pp)
     return handover, handover
+
+
+def ring(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
+    """Each GPU's keys and values visit all others. Backward they do so again, and their fp32 gradients go full circle."""
+    shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
+    values, layers = recipe.tokens * attention_widths(shape)[1] / dims.tp, shape.layers / dims.pp
+    forward = send(values * recipe.value_bytes, link).times(layers * (dims.cp - 1))
+    gradients = send(values * FP32, link).times(layers * where(dims.cp > 1, dims.cp, 0))
+    return forward, gradients.plus(forward.times(1 + recipe.full_recompute))
+
+
+def ulysses(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Transfer]:
+    """Three all-to-alls give each GPU all tokens of some heads of q, k and v. A fourth brings the output back."""
+    shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
+    each, layers = recipe.tokens * ulysses_width(shape, recipe) / dims.tp * recipe.value_bytes, shape.layers / dims.pp
+    forward = all_to_all(layers * each, link, network, calls=4 * layers)
+    return forward, forward.times(1 + recipe.full_recompute)
+
+
+def expert_parallel(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Transfer]:
+    """One all-to-all takes each token to its experts, and one brings it back. A tiny one first says how many come."""
+    shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
+    each = recipe.tokens / dims.tp * shape.active_experts * shape.hidden * recipe.value_bytes
+    layers = shape.layers / dims.pp
+    forward = all_to_all(2 * layers * each, link, network, calls=3 * layers)
+    return forward, forward.times(1 + recipe.full_recompute)
+
+
+def model_parallel(inputs: StepInputs, constants: Constants) -> Iterator[tuple[str, Link, Transfer, Transfer]]:
+    """Each kind that is used: its name, its link, and what it sends forward and backward."""
+    dims, fabric, by_heads = inputs.dims, inputs.fabric, inputs.recipe.ulysses
+    if not anywhere(dims.gpus_per_sample * dims.ep > 1):
+        return
+    kinds: list[tuple[str, object, Group, Callable[..., tuple[Transfer, Transfer]]]] = [
+        ("tensor", dims.tp > 1, dims.tensor_group, tensor_parallel),
+        ("pipeline", dims.pp > 1, dims.pipeline_group, pipeline_parallel),
+        ("ring", (dims.cp > 1) & (by_heads == 0), dims.context_group, ring),
+        ("Ulysses", (dims.cp > 1) & (by_heads == 1), dims.context_group, ulysses),
+        ("experts", dims.ep > 1, dims.expert_group, expert_parallel),
+    ]
+    for name, used, group, strategy in kinds:
+        if anywhere(used):
+            links = [_link(inputs, group, constants)]
+            if strategy in (ulysses, expert_parallel):
+                links.append(_link(inputs, Group(fabric.nodes, fabric.gpus_per_node), constants))
+            forward, backward = (one.times(where(used, 1, 0)) for one in strategy(inputs, *links))
+            yield name, links[0], forward.times(inputs.recipe.forward_passes), backward
 
 
 # All of them together
@@ -163,8 +224,11 @@ class Communication:
     reductions: Number = 1  # how often that is in a step
     update: Transfer = NOTHING  # weights, after the optimizer's step
     exchange: Transfer = NOTHING  # between nodes that take local steps: an average step's share
-    forward: Transfer = NOTHING  # activations, which the next operator waits for, in each micro-batch
+    forward: Transfer = NOTHING  # activations, in each micro-batch. The next operator waits for them
     backward: Transfer = NOTHING
+    ring_forward_s: Number = 0.0  # the part of those two that can travel while attention runs
+    ring_backward_s: Number = 0.0
+    ring_overlap: Number = 0.0
     # How much longer the activations may take, at the slow and at the fast end of their own links' ranges
     activations_slow_s: Number = 0.0
     activations_fast_s: Number = 0.0
@@ -180,17 +244,30 @@ class Communication:
         return Transfer(seconds, sent)
 
 
+def _link(inputs: StepInputs, group: Group, constants: Constants) -> Link:
+    return link_of(inputs.fabric, *group, constants, inputs.factors, inputs.uncertainty)
+
+
 def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
     def link(group: Group) -> Link:
-        return link_of(inputs.fabric, *group, constants, inputs.factors, inputs.uncertainty)
+        return _link(inputs, group, constants)
 
+    overlap = minimum(1, constants.hidden_share * inputs.factors.overlap)
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
     sent = Communication(link(Group(inputs.fabric.gpus_per_node * inputs.fabric.nodes, 1)))
     if anywhere(dims.replicas > 1):
-        payload = _payload(inputs)
+        payload = payload_of(inputs.workload)
         among_shards = link(dims.shard_group) if anywhere(dims.shards != sent.link.ranks) else sent.link
         sent_share = _powersgd_share(inputs) if anywhere(sharding.powersgd) else 1
-        gather, sent.regather, sent.reduce, sent.update = _data_parallel(payload, sharding, among_shards, sent_share)
+        if anywhere(dims.ep > 1):
+            dense, experts = dense_and_experts(inputs)
+            among_holders = link(dims.expert_shard_group)
+            of_all = _data_parallel(dense, sharding, among_shards, sent_share)
+            of_experts = _data_parallel(experts, sharding, among_holders, sent_share)
+            transfers = Transfers(*map(Transfer.plus, of_all, of_experts))
+        else:
+            transfers = _data_parallel(payload, sharding, among_shards, sent_share)
+        gather, sent.regather, sent.reduce, sent.update = transfers
         sent.gather = gather.times(recipe.forward_passes)
         sent.reductions = where(sharding.syncs_each_micro_batch, recipe.grad_accum, 1)
         if anywhere(dims.replicas > dims.shards):
@@ -198,17 +275,15 @@ def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
             across, period = hsdp(payload, dims.shards, link(dims.copy_group)), sharding.local_steps
             sent.reduce = sent.reduce.plus(across.times(where(period > 1, 0, 1)))
             sent.exchange = across.times(where(period > 1, 1 / period, 0))
-        sent.overlap = where(sharding.overlap, minimum(1, constants.hidden_share * inputs.factors.overlap), 0)
+        sent.overlap = where(sharding.overlap, overlap, 0)
         # Nothing runs beside the first gather or the last reduction, which carry the embedding and one layer
         embedding = where(recipe.lora, 0, shape.embedding_params / maximum(1, shape.params))
         sent.hideable = (1 - embedding) * (1 - 1 / (payload.units + 1))
-    for group, strategy in ((dims.tensor_group, tensor_parallel), (dims.pipeline_group, pipeline_parallel)):
-        if anywhere(group.ranks > 1):
-            own = link(group)
-            forward, backward = strategy(inputs, own)
-            forward = forward.times(recipe.forward_passes)
-            sent.forward, sent.backward = sent.forward.plus(forward), sent.backward.plus(backward)
-            seconds, speed = forward.seconds + backward.seconds, own.speed
-            sent.activations_slow_s = sent.activations_slow_s + seconds * (speed.middle / speed.low - 1)
-            sent.activations_fast_s = sent.activations_fast_s + seconds * (speed.middle / speed.high - 1)
+    for name, own, forward, backward in model_parallel(inputs, constants):
+        sent.forward, sent.backward = sent.forward.plus(forward), sent.backward.plus(backward)
+        if name == "ring":
+            sent.ring_forward_s, sent.ring_backward_s, sent.ring_overlap = forward.seconds, backward.seconds, overlap
+        seconds, speed = forward.seconds + backward.seconds, own.speed
+        sent.activations_slow_s = sent.activations_slow_s + seconds * (speed.middle / speed.low - 1)
+        sent.activations_fast_s = sent.activations_fast_s + seconds * (speed.middle / speed.high - 1)
     return sent

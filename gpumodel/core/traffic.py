@@ -120,6 +120,10 @@ DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))
 SORTED_DISPATCH = passes(6 * SMALL + 3 * MAP + SUM, FILL + (MAP + SUM) + MAP + SUM)
 FUSED_DISPATCH = passes(4 * SMALL + SUM, SUM + FILL + SUM)  # its matmuls gather and scatter, which leaves the sum
 
+# Ring attention: out - sigmoid(...) * (out - the block's), and the same for the sums. Backward, gradients are added up
+RING_MERGE = passes(PAIR + MAP + PAIR + 6 * SMALL, PAIR)
+AROUND_ALL_TO_ALL = passes(2 * MAP, 2 * MAP)  # a tensor is put in the order of the GPUs, and then in that of its user
+
 # A LoRA adapter: y + scale * B(A(x)). What lies between A and B is small
 ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradient reads it, and x's is made and added
 ADAPTER_OUTPUT = passes(FILL + MAP + PAIR, MAP + 2 * SUM)  # B writes, then scale and add; B's two gradients each read

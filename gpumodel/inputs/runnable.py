@@ -71,6 +71,12 @@ def impossible(
         f"tp x pp: {_one(dims.model_parallel)}does not divide the {_one(gpus)}GPUs. Change tp, pp or the GPU count.",
     )
     yield from _too_many_parts(shape, run.tp, run.pp)
+    for name, refusals in (("cp", _impossible_cp), ("ep", _impossible_ep), ("virtual_stages", _impossible_stages)):
+        if anywhere(used := getattr(run, name) > 1):
+            yield used & bool(cluster.machines), f"{name}: it is estimated on identical GPUs only. Use {name}=1."
+            yield used & (shape.kind != "transformer"), f"{name}: it needs a transformer's shape. Use {name}=1."
+            if shape.kind == "transformer":
+                yield from ((used & applies, why) for applies, why in refusals(model, shape, run, dims, seq_len))
     if run.mean_seq_len is not None:
         yield (
             run.mean_seq_len > seq_len,
@@ -100,11 +106,62 @@ def impossible(
         yield from _impossible_on_mixed_gpus(cluster.machines, run)
 
 
+def _not_among_replicas(name: str, degree: Array, run: Training, dims: ParallelDims) -> Refusals:
+    yield (
+        dims.replicas % degree != 0,
+        f"{name}: {_one(degree)}does not divide the {_one(dims.replicas)}replicas, which are the GPUs over tp x pp. "
+        f"Change {name} or the GPU count.",
+    )
+    yield not STRATEGIES[run.strategy].replicates, f"{name}: its GPUs must share their gradients. Use ddp or fsdp."
+    yield run.local_steps > 1, f"{name}: it is not estimated together with local_steps. Use one of the two."
+
+
+def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
+    cp = run.cp
+    yield from _not_among_replicas("cp", cp, run, dims)
+    yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
+    yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
+    if run.cp_kind == "ring":
+        yield shape.sliding_share > 0, "cp_kind: a ring cannot run sliding-window layers. Use cp_kind=ulysses."
+        yield run.attention == "eager", "cp_kind: a ring needs a fused kernel. Use attention=flash, or cp_kind=ulysses."
+    else:
+        parts, kv_heads = cp * run.tp, np.round(shape.kv_heads)
+        yield (
+            (shape.heads % parts != 0) | ((kv_heads % parts != 0) & (parts % kv_heads != 0)),
+            f"cp: Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(kv_heads)}KV heads among "
+            f"{_one(parts)}GPUs (cp x tp). Change cp, or use cp_kind=ring.",
+        )
+
+
+def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
+    ep = run.ep
+    yield shape.experts == 1, "ep: this model has no experts. Use ep=1."
+    yield shape.experts % ep != 0, f"ep: {_one(ep)}does not divide the {_one(shape.experts)}experts. Use one that does."
+    # Megatron also lets the experts span the tensor ranks
+    folded = (run.framework == "megatron") & (ep % dims.replicas == 0) & (dims.replicas * run.tp % ep == 0)
+    yield from ((applies & (folded == 0), why) for applies, why in _not_among_replicas("ep", ep, run, dims))
+    yield (
+        dims.shards % dims.expert_replicas != 0,
+        f"ep: {_one(ep)}does not divide the {_one(dims.shards)}replicas that hsdp shards over. Lower it, or use fsdp.",
+    )
+    yield run.compression != "none", "ep: PowerSGD's hook would mix different experts' gradients. Use compression=none."
+
+
+def _impossible_stages(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
+    yield run.pp == 1, "virtual_stages: it interleaves a pipeline. Give pp too, or use virtual_stages=1."
+    yield run.pipeline == "sequential", "virtual_stages: stages that take turns gain nothing by it. Use pipeline=1f1b."
+    yield (
+        run.pp * run.virtual_stages > shape.layers + 2,  # the embedding and the head may each be a stage
+        f"virtual_stages: the {_one(shape.layers)}layers cannot fill {_one(run.pp * run.virtual_stages)}stages "
+        "(pp x virtual_stages). Use fewer.",
+    )
+
+
 def impossible_batch(samples_per_replica: Array, run: Training, dims: ParallelDims) -> Refusals:
     """For a global batch that is given in tokens."""
     yield (
         samples_per_replica < 1 - 1e-9,
-        f"global_batch_tokens: it has fewer samples than the {_one(dims.replicas)}copies of the model that share it. "
+        f"global_batch_tokens: it has fewer samples than the {_one(dims.data_parallel)}copies of the model that share it. "
         "Raise it, or use fewer GPUs or a shorter seq_len.",
     )
     yield (
@@ -115,7 +172,7 @@ def impossible_batch(samples_per_replica: Array, run: Training, dims: ParallelDi
 
 def impossible_for_trace(trace: Trace, run: Training) -> Refusals:
     """The settings that cannot apply to a trace, and why."""
-    for name in ("tp", "pp"):
+    for name in ("tp", "pp", "cp", "ep"):
         yield getattr(run, name) > 1, f"{name}: a trace does not say how to split the model. Use {name}=1, and fsdp."
     yield (
         run.finetune != "full",
@@ -199,6 +256,8 @@ def gaps(
     # DeepSpeed refuses this. PyTorch's schedules keep a stage's whole weights and gradients, which undoes the sharding
     yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
     yield pp & offloads, ("offload", "pp")
+    yield (dims.cp > 1) & (run.objective == "dpo"), ("objective", "cp")  # its loss needs a whole answer's sum
+    yield (dims.ep > 1) & (run.finetune != "full"), ("finetune", "ep")  # peft's adapters are not divided with them
     # Only what is sharded can be offloaded
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
@@ -212,6 +271,8 @@ def gaps(
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")
+        yield dims.virtual_stages > 1, ("virtual_stages", "framework")
+        yield (dims.cp > 1) & pp, ("cp", "pp")
         if run.precision == "bf16":  # only ZeRO does without fp32 master weights, and when offloading only with Adam
             yield pp | (replicated & (strategy.stage == 0)), ("precision", "strategy", "pp")
             yield offloads and run.optimizer not in ("adamw", "adam"), ("precision", "offload", "optimizer")

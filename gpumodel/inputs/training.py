@@ -36,6 +36,7 @@ _LINEAR_NAMES = {"fused": "fla|flashlinearattention", "eager": "(py)?torch|fallb
 _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
 _LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
 _EXPERTS_NAMES = {"loop": "eager", "grouped": "grouped(mm|gemm)", "fused": "(scatter|sonic)moe|triton|deepgemm"}
+_CP_NAMES = {"ring": "ring(attention|attn)|zigzag|p2p", "ulysses": "deepspeedulysses|alst|a2a"}
 _OBJECTIVE_NAMES = {"standard": "sft|pt|pretrain(ing)?"}
 _EMBEDDING_NAMES = {"embedding": "embedtokens", "head": "lmhead", "both": YES}
 
@@ -100,6 +101,10 @@ class Training:
     tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
     pp: Array = setting(1, int, "Pipeline stages", most=1e5)
     pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
+    virtual_stages: Array = setting(1, int, "An interleaved pipeline's runs of layers on each GPU", most=1e5)
+    cp: Array = setting(1, int, "Context-parallel degree: the GPUs that split each sample's tokens", most=1e5)
+    cp_kind: str = choice("ring", "How context parallelism runs attention", ("ring", "ulysses"), _CP_NAMES)
+    ep: Array = setting(1, int, "Expert-parallel degree: the replicas that divide the experts among them", most=1e5)
     precision: str | None = choice(
         None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES
     )

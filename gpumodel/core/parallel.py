@@ -1,0 +1,81 @@
+"""Context and expert parallelism: what is left for one GPU to compute. strategies.py has what they send.
+
+Under context parallelism a GPU takes 1/cp of each sample's tokens (Recipe.sequences), and each of its queries still
+meets all its keys. So every operator shrinks to 1/cp, except for reading its weights. Only attention needs more.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from gpumodel.core import traffic
+from gpumodel.core.arrays import Number, maximum, where
+from gpumodel.core.op import Op, amended, elementwise, matmul_costs
+from gpumodel.core.recipe import Recipe
+from gpumodel.core.shape import Shape
+from gpumodel.core.traffic import FP32
+
+
+def attention_widths(shape: Shape) -> tuple[Number, Number]:
+    """In an average layer: the width of the queries and the output together, and that of the keys and the values."""
+    return 2 * shape.width, 2 * shape.kv_width
+
+
+def ulysses_width(shape: Shape, recipe: Recipe) -> Number:
+    """The values of a token that Ulysses exchanges. Where GPUs outnumber the KV heads, each gets a copy of one."""
+    queries_and_output, keys_and_values = attention_widths(shape)
+    return queries_and_output + keys_and_values * maximum(1, recipe.dims.cp * recipe.dims.tp / shape.kv_heads)
+
+
+def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """Attention runs once for each GPU's block of keys, and the partial outputs are merged in fp32.
+
+    A GPU holds an early and a late piece of the sample, so that a causal mask leaves all with the same work.
+    """
+    blocks = where(recipe.ulysses, 1, recipe.dims.cp)
+
+    def in_blocks(op: Op) -> Op:
+        moved = {"bytes": blocks * op.bytes, "backward_bytes": blocks * op.backward_bytes}
+        return amended(op, **moved, launches=blocks * op.launches, sides=(op.sides[0] / blocks,))
+
+    outputs = recipe.tokens * shape.width
+    merges = elementwise("merging blocks", outputs, [(FP32, traffic.RING_MERGE)], count=blocks - 1, part="attention")
+    return [*(in_blocks(op) if op.kind == "attention" else op for op in ops), merges]
+
+
+def with_ulysses(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """Attention takes all tokens and 1/cp of the heads, which is as much work. Its tensors are copied into that order."""
+    elements, used = recipe.tokens * ulysses_width(shape, recipe), where(recipe.ulysses, recipe.dims.cp > 1, False)
+    kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
+    return [*ops, elementwise("regrouping heads", elements / 4, kernels, count=4 * used, part="attention")]
+
+
+def with_own_experts(shape: Shape, recipe: Recipe) -> Shape:
+    """The model that one GPU holds under expert parallelism.
+
+    It has 1/ep of the experts, and ep GPUs send them tokens. If the router is even, as many come as it sends away.
+    """
+    elsewhere = 1 - 1 / recipe.dims.expert_replicas
+    params = elsewhere * shape.expert_params
+    return dataclasses.replace(
+        shape,
+        experts=shape.experts / recipe.dims.expert_replicas,
+        params=shape.params - params,
+        layer_params=shape.layer_params - params,
+    )
+
+
+def with_expert_parallelism(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """`ops` are those of a GPU's own experts. Its router still scores all, and the rows that arrive are sorted.
+
+    The host waits in each layer to learn how many those are.
+    """
+
+    def whole(router: Op) -> Op:
+        sides = *router.sides[:2], router.sides[2] * recipe.dims.expert_replicas
+        return amended(router, **matmul_costs(sides, recipe.value_bytes, gradients=where(router.trains, 2, 1)))
+
+    elements, used = recipe.tokens * shape.active_experts * shape.hidden, where(recipe.dims.ep > 1, 1, 0)
+    kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
+    sorting = elementwise("sorting arrived tokens", elements, kernels, count=used, part="experts", waits=True)
+    return [*(whole(op) if op.part == "router" and op.sides else op for op in ops), sorting]
