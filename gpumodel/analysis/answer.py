@@ -21,6 +21,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
 from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import COUNTS, Cluster
+from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.reports.naming import Naming, flag, keyword
 from gpumodel.reports.notes import Note, sentences
@@ -179,7 +180,9 @@ def title(scenario: Scenario) -> str:
     cluster, run, model = scenario.cluster, scenario.training, scenario.model
     name = model.name or (f"A {count(model.params)} model" if model.params else f"A {model.family} model")
     words = [run.strategy] if scenario.dims.replicas > 1 else []
-    words += [f"{name}={degree}" for name, degree in (("tp", run.tp), ("pp", run.pp)) if degree > 1]
+    words += [f"{name}={getattr(run, name)}" for name in DEGREES if getattr(run, name) > 1]
+    if run.cp > 1:
+        words.append("Ulysses" if scenario.unchecked_inputs().recipe.ulysses else "ring attention")
     words += [scenario.precision, *([run.finetune] if run.finetune != "full" else [])]
     words += [f"micro-batch {run.micro_batch} x {scenario.seq_len:.0f}"]
     words += [f"accumulating {run.grad_accum}"] * (run.grad_accum > 1)

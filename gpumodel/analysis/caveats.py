@@ -120,6 +120,7 @@ def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         (inputs.dims.replicas == 1, ("compression", "sync", "grad_bits"), "on one copy of the model", {}),
         (not inputs.sharding.shards_weights, ("reshard",), "without", {"strategy": "fsdp"}),
         (not cluster.machines, ("balance",), "on identical GPUs", {}),
+        (run.cp == 1, ("cp_kind",), "without context parallelism", {}),
         (run.pp == 1, ("pipeline",), "without pipeline stages", {}),
     ):
         if stated := [name for name in names if name in scenario.stated and _asks_for_more(scenario, name)]:
@@ -160,6 +161,8 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
         yield scenario.seq_len > longest, note
     yield inputs.shape.heads % inputs.dims.tp != 0, UNEVEN_HEADS
+    even = "All experts are taken to get equally many tokens. With a skewed router, all GPUs wait for the busiest."
+    yield run.ep > 1, Note("assumed", "even_routing", even)
 
 
 def _unavailable(framework: str, setting: str, value: str | None) -> Note:

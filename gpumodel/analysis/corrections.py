@@ -13,8 +13,8 @@ from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.kernels import Timed
 from gpumodel.core.op import Op
 from gpumodel.core.operators import forward_flops
+from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
-from gpumodel.core.strategies import Communication
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.words import count, data_size, duration, number
 from gpumodel.textbook import TextbookStep
@@ -128,12 +128,19 @@ def corrections_of(step: Step) -> Corrections:
     def kept(*terms: Correction) -> list[Correction]:
         return [term._replace(seconds=float(term.seconds)) for term in terms if abs(term.seconds) > dust_s]
 
-    bubble = Correction("pipeline bubble", step.times()["bubble_s"], "stages wait while the pipeline fills and drains")
+    bubble = Correction("pipeline bubble", step.times()["bubble_s"], _bubble_words(slowest))
     return Corrections(
         mixed_gpus=kept(*_mixed_gpu_terms(step)),
         compute=kept(*_kernel_terms(slowest, page), *_host_terms(slowest)),
         communication=kept(*_communication_terms(slowest, page)),
         overlap=kept(*_overlap_terms(slowest, page), bubble),
+    )
+
+
+def _bubble_words(step: Step) -> str:
+    virtual = step.inputs.dims.virtual_stages
+    return "stages wait while the pipeline fills and drains" + f", 1/{virtual:g} as long when interleaved" * (
+        virtual > 1
     )
 
 
@@ -241,29 +248,29 @@ def _host_terms(step: Step) -> Iterator[Correction]:
     yield Correction("data loader", free.step_s - free.busy_s - free.bubble_s, why)
 
 
-def without_latency(step: Step) -> Communication:
-    """The step's transfers if they took only their bytes over their bandwidth."""
+def without_latency(step: Step) -> Step:
+    """The step if its transfers took only their bytes over their bandwidth."""
     latencies = {name: 0.0 for name in vars(step.constants) if name.endswith("_us")}
-    return step_of(step.inputs, step.constants.replace(**latencies)).communication
+    return step_of(step.inputs, step.constants.replace(**latencies))
 
 
 def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     """These add up to comm_s, less the textbook's."""
     repeats, bus = step.micro_batches, page.bus_bytes_per_s
-    bare = without_latency(step)
+    bare = without_latency(step).communication
     total, activations = bare.total(repeats), bare.forward.plus(bare.backward).times(repeats)
     sent, wire_s = total.bytes - activations.bytes, total.seconds - activations.seconds
     why = f"{data_size(sent)} are sent, not {data_size(page.sent_bytes)}: see the list of transfers"
     yield Correction("exact bytes", (sent - page.sent_bytes) / bus, why)
     why = f"these GPUs' own links give {number(sent / wire_s / GB) if wire_s else 0} GB/s, not {number(bus / GB)}"
     yield Correction("other links", wire_s - sent / bus, why)
-    why = f"tensor and pipeline parallelism send {data_size(activations.bytes)} of them"
+    why = f"splitting the model or its samples sends {data_size(activations.bytes)} of them"
     yield Correction("activations sent", activations.seconds, why)
     yield Correction("latency", step.comm_s - total.seconds, "each collective takes time to start, and for each hop")
 
 
 def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
-    """The next layer waits for the activations that tp and pp send, so compute hides only weights and gradients."""
+    """The next layer waits for the activations that are sent, except for a ring's. Weights and gradients can hide."""
     sent, schedule, free = step.communication, step.schedule, step.free
     activations_s = step.micro_batches * (sent.forward.seconds + sent.backward.seconds)
     state_s = step.comm_s - activations_s
@@ -287,5 +294,7 @@ def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     longer_s = step.micro_batches * (schedule.forward_s + schedule.backward_s - free.forward_s - free.backward_s)
     lanes_s = schedule.busy_s - free.busy_s - longer_s - (state_s - hidden_s)
     yield Correction("shared lanes", lanes_s, "offload copies cannot be hidden while collectives use the PCIe lanes")
-    idle_s = activations_s - longer_s + schedule.busy_s - free.busy_s - step.times()["exposed_comm_s"]
+    ring_s = step.micro_batches * sum(ring_hidden_s(step.inputs, step.kernels, sent))
+    yield Correction("ring beside attention", -ring_s, "the next keys and values travel while attention runs")
+    idle_s = activations_s - ring_s - longer_s + schedule.busy_s - free.busy_s - step.times()["exposed_comm_s"]
     yield Correction("hidden by the host", -idle_s, "data is sent while the GPU waits for launches or its data loader")

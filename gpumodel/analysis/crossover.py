@@ -29,13 +29,14 @@ from gpumodel.reports.words import apart, count, counted, duration, lined_up, nu
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),
+    "seq_len": (16, 1e7),
     "grad_accum": (1, 1e6),
     "local_steps": (1, 1e5),
     "bus_gb_s": (1e-3, 1e5),
     "inter_gbps_per_node": (1e-2, 1e6),
     "nodes": (1, 4096),
 }
-_WHOLE = ("local_steps", "nodes")
+_WHOLE = ("seq_len", "local_steps", "nodes")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,7 +80,7 @@ class Crossover:
     @property
     def micro_batch(self) -> float | None:
         """A crossover over tokens per GPU, in samples."""
-        return self.value / self.scenario.seq_len if self.value and self.over == "tokens_per_gpu" else None
+        return self.value / _tokens_of_sample(self.scenario) if self.value and self.over == "tokens_per_gpu" else None
 
     @property
     def scaling_efficiency(self) -> float | None:
@@ -150,6 +151,10 @@ def solve(scenario: Scenario, over: str, efficiency: float | None = None) -> Cro
         raise InputError("over: nodes adds identical nodes, and these have mixed GPUs. Sweep over machines instead.")
     if over == "grad_accum" and scenario.global_batch_tokens is not None:
         raise InputError("global_batch_tokens: it sets grad_accum, which is what is solved for. Leave it out.")
+    if over == "seq_len" and (scenario.model.trace or scenario.unit != "tokens" or scenario.global_batch_tokens):
+        raise InputError(
+            "over: seq_len needs a language model's shape, and no global_batch_tokens. Use tokens_per_gpu."
+        )
     if over != "nodes" and cluster.gpus == 1:
         return Crossover(scenario, over, efficiency, cause="one_gpu")
     if over in ("inter_gbps_per_node", "local_steps") and cluster.nodes == 1:
@@ -172,9 +177,15 @@ def solve(scenario: Scenario, over: str, efficiency: float | None = None) -> Cro
     return dataclasses.replace(found, value=middle, low=low, high=high, range_from_links=from_links)
 
 
+def _tokens_of_sample(scenario: Scenario) -> Array:
+    """On one GPU."""
+    return scenario.seq_len / scenario.dims.cp
+
+
 def _fewest_nodes(scenario: Scenario) -> int:
     """The smallest count of nodes that holds whole replicas."""
-    split = int(scenario.dims.model_parallel)
+    dims = scenario.dims
+    split = int(dims.model_parallel) * math.lcm(int(dims.cp), int(dims.expert_replicas))
     return split // math.gcd(split, scenario.cluster.gpus_per_node)
 
 
@@ -196,12 +207,15 @@ def _at(scenario: Scenario, over: str, value: Array) -> tuple[Scenario, StepInpu
     """The scenario with `over` at `value`. A batch need not be whole, so only the step's inputs can hold it."""
     run, inputs = scenario.training, scenario.unchecked_inputs()
     if over == "tokens_per_gpu":
-        size, accumulation = value / scenario.seq_len, run.grad_accum
+        size, accumulation = value / _tokens_of_sample(scenario), run.grad_accum
         if scenario.global_batch_tokens is not None:
             accumulation = np.maximum(1, run.micro_batch * run.grad_accum / size)
         return scenario, inputs.with_batch(size, accumulation)
     if over == "grad_accum":
         return scenario, inputs.with_batch(run.micro_batch, value)
+    if over == "seq_len":
+        moved = scenario.replace(seq_len=value, mean_seq_len=None)
+        return moved, moved.unchecked_inputs()
     if over == "nodes":
         moved = scenario.at_fixed_batch().replace(nodes=value)
         inputs = moved.unchecked_inputs()
@@ -244,6 +258,7 @@ def _why_never(scenario: Scenario, over: str) -> str:
         return "measured_network"
     return {
         "tokens_per_gpu": "activations",
+        "seq_len": "activations",
         "grad_accum": "each_micro_batch",
         "local_steps": "inside_nodes",
         "bus_gb_s": "network",
@@ -266,6 +281,7 @@ def _amount(found: Crossover, value: float) -> str:
     unit = "sample" if found.scenario.seq_len == 1 else "token"
     return {
         "tokens_per_gpu": f"{counted(value, unit)} per GPU per micro-batch",
+        "seq_len": f"{counted(value, 'token')} per sample",
         "grad_accum": f"{counted(value, 'micro-batch', 'micro-batches')} per step",
         "local_steps": f"{counted(value, 'step')} between the nodes' exchanges",
         "bus_gb_s": f"{number(value)} GB/s of bus bandwidth",
@@ -283,7 +299,11 @@ def reason(found: Crossover, naming: Naming = keyword) -> str | None:
         span = f"up to {_amount(found, _most_nodes(scenario))}, which is as far as its global batch can be split. "
         span += f"Give a larger one as {naming('global_batch_tokens', None)}"
     sharding, stays = scenario.step_inputs().sharding, f"The job stays {goal} {span}:"
-    sender = scenario.training.strategy if sharding.syncs_each_micro_batch or sharding.shards_weights else "tp or pp"
+    split = " with ".join(name for name in ("tp", "pp", "ep", "cp") if getattr(scenario.training, name) > 1)
+    sender = scenario.training.strategy if sharding.syncs_each_micro_batch or sharding.shards_weights else split
+    longer = f" Longer samples do help: ask with {naming('over', 'seq_len')}." * (
+        scenario.training.cp > 1 and found.over != "seq_len"
+    )
     return {
         "one_gpu": "One GPU sends nothing.",
         "one_node": f"One node uses no network. Give {naming('nodes', 2)} or more.",
@@ -291,7 +311,7 @@ def reason(found: Crossover, naming: Naming = keyword) -> str | None:
         "fewest_nodes": f"The job is {goal} even on the fewest nodes.",
         "measured_network": "The measured bus crosses the present network, so it cannot tell what a faster one would "
         f"give. Ask again without {naming('bus_gb_s', None)} or the rig.",
-        "activations": f"{stays} the activations that tp and pp send grow with the batch.",
+        "activations": f"{stays} the activations that {split or 'the job'} sends grow with the batch.{longer}",
         "each_micro_batch": f"{stays} {sender} communicates in every micro-batch, so accumulation does not help.",
         "network": f"{stays} the network or latency is the bottleneck.",
         "inside_nodes": f"{stays} the link inside each node, or latency, is the bottleneck.",
@@ -313,7 +333,10 @@ def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
     whole = job_naming(scenario.job, naming)("micro_batch", math.ceil(found.micro_batch))
     samples = f"{counted(found.micro_batch, 'sample')} of {scenario.seq_len:.0f}, so it takes " * (scenario.seq_len > 1)
     words = f"That is {samples}{whole} or more, which {fits}: {memory}."
-    if scenario.global_batch_tokens is not None and found.micro_batch > scenario.global_batch / scenario.dims.replicas:
+    if (
+        scenario.global_batch_tokens is not None
+        and found.micro_batch > scenario.global_batch / scenario.dims.data_parallel
+    ):
         words += " It is also more than the global batch gives each GPU."
     return words
 

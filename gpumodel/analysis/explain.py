@@ -18,9 +18,20 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.collectives import Transfer
 from gpumodel.core.memory import MemoryBreakdown
+from gpumodel.core.parallel import attention_widths, ulysses_width
 from gpumodel.core.roofline import matmul_flops_per_s
+from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
+from gpumodel.core.strategies import dense_and_experts, model_parallel
 from gpumodel.reports.words import Report, count, data_size, duration, lined_up, number, wrapped
+
+_SENT = {
+    "tensor": "activations of tp",
+    "pipeline": "activations of pp",
+    "ring": "keys and values",
+    "Ulysses": "q, k, v and output",
+    "experts": "routed tokens",
+}
 
 
 def explanation(scenario: Scenario, step: Step) -> str:
@@ -48,6 +59,8 @@ def _textbook(scenario: Scenario, step: Step) -> Iterator[str]:
     yield f"The textbook's step (gpumodel.textbook) for {title(scenario)}"
     if (split := step.inputs.dims.model_parallel) > 1:
         yield f"Each GPU has 1/{split:g} of the {count(step.inputs.shape.params)} parameters."
+    if (cp := step.inputs.dims.cp) > 1:
+        yield f"Each GPU has 1/{cp:g} of each sample's tokens."
     if step.slowest is not step:
         yield "Mixed GPUs count as so many cards of their mean speed. Later parts are of the card that all wait for."
     for name, formula, result in textbook_lines(step):
@@ -138,40 +151,74 @@ def _operators(step: Step) -> Iterator[str]:
 
 
 def _transfers(step: Step) -> Iterator[str]:
-    sent, bare, repeats = step.communication, without_latency(step), step.micro_batches
+    sent, bare, repeats = step.communication, without_latency(step).communication, step.micro_batches
     if sent.link.ranks == 1:
         yield "Transfers: one GPU sends nothing."
         return
     yield "Transfers. Each of N GPUs sends (N-1)/N of a tensor to gather or scatter it, and twice that to all-reduce it"
+    rows = []
     for name, part, times in (
         ("all-gather weights, forward", "gather", repeats),
         ("all-gather weights, backward", "regather", repeats),
         ("reduce gradients", "reduce", sent.reductions),
         ("all-gather updated weights", "update", 1),
         ("exchange weights between nodes", "exchange", 1),
-        ("activations, forward", "forward", repeats),
-        ("activations, backward", "backward", repeats),
     ):
-        transfer, wire_s = getattr(sent, part), getattr(bare, part).seconds
+        if (transfer := getattr(sent, part)).bytes:
+            rows.append((name, _bytes_formula(step, part, transfer), transfer, getattr(bare, part).seconds, times))
+    kinds = model_parallel(step.inputs, step.constants), model_parallel(step.inputs, without_latency(step).constants)
+    for (kind, _, *passes), (_, _, *wires) in zip(*kinds, strict=True):
+        for way, transfer, wire in zip(("forward", "backward"), passes, wires, strict=True):
+            formula = _activations_formula(step, kind, way, transfer)
+            rows.append((f"{_SENT[kind]}, {way}", formula, transfer, wire.seconds, repeats))
+    for name, formula, transfer, wire_s, times in rows:
         if transfer.bytes:
             size, rate = data_size(transfer.bytes), f"{number(transfer.bytes / wire_s / GB)} GB/s"
             latency = duration(max(0, transfer.seconds - wire_s))
-            yield f"{name:<32}{_bytes_formula(step, part, transfer)} = {size}"
+            yield f"{name:<32}{formula} = {size}"
             often = "once" if times == 1 else f"{number(times)} times"
             yield f"{'':<32}{size} / {rate} + {latency} of latency = {duration(transfer.seconds)}, {often} per step"
     total = sent.total(repeats)
     yield f"{'in all':<32}{data_size(total.bytes)} in {duration(total.seconds)}"
 
 
+def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
+    """One tensor's bytes, the share of it that leaves the GPU, and how often."""
+    shape, recipe, dims = step.inputs.shape, step.inputs.recipe, step.inputs.dims
+    calls, width, share, ranks = {
+        "tensor": ("all-reduces x 2", shape.hidden, 2 * (1 - 1 / dims.tp), dims.tp),
+        "pipeline": ("handovers per GPU", shape.hidden / dims.tp, 1, None),
+        "ring": ("sends", attention_widths(shape)[1] / dims.tp, 1, None),
+        "Ulysses": ("exchanges", ulysses_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
+        "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
+    }[kind]
+    size = recipe.residual_bytes if kind == "pipeline" else recipe.value_bytes
+    tensor, sent, gradients = f"{number(recipe.tokens)} tokens x {width:g}", transfer.bytes, ""
+    if (kind, way) == ("ring", "backward"):
+        sends = shape.layers / dims.pp * dims.cp
+        sent, gradients = sent - sends * recipe.tokens * width * 4, f" + {number(sends)} x {tensor} x 4 for gradients"
+    leaves = f" x {ranks - 1:g}/{ranks:g}" if ranks else ""
+    return f"{number(sent / (share * recipe.tokens * width * size))} {calls}{leaves} x {tensor} x {size:g} bytes{gradients}"
+
+
+def _formula_with_experts(step: Step, part: str, transfer: Transfer) -> str:
+    """All replicas exchange the dense part. A GPU's experts go only to those that hold the same ones."""
+    dims, payloads = step.inputs.dims, dense_and_experts(step.inputs)
+    name = {"gather": "weights", "regather": "regathered_weights", "update": "updated_weights"}.get(part, "grads")
+    parts = list(
+        zip((dims.shards, dims.expert_shard_group.ranks), (getattr(one, name) for one in payloads), strict=True)
+    )
+    dense, experts = (f"{ranks - 1:g}/{ranks:g} x {data_size(size)}" for ranks, size in parts)
+    once = sum((1 - 1 / ranks) * size for ranks, size in parts)
+    if part == "reduce" and dims.replicas > dims.shards:
+        return f"{dense} + {experts} of its experts + {data_size(transfer.bytes - once)} between nodes"
+    return f"{number(transfer.bytes / once)} x ({dense} + {experts} of its experts)"
+
+
 def _bytes_formula(step: Step, part: str, transfer: Transfer) -> str:
     inputs, dims, recipe = step.inputs, step.inputs.dims, step.inputs.recipe
-    if part in ("forward", "backward"):
-        each = recipe.tokens * inputs.shape.hidden * recipe.value_bytes
-        tensor = f"{number(recipe.tokens)} tokens x {inputs.shape.hidden:g} x {recipe.value_bytes:g} bytes"
-        if dims.tp == 1:
-            return f"{number(transfer.bytes / each)} handovers per stage x {tensor}"
-        twice = 2 * (dims.tp - 1) / dims.tp
-        return f"{number(transfer.bytes / each / twice)} all-reduces x 2 x {dims.tp - 1:g}/{dims.tp:g} x {tensor}"
+    if dims.ep > 1:
+        return _formula_with_experts(step, part, transfer)
     trained, wire = inputs.trained_params / dims.model_parallel, inputs.sharding.wire_grad_bytes
     ring, share = f"{dims.shards - 1:g}/{dims.shards:g}", (dims.shards - 1) / dims.shards
     if part == "exchange":
@@ -199,11 +246,16 @@ def _bytes_formula(step: Step, part: str, transfer: Transfer) -> str:
 def _schedule(step: Step) -> Iterator[str]:
     kernels, schedule, sent, results = step.kernels, step.schedule, step.communication, step.results()
     yield f"Schedule: {number(step.micro_batches)} x (forward + backward), then the optimizer"
-    for name, kernels_s, waits, launches_s, pass_s in (
-        ("forward ", kernels.forward_s, sent.forward, kernels.launch_forward_s, schedule.forward_s),
-        ("backward", kernels.backward_s, sent.backward, kernels.launch_backward_s, schedule.backward_s),
+    hidden = ring_hidden_s(step.inputs, kernels, sent)
+    if sent.ring_overlap:
+        cp = step.inputs.dims.cp
+        yield f"A ring hides {sent.ring_overlap:.2f} x min(its transfers, {cp - 1:g}/{cp:g} of attention's time)."
+    for name, kernels_s, waits, hidden_s, launches_s, pass_s in (
+        ("forward ", kernels.forward_s, sent.forward, hidden[0], kernels.launch_forward_s, schedule.forward_s),
+        ("backward", kernels.backward_s, sent.backward, hidden[1], kernels.launch_backward_s, schedule.backward_s),
     ):
         activations = f" + activations sent {duration(waits.seconds)}" if waits.bytes else ""
+        activations += f" - {duration(hidden_s)} hidden" if hidden_s else ""
         terms = f"kernels {duration(kernels_s)}{activations}, launches {duration(launches_s)}"
         yield f"{name} = max({terms}) = {duration(pass_s)}"
     offloaded = f" + {duration(kernels.offload_s)} offloaded" if kernels.offload_s else ""

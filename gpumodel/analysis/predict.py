@@ -32,6 +32,7 @@ SMALLEST_GROUP = 12  # fewer rows are quicker one at a time than as arrays
 SIZES = frozenset(  # rows that differ only in these are one scenario, whose settings are arrays
     (
         *("params", "seq_len", "mean_seq_len", "target_len", "micro_batch", "grad_accum", "tp", "pp", "lora_rank"),
+        *("cp", "ep", "virtual_stages"),
         *("powersgd_rank", "loader_samples_per_s", "bus_gb_s", "inter_gbps_per_node", "power_limit_w"),
     )
 )

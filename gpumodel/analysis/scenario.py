@@ -317,6 +317,7 @@ class Scenario:
         cluster, run = self.cluster, self.training
         shape, recipe = shape_of(self.model, run.framework), recipe_of(run, self.precision, self.seq_len, self.dims)
         recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed)
+        recipe.ulysses = runnable.uses_ulysses(shape, run)
         inputs = StepInputs(
             shape=shape,
             recipe=recipe,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,6 +17,8 @@ from gpumodel.inputs.strategies import STRATEGIES
 Settings = dict[str, Any]
 
 FAST_LOADER = {"loader_samples_per_s": None}
+LEAST_CP_TOKENS = 2048  # on each GPU. With fewer, activations are not what fills its memory
+MOST_CP = 64
 
 
 def _accumulating(scenario: Scenario, count: int) -> Settings:
@@ -72,6 +75,8 @@ def less_communication(scenario: Scenario, step: Step) -> Iterator[Settings]:
         yield from _new(scenario, [{"strategy": name} for name in lighter])
     if run.tp > 1:
         yield {"tp": 1}
+    if run.cp > 1 and not step.inputs.recipe.ulysses:
+        yield {"cp_kind": "ulysses"}
 
 
 def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:
@@ -137,6 +142,15 @@ def split(scenario: Scenario) -> list[Settings]:
     wider = [(tp, pp) for tp, pp in layouts if tp * pp > dims.model_parallel and tp * pp % dims.model_parallel == 0]
     each = run.grad_accum / dims.model_parallel
     return _new(scenario, [{"tp": tp, "pp": pp, **_accumulating(scenario, round(each * tp * pp))} for tp, pp in wider])
+
+
+def long_samples(scenario: Scenario, places: Iterable[Settings]) -> Iterator[Settings]:
+    """Each place with its samples split over more and more GPUs, which take the batches of those that they replace."""
+    run, replicas = scenario.training, int(scenario.dims.replicas)
+    degrees = [cp for cp in range(2 * run.cp, min(replicas, MOST_CP) + 1, run.cp) if replicas % cp == 0]
+    for place, cp in itertools.product(places, degrees):
+        if scenario.seq_len / cp >= LEAST_CP_TOKENS:
+            yield place | {"cp": cp} | _accumulating(scenario, run.grad_accum * cp // run.cp)
 
 
 def bases(scenario: Scenario) -> list[list[Settings]]:

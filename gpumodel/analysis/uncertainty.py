@@ -150,7 +150,7 @@ def _kind_of_links(fabric: Fabric) -> tuple[Array, ...]:
 def _card_and_split(step: Step) -> tuple[float, ...]:
     """Steps that agree in these run the same kernels: a model that is split otherwise runs other code."""
     device, dims = step.inputs.device, step.inputs.dims
-    return device.vector_flops_per_s, device.bytes_per_s, dims.tp, dims.pp
+    return device.vector_flops_per_s, device.bytes_per_s, dims.tp, dims.pp, dims.cp, dims.ep
 
 
 def ratio_moves(ratio: float, over: Scales, under: Scales, alike: bool, same_links: bool) -> list[float]:

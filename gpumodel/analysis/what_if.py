@@ -147,15 +147,19 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     """
     first_fit = functools.partial(_first_fit, scenario, _savings(scenario, keep), keep)
     found = [trial for places in trials.sharded(scenario) for trial in first_fit(places)]
+    places = trials.usual_places(scenario)
     if not found:  # these are hard to set up, or slow
         found = [*first_fit(trials.split(scenario)), *first_fit(trials.offloaded(scenario))]
+        found += first_fit(trials.long_samples(scenario, places))
     more_gpus = first_fit(trials.more_gpus(scenario)) if all("offload" in trial for trial in found) else []
-    places = trials.usual_places(scenario)
     if found and not any(_fits(scenario, trial, surely=True) for trial in found):
         found += first_fit(places, surely=True)
     for *milder, base in trials.bases(scenario):
         alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=True)]
-        found += alone if milder and alone == milder else [*alone, *first_fit({**base, **place} for place in places)]
+        starts = [base | place for place in places]
+        if not milder or alone != milder:
+            alone += first_fit([*starts, *trials.long_samples(scenario, starts)])
+        found += alone
     found = found or first_fit(trials.shorter(scenario))
     # Where LoRA fits as it stands, quantising the base too is needless
     found = [trial for trial in found if trial.get("finetune") != "qlora" or trial | {"finetune": "lora"} not in found]
@@ -243,8 +247,8 @@ def _without_needless_parts(scenario: Scenario, remedy: Settings, surely: bool) 
 
 def _samples_per_gpu(run: Training, settings: Settings) -> float:
     """In one micro-batch."""
-    size, tp, pp = (settings.get(name, getattr(run, name)) for name in ("micro_batch", "tp", "pp"))
-    return float(size / tp / pp)
+    size, tp, pp, cp = (settings.get(name, getattr(run, name)) for name in ("micro_batch", "tp", "pp", "cp"))
+    return float(size / tp / pp / cp)
 
 
 def _beside(scenario: Scenario, start: Settings, saving: Settings) -> Settings:

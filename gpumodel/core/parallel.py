@@ -44,7 +44,7 @@ def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
 
 
 def with_ulysses(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
-    """Attention takes all tokens and 1/cp of the heads, which is as much work. Its tensors are copied into that order."""
+    """Attention takes all tokens and 1/cp of the heads, which is as much work. Its tensors are copied to suit."""
     elements, used = recipe.tokens * ulysses_width(shape, recipe), where(recipe.ulysses, recipe.dims.cp > 1, False)
     kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
     return [*ops, elementwise("regrouping heads", elements / 4, kernels, count=4 * used, part="attention")]

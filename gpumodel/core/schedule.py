@@ -96,7 +96,7 @@ def _bubble_s(inputs: StepInputs, average_s: Number, fullest_s: Number) -> Numbe
     recipe, stages = inputs.recipe, inputs.dims.pp
     others_s = (stages - 1) * average_s  # the first micro-batch has to pass through all other stages
     if anywhere(inputs.dims.virtual_stages > 1):
-        # Interleaved, it reaches the last GPU after 1/v of that. Fewer micro-batches than GPUs leave a gap in each round
+        # Interleaved, it reaches the last GPU after 1/v of that. Too few micro-batches leave a gap in each round
         gaps_s, rounds = maximum(0, stages - recipe.grad_accum) * average_s, inputs.dims.virtual_stages
         others_s = (others_s + (rounds - 1) * gaps_s) / rounds
     behind_s = where(stages > 1, maximum(0.0, fullest_s - average_s), 0.0)  # the rest follow at the fullest's pace

@@ -164,7 +164,7 @@ def pipeline_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfe
 
 
 def ring(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
-    """Each GPU's keys and values visit all others. Backward they do so again, and their fp32 gradients go full circle."""
+    """Each GPU's keys and values visit all others. Backward they go again, and their fp32 gradients go home."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     values, layers = recipe.tokens * attention_widths(shape)[1] / dims.tp, shape.layers / dims.pp
     forward = send(values * recipe.value_bytes, link).times(layers * (dims.cp - 1))

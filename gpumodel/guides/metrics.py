@@ -65,7 +65,7 @@ def _samples(subject: Subject, gpu: Array, link: Array) -> Array:
 
 
 def _tokens(subject: Subject, gpu: Array, link: Array) -> Array:
-    return _samples(subject, gpu, link) * subject.step.inputs.recipe.tokens / subject.step.inputs.recipe.micro_batch
+    return _samples(subject, gpu, link) * subject.scenario.tokens_per_sample
 
 
 def _all_tokens(subject: Subject, gpu: Array, link: Array) -> Array:
@@ -99,7 +99,7 @@ def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:
 
 def _most_nodes(subject: Subject) -> float:
     scenario = subject.scenario
-    replicas = subject.cluster.gpus_per_node / scenario.dims.model_parallel
+    replicas = subject.cluster.gpus_per_node / scenario.dims.gpus_per_sample
     per_node = replicas * scenario.training.micro_batch * scenario.seq_len
     return subject.needs("global_batch_tokens") // per_node
 

@@ -345,7 +345,6 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         grad_accum=run.grad_accum,
         dims=dims,
         sequential=run.pipeline == "sequential",
-        ulysses=run.cp_kind == "ulysses",
         value_bytes=value_bytes,
         autocast=casts & full | upcast,
         fp8=precision == "fp8",

@@ -121,16 +121,28 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
-    if run.cp_kind == "ring":
-        yield shape.sliding_share > 0, "cp_kind: a ring cannot run sliding-window layers. Use cp_kind=ulysses."
-        yield run.attention == "eager", "cp_kind: a ring needs a fused kernel. Use attention=flash, or cp_kind=ulysses."
-    else:
-        parts, kv_heads = cp * run.tp, np.round(shape.kv_heads)
-        yield (
-            (shape.heads % parts != 0) | ((kv_heads % parts != 0) & (parts % kv_heads != 0)),
-            f"cp: Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(kv_heads)}KV heads among "
-            f"{_one(parts)}GPUs (cp x tp). Change cp, or use cp_kind=ring.",
-        )
+    ulysses = uses_ulysses(shape, run)
+    yield (
+        ulysses & (_divides_heads(shape, run) == 0),
+        f"cp: Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(shape.kv_heads)}KV heads among "
+        f"{_one(cp * run.tp)}GPUs (cp x tp). Change cp, or use cp_kind=ring.",
+    )
+    instead = "Use cp_kind=ulysses, with a cp that divides the heads."
+    yield (ulysses == 0) & (shape.sliding_share > 0), f"cp: a ring cannot run sliding-window layers. {instead}"
+    yield (ulysses == 0) & (run.attention == "eager"), f"cp: a ring cannot run attention=eager. {instead}"
+
+
+def _divides_heads(shape: Shape, run: Training) -> Array:
+    """Whether each GPU gets whole heads. A KV head may be copied to several."""
+    parts, kv_heads = run.cp * run.tp, (shape.kv_heads + 0.5) // 1
+    return (shape.heads % parts == 0) & ((kv_heads % parts == 0) | (parts % kv_heads == 0))
+
+
+def uses_ulysses(shape: Shape, run: Training) -> Array:
+    """Unless the kind is given, wherever it can run, as in axolotl and ms-swift. It sends less than a ring."""
+    if shape.kind != "transformer" or not anywhere(run.cp > 1):
+        return False
+    return _divides_heads(shape, run) if run.cp_kind is None else run.cp_kind == "ulysses"
 
 
 def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
@@ -142,9 +154,9 @@ def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from ((applies & (folded == 0), why) for applies, why in _not_among_replicas("ep", ep, run, dims))
     yield (
         dims.shards % dims.expert_replicas != 0,
-        f"ep: {_one(ep)}does not divide the {_one(dims.shards)}replicas that hsdp shards over. Lower it, or use fsdp.",
+        f"ep: {_one(ep)}does not divide the {_one(dims.shards)}replicas in a node. Lower it, or use fsdp.",
     )
-    yield run.compression != "none", "ep: PowerSGD's hook would mix different experts' gradients. Use compression=none."
+    yield run.compression != "none", "ep: PowerSGD would mix different experts' gradients. Use compression=none."
 
 
 def _impossible_stages(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:

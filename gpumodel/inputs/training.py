@@ -12,6 +12,7 @@ from gpumodel.inputs.settings import YES, check_settings, choice, setting, setti
 from gpumodel.inputs.strategies import STRATEGIES
 
 PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
+DEGREES = ("tp", "pp", "virtual_stages", "ep", "cp")  # of parallelism, beside the replicas
 KERNELS = ("eager", "fused", "compiled")
 OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "adamw8bit": 2, "sgd": 1, "lamb": 2, "muon": 1, "lion": 1}
 OPTIMIZER_STATES |= {"adafactor": 0, "none": 0}
@@ -103,7 +104,12 @@ class Training:
     pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
     virtual_stages: Array = setting(1, int, "An interleaved pipeline's runs of layers on each GPU", most=1e5)
     cp: Array = setting(1, int, "Context-parallel degree: the GPUs that split each sample's tokens", most=1e5)
-    cp_kind: str = choice("ring", "How context parallelism runs attention", ("ring", "ulysses"), _CP_NAMES)
+    cp_kind: str | None = choice(
+        None,
+        "How those GPUs run attention. Default: ulysses where it divides the heads",
+        ("ring", "ulysses"),
+        _CP_NAMES,
+    )
     ep: Array = setting(1, int, "Expert-parallel degree: the replicas that divide the experts among them", most=1e5)
     precision: str | None = choice(
         None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES

@@ -54,7 +54,7 @@ class Run(NamedTuple):
 def step_time_of(scenario: Scenario, measured: Mapping[str, Any]) -> float:
     """The step time that a measured time or rate means. If there are several, they must agree."""
     run = scenario.training
-    samples = run.micro_batch * run.grad_accum / scenario.dims.model_parallel
+    samples = run.micro_batch * run.grad_accum / scenario.dims.gpus_per_sample
     length = (scenario.seq_len if run.mean_seq_len is None else run.mean_seq_len) * (1 + (run.objective == "dpo"))
     work = dict(zip(MEASURES, (None, samples * length, samples), strict=True))
     given = {name: single(name, measured[name]) for name in MEASURES if measured.get(name) is not None}
