@@ -412,7 +412,8 @@ def _on_other_hosts(found: Crossover, naming: Naming) -> str:
     hosts = other_hosts(found.scenario, step_of(found.scenario.step_inputs()))
     for host in hosts:
         there = solve(found.scenario.replace(**host.settings), found.over, found.efficiency)
-        amount = "no crossover" if there.value is None else _amount(there, there.value)
+        without = f"never {_goal(there)}" if there.cause == "always_met" else "no crossover"
+        amount = without if there.value is None else _amount(there, there.value)
         rows.append(("", amount + ", which does not fit" * (there.fits is False), *host.words(naming)))
         values.add(there.value)
     return f"{wrapped(other_hosts_heading(hosts))}\n{lined_up(rows)}" if len(values) > 1 else ""

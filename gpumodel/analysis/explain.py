@@ -198,7 +198,8 @@ def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) ->
         sends = shape.layers / dims.pp * dims.cp
         sent, gradients = sent - sends * recipe.tokens * width * 4, f" + {number(sends)} x {tensor} x 4 for gradients"
     leaves = f" x {ranks - 1:g}/{ranks:g}" if ranks else ""
-    return f"{number(sent / (share * recipe.tokens * width * size))} {calls}{leaves} x {tensor} x {size:g} bytes{gradients}"
+    times = sent / (share * recipe.tokens * width * size)
+    return f"{number(times)} {calls}{leaves} x {tensor} x {size:g} bytes{gradients}"
 
 
 def _formula_with_experts(step: Step, part: str, transfer: Transfer) -> str:

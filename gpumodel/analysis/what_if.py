@@ -146,11 +146,12 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     One that changes more than another is left out unless it is faster.
     """
     first_fit = functools.partial(_first_fit, scenario, _savings(scenario, keep), keep)
+    split_samples = functools.partial(_with_split_samples, scenario, keep)
     found = [trial for places in trials.sharded(scenario) for trial in first_fit(places)]
     places = trials.usual_places(scenario)
     if not found:  # these are hard to set up, or slow
         found = [*first_fit(trials.split(scenario)), *first_fit(trials.offloaded(scenario))]
-        found += first_fit(trials.long_samples(scenario, places))
+        found += split_samples(places)
     more_gpus = first_fit(trials.more_gpus(scenario)) if all("offload" in trial for trial in found) else []
     if found and not any(_fits(scenario, trial, surely=True) for trial in found):
         found += first_fit(places, surely=True)
@@ -158,7 +159,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
         alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=True)]
         starts = [base | place for place in places]
         if not milder or alone != milder:
-            alone += first_fit([*starts, *trials.long_samples(scenario, starts)])
+            alone += first_fit(starts) or split_samples(starts)
         found += alone
     found = found or first_fit(trials.shorter(scenario))
     # Where LoRA fits as it stands, quantising the base too is needless
@@ -169,6 +170,16 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
         if remedy.kind == "same" or all(_beats(remedy, milder) for milder in kept):
             kept.append(remedy)
     return [*kept, *tried(scenario, step, more_gpus)]
+
+
+def _with_split_samples(scenario: Scenario, keep: Collection[str], places: list[Settings]) -> list[Settings]:
+    """Context parallelism: enough of it for a sure fit with the usual savings, or else the most that there is."""
+    if not (starts := list(trials.long_samples(scenario, places))):
+        return []
+    savings, most = _savings(scenario, keep), max(start["cp"] for start in starts)
+    usual = [saving for saving in savings if saving.get("checkpointing") != "offloaded"]
+    widest = [start for start in starts if start["cp"] == most]
+    return _first_fit(scenario, usual, keep, starts, surely=True) or _first_fit(scenario, savings, keep, widest)
 
 
 def sure_fit(scenario: Scenario, step: Step) -> Change | None:

@@ -148,7 +148,7 @@ def uses_ulysses(shape: Shape, run: Training) -> Array:
 def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
     ep = run.ep
     yield shape.experts == 1, "ep: this model has no experts. Use ep=1."
-    yield shape.experts % ep != 0, f"ep: {_one(ep)}does not divide the {_one(shape.experts)}experts. Use one that does."
+    yield shape.experts % ep != 0, f"ep: {_one(ep)}does not divide the {_one(shape.experts)}experts. Use a divisor."
     # Megatron also lets the experts span the tensor ranks
     folded = (run.framework == "megatron") & (ep % dims.replicas == 0) & (dims.replicas * run.tp % ep == 0)
     yield from ((applies & (folded == 0), why) for applies, why in _not_among_replicas("ep", ep, run, dims))
