@@ -173,8 +173,8 @@ def impossible_batch(samples_per_replica: Array, run: Training, dims: ParallelDi
     """For a global batch that is given in tokens."""
     yield (
         samples_per_replica < 1 - 1e-9,
-        f"global_batch_tokens: it has fewer samples than the {_one(dims.data_parallel)}copies of the model that share it. "
-        "Raise it, or use fewer GPUs or a shorter seq_len.",
+        f"global_batch_tokens: it has fewer samples than the {_one(dims.data_parallel)}copies of the model that "
+        "share it. Raise it, or use fewer GPUs or a shorter seq_len.",
     )
     yield (
         samples_per_replica / run.micro_batch > run.grad_accum + 1,

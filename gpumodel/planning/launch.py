@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
@@ -293,12 +293,31 @@ def _keywords(arguments: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items())
 
 
+def _other_libraries_keys(launch: Launch) -> Iterator[str]:
+    """For the kinds of parallelism that the printed scripts do not have."""
+    cp, ep, virtual = launch.run.cp, launch.run.ep, launch.run.virtual_stages
+    if cp > 1 and launch.recipe.ulysses:
+        yield f"#   Ulysses: axolotl's context_parallel_size: {cp}, ms-swift's --sequence_parallel_size {cp},"
+        yield f"#     or accelerate's ParallelismConfig(sp_size={cp}) with DeepSpeed"
+    elif cp > 1:
+        yield f"#   Ring attention: accelerate's ParallelismConfig(cp_size={cp}) with FSDP2,"
+        yield f"#     or Megatron's --context-parallel-size {cp}"
+    if ep > 1:
+        yield f"#   Expert parallelism: transformers' DistributedConfig(ep_size={ep}),"
+        yield f"#     axolotl's expert_parallel_size: {ep}, or Megatron's --expert-model-parallel-size {ep}"
+    if virtual > 1:
+        yield f"#   Interleaving: PyTorch's ScheduleInterleaved1F1B with {virtual} stages on each rank,"
+        yield f"#     or Megatron's --num-virtual-stages-per-pipeline-rank {virtual}"
+
+
 def launch_settings(scenario: Scenario) -> str:
     launch = Launch(nearest(scenario))
     run = launch.run
     if launch.missing:
         mix = ", ".join(f"{name}={getattr(run, name)}" for name in launch.missing)
         return f"# No library runs this mix as it was timed: {mix}.\n# Change one of these to get the code."
+    if keys := list(_other_libraries_keys(launch)):
+        return "\n".join(["# No code is printed for this plan. These settings of other libraries give it:", *keys])
     library = "trainer" if launch.trainer else "deepspeed" if launch.deepspeed else "pytorch"
     helpers = {"literal": _literal, "keywords": _keywords, "tuple": tuple}
     text = render(f"launch/{library}.jinja", launch=launch, run=run, recipe=launch.recipe, **helpers).rstrip()

@@ -46,6 +46,9 @@ _SLIDERS: dict[str, list[Any]] = {
     "loader_samples_per_s": [1, 3, 10, 30, 100, 300, 1000, 3000, 10_000],
     "tp": _doubling(1, 16),
     "pp": [1, 2, 3, 4, 6, 8, 16],
+    "virtual_stages": [1, 2, 3, 4, 6, 8],
+    "cp": _doubling(1, 64),
+    "ep": _doubling(1, 64),
     "local_steps": [1, 2, 5, 10, 30, 100, 500],
     "powersgd_rank": _doubling(1, 64),
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpumodel.analysis.corrections import corrections_of, textbook_lines
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
 from gpumodel.reports.words import duration
 from gpumodel.views.screens import BarRow, Bars, screen
@@ -77,9 +78,13 @@ class _Timeline:
         times = f" x {n}" if n > 1 else ""
         self.link("Links", f"gather weights{times}", self.now, n * traffic.gather.seconds)
         self.gpu("waits", n * schedule.gather_wait_s, WAIT)
-        self.one_pass(f"forward{times}", n * (schedule.forward_s - traffic.forward.seconds), n * kernels.forward_s)
-        self.blocked("tp, pp", "activations", n * (traffic.forward.seconds + traffic.backward.seconds))
-        self.one_pass(f"backward{times}", n * (schedule.backward_s - traffic.backward.seconds), n * kernels.backward_s)
+        hidden = ring_hidden_s(self.step.inputs, kernels, traffic)
+        forward_s, backward_s = traffic.forward.seconds - hidden[0], traffic.backward.seconds - hidden[1]
+        self.one_pass(f"forward{times}", n * (schedule.forward_s - forward_s), n * kernels.forward_s)
+        self.link("Activations", "ring", self.now - n * hidden[0], n * hidden[0])
+        self.blocked("Activations", "sent", n * (forward_s + backward_s))
+        self.link("Activations", "ring", self.now, n * hidden[1])
+        self.one_pass(f"backward{times}", n * (schedule.backward_s - backward_s), n * kernels.backward_s)
         self.gpu("waits", n * (schedule.last_wait_s if last else schedule.backward_wait_s), WAIT)
         reduces = last or traffic.reductions >= self.step.inputs.recipe.grad_accum
         regather_s, reduce_s = n * traffic.regather.seconds, n * reduces * traffic.reduce.seconds
