@@ -128,19 +128,12 @@ def corrections_of(step: Step) -> Corrections:
     def kept(*terms: Correction) -> list[Correction]:
         return [term._replace(seconds=float(term.seconds)) for term in terms if abs(term.seconds) > dust_s]
 
-    bubble = Correction("pipeline bubble", step.times()["bubble_s"], _bubble_words(slowest))
+    bubble = Correction("pipeline bubble", step.times()["bubble_s"], "stages wait while the pipeline fills and drains")
     return Corrections(
         mixed_gpus=kept(*_mixed_gpu_terms(step)),
         compute=kept(*_kernel_terms(slowest, page), *_host_terms(slowest)),
         communication=kept(*_communication_terms(slowest, page)),
         overlap=kept(*_overlap_terms(slowest, page), bubble),
-    )
-
-
-def _bubble_words(step: Step) -> str:
-    virtual = step.inputs.dims.virtual_stages
-    return "stages wait while the pipeline fills and drains" + f", 1/{virtual:g} as long when interleaved" * (
-        virtual > 1
     )
 
 

@@ -18,7 +18,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.collectives import Transfer
 from gpumodel.core.memory import MemoryBreakdown
-from gpumodel.core.parallel import attention_widths, ulysses_width
+from gpumodel.core.parallel import ring_width, ulysses_width
 from gpumodel.core.roofline import matmul_flops_per_s
 from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
@@ -188,7 +188,7 @@ def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) ->
     calls, width, share, ranks = {
         "tensor": ("all-reduces x 2", shape.hidden, 2 * (1 - 1 / dims.tp), dims.tp),
         "pipeline": ("handovers per GPU", shape.hidden / dims.tp, 1, None),
-        "ring": ("sends", attention_widths(shape)[1] / dims.tp, 1, None),
+        "ring": ("sends", ring_width(shape) / dims.tp, 1, None),
         "Ulysses": ("exchanges", ulysses_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
         "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
     }[kind]
@@ -196,7 +196,7 @@ def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) ->
     tensor, sent, gradients = f"{number(recipe.tokens)} tokens x {width:g}", transfer.bytes, ""
     if (kind, way) == ("ring", "backward"):
         sends = shape.layers / dims.pp * dims.cp
-        sent, gradients = sent - sends * recipe.tokens * width * 4, f" + {number(sends)} x {tensor} x 4 for gradients"
+        sent, gradients = sent - sends * recipe.tokens * width * 4, f" + {number(sends)} x {tensor} x 4 bytes"
     leaves = f" x {ranks - 1:g}/{ranks:g}" if ranks else ""
     times = sent / (share * recipe.tokens * width * size)
     return f"{number(times)} {calls}{leaves} x {tensor} x {size:g} bytes{gradients}"
@@ -213,7 +213,8 @@ def _formula_with_experts(step: Step, part: str, transfer: Transfer) -> str:
     once = sum((1 - 1 / ranks) * size for ranks, size in parts)
     if part == "reduce" and dims.replicas > dims.shards:
         return f"{dense} + {experts} of its experts + {data_size(transfer.bytes - once)} between nodes"
-    return f"{number(transfer.bytes / once)} x ({dense} + {experts} of its experts)"
+    both, times = f"{dense} + {experts} of its experts", number(transfer.bytes / once)
+    return both if times == "1" else f"{times} x ({both})"
 
 
 def _bytes_formula(step: Step, part: str, transfer: Transfer) -> str:
@@ -261,6 +262,9 @@ def _schedule(step: Step) -> Iterator[str]:
         yield f"{name} = max({terms}) = {duration(pass_s)}"
     offloaded = f" + {duration(kernels.offload_s)} offloaded" if kernels.offload_s else ""
     yield f"optimizer = {duration(kernels.optimizer_s)} on the GPU{offloaded}"
+    if (dims := step.inputs.dims).pp > 1 and step.slowest is step and not step.inputs.recipe.sequential:
+        fill = f"({dims.pp:g} - 1) x (forward + backward)" + f" / {dims.virtual_stages:g}" * (dims.virtual_stages > 1)
+        yield f"bubble = {fill}, and any wait for the fullest stage or for micro-batches = {duration(schedule.bubble_s)}"
     if step.inputs.recipe.loader_s:
         yield f"The data loader needs {duration(step.inputs.recipe.loader_s)} per step, and no step is shorter."
     if sent.reduce.bytes and sent.overlap:

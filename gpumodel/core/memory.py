@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpumodel.core.arrays import GIB, Number, anywhere, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import recomputed
-from gpumodel.core.parallel import attention_widths
+from gpumodel.core.parallel import ring_width
 from gpumodel.core.recipe import ExpertsKernel, Recipe
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.traffic import FP32, HALF
@@ -89,7 +89,7 @@ def _ring_bytes(inputs: StepInputs) -> Number:
     recipe, dims = inputs.recipe, inputs.dims
     if not anywhere(dims.cp > 1):
         return 0.0
-    block = recipe.tokens * attention_widths(inputs.shape)[1] / dims.tp
+    block = recipe.tokens * ring_width(inputs.shape) / dims.tp
     return where((dims.cp > 1) & (recipe.ulysses == 0), block * (dims.cp * recipe.value_bytes + 2 * FP32), 0.0)
 
 

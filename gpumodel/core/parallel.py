@@ -16,15 +16,18 @@ from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import FP32
 
 
-def attention_widths(shape: Shape) -> tuple[Number, Number]:
-    """In an average layer: the width of the queries and the output together, and that of the keys and the values."""
-    return 2 * shape.width, 2 * shape.kv_width
+def ring_width(shape: Shape) -> Number:
+    """The values of a token that go round a ring, in an average layer: its keys and values."""
+    return sum(kind.share * (kind.key_width + kind.value_width) for kind in shape.attention_kinds)
 
 
 def ulysses_width(shape: Shape, recipe: Recipe) -> Number:
-    """The values of a token that Ulysses exchanges. Where GPUs outnumber the KV heads, each gets a copy of one."""
-    queries_and_output, keys_and_values = attention_widths(shape)
-    return queries_and_output + keys_and_values * maximum(1, recipe.dims.cp * recipe.dims.tp / shape.kv_heads)
+    """Those that Ulysses exchanges: q, k, v and the output. Where GPUs outnumber the KV heads, those are copied."""
+    width, gpus = 0.0, recipe.dims.cp * recipe.dims.tp
+    for kind in shape.attention_kinds:
+        copies = maximum(1, gpus / (shape.heads * kind.key_width / kind.width))
+        width = width + kind.share * (kind.width + kind.out_width + copies * (kind.key_width + kind.value_width))
+    return width
 
 
 def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
@@ -62,6 +65,7 @@ def with_own_experts(shape: Shape, recipe: Recipe) -> Shape:
         experts=shape.experts / recipe.dims.expert_replicas,
         params=shape.params - params,
         layer_params=shape.layer_params - params,
+        layer_matrices=shape.layer_matrices - elsewhere * shape.routed_share * shape.experts * (shape.mlp_inputs + 1),
     )
 
 
@@ -75,7 +79,8 @@ def with_expert_parallelism(ops: list[Op], shape: Shape, recipe: Recipe) -> list
         sides = *router.sides[:2], router.sides[2] * recipe.dims.expert_replicas
         return amended(router, **matmul_costs(sides, recipe.value_bytes, gradients=where(router.trains, 2, 1)))
 
-    elements, used = recipe.tokens * shape.active_experts * shape.hidden, where(recipe.dims.ep > 1, 1, 0)
+    elements = recipe.tokens * shape.active_experts * shape.hidden
+    used = where(recipe.dims.ep > 1, shape.routed_share, 0)
     kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
     sorting = elementwise("sorting arrived tokens", elements, kernels, count=used, part="experts", waits=True)
     return [*(whole(op) if op.part == "router" and op.sides else op for op in ops), sorting]

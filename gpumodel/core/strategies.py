@@ -11,7 +11,7 @@ from gpumodel.core.collectives import Transfer, all_gather, all_reduce, all_to_a
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Link, link_of
 from gpumodel.core.op import Split
-from gpumodel.core.parallel import attention_widths, ulysses_width
+from gpumodel.core.parallel import ring_width, ulysses_width
 from gpumodel.core.recipe import Group, Sharding, Stage
 from gpumodel.core.state import kept_share
 from gpumodel.core.step_inputs import StepInputs, Workload
@@ -166,7 +166,7 @@ def pipeline_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfe
 def ring(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
     """Each GPU's keys and values visit all others. Backward they go again, and their fp32 gradients go home."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
-    values, layers = recipe.tokens * attention_widths(shape)[1] / dims.tp, shape.layers / dims.pp
+    values, layers = recipe.tokens * ring_width(shape) / dims.tp, shape.layers / dims.pp
     forward = send(values * recipe.value_bytes, link).times(layers * (dims.cp - 1))
     gradients = send(values * FP32, link).times(layers * where(dims.cp > 1, dims.cp, 0))
     return forward, gradients.plus(forward.times(1 + recipe.full_recompute))
@@ -184,7 +184,7 @@ def expert_parallel(inputs: StepInputs, link: Link, network: Link) -> tuple[Tran
     """One all-to-all takes each token to its experts, and one brings it back. A tiny one first says how many come."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     each = recipe.tokens / dims.tp * shape.active_experts * shape.hidden * recipe.value_bytes
-    layers = shape.layers / dims.pp
+    layers = shape.layers * shape.routed_share / dims.pp
     forward = all_to_all(2 * layers * each, link, network, calls=3 * layers)
     return forward, forward.times(1 + recipe.full_recompute)
 

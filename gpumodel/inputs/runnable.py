@@ -121,6 +121,7 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
+    yield shape.linear_share > 0, "cp: neither a ring nor Ulysses runs linear-attention layers. Use cp=1."
     ulysses = uses_ulysses(shape, run)
     yield (
         ulysses & (_divides_heads(shape, run) == 0),
