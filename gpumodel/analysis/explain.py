@@ -264,7 +264,7 @@ def _schedule(step: Step) -> Iterator[str]:
     yield f"optimizer = {duration(kernels.optimizer_s)} on the GPU{offloaded}"
     if (dims := step.inputs.dims).pp > 1 and step.slowest is step and not step.inputs.recipe.sequential:
         fill = f"({dims.pp:g} - 1) x (forward + backward)" + f" / {dims.virtual_stages:g}" * (dims.virtual_stages > 1)
-        yield f"bubble = {fill}, and any wait for the fullest stage or for micro-batches = {duration(schedule.bubble_s)}"
+        yield f"bubble = {fill}, and waits for the fullest stage or for micro-batches = {duration(schedule.bubble_s)}"
     if step.inputs.recipe.loader_s:
         yield f"The data loader needs {duration(step.inputs.recipe.loader_s)} per step, and no step is shorter."
     if sent.reduce.bytes and sent.overlap:
