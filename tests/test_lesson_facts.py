@@ -104,6 +104,7 @@ def test_will_it_fit():
     assert all(textbook < whole for textbook, whole in (size.values() for size in it.sizes.values()))
     assert [it.most, it.most_ddp, it.most_fsdp / 4] == pytest.approx([24 * 2**30 / 16e9] * 3)
     assert not it.grid[it.grid.strategy == "ddp"].fits.any()
+    assert it.layer_bytes(it.llama) == 200_704  # 16 x 4096 + 4 x 4096 + 4 x 1024 + 8 x 14336
     assert it.fewest.gpus_per_node <= it.safe.gpus_per_node
     assert not it.grid[it.grid.gpus_per_node < it.fewest.gpus_per_node].fits.any()
 
@@ -206,6 +207,8 @@ def test_your_own_rig():
     assert it.hosts.bus_gb_s.max() > 3 * it.hosts.bus_gb_s.min()
     assert it.comm_s < it.step_s[8] < it.comm_s + it.step_s[1]
     assert it.blind > it.with_tests > it.with_runs
+    assert it.bus_gb_s == pytest.approx(it.hosts.bus_gb_s.median(), rel=0.5)
+    assert it.steps["data sheet only"].tokens_per_s_per_gpu == pytest.approx(it.measured, rel=0.3)
     measured = it.others.measured_tokens_per_s_per_gpu
     blind, tested, timed = (
         np.log(gm.predict(it.others, rig=rig).tokens_per_s_per_gpu / measured).abs().median()
@@ -233,6 +236,14 @@ def test_the_box_diagnoses_the_readers_own_config_and_log():
     assert (found.status, found.measured_step_time_s) == ("slow", pytest.approx(30))
     assert "Slower" in words(it.box.channel.html)
     assert gm.diagnose(job=it.box.held.job, gpu="2x4090").status == "slow"
+
+
+def test_a_table_of_step_times_is_about_the_config_that_was_pasted_before_it():
+    it = lesson(7)
+    paste(it.box, it.config, "measured_step_time_s\n24\n")
+    it.box.act("fill", "gpu", "2x4090")
+    (found,) = it.box.diagnoses
+    assert found.step_time_s_high == pytest.approx(gm.diagnose(job=[it.config, it.log], gpu="2x4090").step_time_s_high)
 
 
 @pytest.mark.parametrize("model", ["gpt2", "tinyllama-1.1b"])

@@ -157,17 +157,15 @@ def hosts_figure() -> Figure:
             name = f"{host['gpus_per_node']} x {host['gpu'].removeprefix('RTX ')}, {host['cpu'] or 'unknown CPU'}"
             name += ", switch" if host["gpus_per_uplink"] > 1 else ""
             stock[name], added[name] = host["bus_gb_s"], np.nan_to_num(host["p2p_gb_s"] - host["bus_gb_s"])
-            said = f"{stock[name]:.1f}" + f" → {host['p2p_gb_s']:.1f}, {host['gain']:.2g} times" * bool(added[name])
-            said += " (a card at x8)" * host["intra_link"].endswith("x8") + " (8 NUMA nodes)" * (
-                host["numa_nodes"] == 8
-            )
+            said = f"{stock[name]:.1f}" + f" → {host['p2p_gb_s']:.1f} ({host['gain']:.2g}x)" * bool(added[name])
+            said += ", a card at x8" * host["intra_link"].endswith("x8") + ", 8 NUMA nodes" * (host["numa_nodes"] == 8)
             words.append({"x": stock[name] + added[name], "y": name, "text": said, "xanchor": "left", "xshift": 6})
     traces = [bars("stock driver", stock, ORANGE, "GB/s"), bars("added by the P2P patch", added, GREEN, "GB/s")]
     return stacked(
         traces,
         title="The same cards communicate at very different speeds",
         x="Measured bus bandwidth of a large all-reduce (GB/s)",
-        xaxis={"range": [0, 44], "tickvals": [0, 5, 10, 15, 20, 25]},
+        xaxis={"range": [0, 46], "tickvals": [0, 5, 10, 15, 20, 25]},
         annotations=words,
         height=110 + 23 * len(stock),
     )

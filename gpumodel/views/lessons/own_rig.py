@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.views.lessons.common import Trace, bars, measured_marks
+from gpumodel.views.lessons.common import bars, dots, measured_marks
 from gpumodel.views.theme import BLUE, INK, Figure, faint, figure
 
 
@@ -31,8 +31,8 @@ def ranges(steps: Mapping[str, Estimate], measured: float, title: str) -> Figure
     widths = {label: step.tokens_per_s_per_gpu_high - lows[label] for label, step in steps.items()}
     band = bars("80% range", widths, faint(BLUE, 0.45), "") | {"base": list(lows.values()), "width": 0.6}
     band["hovertemplate"] = "%{base:,.0f} to %{x:,.0f} tokens/s"
-    middles: Trace = {"name": "estimate", "x": [step.tokens_per_s_per_gpu for step in steps.values()], "y": band["y"]}
-    middles |= {"mode": "markers", "marker": {"color": INK, "size": 9}, "hovertemplate": "%{x:,.0f} tokens/s"}
+    rates = [step.tokens_per_s_per_gpu for step in steps.values()]
+    middles = dots("estimate", rates, band["y"], INK, "%{x:,.0f} tokens/s", symbol="circle-open", size=18)
     return figure(
         [band, middles, measured_marks([measured] * len(steps), band["y"], "tokens/s")],
         title=title,

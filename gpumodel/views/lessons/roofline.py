@@ -97,7 +97,7 @@ def _draw_layer(gpu: str, number_format: str, tokens: int, width: int) -> tuple[
         f"{tflops / sheet.tflops(number_format):.0%} of the rated speed. "
         f"The layer takes at least {duration(flops / tflops / 1e12)}.<br>"
         + (
-            "Hover over a dot to see its shape. Small matmuls cannot fill the card, and fall far under the roof."
+            "Small matmuls cannot fill the card, and fall far under the roof."
             if len(rows)
             else f"<i>gpumodel has no measured {number_format} matmul for this card.</i>"
         )
