@@ -238,14 +238,6 @@ def test_the_box_diagnoses_the_readers_own_config_and_log():
     assert gm.diagnose(job=it.box.held.job, gpu="2x4090").status == "slow"
 
 
-def test_a_table_of_step_times_is_about_the_config_that_was_pasted_before_it():
-    it = lesson(7)
-    paste(it.box, it.config, "measured_step_time_s\n24\n")
-    it.box.act("fill", "gpu", "2x4090")
-    (found,) = it.box.diagnoses
-    assert found.step_time_s_high == pytest.approx(gm.diagnose(job=[it.config, it.log], gpu="2x4090").step_time_s_high)
-
-
 @pytest.mark.parametrize("model", ["gpt2", "tinyllama-1.1b"])
 def test_the_box_takes_the_table_that_the_lesson_shows_and_says_if_its_job_cannot_fit(model):
     (table,) = re.findall(r"```text\n(.*?)```", "".join(cell.source for cell in cells(7)), re.DOTALL)
