@@ -60,7 +60,7 @@ def plan_speeds(plans: Plans) -> Figure:
 
 def rigs_view(rigs: Sequence[str], **controls: Any) -> Live:
     """A comparison under these controls, and under a price and a rent for each kind of card in the rigs."""
-    sizes = [{name: rig[name] for name in ("gpu", "machines") if name in rig} for rig in read_rigs(rigs)]
+    sizes = [{name: value for name, value in rig.items() if name in ("gpu", "machines")} for rig in read_rigs(rigs)]
     cards = dict.fromkeys(gpu.name for size in sizes if size for gpu in all_cards(Cluster(**with_counts(size))))
     for card, (name, (unit, stops)) in itertools.product(cards, _PRICE_SLIDERS.items()):
         price = listed_price(card, name)

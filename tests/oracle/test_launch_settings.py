@@ -84,13 +84,13 @@ TRAINER = [
     {"strategy": "zero2", "checkpointing": "full"},
     {"strategy": "fsdp", "offload": "optimizer", "loss": "fused"},
 ]
-UNLIKE = [  # a card that is three times as slow takes a smaller share
+MIXED = [  # a card that is three times as slow takes a smaller share
     {"machines": [[SLOW, FAST]], **EXACT, "grad_accum": 5},
     {"machines": [[SLOW], [FAST]], **EXACT, "strategy": "fsdp", "micro_batch": 4},
     {"machines": [[SLOW], [FAST]], **EXACT, "pp": 2, "layers": 5},
     {"machines": [[SLOW], [FAST, FAST]], "local_steps": 4, "grad_accum": 4},
 ]
-CASES = [*UNLIKE, *PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
+CASES = [*MIXED, *PYTORCH, *DEEPSPEED, *({"framework": "hf-trainer", **settings} for settings in TRAINER)]
 SHARDED, FROZEN = {"strategy": "fsdp", "layers": 16}, {"finetune": "lora", "lora_rank": 1, "lora_targets": "q"}
 LOADING = [  # these only load a deep model
     SHARDED,
@@ -110,8 +110,8 @@ def keys_of(settings):
 
 
 def scenario_of(settings):
-    unlike = {"gpu": None, "gpus_per_node": None, "balance": "speed"} if "machines" in settings else {}
-    return Scenario.of(model_of(keys_of(settings), "oracle", "oracle"), **USUAL | unlike | settings)
+    mixed = {"gpu": None, "gpus_per_node": None, "balance": "speed"} if "machines" in settings else {}
+    return Scenario.of(model_of(keys_of(settings), "oracle", "oracle"), **USUAL | mixed | settings)
 
 
 def case_of(settings):
@@ -195,8 +195,8 @@ def test_number_formats(settings):
     assert first["matmuls"] == names[recipe.value_bytes]
 
 
-@cases(lambda settings: settings in UNLIKE)
-def test_the_unlike_cases_are_uneven(settings):
+@cases(lambda settings: settings in MIXED)
+def test_the_mixed_cases_are_uneven(settings):
     launch = Launch(scenario_of(settings))
     assert len(set(launch.shares or launch.stage_layers)) > 1
 
@@ -210,7 +210,7 @@ def test_bytes_sent(settings):
     assert expected * 0.999 <= mean(seen, "sent") <= expected * 1.005 + layer
 
 
-@cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings) or settings in UNLIKE))
+@cases(lambda settings: not (quantised(settings) or keeps_some_on_the_host(settings) or settings in MIXED))
 def test_bytes_held(settings):
     seen, step = run_of(settings)
     state, launch = step.inputs.workload.state, Launch(scenario_of(settings))
