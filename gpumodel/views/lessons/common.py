@@ -112,9 +112,8 @@ def upright(x: float) -> dict[str, Any]:
 def stacked(traces: list[Trace], **layout: Any) -> Figure:
     """Horizontal bars end to end, the first label on top."""
     rows = {"type": "category", "autorange": "reversed"}
-    return figure(
-        traces, barmode="stack", yaxis=rows, showlegend=True, **{"height": 135 + 34 * len(traces[0]["y"])} | layout
-    )
+    layout.setdefault("height", 135 + 34 * len(traces[0]["y"]))
+    return figure(traces, barmode="stack", yaxis=rows, showlegend=True, **layout)
 
 
 def time_bars(steps: Mapping[str, Any], title: str, measured_s: Any = None) -> Figure:
