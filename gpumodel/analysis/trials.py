@@ -8,6 +8,7 @@ from typing import Any
 
 from gpumodel.analysis.host_advice import host_remedies
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
 from gpumodel.inputs.frameworks import FRAMEWORKS
@@ -44,6 +45,15 @@ def by_speed(scenario: Scenario) -> list[Settings]:
     return _new(scenario, [{"balance": "speed"}]) if scenario.cluster.machines else []
 
 
+def _better_attention(scenario: Scenario) -> list[Settings]:
+    """SDPA comes with PyTorch, so FlashAttention is worth installing only where it does less."""
+    inputs = scenario.step_inputs()
+    trials = [{"attention": "sdpa"}] * (not inputs.recipe.flash)
+    if inputs.recipe.sdpa or not inputs.recipe.flash:
+        trials += [{"attention": "flash"}] * flash_beats_sdpa(inputs.shape, inputs.recipe)
+    return trials + [{"linear_attention": "fused"}] * inputs.recipe.delta_loop
+
+
 def less_compute(scenario: Scenario) -> Iterator[Settings]:
     run = scenario.training
     yield from (_micro_batch(scenario, run.micro_batch * times) for times in (4, 2))
@@ -53,7 +63,7 @@ def less_compute(scenario: Scenario) -> Iterator[Settings]:
         yield from _new(scenario, [{"checkpointing": "none"}, {"checkpointing": "full"}])
     yield from _new(scenario, [_accumulating(scenario, run.grad_accum * 8)])
     yield from by_speed(scenario)
-    yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, {"attention": "flash"}])
+    yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, *_better_attention(scenario)])
     yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
     if scenario.precision in ("fp32", "tf32"):
         yield {"precision": usual_precision(scenario.cluster.gpu)}
@@ -91,7 +101,7 @@ def activation_savings(scenario: Scenario) -> list[Settings]:
     run = scenario.training
     savings, trace = by_speed(scenario), scenario.model.trace
     if trace is None:  # a trace runs its own kernels
-        savings += [{"attention": "flash"}, *[{"loss": "fused"}] * (scenario.unit == "tokens")]
+        savings += [*_better_attention(scenario), *[{"loss": "fused"}] * (scenario.unit == "tokens")]
         savings += [{"kernels": "fused"}] * (run.kernels == "eager")
     savings += [_micro_batch(scenario, size) for size in dict.fromkeys((max(1, run.micro_batch // 2), 1))]
     if run.checkpointing != "offloaded" and (trace is None or trace.blocks):

@@ -196,6 +196,13 @@ def _is_masked(kind: Attention, shape: Shape, recipe: Recipe) -> Number:
     return where(by_sdpa, where(recipe.padded, 1, recipe.seq_len >= kind.window), 0)
 
 
+def flash_beats_sdpa(shape: Shape, recipe: Recipe) -> bool:
+    """Whether FlashAttention can run all of this model's layers, and skips work that SDPA would do."""
+    kinds = shape.attention_kinds if shape.kind == "transformer" else []
+    masked = any(recipe.padded or recipe.seq_len >= kind.window for kind in kinds)
+    return masked and all(kind.width / shape.heads <= WIDEST_FLASH_HEAD for kind in kinds)
+
+
 def _fused_attention(kind: Attention, shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     """FlashAttention skips what is hidden, and saves only q, k, v and one sum for each row of scores.
 

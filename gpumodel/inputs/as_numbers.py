@@ -349,7 +349,7 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         autocast=casts & full | upcast,
         fp8=precision == "fp8",
         flash=run.attention != "eager",
-        sdpa=run.attention == "sdpa",
+        sdpa=(run.attention or framework.attention) == "sdpa",
         padded=run.mean_seq_len is not None and run.micro_batch * (2 if run.objective == "dpo" else 1) > 1,
         delta_loop=run.linear_attention == "eager",
         fused=run.kernels != "eager",

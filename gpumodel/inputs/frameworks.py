@@ -16,6 +16,7 @@ class Framework(NamedTuple):
     native: bool = False  # launches hand-picked kernels from C++
     # The model's code
     transformers_models: bool = False  # its models are those of Hugging Face transformers
+    attention: str = "flash"  # its kernel, unless one is named
     dropout: bool = False  # it runs the dropout of a family that has some by default
     fp32_adapters: bool = False  # even beside bf16 weights
     recomputes_whole_layer: bool = False  # torch.utils.checkpoint stops at the last tensor that backward needs
@@ -47,6 +48,7 @@ _TRAINER = Framework(
     "the Hugging Face Trainer",
     "hf|huggingface|(transformers|trainer)+|trl|axolotl|llamafactory",
     transformers_models=True,
+    attention="sdpa",
     dropout=True,
     fused_optimizer=True,
     defers_sync=True,
@@ -59,6 +61,7 @@ FRAMEWORKS = {
     "unsloth": _TRAINER._replace(
         label="Unsloth",
         spellings="",
+        attention="flash",
         defaults={"finetune": "qlora", "checkpointing": "offloaded", "optimizer": "adamw8bit", "kernels": "fused"},
         fp32_adapters=True,
         experts_kernel_elsewhere="fused",

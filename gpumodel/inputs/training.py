@@ -124,9 +124,9 @@ class Training:
         ("none", "selective", "full", "offloaded"),
         {"full": YES, "offloaded": "offload|unsloth"},
     )
-    attention: str = choice(
-        "flash",
-        "flash stores no scores, and skips hidden ones. sdpa skips none under a window or padding",
+    attention: str | None = choice(
+        None,
+        "flash skips hidden scores; sdpa does not under a window or padding. Default: flash, or hf-trainer's sdpa",
         ("flash", "sdpa", "eager"),
         _ATTENTION_NAMES,
     )

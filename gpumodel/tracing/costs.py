@@ -146,8 +146,8 @@ def attention_cost(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     if mask is not None and mask.dim() > 1 and mask.shape[-2] == keys > 1:
         seen = mask[(0,) * (mask.dim() - 2)]
         seen = seen if seen.dtype == torch.bool else seen == 0
-        causal = not seen[0, 1:].any()
-        window = int(seen[-1].sum()) if causal and not seen[-1, 0] else 0
+        causal = not seen[0, 1:].any() and not seen[-1, 0]  # any other mask is passed at every length
+        window = int(seen[-1].sum()) if causal else 0
     inputs, output = size(query) + size(key) + size(value), rows * value.shape[-1] * value.element_size()
     flops = 2 * rows * keys * (query.shape[-1] + value.shape[-1])
     forward = Cost("fused attention", "attention", inputs + output, flops, (keys,), causal=causal, window=window)

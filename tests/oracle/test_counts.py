@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gpumodel.analysis.describe import model_figures
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
 from gpumodel.readers.config import model_of
@@ -17,6 +18,7 @@ SEQ_LEN = 256
 MULTIMODAL = {kind: entry["text"] for kind, entry in architectures().items() if "text" in entry}
 # RefinedWebModel needs remote code, and the text parts of vision models have no class of their own
 NATIVE = [kind for kind in architectures() if kind not in (*MULTIMODAL, "RefinedWebModel") and "_vl" not in kind]
+REQUIRED = {"deepseek_v2": {"num_experts_per_tok": 6}}  # transformers has no default
 AUTO = {"bert": "MaskedLM", "t5": "Seq2SeqLM", "vit": "ImageClassification", "resnet": "ImageClassification"}
 
 
@@ -33,6 +35,11 @@ def build(keys, family):
         if family == "t5" and untied:  # transformers 5 ties what checkpoints do not
             network.lm_head.weight = torch.nn.Parameter(torch.empty_like(network.lm_head.weight))
     return network.eval()
+
+
+def usual(config, key, default):
+    """A config's value; the first layer's, where layers differ."""
+    return getattr(config.per_layer_config[0] if config.is_heterogeneous else config, key, default)
 
 
 def params_of(network):
@@ -56,19 +63,22 @@ def check(model, keys):
     figures = model_figures(model, model.usual_seq_len if model.family in ("vit", "resnet") else SEQ_LEN)
     flops, output = run(network, model.family)
     assert figures["params"] == params_of(network)
-    assert figures["forward_flops"] == pytest.approx(flops, rel=1e-3)
+    # The counter misses the triangular solves of linear attention
+    assert figures["forward_flops"] == pytest.approx(flops, rel=1e-2 if model.linear_layers else 1e-3)
     if model.family in ("bert", "vit", "resnet"):
         assert figures["kv_bytes_per_token"] == 0
-    elif cache := output.get("past_key_values"):
+    elif cache := output.get("past_key_values") or output.get("cache"):
         layers = getattr(cache, "self_attention_cache", cache).layers
+        layers = [layer for layer in layers if getattr(layer, "keys", None) is not None]
         kept = sum((layer.keys.numel() + layer.values.numel()) / layer.keys.shape[-2] for layer in layers)
         assert figures["kv_bytes_per_token"] == 2 * kept
 
 
 def shallow(keys):
-    """Layers are alike, so two show as much as eighty, and run much faster."""
+    """Layers repeat, so one of each kind shows as much as eighty, and runs much faster."""
     kind = keys["model_type"]
-    return keys if kind == "resnet" else {"num_layers" if "t5" in kind else "num_hidden_layers": 2} | keys
+    layers = 4 if kind.startswith(("qwen3_5", "qwen3_next", "deepseek")) else 2
+    return keys if kind == "resnet" else {"num_layers" if "t5" in kind else "num_hidden_layers": layers} | keys
 
 
 def read(keys):
@@ -77,12 +87,20 @@ def read(keys):
 
 @pytest.mark.parametrize("name", presets())
 def test_presets(name):
+    """The other tests show that a config's shape has the FLOPs and the cache of its model."""
+    model, keys = presets()[name], PRESETS[name]
+    assert shape_of(model).params == params_of(build(keys, model.family))
+    assert shape_of(model) == shape_of(read(keys))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "gemma-4-e2b", "gemma-4-26b-a4b", "deepseek-v2-lite", "gpt2"])
+def test_presets_at_full_depth(name):
     check(presets()[name], PRESETS[name])
 
 
 @pytest.mark.parametrize("kind", NATIVE)
 def test_omitted_keys_take_the_defaults_of_transformers(kind):
-    keys = {"model_type": kind}
+    keys = {"model_type": kind, **REQUIRED.get(kind, {})}
     model, config = read(keys), config_of(keys)
     assert model.layers == getattr(config, "num_hidden_layers", None)
     check(read(shallow(keys)), shallow(keys))
@@ -90,11 +108,11 @@ def test_omitted_keys_take_the_defaults_of_transformers(kind):
 
 @pytest.mark.parametrize("kind", NATIVE)
 def test_every_default_in_the_table_is_that_of_transformers(kind):
-    entry, config = architectures()[kind], config_of({"model_type": kind})
+    entry, config = architectures()[kind], config_of(keys := {"model_type": kind, **REQUIRED.get(kind, {})})
     for key, default in entry["defaults"].items():
         switched_off = key == "sliding_window" and "use_sliding_window" in entry["defaults"]
-        assert switched_off or default in (None, getattr(config, entry["names"].get(key, key), default)), key
-    assert read(config.to_dict()) == read({"model_type": kind})
+        assert switched_off or default in (None, usual(config, entry["names"].get(key, key), default)), key
+    assert read(config.to_dict()) == read(keys)
 
 
 VARIANTS = [
@@ -107,6 +125,12 @@ VARIANTS = [
     ("gemma2", {"attention_bias": True, "tie_word_embeddings": False}),
     ("qwen3_moe", {"num_local_experts": 16, "num_experts_per_tok": 3}),
     ("gpt_oss", {"attention_bias": False, "num_local_experts": 32}),
+    ("qwen3_5_text", {"full_attention_interval": 2, "linear_num_value_heads": 48, "num_key_value_heads": 2}),
+    ("qwen3_next", {"layer_types": ["full_attention", "linear_attention"] * 2}),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 384}),
+    ("gemma4_text", {"num_global_key_value_heads": 1}),  # which counts only with attention_k_eq_v
+    ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 3, "first_k_dense_replace": 2}),
+    ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "sparse"]}),
     ("gpt2", {"n_inner": 1000, "n_positions": 300, "tie_word_embeddings": False}),
     ("gpt2", {"hidden_size": 384}),
     ("gpt_neox", {"attention_bias": False}),
@@ -171,11 +195,17 @@ def lora_params(keys, rank):
     return ours, adapted.get_nb_trainable_parameters()[0]
 
 
-@pytest.mark.parametrize("name", ["llama-3-8b", "qwen3-8b", "phi-1.5", "t5-small", "flan-t5-base"])
+@pytest.mark.parametrize("name", ["llama-3-8b", "qwen3-8b", "phi-1.5", "t5-small", "flan-t5-base", "qwen3.5-9b"])
 @pytest.mark.parametrize("rank", [4, 16])
 def test_lora_parameters(name, rank):
     ours, theirs = lora_params(PRESETS[name] | shallow({"model_type": PRESETS[name]["model_type"]}), rank)
     assert ours == theirs
+
+
+@pytest.mark.parametrize("name", ["gemma-4-e2b", "gemma-4-12b"])
+def test_lora_parameters_where_layers_differ(name):
+    ours, theirs = lora_params(PRESETS[name], 16)
+    assert ours == pytest.approx(theirs, rel=0.01)  # E2B has one more linear layer, before its layers
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

@@ -4,6 +4,7 @@ import copy
 import re
 import resource
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -260,8 +261,43 @@ def test_a_trace_agrees_with_its_familys_formula(name, batch):
 def test_experts_and_sliding_windows_agree_with_the_formula():
     keys = tiny("mixtral", num_hidden_layers=1, num_key_value_heads=2, intermediate_size=256, sliding_window=128)
     models = traced_config(keys, "traced"), model_of(keys, "formula", "formula")
-    traced, formula = (summed(model, "flops", seq_len=3000) for model in models)
+    traced, formula = (summed(model, "flops", seq_len=3000, attention="sdpa") for model in models)
     assert traced == pytest.approx(formula, rel=0.01)
+
+
+SDPA = functional.scaled_dot_product_attention
+HEADS = {"hidden_size": 512, "num_key_value_heads": 2, "head_dim": 128, "intermediate_size": 1536}
+MIXED = {
+    "qwen3.5": tiny("qwen3_5_text", num_hidden_layers=2, full_attention_interval=2, **HEADS)
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "gemma 4": tiny("gemma4_text", num_hidden_layers=2, sliding_window=128, global_head_dim=256, **HEADS)
+    | {"vocab_size_per_layer_input": 512},
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_mixed_layers_agree_with_their_traces(name):
+    models = traced_config(MIXED[name], "traced"), model_of(MIXED[name], "formula", "formula")
+    settings = {"seq_len": 1024, "micro_batch": 16, "precision": "bf16", "attention": "sdpa"}
+    traced, formula = (model_figures(model, 1024) for model in models)
+    assert traced["params"] == formula["params"]
+    assert traced["forward_flops"] == pytest.approx(formula["forward_flops"], rel=0.02)
+    traced, formula = (gm.estimate(model, gpu="4090", linear_attention="eager", **settings) for model in models)
+    assert traced.step_time_s == pytest.approx(formula.step_time_s, rel=0.15)
+    assert traced.allocated_gib == pytest.approx(formula.allocated_gib, rel=0.15)
+
+
+@pytest.mark.parametrize(("seq_len", "padded"), [(63, False), (64, False), (100, False), (32, True)])
+def test_sdpa_works_out_the_whole_square_where_transformers_passes_a_mask(seq_len, padded):
+    keys = tiny("mistral", num_hidden_layers=1, num_key_value_heads=2, intermediate_size=256, sliding_window=64)
+    network, mask = transformers.AutoModelForCausalLM.from_config(config_of(keys)), torch.ones(2, seq_len)
+    mask[0, -1] = not padded
+    with mock.patch.object(functional, "scaled_dot_product_attention", wraps=SDPA) as sdpa:
+        network(torch.ones(2, seq_len, dtype=torch.long), attention_mask=mask)
+    lengths = {"seq_len": 2 * seq_len, "mean_seq_len": seq_len} if padded else {"seq_len": seq_len}
+    scenario = Scenario.of(model_of(keys, "", ""), gpu="4090", micro_batch=2, framework="hf-trainer", **lengths)
+    (attention,) = (op for op in scenario.step_inputs().ops if op.kind == "attention")
+    assert (attention.masked_flops == 0) == (sdpa.call_args.kwargs["attn_mask"] is not None)
 
 
 def test_a_config_that_the_table_lacks_is_traced_and_runs_no_remote_code():

@@ -13,17 +13,6 @@ from torch.nn import functional
 import gpumodel as gm
 from gpumodel.paths import DATA
 from gpumodel.tracing.from_config import traced_config
-from tests.oracle.references import decoder
-
-
-def multimodal(text):
-    return {"model_type": text["model_type"].removesuffix("_text"), "text_config": text}
-
-
-def qwen3_5(kind, *sizes, value_heads, **others):
-    """Three layers in four have linear attention."""
-    own = {"head_dim": 256, "linear_num_value_heads": value_heads, "max_position_embeddings": 262144}
-    return multimodal(decoder(kind, *sizes, 248320, **own, **others))
 
 
 def whisper(layers, width, bins, vocab):
@@ -33,14 +22,6 @@ def whisper(layers, width, bins, vocab):
 
 
 CONFIGS = {
-    "qwen3.5-27b": qwen3_5("qwen3_5_text", 64, 5120, 24, 4, 17408, value_heads=48),
-    "qwen3.5-35b-a3b": qwen3_5("qwen3_5_moe_text", 40, 2048, 16, 2, 512, value_heads=32, num_experts=256),
-    "gemma-4-26b-a4b": multimodal(
-        decoder("gemma4_text", 30, 2816, 16, 8, 2112, 262144, sliding_window=1024, max_position_embeddings=262144)
-        | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
-        | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
-        | {"final_logit_softcapping": 30.0}
-    ),
     "whisper-small": whisper(12, 768, 80, 51865),
     "whisper-large-v3": whisper(32, 1280, 128, 51866),
     "convnext-base-224": {"model_type": "convnext", "depths": [3, 3, 27, 3], "hidden_sizes": [128, 256, 512, 1024]}

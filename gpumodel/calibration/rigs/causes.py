@@ -46,9 +46,10 @@ OFTEN_MISTAKEN: dict[str, tuple[dict[Any, str], str]] = {  # a setting's values 
         "`torch.is_autocast_enabled()` inside the forward pass, and `torch.backends.cuda.matmul.allow_tf32`",
     ),
     "attention": (
-        {"eager": "Eager attention", "flash": "Fused attention"},
+        {"eager": "Eager attention", "flash": "Fused attention", "sdpa": "SDPA, which skips nothing under a mask"},
         "`model.config._attn_implementation`, or the attention kernels' names in a trace",
     ),
+    "linear_attention": ({"eager": "Linear attention runs on its slow fallback"}, '`python -c "import fla"`'),
     "checkpointing": (
         {"full": "Checkpointing is on", "none": "Checkpointing is off"},
         "`model.is_gradient_checkpointing`",
