@@ -149,8 +149,8 @@ def _adapters(name: str, targets: list[Weight], tokens: Number, recipe: Recipe) 
         saved = saved + inputs
     forward_bytes, backward_bytes, launches = traffic_of(tokens, kernels)
     flops = 2 * tokens * (inputs + outputs) * rank
-    mean_inputs = sum(weight.count * weight.inputs for weight in targets) / maximum(1, count)
-    mean_outputs = sum(weight.count * weight.outputs for weight in targets) / maximum(1, count)
+    mean_inputs = sum(weight.count * weight.inputs for weight in targets) / maximum(1e-9, count)
+    mean_outputs = sum(weight.count * weight.outputs for weight in targets) / maximum(1e-9, count)
     return Op(
         name,
         "matmul",

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.heterogeneous.shares import rank_shares
 from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.constants import fitted
@@ -61,6 +62,8 @@ class Launch:
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
         self.mixed_step = MixedStep(inputs, fitted()) if self.cluster.machines else None
         self.transformer = inputs.shape.kind == "transformer"
+        needs_flash = not self.recipe.sdpa and flash_beats_sdpa(inputs.shape, self.recipe)
+        self.attention = "eager" if not self.recipe.flash else "flash_attention_2" if needs_flash else "sdpa"
         self.deepspeed = on_deepspeed(self.run)
         self.trainer = self.run.framework in TRAINERS
 

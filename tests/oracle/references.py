@@ -71,7 +71,7 @@ PRESETS = {
     "phi-3-mini-4k": {"model_type": "phi3", "sliding_window": 2047},
     "llama-3.1-405b": decoder("llama", 126, 16384, 128, 8, 53248, 128256),
     "llava-1.5-7b": {"model_type": "llama", "vocab_size": 32064},
-    "mistral-small-4-119b": {"model_type": "mistral4"},
+    "mistral-small-4-119b": {"model_type": "mistral4", "architectures": ["Mistral4ForCausalLM"]},
     "mixtral-8x22b": decoder("mixtral", 56, 6144, 48, 8, 16384, 32000),
     "olmoe-1b-7b": {"model_type": "olmoe", "intermediate_size": 1024},
     "qwen1.5-moe-a2.7b": {"model_type": "qwen2_moe"},

@@ -18,7 +18,10 @@ SEQ_LEN = 256
 MULTIMODAL = {kind: entry["text"] for kind, entry in architectures().items() if "text" in entry}
 # RefinedWebModel needs remote code, and the text parts of vision models have no class of their own
 NATIVE = [kind for kind in architectures() if kind not in (*MULTIMODAL, "RefinedWebModel") and "_vl" not in kind]
-REQUIRED = {"deepseek_v2": {"num_experts_per_tok": 6}}  # transformers has no default
+REQUIRED = {  # transformers has no default for these
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "mistral4": {"architectures": ["Mistral4ForCausalLM"]},
+}
 AUTO = {"bert": "MaskedLM", "t5": "Seq2SeqLM", "vit": "ImageClassification", "resnet": "ImageClassification"}
 
 
@@ -48,6 +51,7 @@ def params_of(network):
 
 def run(network, family):
     """The FLOPs of one sample, and the output."""
+    network.requires_grad_(False)  # or the counter looks for the gradient of a weight's view
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         if family in ("vit", "resnet"):
             side = getattr(network.config, "image_size", 224)
