@@ -97,12 +97,12 @@ $("copy").onclick = async () => {
   }
 };
 
-const openLink = () => ask("open_link", location.hash.slice(1));
-addEventListener("hashchange", openLink);
+const openLink = (address) => ask("open_link", new URL(address).hash.slice(1));
+addEventListener("hashchange", (event) => openLink(event.newURL)); // by now, showAddress may have changed it again
 $("for-link").hidden = !location.hash;
 globalThis.gpumodelPlotly = import("./plotly.js").then(() => window.Plotly, (error) => fail(error.message));
 
-const opened = openLink();
+const opened = openLink(location.href);
 
 // The stored answer is drawn as soon as plotly is here. Its controls wake once Python is.
 await globalThis.gpumodelPlotly;

@@ -286,7 +286,7 @@ def test_a_lesson_has_its_figures_mathematics_answers_and_scenarios(reader, serv
     assert answers.count() == (prose + stored).count("<summary>Answer<")
     named = [one.metadata.gpumodel.scenario for one in outputs if "gpumodel" in one.get("metadata", {})]
     assert scenarios_linked(reader) == named
-    assert "gpumodel-asleep" not in reader.content()
+    assert reader.locator(".gpumodel-asleep, .in-notebook").count() == 0
     reader.locator("details").evaluate_all("folds => folds.forEach(fold => fold.open = true)")
     assert not overflows(reader)
 
