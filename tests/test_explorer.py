@@ -107,6 +107,16 @@ def test_what_is_not_stated_is_a_placeholder_and_typing_it_states_it(view):
     assert "Machine" in view.notice and "host" not in view.settings  # a module does not go into a PCIe machine
 
 
+def test_a_cpu_and_a_measured_machine_take_each_others_place(view):
+    view.page.act("set", "cpu", "2x EPYC 7402")
+    assert view.answer.to_dict() == gm.estimate(**NO_HOST, cpu="2x EPYC 7402").to_dict()
+    view.page.act("set", "bus_gb_s", "3")
+    view.page.act("set", "host", START["host"])
+    assert view.settings == START and "CPU" in view.notice and "Bus bandwidth" in view.notice
+    host = gm.hosts().query("gpu == 'RTX 3090'").iloc[0]
+    assert gm.explorer(host=host["name"]).scenario.cluster == gm.estimate("gpt2", host=host["name"]).scenario.cluster
+
+
 def test_the_controls_show_a_frameworks_defaults_and_can_overrule_them():
     view, other = gm.explorer(gpu="4090"), gm.explorer()
     view.page.act("set", "framework", "unsloth")

@@ -99,6 +99,28 @@ def test_scaling_fills_a_node_and_then_adds_nodes():
     assert list(grown(Scenario.of(**JOB | {"gpus_per_node": 6, "pp": 3}))) == [6, 12, 24, 48]
 
 
+def test_a_fixed_global_batch_is_not_split_over_more_gpus_than_it_has_samples():
+    assert list(grown(Scenario.of(**JOB).with_work(16 * 2048))) == [1, 2, 4, 8, 16]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cp": 4, "seq_len": 32768},
+        {"tp": 2},
+        {"pp": 2},
+        {"objective": "dpo"},
+        {"mean_seq_len": 300},
+        {"model": "resnet-50"},
+    ],
+)
+def test_the_users_points_lie_on_the_curves(changes):
+    traces = Bound(gm.estimate(**JOB | changes, micro_batch=2)).figure()["data"]
+    for curve in (trace for trace in traces if trace.get("name") in ("compute", "communication")):
+        (dot,) = (trace for trace in traces if trace.get("marker", {}).get("color") == curve["line"]["color"])
+        assert np.interp(dot["x"], curve["x"], curve["y"]) == pytest.approx(dot["y"], rel=0.03)
+
+
 def test_one_nodes_bus_does_not_hide_the_network_when_nodes_are_added():
     last = grown(Scenario.of(**JOB, bus_gb_s=25))[64]
     assert last.comm_bytes_per_gpu / last.comm_s < 10e9 / 8

@@ -80,7 +80,7 @@ class Crossover:
     @property
     def micro_batch(self) -> float | None:
         """A crossover over tokens per GPU, in samples."""
-        return self.value / _tokens_of_sample(self.scenario) if self.value and self.over == "tokens_per_gpu" else None
+        return self.value / tokens_of_sample(self.scenario) if self.value and self.over == "tokens_per_gpu" else None
 
     @property
     def scaling_efficiency(self) -> float | None:
@@ -177,7 +177,7 @@ def solve(scenario: Scenario, over: str, efficiency: float | None = None) -> Cro
     return dataclasses.replace(found, value=middle, low=low, high=high, range_from_links=from_links)
 
 
-def _tokens_of_sample(scenario: Scenario) -> Array:
+def tokens_of_sample(scenario: Scenario) -> Array:
     """On one GPU."""
     return scenario.seq_len / scenario.dims.cp
 
@@ -207,7 +207,7 @@ def _at(scenario: Scenario, over: str, value: Array) -> tuple[Scenario, StepInpu
     """The scenario with `over` at `value`. A batch need not be whole, so only the step's inputs can hold it."""
     run, inputs = scenario.training, scenario.unchecked_inputs()
     if over == "tokens_per_gpu":
-        size, accumulation = value / _tokens_of_sample(scenario), run.grad_accum
+        size, accumulation = value / tokens_of_sample(scenario), run.grad_accum
         if scenario.global_batch_tokens is not None:
             accumulation = np.maximum(1, run.micro_batch * run.grad_accum / size)
         return scenario, inputs.with_batch(size, accumulation)

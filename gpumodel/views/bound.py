@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.answer import limit
-from gpumodel.analysis.crossover import solve, step_at
+from gpumodel.analysis.crossover import solve, step_at, tokens_of_sample
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.core.arrays import GB, Array
 from gpumodel.readers.saved import rounded
@@ -34,7 +34,8 @@ class Bound:
     def __init__(self, answer: Estimate) -> None:
         scenario = answer.scenario
         self.answer, self.unit, self.batch = answer, scenario.unit, scenario.training.micro_batch
-        self.each = float(scenario.tokens_per_sample) if scenario.unit == "tokens" else 1.0  # units in a sample
+        self.tokens = float(tokens_of_sample(scenario))  # on one GPU
+        self.each = self.tokens if scenario.unit == "tokens" else 1.0  # the axis's units in a sample
         self.crossover = solve(scenario, "tokens_per_gpu")
         self.even = self.crossover.micro_batch
         last = _round_up(self.each * max(1.3 * self.batch, 1.6 * (self.even or 0), 4)) / self.each
@@ -43,7 +44,7 @@ class Bound:
     @functools.cached_property
     def _curves(self) -> list[Array]:
         """At each of `batches`: compute, communication and the step in seconds, and the share of memory in use."""
-        step = step_at(self.answer.scenario, "tokens_per_gpu", self.batches * self.answer.scenario.tokens_per_sample)
+        step = step_at(self.answer.scenario, "tokens_per_gpu", self.batches * self.tokens)
         compute_s, fill = step.free.step_s - step.free.bubble_s, step.memory.device_bytes / step.capacity_bytes
         return list(np.broadcast_arrays(compute_s, step.comm_s, step.schedule.step_s, fill))
 
@@ -60,7 +61,7 @@ class Bound:
         share = answer.exposed_comm_s / answer.step_time_s
         waits = f"the GPUs wait for {min(max(share, 0.01), 0.99):.0%} of each step."
         waits = waits if share >= 0.005 else "the GPUs hardly wait."
-        size = self.batch * answer.scenario.tokens_per_sample
+        size = self.batch * self.tokens
         unsure = found.value and (found.low or 0) < size < (found.high or math.inf)
         if answer.step.communication_bound:
             verdict = "Probably communication-bound:" if unsure else "Communication-bound:"
@@ -139,9 +140,7 @@ class Bound:
             return [], []
         found, at = self.crossover, self.even * self.each
         height = float(np.interp(at, x, comm))
-        ends = [
-            self.each * end / self.answer.scenario.tokens_per_sample for end in (found.low or 0, found.high or 1e12)
-        ]
+        ends = [self.each * end / self.tokens for end in (found.low or 0, found.high or 1e12)]
         drop = line("", [at, at], [0, height], INK, width=1)
         drop["line"]["dash"] = "dot"
         span = line("80% range", np.minimum(ends, x[-1]), [0.008 * top] * 2, faint(GREY, 0.7), width=5)

@@ -16,7 +16,7 @@ from gpumodel.jobs import as_job
 from gpumodel.readers.text import FilePath
 from gpumodel.reports.words import listed
 from gpumodel.views import answers, share
-from gpumodel.views.controls import FIXED_BATCHES, as_typed, measured_host
+from gpumodel.views.controls import FIXED_BATCHES, as_typed, checked, measured_host
 from gpumodel.views.display import View
 from gpumodel.views.examples import (
     BOUND,
@@ -61,7 +61,7 @@ class Explorer(State, View):
         self._history: list[Snapshot] = []
         self._dragged = ""  # the slider whose moves are one step of the history
         changing: dict[str, Action] = {
-            "set": lambda name, text: self.set(**{name: self.controls[name].meant(text)}),
+            "set": self._set_control,
             "type": lambda name, text: self.set(**{name: as_typed(name, text)}) if text.strip() else None,
             "apply": lambda words, _: self._apply(words),
             "host": lambda name, _: self._choose_host(name, own_cards=False),
@@ -188,12 +188,20 @@ class Explorer(State, View):
         self._rival = None
         self.load(self.saved._replace(pinned=None if self.pinned or not self.answer else in_effect(self.saved)))
 
+    def _set_control(self, name: str, text: str) -> None:
+        value = self.controls[name].meant(text)
+        if name == "host" and measured_host(value):
+            self._choose_host(value, own_cards=False)
+        else:
+            self.set(**{name: value})
+
     def _set_work(self, name: str, text: str) -> None:
         name, value = ("global_batch_tokens", FIXED_BATCHES[text]) if name == "fixed" else (name, as_typed(name, text))
         work = {key: one for key, one in self.saved.work.items() if key != name}
         self.load(self.saved._replace(work=work | {name: WORK[name].check(name, value)} if value else work))
 
     def _choose_host(self, name: str, own_cards: bool) -> None:
+        """A measured machine takes the place of all else that describes one, which would otherwise overrule it."""
         if host := measured_host(name):
             self.load(self.saved._replace(use_rig=not self.saved.rig))
             self.set(**host_settings(host, own_cards))
@@ -296,6 +304,8 @@ def _start(model: Any = None, cluster: Any = None, training: Any = None, rig: Ri
             size.pop("machines", None)
         if not measured and settings.keys().isdisjoint(settings_of(Cluster)):
             size["host"] = START_HOST
+        if host := measured_host(checked("host", settings.get("host"))):  # it brings its own cards
+            size = {"gpu": host.gpu, "gpus_per_node": host.gpus_per_node} | size
         start = ({} if cluster else START_CLUSTER | size) | ({} if training else START_TRAINING)
     scenario = Scenario.of(model, cluster, training, measured, **start | settings).with_work(**work)
     return Saved(settings_in(scenario), measured, work=work)

@@ -50,6 +50,7 @@ GROUPS = {  # under "More settings"
         "master_weights": "Master weights",
         "optimizer": "Optimizer",
         "attention": "Attention",
+        "linear_attention": "Linear attention",
         "kernels": "Kernels",
         "loss": "Loss kernel",
         "experts_kernel": "Experts kernel",

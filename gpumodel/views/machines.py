@@ -130,10 +130,12 @@ def grown(scenario: Scenario) -> dict[int, Estimate]:
         measured = bus_as_rig(scenario.rig, scenario.given.bus_gb_s, own.gpus_per_node, own.nodes)
         scenario = dataclasses.replace(scenario.replace(bus_gb_s=None), rig=measured)
     strategy = scenario.training.strategy.replace("single", "ddp")
-    return _answers(
+    answers = _answers(
         (gpus, scenario, {"gpus_per_node": min(gpus, size), "nodes": -(-gpus // size), "strategy": strategy})
         for gpus in sorted(counts)
     )
+    fixed = scenario.global_batch_tokens is not None  # and then too small for so many GPUs that some get no sample
+    return {gpus: one for gpus, one in answers.items() if not (fixed and one.scenario.samples_per_replica < 1)}
 
 
 def _growth_headline(scenario: Scenario) -> Headline:

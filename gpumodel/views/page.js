@@ -114,6 +114,7 @@ function listen(root, outbox, limit, signal) {
     root.querySelectorAll(".gpumodel-share[open]").forEach((menu) => (menu.open = key !== "Escape" && menu.contains(target)));
   on("pointerdown", "*", (_, event) => closeMenus(event));
   on("keydown", "*", (_, event) => closeMenus(event));
+  on("input", "textarea", (area) => (root.draft = { key: area.dataset.key, text: area.value }));
   on("input", "input[type=text]", (box) => (box.typing = true));
   on("focusout", "input[type=text]", (box) => (box.typing = false));
   on("input", "input[type=range]", (slider) => {
@@ -203,6 +204,8 @@ async function render({ model, el }) {
       resizes.unobserve(plot);
       window.Plotly.purge(plot);
     }
+    const area = content.querySelector("textarea"); // what was pasted outlives a visit to another tab
+    if (area && !area.value && area.dataset.key === root.draft?.key) area.value = root.draft.text;
     content.ariaBusy = outbox.isBusy;
     content.querySelectorAll("[data-figure]:not([data-keep] *)").forEach(drawFigure);
     if (region && !region.contains(document.activeElement)) region.focus({ preventScroll: true }); // its button is gone

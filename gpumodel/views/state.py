@@ -55,8 +55,9 @@ def changed(before: Saved, settings: Mapping[str, Any]) -> Saved:
     if not settings.keys().isdisjoint(CARD_SETTINGS):  # a card or a count makes the machines alike again
         settings = {"machines": None, **settings}
     scenario = scenario_of(Saved(before.settings)).replace(**settings)
-    if scenario.given.gpu.is_module and measured_host(scenario.given.host) and "host" not in settings:
-        scenario = scenario.replace(host=None)  # it does not go into a PCIe slot
+    another_machine = scenario.given.gpu.is_module or settings.get("cpu")  # a module does not go into a PCIe slot
+    if another_machine and measured_host(scenario.given.host) and "host" not in settings:
+        scenario = scenario.replace(host=None)
     after = settings_in(scenario)
     bus_nodes = None if "bus_gb_s" in settings else before.bus_nodes or before.settings.get("nodes", 1)
     elsewhere = "bus_gb_s" in after and bus_nodes != after.get("nodes", 1)

@@ -203,6 +203,14 @@ def test_a_config_and_a_long_log_dropped_anywhere_get_their_verdict(app):
     shows(app, job=[JOB_CONFIG, JOB_LOG], gpu="4090")
 
 
+def test_pasted_text_outlives_a_visit_to_another_tab(app):
+    tab(app, RUN)
+    control(app, "Text to add").fill("half a log")
+    for name in (BOUND, RUN):
+        tab(app, name)
+    expect(control(app, "Text to add")).to_have_value("half a log")
+
+
 def test_a_file_over_the_limit_gets_a_message(app, tmp_path):
     with (tmp_path / "huge.log").open("wb") as file:
         file.truncate(101_000_000)
