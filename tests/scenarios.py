@@ -13,6 +13,9 @@ from gpumodel.inputs.model import presets
 PARTS = ("compute_s", "memory_s", "overhead_s", "exposed_comm_s", "bubble_s")
 FFT = gm.Model("FFT", params=1000, operators=[gm.Operator("FFT", flops=5e8, bytes=7e7, saved_bytes=1e6)])
 MLP = gm.Model("MLP", family="mlp", inputs=784, layers=3, hidden=512, vocab=10)
+PRESETS = [[name for name, model in presets().items() if model.family == family] for family in ("llama", "moe")]
+# Groups that are drawn equally often, so that the many decoders do not crowd out the other families
+MODELS = [*PRESETS, *PRESETS, sorted(presets().keys() - {*PRESETS[0], *PRESETS[1]}), ["1M", "350M", "13B", FFT, MLP]]
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
 WORDS += ("finetune", "offload", "framework", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
 WORDS += ("linear_attention",)
@@ -56,9 +59,11 @@ def scenarios(count, seed=0):
     while len(found) < count:
         settings = {name: draw.choice(values) for name, values in OPTIONS.items() if draw.random() < 0.35}
         settings |= {name: draw.choice(values) for name, values in RARE.items() if draw.random() < 0.1}
-        settings["model"] = draw.choice([*presets(), "1M", "350M", "13B", FFT, MLP])
+        settings["model"] = draw.choice(draw.choice(MODELS))
         settings["gpu"] = draw.choice(listed_gpus()).name
         settings["gpus_per_node"] = draw.choice((1, 1, 2, 3, 4, 6, 8, 8))
+        if settings.get("strategy") == "single":  # or it is nearly always refused
+            settings |= {"gpus_per_node": 1}
         try:
             Scenario.of(**settings).step_inputs()
         except gm.InputError:

@@ -159,7 +159,7 @@ def _group(op: Op) -> str:
         return op.part
     if op.kind in ("elementwise", "vector") and not op.flops:
         return "elementwise"
-    if op.kind == "attention" or (op.kind == "matmul" and op.makes_scores):
+    if op.kind == "attention" or (op.kind != "linear" and op.part == "attention"):
         return "attention"
     return "matmul" if op.kind in _MATMULS else "other"
 

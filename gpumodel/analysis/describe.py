@@ -57,11 +57,11 @@ def model_report(model: Model, seq_len: int) -> Iterator[str]:
         ("head and others", others),
     ):
         if size > 0:
-            yield f"  {name:<26}{count(size):>10}{size / shape.params:>8.1%}"
+            yield f"  {name:<28}{count(size):>10}{size / shape.params:>8.1%}"
     yield "\nForward GFLOP of one sample, with the full attention square"
     for op in operators(shape, Recipe(1, seq_len, flash=False)):
         if flops := runs(op, shape) * op.flops:
-            yield f"  {op.name:<26}{number(flops / 1e9):>10}{flops / forward_flops(shape, seq_len):>8.1%}"
+            yield f"  {op.name:<28}{number(flops / 1e9):>10}{flops / forward_flops(shape, seq_len):>8.1%}"
 
 
 def _cell(gpu: GPU, name: str) -> str:

@@ -8,7 +8,7 @@ What is run
 What one GPU has to do: FLOPs, bytes and kernel launches
     op.py             one operator
     traffic.py        what the kernels between matmuls read and write
-    transformer.py    a plain transformer's operators; other_models.py and trace.py have those of other models
+    transformer.py    a transformer's operators; other_models.py and trace.py have those of other models
     attention.py      its attention: over the whole sequence, over a window, or linear
     experts.py        a mixture of experts, in the three ways that libraries run one
     parallel.py       what context and expert parallelism leave to one GPU

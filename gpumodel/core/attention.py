@@ -292,11 +292,12 @@ def _linear_attention(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
     kernels: KernelList = [(size, traffic.ACTIVATION)]  # causal-conv1d's one kernel moves as much as an activation
     if recipe.delta_loop:
         kernels += [(size, traffic.RESHAPE), (size, traffic.ACTIVATION)]
+    decay = traffic.ACTIVATION if recipe.fused else traffic.DECAY
     saved = size * mixed * (1 + recipe.delta_loop)
     return [
         *(_matmul(group, tokens, recipe) for group in _linear_matrices(shape)),
         elementwise("short convolution", mixed, kernels, part="attention", saved_bytes=saved),
-        elementwise("decay", tokens * shape.linear_heads, [(FP32, traffic.DECAY)], part="attention"),
+        elementwise("decay", tokens * shape.linear_heads, [(FP32, decay)], part="attention"),
         *(_delta_loop if recipe.delta_loop else _delta_kernels)(shape, recipe, tokens),
         _gate("DeltaNet's gate", tokens * shape.linear_width, recipe, FP32),
     ]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
+from gpumodel.core.attention import tokens_of
 from gpumodel.core.collectives import Transfer, all_gather, all_reduce, all_to_all, send
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Link, link_of
@@ -17,7 +18,6 @@ from gpumodel.core.state import kept_share
 from gpumodel.core.step_inputs import StepInputs, Workload
 from gpumodel.core.tables import grouped_by
 from gpumodel.core.traffic import FP32
-from gpumodel.core.transformer import tokens_of
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 POWERSGD_LEAST_GAIN = 2  # a matrix that would not shrink by more than this is sent whole

@@ -1,4 +1,4 @@
-"""A plain transformer's operators, for one micro-batch, on one GPU that holds and trains the whole model.
+"""A transformer's operators, for one micro-batch, on one GPU that holds and trains the whole model.
 
 traffic.py counts what each kernel between the matmuls moves. tests/oracle checks the FLOPs, the traffic and the saved
 bytes against PyTorch.
@@ -186,11 +186,10 @@ def _layer_embedding(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     if not anywhere(shape.layer_embedding):
         return []
     size, rows, width = recipe.value_bytes, tokens.layer, maximum(1, shape.layer_embedding)
-    weights = Weight(shape.hidden, width, 1, Projection.OTHER), Weight(width, shape.hidden, 1, Projection.OTHER)
-    ops = [
-        linear("layer embedding", (rows, one.inputs, one.outputs), size, weights=(one,), split=Split.NOT_AT_ALL)
-        for one in weights
-    ]
+    ops = []
+    for name, sides in ("layer embedding in", (shape.hidden, width)), ("layer embedding out", (width, shape.hidden)):
+        weights = (Weight(*sides, 1, Projection.OTHER),)
+        ops.append(linear(name, (rows, *sides), size, weights=weights, split=Split.NOT_AT_ALL))
     kernels, saved = _activation(shape, recipe)
     saved_bytes = rows * (width * (saved + size) + shape.hidden * size)
     ops.append(elementwise("layer embedding's gate", rows * width, kernels, saved_bytes=saved_bytes))

@@ -54,7 +54,8 @@ class ServingInputs:
 
     @cached_property
     def decode_ops(self) -> list[Op]:
-        return _token_ops(self, self.serving.batch)
+        """One token updates linear attention's state directly, without the matmuls over a chunk."""
+        return [op for op in _token_ops(self, self.serving.batch) if (op.kind, op.part) != ("matmul", "attention")]
 
 
 class Pass(NamedTuple):
@@ -129,26 +130,26 @@ def _cached_tokens(kind: Attention, tokens: Number) -> Number:
 
 
 def _cache_bytes(inputs: ServingInputs, tokens: Number) -> Number:
-    """The keys and values of all requests, each so many tokens long."""
+    """The keys and values of all requests, each so many tokens long, and linear attention's states."""
     shape, serving = inputs.shape, inputs.serving
     values = sum(kind.share * kind.cache_width * _cached_tokens(kind, tokens) for kind in shape.attention_kinds)
     copies = where(shape.latent, serving.dims.tp, 1)  # a latent vector serves all heads, so every GPU keeps it
-    return serving.batch * shape.layers * values * serving.kv_bytes * copies
+    layer = serving.batch * values * serving.kv_bytes * copies + shape.linear_share * _state_bytes(inputs)
+    return shape.layers * layer
 
 
 def _state_bytes(inputs: ServingInputs) -> Number:
-    """Linear attention keeps an fp32 matrix for each head, and its convolution's last inputs, at any length."""
+    """A layer with linear attention keeps an fp32 matrix for each head, and its convolution's last inputs."""
     shape = inputs.shape
-    layer = FP32 * shape.linear_width * shape.linear_head_dim + HALF * CONVOLUTION_TAPS * shape.linear_qkv_width
-    return inputs.serving.batch * shape.layers * shape.linear_share * layer
+    request = FP32 * shape.linear_width * shape.linear_head_dim + HALF * CONVOLUTION_TAPS * shape.linear_qkv_width
+    return inputs.serving.batch * request
 
 
 def _over_the_cache(inputs: ServingInputs, tokens: Number) -> list[Op]:
     """Decoding's attention. A layer that reuses another's keys and values reads them all the same."""
     shape, serving, tp = inputs.shape, inputs.serving, inputs.serving.dims.tp
-    ops = [
-        Op("linear attention's state", "elementwise", bytes=2 * _state_bytes(inputs) / shape.layers / tp, launches=0)
-    ]
+    state = 2 * _state_bytes(inputs) / tp  # it is read and written
+    ops = [Op("linear attention's state", "vector", bytes=state, count=shape.linear_share)]
     for kind in shape.attention_kinds:
         cached = serving.batch * _cached_tokens(kind, tokens)
         read = where(shape.latent, kind.cache_width, (kind.key_width + kind.value_width) / tp)
@@ -224,7 +225,7 @@ def decode(inputs: ServingInputs, constants: Constants) -> Pass:
     """One token for each request, halfway through generation: it reads every weight, and each request's cache."""
     serving = inputs.serving
     length = serving.prompt_tokens + serving.new_tokens / 2
-    cache_bytes = _cache_bytes(inputs, length) + _state_bytes(inputs)
+    cache_bytes = _cache_bytes(inputs, length)
     # A quantised weight is turned into a number outside the tensor cores, once for the whole batch
     ops = _with_grouped_experts(inputs.decode_ops, inputs, serving.batch, constants)
     weights = sum(op.count * op.sides[1] * op.sides[2] for op in ops if op.kind == "linear")
@@ -246,7 +247,7 @@ def serving_memory(inputs: ServingInputs) -> dict[str, Number]:
     layers, outer = shape.layer_params * serving.linear_bytes, (shape.params - shape.layer_params) * serving.outer_bytes
     weights = maximum(layers * share, (layers + outer) / dims.pp) / dims.tp  # the end cards take fewer layers
     length = serving.prompt_tokens + serving.new_tokens
-    cache = (_cache_bytes(inputs, length) + _state_bytes(inputs)) * share / dims.tp
+    cache = _cache_bytes(inputs, length) * share / dims.tp
     at_once = minimum(minimum(serving.batch * length, PREFILL_TOKENS), serving.chunk_tokens)
     # One layer's input, q, k and v; its MLP's gate, up and their product; and each request's logits
     working = at_once * HALF * (4 * shape.hidden + 3 * (shape.ffn * shape.active_experts + shape.shared_ffn))

@@ -1,8 +1,9 @@
-"""What the explorer shows for every preset on every tab, as JSON. It runs natively, and in the site's Python."""
+"""What the explorer shows for each kind of preset on every tab, as JSON. It runs natively, and in the site's Python."""
 
 import json
 
-from gpumodel.readers.models import preset_names
+from gpumodel.inputs.settings import stated
+from gpumodel.readers.models import preset_names, read_model
 from gpumodel.views.elements import words
 from gpumodel.views.examples import START, TABS
 from gpumodel.views.explorer import app
@@ -22,10 +23,16 @@ def shown(view, settings):
     return pages
 
 
+def one_of_each_kind():
+    """Presets that state the same settings run the same code. The last of each is the newest or the largest."""
+    models = map(read_model, preset_names())
+    return {(model.family, model.trace, *sorted(stated(model))): model.name for model in models}.values()
+
+
 def everything():
     view, found = app(), {}
     view.unfolded.add("working")
-    for model in preset_names():
+    for model in one_of_each_kind():
         found[model] = shown(view, LARGE | {"model": model, "pp": 2}) or shown(view, LARGE | {"model": model})
     found["the opening"] = shown(view, {})
     found["a pipeline"] = shown(view, {"pp": 2, "micro_batch": 64, "model": "gpt2", "strategy": "ddp"})
