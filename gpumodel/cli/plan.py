@@ -32,7 +32,7 @@ def register(commands: options.Commands) -> None:
     rigs.set_defaults(run=_compare)
     for parser in (planner, rigs):
         options.add_flags(parser, BATCH)
-        about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}; tp and pp allow custom code"
+        about = f"also search these, joined by commas: {', '.join(ON_REQUEST)}; tp, pp, cp and ep allow custom code"
         parser.add_argument("--search", action="append", default=[], metavar="NAMES", help=about)
         options.add_job(parser)
         options.add_details(parser)

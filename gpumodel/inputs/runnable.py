@@ -109,7 +109,7 @@ def impossible(
 def _not_among_replicas(name: str, degree: Array, run: Training, dims: ParallelDims) -> Refusals:
     yield (
         dims.replicas % degree != 0,
-        f"{name}: {_one(degree)}does not divide the {_one(dims.replicas)}replicas, which are the GPUs over tp x pp. "
+        f"{name}: {_one(degree)}does not divide the replicas that {_one(dims.gpus)}GPUs hold (GPUs / tp / pp). "
         f"Change {name} or the GPU count.",
     )
     yield not STRATEGIES[run.strategy].replicates, f"{name}: its GPUs must share their gradients. Use ddp or fsdp."

@@ -35,6 +35,8 @@ _FACTS = {  # what tools say, and no single setting does
     "fsdp_version": Setting(int, "FSDP1 or FSDP2"),
     "shards": Setting(int, "GPUs that share one copy of the weights"),
     "copies": Setting(int, "Groups of such GPUs"),
+    "ring": Setting(int, "GPUs that split each sample by ring attention"),
+    "ulysses": Setting(int, "GPUs that split each sample by Ulysses"),
     "visible": Setting(int, "GPUs that the processes can see"),
     "embedding": Setting(bool, "It trains beside the adapters"),
     "head": Setting(bool, "It trains beside the adapters"),
@@ -52,6 +54,8 @@ _MADE_OF = {  # a setting is stated if one of these facts is
     "finetune": ("bits",),
     "base_bits": ("bits", "stored_bits"),
     "kernels": ("layers_fused",),
+    "cp": ("ring", "ulysses"),
+    "cp_kind": ("ring", "ulysses"),
     "loss": ("cut_loss",),
     "checkpointing": ("offloads_checkpoints",),
     "train_embeddings": ("embedding", "head"),
@@ -154,6 +158,9 @@ def settings_from(facts: Facts) -> dict[str, Any]:
         settings["finetune"] = "qlora"
     if facts.get("adapted_experts"):
         settings["lora_targets"] = target_names(f"{facts.get('lora_targets', '')} mlp")
+    for kind in ("ring", "ulysses"):
+        if facts.get(kind, 1) > 1:
+            settings |= {"cp": facts[kind], "cp_kind": kind}
     if facts.get("copies", 1) > 1 and facts.get("strategy") == "fsdp":
         settings["strategy"] = "hsdp"
     for name, pair in (
@@ -167,11 +174,16 @@ def settings_from(facts: Facts) -> dict[str, Any]:
     return {name: settings[name] for name in SETTINGS if name in settings and name not in unused}
 
 
+def gpus_per_sample(facts: Facts) -> int:
+    """The GPUs that share a micro-batch."""
+    return int(facts.get("tp", 1) * max(facts.get(name, 1) for name in ("cp", "ring", "ulysses")))
+
+
 def _size(facts: Facts) -> dict[str, int]:
     """From a count of all GPUs, or from the sizes of the groups. HSDP keeps one copy of the weights in each node."""
     gpus = facts.get("gpus")
     if facts.get("shards", 1) > 1 and "gpus_per_node" not in facts and (gpus is None or "copies" in facts):
-        group = facts["shards"] * facts.get("tp", 1)
+        group = facts["shards"] * gpus_per_sample(facts) * facts.get("ep", 1)
         if facts.get("copies", 1) > 1:
             return {"gpus_per_node": group, "nodes": facts["copies"]}
         gpus = group

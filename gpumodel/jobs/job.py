@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, printable, shown
-from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, is_stated, parse_facts, settings_from
+from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, gpus_per_sample, is_stated, parse_facts, settings_from
 from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
 from gpumodel.paths import ON_SITE
 from gpumodel.readers.models import bits_in_name
@@ -61,7 +61,7 @@ class Job(dict[str, Any]):
         self.capped = self.facts.get("packed") is False  # seq_len only cuts long samples
         self.settings = settings_from(self.facts)
         gpus = self.settings.get("gpus_per_node", 0) * self.settings.get("nodes", 1)
-        self.settings |= self.batch(self.settings, gpus // self.settings.get("tp", 1), "seq_len" in self.settings)
+        self.settings |= self.batch(self.settings, gpus // gpus_per_sample(self.facts), "seq_len" in self.settings)
         self.assumed = {name for name in self.settings if not is_stated(name, self.stated)} - {"mean_seq_len"}
         self._ignored = {one.key: one.value for one in self.unmodelled}
         self._ignored |= {key: value for file in self.files for key, value in file.ignored.items()}
@@ -86,7 +86,7 @@ class Job(dict[str, Any]):
         if stated.keys() >= {"samples_per_step", "micro_batch", "grad_accum"}:
             replicas, rest = divmod(stated["samples_per_step"], stated["micro_batch"] * stated["grad_accum"])
             if not rest:
-                stated["gpus"] = replicas * stated.get("tp", 1)
+                stated["gpus"] = replicas * gpus_per_sample(stated)
         if bits := stated.get("stored_bits") or bits_in_name(stated.get("model", "")):
             stated["stored_bits"] = bits
         return stated

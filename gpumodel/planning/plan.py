@@ -24,7 +24,7 @@ from gpumodel.inputs.model import Model
 from gpumodel.inputs.runnable import LAUNCHED
 from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
-from gpumodel.inputs.training import Training
+from gpumodel.inputs.training import DEGREES, Training
 from gpumodel.jobs import JobLike, as_job
 from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.planning.launch import can_chunk_loss
@@ -40,13 +40,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 USUAL_BATCH_SAMPLES = 256
+LONG_SAMPLE = 16_384  # tokens. Shorter ones fit on one GPU, and splitting them only adds communication
 BATCH = {
     "global_batch_tokens": WORK["global_batch_tokens"],
     "global_batch_samples": Setting(int, f"The same in samples. Default: {USUAL_BATCH_SAMPLES}", most=1e7),
 }
 SHOWN_PLANS, DETAILED_PLANS = 5, 10
 _SEARCHABLE = (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST)
-_UNSAID = {"strategy": "single", "tp": 1, "pp": 1, "checkpointing": "none", "offload": "none"}
+_UNSAID = {"strategy": "single", **dict.fromkeys(DEGREES, 1), "checkpointing": "none", "offload": "none"}
 _UNSAID |= {"local_steps": 1, "compression": "none", "balance": "equal"}
 
 
@@ -146,12 +147,18 @@ def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> fro
     given = scenario.stated.keys() - scenario.from_job - FRAMEWORKS[run.framework].defaults.keys() | {*typed}
     for name in asked:
         if name not in _SEARCHABLE:
-            raise InputError(f"search: {shown(name)} cannot be searched. Use tp, pp, {', '.join(ON_REQUEST)}.")
+            raise InputError(f"search: {shown(name)} cannot be searched. Use {', '.join(DEGREES + ON_REQUEST)}.")
         if name in given:
             raise InputError(f"search: {name} is also given a value. Leave out one of the two.")
     free = {*SEARCHED, *asked}.difference(WHERE_THEY_APPLY)
     if scenario.cluster.machines:
         free.add("balance")
+    helps = {
+        "virtual_stages": run.pp > 1 or "pp" in asked or run.framework not in LAUNCHED,  # where pipelines are wanted
+        "ep": scenario.model.experts > 1,
+        "cp": scenario.seq_len >= LONG_SAMPLE,
+    }
+    free -= {name for name, useful in helps.items() if not useful and name not in asked}
     if can_chunk_loss(scenario) and "fused" not in (run.loss, run.kernels) and "kernels" not in asked:
         free.add("loss")
     return frozenset(free - given)
@@ -190,12 +197,12 @@ def plan(
     job: JobLike = None,
     **settings: Any,
 ) -> Plans:
-    """Search strategy, tp, pp, micro_batch, grad_accum, checkpointing, offload and loss for one global batch.
+    """Search strategy, tp, pp, cp, ep, micro_batch, grad_accum, checkpointing, offload and loss for one global batch.
 
     On mixed GPUs it searches balance too.
     A setting that is given, by keyword or in `training`, stays fixed. Without a global batch, 256 samples are assumed.
-    `search` adds precision, finetune, optimizer, kernels, local_steps or compression. With tp or pp in it, a plan
-    may be recommended that needs the model split by hand.
+    `search` adds precision, finetune, optimizer, kernels, local_steps or compression. With tp, pp, cp, ep or
+    virtual_stages in it, a plan may be recommended that needs the model split by hand.
     `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     `by_speed=True` recommends the fastest plan, as `compare` does, and not the simplest that is nearly as fast.
@@ -204,9 +211,7 @@ def plan(
     typed = {name: one_value(name, value, SETTINGS) for name, value in settings.items() if value is not None}
     samples, asked = _samples(scenario, global_batch_tokens, global_batch_samples), _asked(search)
     free = _free(scenario, typed | (stated(training) if training else {}), asked)
-    splits = (
-        free & {"tp", "pp"} if scenario.training.framework in LAUNCHED else frozenset()
-    )  # Megatron splits it itself
+    splits = free & {*DEGREES} if scenario.training.framework in LAUNCHED else frozenset()  # Megatron has them all
     batch = samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus)
     found = Search(scenario, free, batch, by_speed or scenario.training.checkpointing == "offloaded")
     ranking = Ranking(
@@ -232,7 +237,9 @@ def label(plan: Plan) -> str:
         STRATEGIES[run.strategy].label: replicas > 1,
         "one GPU" + " with DeepSpeed" * (run.strategy == "zero1"): plan.scenario.cluster.gpus == 1,
         f"{run.tp}-way TP": run.tp > 1,
-        f"{run.pp}-way pipeline": run.pp > 1,
+        f"{run.pp}-way {'interleaved ' * (run.virtual_stages > 1)}pipeline": run.pp > 1,
+        f"{run.ep}-way EP": run.ep > 1,
+        f"{run.cp}-way CP": run.cp > 1,
         "CPU offload": run.offload != "none" or run.checkpointing == "offloaded",
         "chunked loss": plan.choices.get("loss") == "fused",
         f"{run.local_steps} local steps": run.local_steps > 1,
@@ -284,6 +291,13 @@ def nothing_fits(plans: Plans, naming: Naming = keyword) -> tuple[str, list[str]
     return opening, [f"{way}  ({cost})" if cost else way for way, cost in costs.items()]
 
 
+def _by_hand_words(plan: Plan) -> str:
+    run = plan.scenario.training
+    if run.tp * run.pp > 1:
+        return "custom code that splits the model"
+    return f"a library that splits {'each sample' if run.cp > 1 else 'the experts'}"
+
+
 def _why(plans: Plans, naming: Naming) -> Iterator[str]:
     best = plans.recommended
     if best is None:
@@ -292,7 +306,7 @@ def _why(plans: Plans, naming: Naming) -> Iterator[str]:
         yield from (f"  {remedy}" for remedy in remedies)
         yield from _without_slowest(plans, plans.ranking.closest, naming)
         return
-    start = "It fits only with custom code that splits the model" if best.needs_custom_code else "Recommended"
+    start = f"It fits only with {_by_hand_words(best)}" if best.needs_custom_code else "Recommended"
     memory = f"{number(best.needed_gib)} of {number(words.capacity_gib(best))} GiB"
     yield f"{start}: {label(best)}, at {words.throughput(best)}, in {memory}."
     yield f"  {_how(best, plans.scenario, naming)}"
@@ -319,10 +333,11 @@ def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
         yield f"The plain plan ({label(plain)}) is {as_fast(plain.speed_over(best))}{risk}: {how}"
     if by_hand and by_hand is not best:
         speed = as_fast(by_hand.speed_over(best))
+        used = ",".join(name for name in DEGREES if name in ranking.by_hand and by_hand.choices.get(name, 1) > 1)
         fit = ", and surely fits" if by_hand.surely_fits > best.surely_fits else ""
         yield (
-            f"With custom code that splits the model ({label(by_hand)}) it is {speed}{fit}. "
-            f"To plan for that, give {naming('search', ','.join(sorted(ranking.by_hand)))}."
+            f"With {_by_hand_words(by_hand)} ({label(by_hand)}) it is {speed}{fit}. "
+            f"To plan for that, give {naming('search', used)}."
         )
 
 

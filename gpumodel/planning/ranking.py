@@ -109,7 +109,7 @@ class Ranking:
 
     search: Search
     fixed: Mapping[str, Any]  # the settings that all plans share
-    by_hand: frozenset[str]  # of tp and pp, those for which the user would have to write code
+    by_hand: frozenset[str]  # the degrees of parallelism for which the user would have to write code
     exact: bool  # prefer plans that meet the global batch exactly
     batch_assumed: bool
     by_speed: bool  # recommend the fastest plan, however much it takes to set up
@@ -142,7 +142,7 @@ class Ranking:
     # Subsets of the rows
 
     def _split_by_hand(self, rows: Array) -> Array:
-        return (("tp" in self.by_hand) & (rows["tp"] > 1)) | (("pp" in self.by_hand) & (rows["pp"] > 1))
+        return functools.reduce(np.logical_or, (rows[name] > 1 for name in self.by_hand), rows["mix"] < 0)
 
     def _as_printed(self, rows: Array) -> Array:
         return rows[~self._split_by_hand(rows)]
@@ -164,7 +164,7 @@ class Ranking:
 
         numbers: dict[tuple[Any, ...], int] = {}
         kinds = np.array([numbers.setdefault(kind_of(mix), len(numbers)) for mix in self._mixes])
-        columns = (kinds[rows["mix"]], rows["tp"], rows["pp"])
+        columns = (kinds[rows["mix"]], rows["tp"], rows["pp"], rows["ep"], rows["cp"])
         keys = np.ravel_multi_index(columns, [column.max(initial=0) + 1 for column in columns])
         return rows[np.sort(np.unique(keys, return_index=True)[1])]
 

@@ -1,6 +1,6 @@
 """The ways to run one global batch on a cluster, timed as arrays.
 
-A candidate is a point (tp, pp and a split of the batch) under a mix (one value of every other searched setting).
+A candidate is a point (degrees of parallelism and a split of the batch) under a mix (all other searched settings).
 To search one more setting, name it in SEARCHED or ON_REQUEST. `Search.values` says what it tries.
 """
 
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, Scenario
+from gpumodel.analysis.trials import LEAST_CP_TOKENS
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
@@ -27,18 +28,20 @@ from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
+from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.edits import config_edits, in_configs
 from gpumodel.readers.progress import with_progress
 
-SEARCHED = ("strategy", "tp", "pp", "micro_batch", "grad_accum", "checkpointing", "offload")
+SEARCHED = ("strategy", *DEGREES, "micro_batch", "grad_accum", "checkpointing", "offload")
 WHERE_THEY_APPLY = ("loss", "balance")  # for a language model; on mixed GPUs
 # These change what is learned, or need other code
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels", "local_steps", "compression")
-POINT = ("tp", "pp", "micro_batch", "grad_accum")
+POINT = (*DEGREES, "micro_batch", "grad_accum")
 TRIED = {  # where that is not every choice
     "optimizer": ("adamw", "adamw8bit"),
     "local_steps": (1, 8, 32, 128),
 }
+VIRTUAL_STAGES = (2, 4)
 NEAR = 1.05  # a batch that cannot be met exactly may grow by this much
 WORTH_OFFLOADING = 0.25  # of a card. What frees less seems faster only through DeepSpeed's 16-bit weights
 ROUND_SIZES = np.outer([1, 3], 2 ** np.arange(16)).ravel()
@@ -75,7 +78,8 @@ def effort(scenario: Scenario, start: Scenario) -> Array:
     second_library = on_deepspeed(run) != on_deepspeed(start.training)
     offloads = run.offload != "none" or run.checkpointing == "offloaded"
     chunked_loss = run.loss == "fused" and run.kernels != "fused"
-    return 32 * learns_less + 8 * (run.tp > 1) + 8 * (run.pp > 1) + 4 * offloads + 2 * second_library + chunked_loss
+    splits = sum(getattr(run, name) > 1 for name in DEGREES)
+    return 64 * learns_less + 8 * splits + 4 * offloads + 2 * second_library + chunked_loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,22 +105,36 @@ class Search:
         own = [scenario.stated[name]] if name in scenario.stated else []  # from a job's file
         return list(dict.fromkeys([*TRIED.get(name, SETTINGS[name].choices), *own]))
 
-    def layouts(self) -> list[tuple[int, int]]:
-        """Pairs of tp and pp. A searched tp stays inside a node, and gives each GPU whole heads."""
+    def layouts(self) -> list[tuple[int, ...]]:
+        """The values of DEGREES. A searched tp stays inside a node, and gives each GPU whole heads."""
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
         kv_heads, layers = (round(shape.kv_heads), shape.layers) if shape.kind == "transformer" else (1, 1)
-        free = self.free - in_configs(scenario.job, ("tp", "pp")) if scenario.job else self.free  # no edit sets these
+        free = self.free - in_configs(scenario.job, DEGREES) if scenario.job else self.free  # no edit sets these
         tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in free else [run.tp]
         pps = [pp for pp in divisors(gpus) if pp <= layers] if "pp" in free else [run.pp]
-        pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp) == 0]
+        pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp * run.cp) == 0]
+        pairs = [(tp, pp) for tp, pp in pairs if pp > 1 or run.virtual_stages == 1]
         if "strategy" not in self.free:  # sharding among one replica is not the strategy that was asked for
             pairs = [pair for pair in pairs if (math.prod(pair) < gpus) == STRATEGIES[run.strategy].replicates] or pairs
         tp, pp = pairs[0] if pairs else (run.tp, run.pp)
         scenario.replace(tp=tp, pp=pp).step_inputs()  # refuses fixed settings that contradict each other
         if shape.heads % tp:
             raise InputError(f"tp: {tp} does not divide the {shape.heads:.0f} attention heads. Use a divisor.")
-        return pairs
+        return [(tp, pp, *rest) for tp, pp in pairs for rest in self._further_degrees(free, tp, pp)]
+
+    def _further_degrees(self, free: frozenset[str], tp: int, pp: int) -> Iterator[tuple[int, ...]]:
+        """virtual_stages, ep and cp, each where it can help. The last two take the place of a searched tp or pp."""
+        scenario, run = self.scenario, self.scenario.training
+        shape, replicas = shape_of(scenario.model), scenario.cluster.gpus // (tp * pp)
+        stages, eps, cps = [run.virtual_stages], [run.ep], [run.cp]
+        if "virtual_stages" in free and pp > 1:
+            stages += [count for count in VIRTUAL_STAGES if shape.layers % (pp * count) == 0]
+        if "ep" in free and tp == run.tp:
+            eps = divisors(math.gcd(int(shape.experts), replicas))
+        if "cp" in free and (tp, pp) == (run.tp, run.pp):
+            cps = [cp for cp in divisors(replicas) if cp == 1 or scenario.seq_len >= cp * LEAST_CP_TOKENS]
+        return itertools.product(stages, eps, cps)
 
     def batches(self, replicas: int) -> list[tuple[int, int]]:
         """Pairs of micro_batch and grad_accum that reach the global batch, rounding up where they must."""
@@ -162,13 +180,14 @@ class Search:
     def blocks(self, ready_made: bool) -> Iterator[tuple[list[Mix], Array]]:
         """Mixes that share a strategy and an offload, with the points that those two allow: each is one call."""
         gpus = self.scenario.cluster.gpus
-        points = np.array([(tp, pp, *batch) for tp, pp in self.layouts() for batch in self.batches(gpus // (tp * pp))])
+        sides = [(layout, gpus // (layout[0] * layout[1] * layout[-1])) for layout in self.layouts()]  # tp, pp and cp
+        points = np.array([(*layout, *batch) for layout, side_by_side in sides for batch in self.batches(side_by_side)])
         others = [
             name for name in (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST) if name in self.free and name not in POINT
         ]
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
-            scenario = self.scenario.replace(**outer, tp=points[:, 0], pp=points[:, 1])
+            scenario = self.scenario.replace(**outer, **_varying(self.scenario, DEGREES, points.T))
             kept = points[self._distinct(scenario) & _runs(scenario, scenario.unchecked_inputs(), ready_made)]
             mixes = [outer | mix for mix in inner if self._worth_timing(outer | mix)]
             if ready_made and self.scenario.job:  # only what its own tool can run
@@ -184,6 +203,16 @@ class Search:
         """
         scenario = self.scenario
         return _timed(self) if scenario.rig or scenario.job else _remembered(self, frozenset(scenario.stated))
+
+
+def _varying(scenario: Scenario, names: Sequence[str], columns: Array) -> dict[str, Array]:
+    """The points as settings. Few searches vary the rarer degrees, and a plain number takes less time than an array."""
+    settings = zip(names, columns, strict=False)
+    return {
+        name: column
+        for name, column in settings
+        if name not in DEGREES[2:] or (column != getattr(scenario.training, name)).any()
+    }
 
 
 def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
@@ -209,7 +238,7 @@ def _frees_little(step: Step, mix: Mix, search: Search) -> tuple[Array, Array]:
 def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bool) -> Array:
     """Points are the rows and mixes the columns, until those that cannot run are dropped."""
     numbers = {name: points[:, [index]] for index, name in enumerate(POINT)}
-    at_points = search.scenario.replace(**numbers)
+    at_points = search.scenario.replace(**_varying(search.scenario, POINT, numbers.values()))
     scenarios = [at_points.replace(**mix) for mix in mixes]
     inputs = [scenario.unchecked_inputs() for scenario in scenarios]
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
