@@ -1,0 +1,212 @@
+"""Context parallelism, expert parallelism and interleaved pipelines, against derivations by hand."""
+
+import math
+
+import pytest
+
+import gpumodel as gm
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.calibration.measurements import measured_rows
+from gpumodel.core.collectives import all_to_all
+from gpumodel.core.links import Link, Speed
+from tests.job_files import ACCELERATE, FULL, SWIFT
+from tests.scenarios import PARTS, step_of
+
+EIGHT = {"gpu": "4090", "gpus_per_node": 8, "precision": "bf16"}
+LLAMA = {"model": "llama-3.1-8b", "seq_len": 32768, **EIGHT}  # 32 layers, 32 heads and 8 KV heads of 128
+QWEN = {"model": "qwen3-30b-a3b", "seq_len": 4096, **EIGHT}  # 48 layers, hidden 2048, 8 of 128 experts of width 768
+EXPERTS = 48 * 128 * 3 * 2048 * 768
+DENSE = 30_532_122_624 - EXPERTS
+MIXES = [
+    LLAMA | {"cp": 4, "cp_kind": "ring", "strategy": "fsdp", "checkpointing": "full"},
+    LLAMA | {"cp": 2, "tp": 2, "pp": 2, "virtual_stages": 4, "grad_accum": 8},
+    QWEN | {"ep": 4, "cp": 2, "cp_kind": "ring", "strategy": "hsdp", "nodes": 2},
+    QWEN | {"ep": 16, "strategy": "zero1", "nodes": 2, "finetune": "qlora", "objective": "dpo"},
+    QWEN | {"ep": 8, "tp": 4, "framework": "megatron"},
+    LLAMA | {"model": "gemma-4-31b", "cp": 8},
+]
+
+
+def activations(**settings):
+    sent = step_of(**settings).communication
+    return sent.forward.bytes, sent.backward.bytes
+
+
+def test_a_ring_passes_keys_and_values_round_and_their_gradients_in_fp32():
+    block = 2 * (32768 / 8) * 1024
+    forward = 32 * 7 * block * 2
+    assert activations(**LLAMA, cp=8, cp_kind="ring") == pytest.approx((forward, forward + 32 * 8 * block * 4))
+    again = activations(**LLAMA, cp=8, cp_kind="ring", checkpointing="full")
+    assert again == pytest.approx((forward, 2 * forward + 32 * 8 * block * 4))
+
+
+@pytest.mark.parametrize(("cp", "kv_heads"), [(4, 8), (16, 16)])
+def test_ulysses_exchanges_q_k_v_and_the_output_with_a_kv_head_for_each_gpu(cp, kv_heads):
+    each = 32 * 4 * (32768 / cp) * (32 + kv_heads) * 128 * (cp - 1) / cp
+    assert activations(**LLAMA, nodes=2, cp=cp) == pytest.approx((each, each))
+
+
+def test_each_token_goes_to_its_experts_and_comes_back():
+    each = 48 * 2 * (2 * 4096 * 8 * 2048) * 3 / 4
+    assert activations(**QWEN, ep=4) == pytest.approx((each, each))
+
+
+@pytest.mark.parametrize("kind", ["ring", "ulysses"])
+def test_a_group_shares_one_batch_and_its_work_but_holds_and_syncs_weights_as_replicas(kind):
+    plain, split = (gm.estimate(**LLAMA, strategy="fsdp", cp=cp, cp_kind=kind) for cp in (1, 4))
+    assert (plain.scenario.global_batch, split.scenario.global_batch) == (8, 2)
+    assert split.tokens_per_s_per_gpu * 8 * split.step_time_s == pytest.approx(2 * 32768)
+    assert split.step.kernels.flops == pytest.approx(plain.step.kernels.flops / 4)
+    assert split.step.inputs.workload.state == plain.step.inputs.workload.state
+    assert split.step.communication.reduce == plain.step.communication.reduce
+    held = [one.step.memory.phases["loss"].activations for one in (plain, split)]
+    assert held[1] == pytest.approx(held[0] / 4)
+    assert gm.estimate(**LLAMA, cp=4, global_batch_tokens=16 * 32768).scenario.training.grad_accum == 8
+
+
+def test_attention_hides_part_of_a_ring_and_none_of_ulysses():
+    ring, ulysses = (step_of(**LLAMA, cp=8, cp_kind=kind) for kind in ("ring", "ulysses"))
+    waits = [step.schedule.forward_s - step.kernels.forward_s for step in (ring, ulysses)]
+    assert 0 < waits[0] < 0.9 * ring.communication.forward.seconds
+    assert waits[1] == pytest.approx(ulysses.communication.forward.seconds)
+
+
+def test_a_gpu_holds_and_syncs_only_its_own_experts():
+    step, plain = step_of(**QWEN, ep=4), step_of(**QWEN)
+    assert step.inputs.workload.state.weights == pytest.approx(2 * (DENSE + EXPERTS / 4), rel=1e-3)
+    assert step.communication.reduce.bytes == pytest.approx(4 * (7 / 8 * DENSE + 1 / 2 * EXPERTS / 4), rel=1e-3)
+    assert step.kernels.flops == pytest.approx(plain.kernels.flops)
+    assert step.inputs.trained_params == plain.inputs.trained_params
+
+
+def test_fsdp_holds_as_much_with_ep_but_gathers_no_experts():
+    step, plain = step_of(**QWEN, ep=8, strategy="fsdp"), step_of(**QWEN, strategy="fsdp")
+    assert step.inputs.workload.state[:3] == pytest.approx(plain.inputs.workload.state[:3])
+    assert step.communication.gather.bytes == pytest.approx(2 * 7 / 8 * DENSE, rel=1e-3)
+
+
+def test_an_all_to_all_across_nodes_gets_each_gpus_share_of_the_network():
+    def link(ranks, nodes, rate):
+        return Link(ranks, nodes, Speed(rate, rate, rate), 0, 0, 0)
+
+    sent = all_to_all(1600, link(16, 2, 80), network=link(2, 2, 10))
+    assert sent == pytest.approx((800 / 10, 1500))
+
+
+def test_measured_all_to_alls_follow_from_the_same_machines_all_gathers():
+    best = {}
+    for row in measured_rows("collectives"):
+        key = row["source"], int(row["gpus_per_node"]), int(row["nodes"]), row["collective"]
+        best[key] = max(best.get(key, 0), float(row["measured_bus_gb_s"]))
+    machines = [key[:3] for key in best if key[3] == "all_to_all"]
+    assert len(machines) >= 4
+    for source, size, nodes in machines:
+        ring = best[source, size, nodes, "all_gather"]
+        links = (Link(size * nodes, nodes, Speed(*[rate] * 3), 0, 0, 0) for rate in (ring, ring / size))
+        seconds, sent = all_to_all(1, *links)
+        assert sent / seconds == pytest.approx(best[source, size, nodes, "all_to_all"], rel=0.2)
+
+
+@pytest.mark.parametrize(("micro_batches", "idle", "held"), [(16, 3 / 2, 4 + 3 / 2), (4, 3 / 2, 4), (1, 3, 1)])
+def test_interleaving_shrinks_the_bubble_for_more_handovers_and_memory(micro_batches, idle, held):
+    model = gm.Model("even", family="llama", layers=16, hidden=4096, ffn=2**20, vocab=8)  # only its layers take time
+    job = {"gpu": "A100 SXM 80GB", "gpus_per_node": 4, "precision": "bf16", "seq_len": 4096, "pp": 4}
+    step, one = step_of(model, **job, virtual_stages=2, grad_accum=micro_batches), step_of(model, **job)
+    assert step.schedule.bubble_s / (step.schedule.forward_s + step.schedule.backward_s) == pytest.approx(idle, 0.02)
+    assert step.communication.forward.bytes == pytest.approx((8 - 1) / 4 * 4096 * 4096 * 2)
+    saved = [each.memory.phases["start of backward"].activations for each in (step, one)]
+    assert saved[0] == pytest.approx(held * saved[1])
+
+
+@pytest.mark.parametrize("settings", MIXES, ids=str)
+def test_the_parts_and_the_corrections_add_up(settings):
+    answer = gm.estimate(**settings)
+    assert sum(getattr(answer, part) for part in PARTS) == pytest.approx(answer.step_time_s)
+    assert answer.textbook_s + sum(answer.corrections.values()) == pytest.approx(answer.step_time_s)
+    assert answer.corrections.get("hidden by the host", 0) <= 1e-9
+    assert "nan" not in answer.explain()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_sweep_gives_each_points_own_estimate(strategy):
+    job = QWEN | {"model": "mixtral-8x7b", "strategy": strategy, "nodes": 3, "pp": 2, "grad_accum": 4}
+    table = gm.sweep(**job, cp=[1, 3, 4], ep=[1, 4], virtual_stages=[1, 2])
+    assert len(table) == 12
+    for row in table.itertuples():
+        one = gm.estimate(**job, cp=row.cp, ep=row.ep, virtual_stages=row.virtual_stages)
+        assert (row.step_time_s, row.device_gib) == pytest.approx((one.step_time_s, one.device_gib))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cp": 3}, "cp: 3 does not divide the replicas"),
+        ({"cp": 2, "strategy": "single"}, "strategy: single|cp: its GPUs"),
+        ({"cp": 6, "gpus_per_node": 6, "cp_kind": "ulysses"}, "Ulysses cannot divide 32 attention heads"),
+        ({"cp": 2, "cp_kind": "ring", "model": "gpt-oss-20b"}, "ring cannot run sliding-window"),
+        ({"cp": 2, "cp_kind": "ring", "attention": "eager"}, "ring cannot run attention=eager"),
+        ({"cp": 2, "model": "qwen3.5-9b"}, "linear-attention"),
+        ({"cp": 8, "seq_len": 8}, "two tokens each"),
+        ({"cp": 2, "model": "resnet-50", "seq_len": 224}, "cp: it needs a transformer"),
+        ({"cp": 2, "gpu": None, "gpus_per_node": None, "machines": "1x4090+1x3090"}, "identical GPUs"),
+        ({"ep": 2}, "no experts"),
+        (QWEN | {"ep": 3, "gpus_per_node": 6}, "does not divide the 128 experts"),
+        (QWEN | {"ep": 8, "tp": 2}, "ep: 8 does not divide the replicas"),
+        (QWEN | {"ep": 16, "nodes": 2, "strategy": "hsdp"}, "replicas in a node"),
+        ({"virtual_stages": 2}, "Give pp too"),
+        ({"virtual_stages": 8, "pp": 8}, "32 layers cannot fill 64 stages"),
+        ({"virtual_stages": 2, "pp": 2, "pipeline": "sequential"}, "take turns"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(settings, message):
+    with pytest.raises(gm.InputError, match=message):
+        gm.estimate(**LLAMA | settings)
+
+
+def test_a_sample_too_long_for_one_card_is_split():
+    job = {"model": "llama-3.1-8b", "gpu": "8x4090", "seq_len": 131072, "finetune": "qlora"}
+    assert "--cp" in str(gm.estimate(**job)).replace("cp=", "--cp ")
+    best = gm.plan(**job, global_batch_samples=8).recommended
+    assert best.choices["cp"] > 1 and best.fits and best.needs_custom_code and best.global_batch_samples == 8
+    assert "sp_size" in best.launch_settings() and "import" not in best.launch_settings()
+    assert not gm.plan(**job, search="cp").recommended.needs_custom_code
+
+
+def test_a_plan_divides_the_experts_where_that_is_faster_than_gathering_them():
+    plans = gm.plan(**QWEN | {"gpu": "H100 SXM", "seq_len": 1024}, global_batch_samples=8, tp=1, pp=1, search="ep")
+    assert plans[0].choices["ep"] > 1
+
+
+def test_a_ring_stops_being_communication_bound_with_longer_samples_and_not_more_of_them():
+    job = LLAMA | {"seq_len": 8192, "cp": 8, "cp_kind": "ring", "finetune": "qlora", "bus_gb_s": 2}
+    assert "seq_len" in gm.crossover(**job).reason
+    length = gm.crossover(**job, over="seq_len").value
+    bound = [gm.estimate(**job | {"seq_len": math.ceil(length * times)}).bottleneck for times in (0.98, 1.02)]
+    assert [one == "communication" for one in bound] == [True, False]
+
+
+def test_a_crossover_counts_the_tokens_on_one_gpu():
+    found = gm.crossover(**LLAMA | {"seq_len": 4096}, cp=2, strategy="fsdp", bus_gb_s=20)
+    assert found.micro_batch == pytest.approx(found.value / 2048)
+    assert found.step.inputs.recipe.tokens == pytest.approx(found.value)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([FULL + "context_parallel_size: 4\n"], {"cp": 4}),
+        ([FULL + "context_parallel_size: 2\ndp_shard_size: 2\n"], {"cp": 2, "gpus_per_node": 4}),
+        ([FULL + "expert_parallel_size: 2\ndp_shard_size: 4\n"], {"ep": 2, "gpus_per_node": 8}),
+        ([SWIFT + " --sequence_parallel_size 2\n"], {"cp": 2}),
+        ([ACCELERATE + "parallelism_config:\n  parallelism_config_cp_size: 2\n"], {"cp": 2, "cp_kind": "ring"}),
+        ([ACCELERATE + "parallelism_config:\n  parallelism_config_sp_size: 4\n"], {"cp": 4, "cp_kind": "ulysses"}),
+    ],
+)
+def test_a_jobs_keys_are_read(files, expected):
+    job = gm.read_job(*files)
+    assert job["settings"].items() >= expected.items() and not job["ignored"]
+
+
+def test_deepspeeds_global_batch_counts_a_group_once():
+    config = '{"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "sequence_parallel_size": 4}'
+    assert Scenario.of(**LLAMA, job=gm.read_job(config)).training.grad_accum == 4
