@@ -42,7 +42,7 @@ def test_plans_fit_meet_the_batch_and_come_fastest_first(model, cluster):
     assert all(row["fits"] and tokens_of(row) == row["global_batch_tokens"] == BATCH for row in rows)
     speeds = [row["tokens_per_s_per_gpu"] for row in rows]
     assert speeds == sorted(speeds, reverse=True)
-    kinds = [(row["strategy"], row["tp"], row["pp"], row["checkpointing"]) for row in rows]
+    kinds = [(row["strategy"], row["tp"], row["pp"], row["ep"], row["checkpointing"]) for row in rows]
     assert len(set(kinds)) == len(kinds)
     assert all((row["strategy"] == "single") == (row["tp"] * row["pp"] == cluster.gpus) for row in rows)
 
@@ -226,7 +226,7 @@ def test_where_only_a_split_model_fits_the_answer_says_so_first():
 def test_a_chunked_loss_is_searched_unless_the_loss_is_given():
     job = {"model": "qwen3-8b", "finetune": "lora", "seq_len": 32768, "gpu": "4x5090"}
     assert gm.plan(**job).recommended.settings["loss"] == "fused"
-    assert not gm.plan(**job, loss="eager")  # 32,768 x 151,936 logits in fp32 are 18.5 GiB, thrice over
+    assert not gm.plan(**job, loss="eager", cp=1)  # 32,768 x 151,936 logits in fp32 are 18.5 GiB, thrice over
     assert "loss" not in gm.plan("resnet-50", gpu="4090").recommended.choices
 
 

@@ -17,6 +17,7 @@ from gpumodel.core.step import Step
 TRACED_SPREAD = 1.1  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
 RATIO_SPREAD = 1.2  # four in five published ratios of two cards are within this factor of the estimate
+UNEVEN_ROUTING = 1.5  # under ep all wait for the busiest GPU. In one published run, it had 1.4 times its share
 LEAST_LEAD = 1.03  # a smaller gain is lost in the noise between two runs
 
 
@@ -61,6 +62,7 @@ def scales(step: Step) -> Scales:
     on_gpu = (1 - on_host) * (arithmetic * open_share.kernel_speed + (1 - arithmetic) * open_share.memory_speed)
     host = constants.launch_spread ** (on_host * open_share.host_overhead)
     waiting = constants.parallel_slow ** ((link.ranks > 1) * open_share.kernel_speed)
+    waiting = waiting * UNEVEN_ROUTING ** (step.inputs.dims.ep > 1)
     unknown_code = step.inputs.recipe.any_code * (minimum(open_share.kernel_speed, open_share.memory_speed) == 1)
     slow = constants.gpu_spread * constants.any_code_slow**unknown_code
     fast = constants.gpu_spread * constants.any_code_fast**unknown_code

@@ -6,6 +6,7 @@ import os
 import socket
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -77,7 +78,8 @@ def ulysses():
     def attend(module, q, k, v, mask, **_):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2), None
 
-    deepspeed.init_distributed("gloo")
+    with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):  # compiling it takes minutes
+        deepspeed.init_distributed("gloo")
     layer = UlyssesSPAttentionHF(attend, 1, HEADS, HEAD, KV_HEADS, 1, dist.group.WORLD, False, OWN, TOKENS)
     q, k, v = (values(1, heads, OWN, HEAD) for heads in (HEADS, KV_HEADS, KV_HEADS))
     module, positions = SimpleNamespace(training=True, num_key_value_groups=1), torch.arange(OWN)[None]
