@@ -189,6 +189,8 @@ def test_a_crossover_counts_the_tokens_on_one_gpu():
     found = gm.crossover(**LLAMA | {"seq_len": 4096}, cp=2, strategy="fsdp", bus_gb_s=20)
     assert found.micro_batch == pytest.approx(found.value / 2048)
     assert found.step.inputs.recipe.tokens == pytest.approx(found.value)
+    one = gm.estimate(**LLAMA, cp=8, micro_batch=2)
+    assert gm.sweep(**LLAMA, cp=8, tokens_per_gpu=[2 * 4096]).step_time_s[0] == pytest.approx(one.step_time_s)
 
 
 @pytest.mark.parametrize(

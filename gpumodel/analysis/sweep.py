@@ -37,7 +37,7 @@ BLOCK_POINTS = 65_536  # timed at once: small enough to stay in the CPU's cache
 AXES = {
     **SETTINGS,
     **WORK,
-    "tokens_per_gpu": Setting(float, "micro_batch x seq_len, varied at a fixed seq_len", most=1e12),
+    "tokens_per_gpu": Setting(float, "micro_batch x seq_len / cp, varied at a fixed seq_len", most=1e12),
 }
 SIZES = ("gpu", "gpus_per_node", "nodes", "machines")  # the axes along which a speed-up is given
 _LOOKUPS: dict[str, Callable[[Any], Any]] = {"model": read_model, "intra_link": link_name, "machines": read_machines}
@@ -182,7 +182,7 @@ class _Grid:
         scenario = Scenario.of(**settings).with_work(**work)
         inputs = scenario.unchecked_inputs()
         if tokens is not None:
-            inputs = inputs.with_batch(tokens / inputs.recipe.seq_len, inputs.recipe.grad_accum)
+            inputs = inputs.with_batch(tokens * inputs.dims.cp / inputs.recipe.seq_len, inputs.recipe.grad_accum)
         step = step_of(inputs)
         results = results_with_ranges(step)
         if "tokens_per_s" in self.results:

@@ -78,6 +78,8 @@ class Bound:
         return f"{number(rounded(batch * self.each, 2))} {self.unit} per GPU"
 
     def _when_it_stops(self) -> str:
+        if not self.even and self.answer.scenario.training.cp > 1:
+            return "No batch is large enough, because split samples send more as it grows. Longer samples help."
         if not self.even:
             return "No batch is large enough for compute to catch up, because the traffic grows with the batch too."
         batch = math.ceil(self.even)
