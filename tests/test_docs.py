@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+import gpumodel as gm
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.cli import main
 
@@ -69,3 +70,10 @@ def test_commands_are_read_from_a_console_block():
 def test_every_setting_and_result_is_listed():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
     assert [name for name in (*SETTINGS, *RESULTS) if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(("host", "tokens"), [("4090x8-epyc7542", 5_400), ("cvgl-n2", 63_000)])
+def test_the_readmes_opening_answer_is_current(host, tokens):
+    found = gm.crossover("llama-3-8b", host=host, strategy="fsdp", checkpointing="full")
+    assert f"**{tokens:,}" in PAGES[0].read_text(encoding="utf-8")
+    assert (found.value, found.fits) == (pytest.approx(tokens, rel=0.03), False)

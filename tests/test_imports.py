@@ -1,6 +1,7 @@
 """Imports form no cycle, counting those inside functions, and the model itself stays light."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -13,6 +14,8 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(ROOT.glob("gpumodel/**/*.py"))
 }
+ORDER = ["paths", "errors", "textbook", "core", "inputs", "reports", "tracing", "readers", "heterogeneous", "jobs"]
+ORDER += ["analysis", "inference", "calibration", "planning", "guides", "api", "views", "cli", "__main__"]
 
 
 def imported_names(path):
@@ -24,6 +27,21 @@ def imported_names(path):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (name if (name := f"{module}.{alias.name}") in MODULES else module for alias in node.names)
+
+
+def own_imports():
+    return {module: set(imported_names(path)) & MODULES.keys() for module, path in MODULES.items()}
+
+
+def test_imports_form_no_cycle():
+    assert len(list(graphlib.TopologicalSorter(own_imports()).static_order())) == len(MODULES)
+
+
+def test_each_folder_imports_only_from_those_before_it():
+    place = {module: ORDER.index(module.split(".")[1]) for module in MODULES if module != "gpumodel"}
+    imports = own_imports()
+    pairs = [(module, other) for module in place for other in imports[module] & place.keys()]
+    assert [(module, other) for module, other in pairs if place[other] > place[module]] == []
 
 
 def test_the_model_needs_numpy_alone():
