@@ -100,6 +100,16 @@ def test_adapters_by_name_pass_over_linear_attention():
     assert inputs.trained_params == pytest.approx(8 * 16 * ((4096 + 2 * 4096) + (4096 + 1024)))
 
 
+def test_qwen3_6_has_the_adapters_that_a_published_run_counted():
+    """The experts4bit rows of data/measurements: 3.4M on the full attentions, and 926M with the experts."""
+    settings = {"gpu": "5090", "framework": "unsloth", "lora_targets": "attention"}
+    counts = [
+        Scenario.of("qwen3.6-35b-a3b", **settings, lora_on_experts=experts).step_inputs().trained_params / 1e6
+        for experts in (False, True)
+    ]
+    assert (round(counts[0], 1), round(counts[1])) == (3.4, 926)
+
+
 def test_a_table_of_mixed_models_equals_single_estimates():
     axes = {"model": [*MIXED, "llama-3-8b"], "attention": ["flash", "sdpa"], "seq_len": [300, 5000]}
     fixed = {"gpu": "2x4090", "finetune": "qlora", "strategy": "fsdp"}
