@@ -1,15 +1,18 @@
 """What the explorer shows for each kind of preset on every tab, as JSON. It runs natively, and in the site's Python."""
 
 import json
+from unittest import mock
 
 from gpumodel.inputs.settings import stated
 from gpumodel.readers.models import preset_names, read_model
 from gpumodel.views.elements import words
 from gpumodel.views.examples import START, TABS
 from gpumodel.views.explorer import app
+from gpumodel.views.machines import OTHER_CARDS
 from gpumodel.views.scenario_file import Saved
 
 LARGE = {"micro_batch": 1024, "grad_accum": 512, "nodes": 4}  # their products pass 32 bits
+LARGE["gpu"] = "RTX 3090"  # which few machines were measured with, so that the second tab is quick
 
 
 def shown(view, settings):
@@ -37,4 +40,7 @@ def everything():
     found["the opening"] = shown(view, {})
     found["a pipeline"] = shown(view, {"pp": 2, "micro_batch": 64, "model": "gpt2", "strategy": "ddp"})
     found["mixed GPUs"] = shown(view, {"machines": "2x3090; 4x4090", "gpu": None, "gpus_per_node": None})
+    with mock.patch.dict(OTHER_CARDS, clear=True):
+        for model in preset_names():
+            found[model] = shown(view, LARGE | {"model": model, "pp": 2}) or shown(view, LARGE | {"model": model})
     return json.dumps(found)

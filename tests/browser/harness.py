@@ -168,7 +168,7 @@ _UNDRAWN = """() => {
 def settle(page):
     """Wait until Python has answered, and every figure is drawn."""
     with contextlib.suppress(TimeoutError):  # `problems` says what is missing
-        page.wait_for_function(f"() => ({_UNDRAWN})().length === 0", timeout=PATIENCE_S * 1000 / 3)
+        page.wait_for_function(f"() => ({_UNDRAWN})().length === 0", timeout=PATIENCE_S * 1000 / 3, polling=30)
 
 
 def problems(page):

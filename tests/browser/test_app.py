@@ -39,11 +39,13 @@ def app(page):
 
 
 def restart(page):
-    tab(page, RUN)
-    page.locator("[data-action=clear]").evaluate_all("buttons => buttons.forEach(button => button.click())")
+    if page.locator("[data-action=clear], [name='rig.json']").count():
+        tab(page, RUN)
+        page.locator("[data-action=clear]").evaluate_all("buttons => buttons.forEach(button => button.click())")
     start = {"format": "gpumodel-scenario", "version": 1, "settings": START}
     upload(page, "Open a saved scenario", "start.json", json.dumps(start))
-    tab(page, BOUND)
+    if page.locator("[role=tab][aria-selected=true]").inner_text() != BOUND:
+        tab(page, BOUND)
     folds(page, False)
     page.evaluate("scrollTo(0, 0)")
 
@@ -185,6 +187,7 @@ def test_what_is_saved_holds_the_pin_and_a_rig_that_is_off(app, browser):
         assert before[0] in other.inner_text("body")
         assert other.locator("img").evaluate_all("all => all.map(image => image.naturalWidth > 0)") == [True] * 3
         assert other.outside == []
+    tab(app, RUN)  # from which the next test removes the rig
 
 
 def test_a_config_and_a_long_log_dropped_anywhere_get_their_verdict(app):
@@ -199,15 +202,10 @@ def test_a_config_and_a_long_log_dropped_anywhere_get_their_verdict(app):
     for seconds in (found.measured_step_time_s, found.step_time_s_low):
         expect(app.locator("h2")).to_contain_text(duration(seconds))
     expect(app.locator("h2")).to_be_in_viewport()
+    control(app, "Text to add").fill("half a log")
     tab(app, BOUND)
     shows(app, job=[JOB_CONFIG, JOB_LOG], gpu="4090")
-
-
-def test_pasted_text_outlives_a_visit_to_another_tab(app):
     tab(app, RUN)
-    control(app, "Text to add").fill("half a log")
-    for name in (BOUND, RUN):
-        tab(app, name)
     expect(control(app, "Text to add")).to_have_value("half a log")
 
 
