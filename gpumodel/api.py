@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis import predict as tables
 from gpumodel.analysis import sweep as grids
+from gpumodel.analysis.catalogue import hosts
 from gpumodel.analysis.crossover import Crossover, solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.analysis.host_catalogue import hosts
 from gpumodel.analysis.scenario import ModelLike, Scenario
 from gpumodel.calibration.rigs.diagnose import diagnose
 from gpumodel.calibration.rigs.factors import RigLike, as_rig

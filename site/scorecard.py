@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 
-from gpumodel.guides.claims import claims, listed_claims
+from gpumodel.guides.claims import claims, claims_html, listed_claims
 from gpumodel.guides.claims_file import Check
 from gpumodel.guides.judge import Changes, Trial
-from gpumodel.guides.scorecard import claims_html
 from gpumodel.views.scenario_file import Saved, scenario_text
 from gpumodel.views.state import settings_in
 from lessons import explorer_address

@@ -14,8 +14,7 @@ from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faste
 from gpumodel.analysis.what_if import KINDS, helpful_changes, tried
 from gpumodel.core.constants import Factors
 from gpumodel.inputs.rig import Rig
-from gpumodel.reports.naming import flag
-from gpumodel.reports.notes import sentences
+from gpumodel.reports.notes import flag, sentences
 from gpumodel.reports.words import duration, money
 
 TINY = {"model": "tinyllama-1.1b", "gpu": "4x4090", "grad_accum": 8}

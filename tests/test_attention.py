@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import less_compute
 from gpumodel.readers.models import read_model

@@ -13,7 +13,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.cli import main
-from gpumodel.cli.usage import EXAMPLES
+from gpumodel.cli.options import EXAMPLES
 from gpumodel.inputs.gpu import listed_gpus
 
 FLAGS = "--model llama-3-8b --gpu 4090 --gpus-per-node 8 --strategy fsdp --checkpointing full"

@@ -9,7 +9,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.calibration.published import inference_runs
 from gpumodel.cli import main
-from gpumodel.inference.weight_formats import format_named
+from gpumodel.inference.settings import format_named
 from gpumodel.inputs.constants import fitted
 from gpumodel.paths import DATA
 

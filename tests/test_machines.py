@@ -12,7 +12,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import RESULTS
 from gpumodel.cli import main
-from gpumodel.heterogeneous.balance import Worker, partition
+from gpumodel.heterogeneous.step import Worker, partition
 
 BOXES = "2x3090; 4x4090"
 JOB = {"model": "tinyllama-1.1b", "precision": "bf16", "seq_len": 1024}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.inputs.as_numbers import shape_of, with_assumed_shape
 from gpumodel.inputs.model import presets

@@ -9,12 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
-from gpumodel.readers.config import model_of, read_config, read_hub_config
-from gpumodel.readers.models import read_model
+from gpumodel.readers.models import model_of, read_config, read_hub_config, read_model
 
 LLAMA_3 = {"model_type": "llama", "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 
@@ -29,7 +28,7 @@ def params(model):
 
 @pytest.fixture(autouse=True)
 def without_torch(monkeypatch):
-    monkeypatch.setattr("gpumodel.readers.config.find_spec", lambda _: None)
+    monkeypatch.setattr("gpumodel.readers.models.find_spec", lambda _: None)
 
 
 @pytest.fixture

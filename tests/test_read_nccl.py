@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.calibration.rigs.readings import machine_readings
+from gpumodel.calibration.rigs.rig import machine_readings
 from gpumodel.errors import InputError
 from gpumodel.readers.text import decode
 

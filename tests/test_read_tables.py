@@ -17,8 +17,7 @@ from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.calibration.rigs.runs import MEASURES
 from gpumodel.errors import InputError
 from gpumodel.inference.infer import INFERENCE_SETTINGS
-from gpumodel.readers.csv_output import csv_chunks
-from gpumodel.readers.tables import read_table
+from gpumodel.readers.tables import csv_chunks, read_table
 
 FUZZ = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 COLUMNS = {"gpu": str, "model": str, "p2p": bool, "bus_gb_s": float, "measured_tokens_per_s_per_gpu": float}
@@ -263,8 +262,8 @@ def test_a_column_that_is_easily_misread_raises_a_doubt(header):
 def test_text_is_read_and_written_without_pandas():
     code = (
         "import sys; sys.modules['pandas'] = None\n"
-        "from gpumodel.readers import csv_output, tables\n"
-        "print(csv_output.csv_text(tables.read_table(b'gpu;nodes\\n=A;2', {'gpu': str, 'nodes': int}).rows))"
+        "from gpumodel.readers import tables\n"
+        "print(tables.csv_text(tables.read_table(b'gpu;nodes\\n=A;2', {'gpu': str, 'nodes': int}).rows))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["gpu,nodes", "'=A,2"]
 

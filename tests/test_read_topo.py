@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumodel.calibration.rigs.readings import machine_readings
+from gpumodel.calibration.rigs.rig import machine_readings
 from gpumodel.errors import InputError
 
 SAMPLE = (Path(__file__).parent / "fixtures" / "topo_switched.txt").read_text()

@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.calibration.validate import unfitted_errors
 from gpumodel.inputs.as_numbers import shape_of
-from gpumodel.readers.config import model_of, parse_model
-from gpumodel.readers.models import TRACES, read_model
+from gpumodel.readers.models import TRACES, model_of, parse_model, read_model
 from gpumodel.views.scenario_file import Saved, parse_scenario, scenario_text
 
 VIT, TEXT = "vit-base-patch32-224", str(Path(__file__).parent / "fixtures" / "trace_v1.json")  # Gemma 4 26B-A4B

@@ -5,11 +5,10 @@ import re
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures, model_report
+from gpumodel.analysis.catalogue import model_figures, model_report
 from gpumodel.core.collectives import all_gather, all_reduce
 from gpumodel.inputs.as_numbers import shape_of
-from gpumodel.readers.config import model_of
-from gpumodel.readers.models import read_model
+from gpumodel.readers.models import model_of, read_model
 from tests.scenarios import step_of
 
 

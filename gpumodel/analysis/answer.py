@@ -23,8 +23,7 @@ from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import COUNTS, Cluster
 from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.notes import edit_words, job_notes
-from gpumodel.reports.naming import Naming, flag, keyword
-from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.notes import Naming, Note, flag, keyword, sentences
 from gpumodel.reports.words import apart, count, data_size, duration, gain, lined_up, listed, number, wrapped
 
 PARTS = {  # of a step

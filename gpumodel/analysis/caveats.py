@@ -21,8 +21,7 @@ from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
-from gpumodel.reports.naming import Naming, names_words, settings_words
-from gpumodel.reports.notes import Note
+from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
 
 Caveats = Iterator[tuple[Array, Note]]

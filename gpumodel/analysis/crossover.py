@@ -23,8 +23,7 @@ from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.settings import Setting
 from gpumodel.jobs.notes import job_naming, job_notes
-from gpumodel.reports.naming import Naming, keyword
-from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.notes import Naming, Note, keyword, sentences
 from gpumodel.reports.words import apart, count, counted, duration, lined_up, number, wrapped
 
 AXES = {  # what is searched, from and to

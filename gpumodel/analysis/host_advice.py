@@ -12,8 +12,7 @@ from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import FABRIC_PEERS, Cluster
 from gpumodel.inputs.hosts import KINDS
-from gpumodel.reports.naming import Naming, settings_words
-from gpumodel.reports.notes import Note
+from gpumodel.reports.notes import Naming, Note, settings_words
 from gpumodel.reports.words import lined_up, number
 
 Settings = dict[str, Any]

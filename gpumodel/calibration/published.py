@@ -17,7 +17,7 @@ from gpumodel.core.constants import Constants
 from gpumodel.core.memory import memory_of, shown_bytes
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.tables import stack
-from gpumodel.inference.serving import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
+from gpumodel.inference.infer import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.inputs.constants import fitted
 from gpumodel.paths import data_rows
 

@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpumodel.cli import claims, hosts, infer, job, lab, look_up, plan, probe, rig, steps, validate
-from gpumodel.cli.usage import Parser
+from gpumodel.cli import lab, look_up, plan, rig, steps
+from gpumodel.cli.options import Parser
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.inputs.other_names import meant_by, setting_suggestion
 
-MODULES = (steps, job, probe, rig, plan, infer, hosts, look_up, claims, validate, lab)
+MODULES = (steps, rig, plan, look_up, lab)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""`gpumodel plan` and `compare`."""
+"""`gpumodel plan`, `compare` and `infer`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import argparse
 import sys
 
 from gpumodel.analysis.scenario import SETTINGS
+from gpumodel.api import infer, infer_table
 from gpumodel.cli import options
+from gpumodel.errors import InputError
+from gpumodel.inference.infer import INFERENCE_SETTINGS, served_text
+from gpumodel.inference.settings import Inference
+from gpumodel.inputs.settings import settings_of
 from gpumodel.planning.compare import WORK, compare, comparison_text
 from gpumodel.planning.plan import BATCH, plan, plans_text
 from gpumodel.planning.prices import PRICES
 from gpumodel.planning.search import ON_REQUEST
-from gpumodel.reports.naming import flag
+from gpumodel.reports.notes import flag
 
 
 def register(commands: options.Commands) -> None:
@@ -39,6 +44,19 @@ def register(commands: options.Commands) -> None:
         options.add_json(parser)
         options.add_scenario(parser)
 
+    parser = commands.add_parser("infer", help="prefill and decode speed, the KV cache and fit")
+    parser.add_argument(
+        "table", nargs="?", metavar="TABLE", help="one scenario a row; prints CSV, and flags fill empty cells"
+    )
+    options.add_json(parser)
+    common = {name: INFERENCE_SETTINGS[name] for name in ("model", "gpu", "gpus_per_node", *settings_of(Inference))}
+    options.add_flags(parser, common)
+    options.add_flags(
+        parser, {name: each for name, each in INFERENCE_SETTINGS.items() if name not in common}, rare=True
+    )
+    options.add_files(parser)
+    parser.set_defaults(run=_infer)
+
 
 def _plan(args: argparse.Namespace) -> int:
     plans = plan(rig=args.rig, job=options.job(args), search=args.search, **options.given(args, SETTINGS | BATCH))
@@ -63,3 +81,13 @@ def _compare(args: argparse.Namespace) -> int:
     else:
         print(comparison_text(comparison, flag, args.details))
     return 0
+
+
+def _infer(args: argparse.Namespace) -> int:
+    settings = options.given(args, INFERENCE_SETTINGS)
+    if args.table is not None:
+        if args.json:
+            raise InputError("--json: a table is printed as CSV. Leave the flag out.")
+        return options.print_table(infer_table(args.table, rig=args.rig, gpus=args.gpu_table, **settings))
+    served = infer(rig=args.rig, **settings)
+    return options.print_answer(args, {**served.to_dict(), "notes": " ".join(served.notes)}, served_text(served, flag))

@@ -1,24 +1,43 @@
-"""`gpumodel rig` and `gpumodel diagnose`."""
+"""The commands for a user's own runs and machines: `gpumodel job`, `probe`, `rig` and `diagnose`."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import sys
+from pathlib import Path
 
 from gpumodel.calibration.rigs.diagnose import checks, diagnosis, diagnosis_text
 from gpumodel.calibration.rigs.factors import as_rig
-from gpumodel.calibration.rigs.rig import KINDS, rig
+from gpumodel.calibration.rigs.rig import KINDS, rig, with_probe
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_to_dict
 from gpumodel.calibration.rigs.runs import MEASURES
 from gpumodel.calibration.rigs.summary import saved_words
 from gpumodel.cli import options
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Rig
-from gpumodel.reports.naming import flag
+from gpumodel.jobs import read_job
+from gpumodel.readers.text import label
+from gpumodel.reports.notes import flag
 
 
 def register(commands: options.Commands) -> None:
+    show = commands.add_parser("job", help="show what is read from a training job's configs and logs")
+    show.add_argument("files", nargs="+", metavar="FILE", help="configs and logs, in any order; - is standard input")
+    options.add_json(show)
+    show.set_defaults(run=_job)
+
+    about = (
+        "It needs PyTorch and idle GPUs, and takes about a minute. For two machines, run this on each, with "
+        "--node-rank 1 on the second: torchrun --nnodes 2 --node-rank 0 --master-addr IP_OF_THE_FIRST "
+        "--nproc-per-node gpu -m gpumodel probe"
+    )
+    parser = commands.add_parser("probe", help="time this machine's GPUs and bus, for a rig.json", description=about)
+    parser.add_argument("--out", metavar="FILE", default="rig.json", help="the rig to write or add to (rig.json)")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is for tests")
+    parser.set_defaults(run=_probe)
+
     about = "Flags fill what the files omit, and correct what a topology matrix only suggests."
     make = commands.add_parser("rig", help="turn your own measurements into a rig.json", description=about)
     make.add_argument("files", nargs="*", metavar="FILE", help=f"{KINDS}; - is standard input")
@@ -34,6 +53,33 @@ def register(commands: options.Commands) -> None:
         options.add_job(parser)
         options.add_json(parser)
         options.add_scenario(parser)
+
+
+def _job(args: argparse.Namespace) -> int:
+    job = read_job(*map(options.source, args.files))
+    return options.print_answer(args, job, job)
+
+
+def _earlier(out: str) -> Rig:
+    """The rig that is there, if any. A path that cannot be written is refused before the minute is spent."""
+    path = Path(os.path.expanduser(out)).absolute()  # noqa: PTH111  (unlike Path, os.path takes any text)
+    if os.path.isdir(path) or not os.access(path.parent, os.W_OK):  # noqa: PTH112
+        raise InputError(f"{label(out)}: cannot be written. Give --out a file in a folder of your own.")
+    return read_rig(out) if os.path.isfile(path) and path.stat().st_size else Rig()  # noqa: PTH113
+
+
+def _probe(args: argparse.Namespace) -> int:
+    earlier = _earlier(args.out) if os.environ.get("RANK", "0") == "0" else Rig()
+    if importlib.util.find_spec("torch") is None:
+        raise InputError("probe: PyTorch is not installed here. Install gpumodel where your training runs.")
+    from gpumodel.calibration.rigs.probe import probe
+
+    reading = probe(args.device)
+    if reading is not None:
+        made = with_probe(earlier, reading)
+        made.save(args.out)
+        print(made, saved_words(made, None, args.out), sep="\n\n")
+    return 0
 
 
 def _rig(args: argparse.Namespace) -> int:

@@ -15,7 +15,7 @@ from gpumodel.analysis.scenario import WORK
 from gpumodel.analysis.sweep import AXES
 from gpumodel.api import predict, sweep
 from gpumodel.cli import options
-from gpumodel.reports.naming import flag
+from gpumodel.reports.notes import flag
 
 
 def register(commands: options.Commands) -> None:

@@ -15,8 +15,7 @@ from gpumodel.analysis.what_if import helpful_changes
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inference.infer import Served, infer
-from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.inference.infer import INFERENCE_SETTINGS, Served, infer
 from gpumodel.inputs.as_numbers import FORMAT_BITS
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
 from gpumodel.inputs.gpu import FIGURES, GPU

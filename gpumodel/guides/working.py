@@ -16,11 +16,9 @@ from gpumodel.errors import InputError, shown
 from gpumodel.guides.judge import NAMED, ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, accepted, ruling_on, tried
 from gpumodel.guides.metrics import Value, metric_named
 from gpumodel.guides.subject import Settings, Subject
-from gpumodel.inference.infer import infer
-from gpumodel.inference.serving import INFERENCE_SETTINGS
+from gpumodel.inference.infer import INFERENCE_SETTINGS, infer
 from gpumodel.readers.saved import rounded
-from gpumodel.reports.naming import value_words
-from gpumodel.reports.notes import sentences
+from gpumodel.reports.notes import sentences, value_words
 from gpumodel.reports.words import listed, number
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""How a model is served: the settings, and what each engine does, in numbers."""
+"""How a model is served: the formats of its weights, the settings, and what each engine does."""
 
 from __future__ import annotations
 
@@ -8,8 +8,98 @@ from typing import NamedTuple
 
 from gpumodel.core.arrays import Array, Number
 from gpumodel.core.recipe import ParallelDims
-from gpumodel.inference.weight_formats import format_named
 from gpumodel.inputs.settings import check_settings, setting, settings_class, squeezed
+
+GGUF_BITS = {
+    "Q1_0": (1.125, 3.84),
+    "Q2_0": (2.25, 4.41),
+    "IQ1_S": (1.67, 4.06),
+    "IQ1_M": (1.83, 4.06),
+    "TQ1_0": (1.69, 5.53),
+    "TQ2_0": (2.06, 5.53),
+    "IQ2_XXS": (2.11, 4.06),
+    "IQ2_XS": (2.35, 4.06),
+    "IQ2_S": (2.46, 4.47),
+    "IQ2_M": (2.68, 4.47),
+    "Q2_K_S": (2.72, 4.59),
+    "Q2_K": (2.94, 4.59),
+    "IQ3_XXS": (3.21, 4.47),
+    "IQ3_XS": (3.27, 5.00),
+    "IQ3_S": (3.46, 5.00),
+    "IQ3_M": (3.58, 5.00),
+    "Q3_K_S": (3.46, 5.00),
+    "Q3_K_M": (3.85, 5.00),
+    "Q3_K_L": (4.19, 5.00),
+    "IQ4_XS": (4.31, 5.41),
+    "IQ4_NL": (4.54, 5.53),
+    "Q4_0": (4.50, 5.53),
+    "Q4_1": (5.00, 5.78),
+    "Q4_K_S": (4.54, 5.53),
+    "Q4_K_M": (4.80, 5.53),
+    "Q5_0": (5.50, 6.03),
+    "Q5_1": (6.00, 6.28),
+    "Q5_K_S": (5.50, 6.03),
+    "Q5_K_M": (5.65, 6.03),
+    "Q6_K": (6.56, 6.56),
+    "Q8_0": (8.50, 8.50),
+}
+"""Bits of a weight in the layers, and in the embedding and head, from `llama-quantize --dry-run` (build 9222) on
+Llama-3-70B's shape. Llama-3-8B's layers are within 0.03 bits of these. Q1_0 and Q2_0 are their block
+sizes in llama.cpp's quantize.cpp, with a Q6_K head."""
+_GGUF_AS_TYPED = {squeezed(name): bits for name, bits in GGUF_BITS.items()}
+_GGUF_AS_TYPED |= {f"q{digit}k": _GGUF_AS_TYPED[f"q{digit}km"] for digit in "345"}  # llama.cpp's own aliases
+_FP4_BITS = {"nvfp4": 4 + 8 / 16, "mxfp4": 4 + 8 / 32}  # an 8-bit scale for each block of 16 or 32
+USUAL_GROUP = 128  # weights that share a scale and a zero point
+
+
+class WeightFormat(NamedTuple):
+    bits: float  # of a weight in the layers
+    outer_bits: float = 16  # of a weight in the embedding or the head
+    arithmetic: str | None = None  # the 8-bit format that the matmuls run in, if weights are not unpacked to 16 bits
+    gguf: bool = False
+    listed: bool = True
+    guessed: bool = False  # its size is only read off its name
+
+
+def _gguf_format(name: str, stem: str, digit: int) -> WeightFormat:
+    """A publisher's own mix, such as Q4_K_L, is taken as the largest of its kind, with a Q8_0 embedding and head."""
+    if name in _GGUF_AS_TYPED:
+        return WeightFormat(*_GGUF_AS_TYPED[name], gguf=True)
+    kin = [bits for other, (bits, _) in _GGUF_AS_TYPED.items() if other.startswith(stem)]
+    return WeightFormat(max(kin, default=digit + 0.5), GGUF_BITS["Q8_0"][1], gguf=True, guessed=True)
+
+
+def format_named(name: object) -> WeightFormat:
+    word = squeezed(str(name))
+    if word in ("fp16", "bf16", "f16", "16", "16bit", "float16", "bfloat16"):
+        return WeightFormat(16)
+    weights_only = re.search(r"a16|weightonly", word)
+    if re.match(r"(w8a8)?(fp?8|float8|e4m3|e5m2)", word):
+        return WeightFormat(8, arithmetic=None if weights_only else "fp8")
+    if re.match(r"(int8)?w8a8", word):
+        return WeightFormat(8, arithmetic="int8")
+    if word in ("fp32", "f32", "float32"):
+        return WeightFormat(32, 32, listed=False)
+    if gguf := re.fullmatch(r"(?:ud)?(([it]?q([1-8])k?)[01]?[a-z]*)", word.replace("gguf", "")):
+        return _gguf_format(gguf[1], gguf[2], int(gguf[3]))
+    if word in ("int8", "8", "8bit"):
+        return WeightFormat(8)
+    if fp4 := next((bits for label, bits in _FP4_BITS.items() if label in word), None):
+        return WeightFormat(fp4)
+    return _grouped_format(str(name)[:80].lower(), known=re.match(r"(int|gptq|awq|exl[23]|\dbit|4$)", word) is not None)
+
+
+def _grouped_format(name: str, known: bool) -> WeightFormat:
+    """GPTQ, AWQ and the like, as in gptq-4bit-32g. A group has a 16-bit scale, and a zero point of a weight's bits."""
+    group = re.search(r"(?<![a-z])g([1-9]\d+)|([1-9]\d+)g(?![a-z])", name)
+    digit = re.search(r"(?<![\d.])([2-8](?:\.\d+)?)(?!\d)", re.sub(r"exl\d", "", name))
+    if not (digit or known):
+        return WeightFormat(16, listed=False, guessed=True)
+    bits, size = float(digit[1]) if digit else 4, int(group[1] or group[2]) if group else USUAL_GROUP
+    return WeightFormat(round(bits + (16 + bits) / size, 2), listed=known, guessed=not (known and digit))
+
+
+# How a model is served: the settings, and what each engine does, in numbers.
 
 
 @settings_class(kw_only=True)

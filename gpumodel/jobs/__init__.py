@@ -15,7 +15,7 @@ from gpumodel.jobs.facts import TRAINER, File
 from gpumodel.jobs.job import Job, is_given, tool_named_by
 from gpumodel.jobs.logs import MAX_LOG_BYTES, read_log
 from gpumodel.jobs.tools import has_mark, read_config, reason, refuse_foreign, tool_of
-from gpumodel.readers.config import stored_bits
+from gpumodel.readers.models import stored_bits
 from gpumodel.readers.text import Named, as_text, check_size, decode, named, parse_json, read_bytes
 
 __all__ = ["Job", "JobLike", "Named", "as_job", "files_in", "is_job", "jobs_of", "read_job"]

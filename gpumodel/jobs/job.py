@@ -13,7 +13,7 @@ from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
 from gpumodel.paths import ON_SITE
 from gpumodel.readers.models import bits_in_name
 from gpumodel.readers.saved import rounded
-from gpumodel.reports.naming import flag, settings_words, value_words
+from gpumodel.reports.notes import flag, settings_words, value_words
 from gpumodel.reports.words import duration, listed, number, wrapped
 
 UNLIKE = 1.5  # step times further apart than this are not of one run

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpumodel.jobs.edits import JobScenario, Settings, config_edits, edits_between, in_configs
 from gpumodel.jobs.job import Job, pairs
-from gpumodel.reports.naming import Naming, keyword, settings_words
+from gpumodel.reports.notes import Naming, keyword, settings_words
 
 
 def edit_words(

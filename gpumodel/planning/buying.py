@@ -14,8 +14,7 @@ from gpumodel.planning.plan import Plans, host_doubt, label, nothing_fits, plan_
 from gpumodel.planning.prices import HOURS_PER_YEAR, LISTED, USUAL_RAM_GIB, Costs, Price, Prices, listed_price
 from gpumodel.planning.ranking import Plan
 from gpumodel.readers.saved import rounded
-from gpumodel.reports.naming import Naming, keyword
-from gpumodel.reports.notes import sentences
+from gpumodel.reports.notes import Naming, keyword, sentences
 from gpumodel.reports.words import duration, money, number
 
 NEAR_TIE = 1.1  # an assumption: no price is known more closely than this

@@ -30,7 +30,7 @@ from gpumodel.planning.rigs import left_out, names_of, read_rigs, rigs_within
 from gpumodel.readers.progress import with_progress
 from gpumodel.readers.tables import own_gpus
 from gpumodel.reports import palette
-from gpumodel.reports.naming import Naming, flag, keyword
+from gpumodel.reports.notes import Naming, flag, keyword
 from gpumodel.reports.render import render
 from gpumodel.reports.words import WIDTH, Rows, count, lined_up, listed, money, number, wrapped
 

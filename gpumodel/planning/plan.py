@@ -31,8 +31,7 @@ from gpumodel.planning.launch import can_chunk_loss
 from gpumodel.planning.ranking import Plan, Ranking, as_fast
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search
 from gpumodel.readers.progress import with_progress
-from gpumodel.reports.naming import Naming, flag, keyword, names_words, settings_words
-from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.notes import Naming, Note, flag, keyword, names_words, sentences, settings_words
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, lined_up, number, wrapped
 

@@ -17,7 +17,7 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import name_and_value, refuse_unknown, stated
 from gpumodel.planning.prices import PRICES, Costs, Prices, listed_price, prices_for
 from gpumodel.readers.tables import read_table
-from gpumodel.reports.naming import value_words
+from gpumodel.reports.notes import value_words
 
 MOST_RIGS = 50
 SIZES = (1, 2, 3, 4, 6, 8)  # cards in a machine

@@ -1,18 +1,188 @@
-"""A model from whatever names it: a preset, a size, a config.json, its folder, a saved trace or a hub name."""
+"""A model from whatever names it: a preset, a size, or a config.json or saved trace, on disk or on the hub."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import numbers
 import os
 import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
-from gpumodel.errors import InputError, shown, suggestion
+from gpumodel.errors import InputError, refused_in, shown, suggestion
 from gpumodel.inputs.model import FEWEST_PARAMS, Model, presets
 from gpumodel.inputs.settings import parse_count, squeezed
-from gpumodel.paths import DATA
-from gpumodel.readers.config import read_config, read_hub_config
+from gpumodel.paths import DATA, ON_SITE
+from gpumodel.readers import model_file
+from gpumodel.readers.architectures import Keys, NoShape, Settings, architectures, shape_settings
+from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, decode, label, parse_json, read_bytes
+from gpumodel.tracing import INSTALL
+
+# A Model from a Hugging Face config.json or a saved trace: a file, a folder or a name on the hub.
+#
+# No code of the model's is run. What the table of architectures lacks is traced, where PyTorch is installed.
+
+_USUAL_HEADS = ("", "ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "ForImageClassification")
+_SIZE_KEYS = {"layers": "num_hidden_layers", "hidden": "hidden_size"}
+
+
+def read_config(path: FilePath) -> Model:
+    """The model of a file, or of the folder that holds its config.json."""
+    file = Path(path) / "config.json" if os.path.isdir(path) else Path(path)  # noqa: PTH112  (it takes any text)
+    name = file.absolute().parent.name if file.name == "config.json" else file.stem
+    return model_of(_content(read_bytes(file, MAX_JSON_BYTES), str(file)), label(name), label(file))
+
+
+def parse_model(data: bytes, name: str) -> Model:
+    """The model of an uploaded file."""
+    config, called = _content(data, name), label(name).removesuffix(".json")
+    if called == "config":  # every model's file has this name
+        called = label(config.get("_name_or_path") or config.get("model_type")).rstrip("/").rpartition("/")[2]
+    return model_of(config, called, label(name))
+
+
+def _content(data: bytes, name: str) -> dict[str, Any]:
+    if name.lower().endswith((".yml", ".yaml")):
+        raise InputError(f"{label(name)}: a model's config is JSON. Give a training config as the `job` (--job).")
+    return parse_json(decode(data, name), name, infinity=True)  # as Python writes it, in keys that a shape never uses
+
+
+@functools.lru_cache(maxsize=256)
+def read_hub_config(name: str) -> Model:
+    """The model that the hub calls `name`. Only its config.json is downloaded."""
+    if ON_SITE:
+        raise InputError(
+            f"model: {shown(name)} is no preset, and the hub needs the installed package. Give a config.json."
+        )
+    start = f"model: {shown(name)} is no file or folder here, and"
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(
+            f"{start} reading the hub needs `pip install huggingface_hub` (the hub extra). Or give a config.json."
+        ) from None
+    try:
+        file = hf_hub_download(name, "config.json")
+    except Exception as error:  # which classes it raises depends on its version and its HTTP library
+        raise InputError(
+            f"{start} the hub did not give its config.json ({type(error).__name__}). "
+            "Check the name and the network, log in if the model is gated, or give a config.json."
+        ) from None
+    return model_of(_content(read_bytes(file, MAX_JSON_BYTES), name), name, name)
+
+
+def model_of(config: dict[str, Any], name: str, source: str) -> Model:
+    """`name` is what a config's model is called, and `source` is what a refusal starts with."""
+    with refused_in(source):
+        if config.get("format") == model_file.TRACE_FILE.format:
+            return model_file.saved_model(config)
+        model, bits = _shape_or_trace(config, name), stored_bits(config)
+        return dataclasses.replace(model, stored_bits=bits) if bits else model
+
+
+def _shape_or_trace(config: dict[str, Any], name: str) -> Model:
+    try:
+        text = _text_part(config)
+        return Model(name, **_settings(text or config), text_part=text is not None)
+    except NoShape as refusal:
+        if not (find_spec("torch") and find_spec("transformers")):
+            remedy = "use the installed package, and open the trace here" if ON_SITE else f"run {INSTALL}"
+            raise InputError(f"{refusal} To trace the model instead, {remedy}.") from None
+    return _traced(json.dumps(config), name)
+
+
+def stored_bits(config: dict[str, Any]) -> int:
+    """The bits of a quantised checkpoint's weights, or 0. FP8 and MXFP4 are loaded in 16 bits for training."""
+    stored = config.get("quantization_config")
+    if not isinstance(stored, dict):
+        return 0
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        return 4 if stored.get("load_in_4bit") else 8
+    # GPTQ and AWQ say bits, HQQ nbits, and compressed-tensors num_bits in the group of the weights
+    bits = re.search(r'"(?:bits|w_bit|nbits|weights": {[^{}]*"num_bits)": ([1-8])\b', json.dumps(stored))
+    return int(bits[1]) if bits else 0
+
+
+@functools.lru_cache(maxsize=32)
+def _traced(config: str, name: str) -> Model:
+    from gpumodel.tracing.from_config import traced_config
+
+    return traced_config(json.loads(config), name)
+
+
+def _kind(config: dict[str, Any]) -> str:
+    kind = config.get("model_type")
+    if kind is None and "_class_name" in config:
+        raise InputError(
+            f"this is a diffusers file, of a {shown(config['_class_name'])}, and does not say what its inputs are. "
+            "Build the model in Python and give it to gpumodel.trace with an example, or use the preset sdxl-unet."
+        )
+    if not isinstance(kind, str):
+        found = "missing" if kind is None else f"{shown(kind)} is not a name"
+        raise InputError(f"model_type: {found}. Give the model's own config.json, as transformers saves it.")
+    return kind
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any] | None:
+    """The config of a multimodal model's language model, if the table has that. Older files keep it at the top."""
+    usual = architectures().get(_kind(config), {}).get("text")
+    text = config.get("text_config", config | {"model_type": usual})
+    if usual and not isinstance(text, dict):
+        raise Keys(config, {}).refusal("text_config", "Use an object.")
+    kind = usual or (text.get("model_type") if isinstance(text, dict) else None)
+    if not isinstance(kind, str) or kind not in architectures():
+        return None
+    outer = {key: config[key] for key in ("architectures", "tie_word_embeddings", "id2label") if key in config}
+    return {**text, **outer, "model_type": kind}
+
+
+def _settings(config: dict[str, Any]) -> Settings:
+    kind = _kind(config)
+    entry = architectures().get(kind, {})
+    if "family" not in entry:
+        raise NoShape(f"model_type: {shown(kind)} is not in the table of shapes.")
+    keys = Keys(config, entry["defaults"], entry["names"], entry["fixed"])
+    keys.require(entry["only"])
+    model, head = shape_settings(keys, entry["family"]), _head(keys)
+    model["unstated"] = " ".join(name for name, key in _SIZE_KEYS.items() if name in model and not keys.states(key))
+    if head == "ForPreTraining" and kind == "bert":  # the usual head, the pooler and two next-sentence classes
+        model["extra_params"] += (model["hidden"] + 1) * (model["hidden"] + 2)
+    elif head not in _USUAL_HEADS:
+        return model | {"lm_head": False, "extra_params": _head_params(head, keys, model) + model["extra_params"]}
+    if keys.flag("head_bias"):
+        model["extra_params"] += model["vocab"]
+    return model
+
+
+def _head(keys: Keys) -> str:
+    """How the name of the model's class ends, such as ForCausalLM; Model if it has no head."""
+    classes = keys.given.get("architectures")
+    if classes in (None, []):
+        return ""
+    if not isinstance(classes, list) or not isinstance(classes[0], str):
+        raise keys.refusal("architectures", 'Use a list such as ["LlamaForCausalLM"].')
+    ending = re.search(r"(For[A-Z]\w*|(?:LMHead|DoubleHeads|Encoder)?Model)$", classes[0][:200])
+    return ending[0] if ending else "unknown"
+
+
+def _head_params(head: str, keys: Keys, model: Settings) -> int:
+    """The parameters of a head other than the usual one. Its arithmetic is too small to count."""
+    family, hidden = model["family"], int(model.get("hidden", 0))
+    dense, width = (hidden + 1) * hidden, int(model.get("inputs", hidden))
+    if head == "Model" and family not in ("t5", "resnet"):
+        return keys.flag("pooler") * dense
+    if family not in ("t5", "resnet", "vit"):
+        if head == "ForSequenceClassification":
+            return dense + (hidden + 1) * keys.labels() if family == "bert" else width * keys.labels()
+        if head in ("ForTokenClassification", "ForQuestionAnswering"):
+            return (width + 1) * (keys.labels() if head == "ForTokenClassification" else 2)
+    raise NoShape(keys.refusal("architectures", "Remove the key to get the usual head."))
+
+
+# A model from whatever names it: a preset, a size, a config.json, its folder, a saved trace or a hub name.
 
 TRACES = DATA / "traces"
 

@@ -1,7 +1,7 @@
 """A Model from any PyTorch module, with no GPU. Only the modules beside this one import PyTorch.
 
 fake_tensors.py runs a module on tensors that hold no data, and as_cuda.py makes it choose CUDA's kernels.
-recorder.py lists the kernels of one run, with their costs from costs.py. runs.py makes several runs, and summary.py
+recorder.py lists the kernels of one run, with their costs from costs.py. runs.py makes several runs, and then
 fits their costs as functions of the batch and the length. from_config.py builds the module of a config.json.
 """
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpumodel.tracing.costs import Cost, attention_cost
+from gpumodel.tracing.costs import KernelCost, attention_cost
 from gpumodel.tracing.fake_tensors import FakeTensors, mapped, tensors_in
 
 HALF = torch.bfloat16  # fp16 moves the same bytes
@@ -68,7 +68,7 @@ def _cast(arguments: Any, dtype: torch.dtype) -> Any:
 class AsCuda(TorchFunctionMode):
     """Fake tensors say that they are on the CPU, which every build of PyTorch has. Moving them does nothing."""
 
-    def __init__(self, fakes: FakeTensors, dtype: torch.dtype, launch: Callable[[Cost], None]) -> None:
+    def __init__(self, fakes: FakeTensors, dtype: torch.dtype, launch: Callable[[KernelCost], None]) -> None:
         super().__init__()
         self.fakes, self.dtype, self.launch = fakes, dtype, launch
 
@@ -140,7 +140,9 @@ class _Attention(torch.autograd.Function):
     """One kernel in each pass. It saves its inputs, its output and one sum a row."""
 
     @staticmethod
-    def forward(ctx: Any, launch: Callable[[Cost], None], forward: Cost, backward: Cost, *inputs: Any) -> Tensor:
+    def forward(
+        ctx: Any, launch: Callable[[KernelCost], None], forward: KernelCost, backward: KernelCost, *inputs: Any
+    ) -> Tensor:
         query, _, value, _ = inputs
         output = _by_token(query, value.shape[-1])
         ctx.save_for_backward(*inputs, output, query.new_empty(query.shape[:-1], dtype=torch.float32))

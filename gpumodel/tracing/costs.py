@@ -14,7 +14,7 @@ from gpumodel.core.trace import KernelKind
 from gpumodel.tracing.fake_tensors import is_view, tensors_in
 
 
-class Cost(NamedTuple):
+class KernelCost(NamedTuple):
     name: str
     kind: KernelKind
     bytes: float
@@ -71,7 +71,7 @@ def _name(func: Any) -> str:
     return func.overloadpacket.__name__.strip("_")
 
 
-def cost_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Cost:
+def cost_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> KernelCost:
     name = _name(func)
     reads, written = [size(tensor) for tensor in tensors_in((args, kwargs))], sum(map(size, tensors_in(result)))
     if _is(MATMULS, name):
@@ -81,13 +81,13 @@ def cost_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: An
     if name in ("fft_c2c", "fft_r2c", "fft_c2r"):  # 5 n log2 n, and half of that for a real signal
         signal = result if name == "fft_c2r" else args[0]
         flops = (5 if name == "fft_c2c" else 2.5) * signal.numel() * sum(math.log2(signal.shape[i]) for i in args[1])
-        return Cost("FFT", "vector", sum(reads) + written, flops)
+        return KernelCost("FFT", "vector", sum(reads) + written, flops)
     if name == "linalg_solve_triangular":
-        return Cost("triangular solve", "vector", sum(reads) + written, result.numel() * args[0].shape[-1])
+        return KernelCost("triangular solve", "vector", sum(reads) + written, result.numel() * args[0].shape[-1])
     return _elementwise(func, name, reads, written)
 
 
-def _elementwise(func: Any, name: str, reads: list[int], written: int) -> Cost:
+def _elementwise(func: Any, name: str, reads: list[int], written: int) -> KernelCost:
     moved, known = sum(reads) + written, True
     if _is(ONLY_WRITE, name):
         moved = written
@@ -103,43 +103,45 @@ def _elementwise(func: Any, name: str, reads: list[int], written: int) -> Cost:
         tagged = torch.Tag.pointwise in func.tags
         known = tagged or _is(NORMS, name) or _is(COPIES, name) or _is(ONE_PASS, name)
     group = "norms" if _is(NORMS, name) else "casts and copies" if _is(COPIES, name) else "elementwise"
-    return Cost(group, "elementwise", moved, known=known and func.namespace == "aten")
+    return KernelCost(group, "elementwise", moved, known=known and func.namespace == "aten")
 
 
-def _matmul(name: str, args: tuple[Any, ...], moved: int) -> Cost:
+def _matmul(name: str, args: tuple[Any, ...], moved: int) -> KernelCost:
     left, right = args[1:3] if "add" in name else args[:2]
     rows, inner = left.shape[-2] if left.dim() > 1 else 1, left.shape[-1]
     columns = right.shape[-1] if right.dim() > 1 else 1
     if name != "grouped_mm" or left.dim() == 3:
-        return Cost("matmul", "matmul", moved, 2 * left.numel() * columns, (rows, inner, columns))
+        return KernelCost("matmul", "matmul", moved, 2 * left.numel() * columns, (rows, inner, columns))
     groups = len(args[2])  # each expert has an equal share of the rows, and a kernel of its own
-    return Cost("experts", "matmul", moved, 2 * left.numel() * columns, (rows / groups, inner, columns), groups)
+    return KernelCost("experts", "matmul", moved, 2 * left.numel() * columns, (rows / groups, inner, columns), groups)
 
 
-def _convolved(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int) -> Cost:
+def _convolved(inputs: Tensor, weight: Tensor, outputs: Tensor, transposed: bool, groups: int) -> KernelCost:
     """A matmul of each position's neighbourhood by the weight. A depthwise one cannot use tensor cores."""
     dense = inputs if transposed else outputs
     positions, moved = dense.numel() // dense.shape[1], size(inputs) + size(weight) + size(outputs)
     flops = 2 * positions * weight.numel()
     if groups > 1 and weight.shape[1] == 1:
-        return Cost("depthwise convolution", "vector", moved, flops)
-    return Cost("convolution", "convolution", moved, flops, (positions, weight[0].numel(), len(weight) / groups))
+        return KernelCost("depthwise convolution", "vector", moved, flops)
+    return KernelCost("convolution", "convolution", moved, flops, (positions, weight[0].numel(), len(weight) / groups))
 
 
-def _convolution(args: tuple[Any, ...], outputs: Tensor) -> Cost:
+def _convolution(args: tuple[Any, ...], outputs: Tensor) -> KernelCost:
     inputs, weight, bias, *_, transposed, _, groups = args
     cost = _convolved(inputs, weight, outputs, transposed, groups)
     return cost if bias is None else cost._replace(bytes=cost.bytes + 2 * size(outputs))  # cuDNN adds it afterwards
 
 
-def _convolution_backward(args: tuple[Any, ...]) -> Cost:
+def _convolution_backward(args: tuple[Any, ...]) -> KernelCost:
     gradient, inputs, weight, *_, transposed, _, groups, (for_inputs, for_weight, for_bias) = args
     one, count = _convolved(inputs, weight, gradient, transposed, groups), for_inputs + for_weight
     moved = count * one.bytes + for_bias * size(gradient)
     return one._replace(flops=count * one.flops, bytes=moved, launches=count + for_bias)
 
 
-def attention_cost(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> tuple[Cost, Cost]:
+def attention_cost(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+) -> tuple[KernelCost, KernelCost]:
     """Forward and backward, for the full square. `mask` holds real values, or is None."""
     keys, window = key.shape[-2], 0
     rows = query.numel() // query.shape[-1]
@@ -150,5 +152,5 @@ def attention_cost(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
         window = int(seen[-1].sum()) if causal else 0
     inputs, output = size(query) + size(key) + size(value), rows * value.shape[-1] * value.element_size()
     flops = 2 * rows * keys * (query.shape[-1] + value.shape[-1])
-    forward = Cost("fused attention", "attention", inputs + output, flops, (keys,), causal=causal, window=window)
+    forward = KernelCost("fused attention", "attention", inputs + output, flops, (keys,), causal=causal, window=window)
     return forward, forward._replace(bytes=2 * forward.bytes, flops=2 * flops, launches=3)

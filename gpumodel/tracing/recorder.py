@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from gpumodel.core.trace import Gap, GapKind, Precision
 from gpumodel.errors import InputError
 from gpumodel.tracing.as_cuda import HALF, AsCuda, autocast
-from gpumodel.tracing.costs import Cost, cost_of, runs_kernel
+from gpumodel.tracing.costs import KernelCost, cost_of, runs_kernel
 from gpumodel.tracing.fake_tensors import FakeTensors, mapped, tensors_in
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
@@ -35,8 +35,8 @@ class Site:
     casts_weight: bool = False  # the timing code counts those casts itself
 
 
-class Launch(NamedTuple):
-    cost: Cost
+class Kernel(NamedTuple):
+    cost: KernelCost
     site: Site
     backward: bool
 
@@ -53,7 +53,7 @@ class Recorder(FakeTensors):
     def __init__(self, precision: Precision, results: dict[Any, Any]) -> None:
         super().__init__(results)
         self.precision, self.dtype = precision, HALF if precision == "16-bit" else torch.float32
-        self.launches: list[Launch] = []
+        self.launches: list[Kernel] = []
         self.gaps: dict[Gap, None] = {}
         self.paths = [""]  # of the modules that are running
         self.sites: list[Site] = []
@@ -152,8 +152,8 @@ class Recorder(FakeTensors):
         self.site_of_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, self.sites[-1])
         return self.sites[-1]
 
-    def launch(self, cost: Cost) -> None:
-        self.launches.append(Launch(cost, self._site(), self.backward))
+    def launch(self, cost: KernelCost) -> None:
+        self.launches.append(Kernel(cost, self._site(), self.backward))
 
     def ran(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         site = self._site()
@@ -176,7 +176,7 @@ class Recorder(FakeTensors):
             self.gap("no formula", func.name().removeprefix("aten::"), site.path)
         if cost.name == "experts" and not self.backward:
             self.gap("equal shares", "grouped_mm")
-        self.launches.append(Launch(cost, site, self.backward))
+        self.launches.append(Kernel(cost, site, self.backward))
 
     def gap(self, kind: GapKind, what: str, path: str | None = None) -> None:
         place = self.place(path) + (_line(traceback.extract_stack()) if kind == "branch" else "")

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.analysis import answer as words
-from gpumodel.analysis.answer_html import answer_html, memory_bar, notes_html, time_bar
-from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.estimate import Estimate, answer_html, memory_bar, notes_html, time_bar
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.analysis.what_if import Change

@@ -9,7 +9,7 @@ from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.hosts import measured_hosts
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.strategies import STRATEGIES
-from gpumodel.reports.naming import keyword
+from gpumodel.reports.notes import keyword
 from gpumodel.reports.words import count
 from gpumodel.views.scenario_file import DEFAULTS
 

@@ -23,10 +23,9 @@ from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import settings_of
 from gpumodel.jobs import Job, is_job, read_job
-from gpumodel.readers.config import parse_model
-from gpumodel.readers.models import read_model
+from gpumodel.readers.models import parse_model, read_model
 from gpumodel.readers.text import MAX_JSON_BYTES, Named, as_text, check_size, label
-from gpumodel.reports.naming import Naming, keyword
+from gpumodel.reports.notes import Naming, keyword
 from gpumodel.reports.words import duration, listed
 from gpumodel.views.controls import as_typed
 from gpumodel.views.display import cell_id

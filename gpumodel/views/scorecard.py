@@ -5,8 +5,7 @@ from __future__ import annotations
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.guides.claims import claims, listed_claims
-from gpumodel.guides.scorecard import ruling_text
+from gpumodel.guides.claims import claims, listed_claims, ruling_text
 from gpumodel.guides.subject import typed_changes
 from gpumodel.guides.working import Working
 from gpumodel.inputs.gpu import listed_gpus

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.analysis.answer import cluster_words, rates, title
-from gpumodel.analysis.answer_html import answer_html
 from gpumodel.analysis.crossover import solve
-from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.estimate import Estimate, answer_html
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
 from gpumodel.core.arrays import GB
 from gpumodel.inputs.cluster import SIZE
@@ -20,8 +19,8 @@ from gpumodel.inputs.machines import Machines
 from gpumodel.inputs.model import Model, Operator
 from gpumodel.inputs.settings import settings_of, stated
 from gpumodel.planning.ranking import lead_words
-from gpumodel.readers.csv_output import csv_text
 from gpumodel.readers.saved import non_default
+from gpumodel.readers.tables import csv_text
 from gpumodel.reports.words import duration, number
 from gpumodel.views.answers import still
 from gpumodel.views.display import picture

@@ -6,12 +6,12 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
-from gpumodel.readers.config import model_of
+from gpumodel.readers.models import model_of
 from tests.oracle.references import PRESETS, config_of, tiny
 
 SEQ_LEN = 256

@@ -13,7 +13,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning.launch import Launch, launch_settings
-from gpumodel.readers.config import model_of
+from gpumodel.readers.models import model_of
 
 KEYS = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 176}
 KEYS |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 256}

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.memory import cast_bytes, saved_of
 from gpumodel.inputs.constants import fitted
-from gpumodel.readers.config import model_of
+from gpumodel.readers.models import model_of
 from tests.oracle.references import PRESETS, config_of, tiny
 
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.readers.config import model_of
+from gpumodel.readers.models import model_of
 from tests.oracle.references import config_of, tiny
 
 SHAPES = {"llama": tiny("llama"), "gpt2": tiny("gpt2"), "gpt2 with dropout": tiny("gpt2", resid_pdrop=0.1)}

@@ -16,12 +16,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import gpumodel as gm
-from gpumodel.analysis.describe import model_figures
+from gpumodel.analysis.catalogue import model_figures
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.operators import runs
 from gpumodel.paths import DATA
-from gpumodel.readers.config import model_of
-from gpumodel.readers.models import read_model
+from gpumodel.readers.models import model_of, read_model
 from gpumodel.tracing.from_config import traced_config
 from tests.oracle import traces
 from tests.oracle.references import PRESETS, config_of, tiny

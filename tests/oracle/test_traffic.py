@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.operators import runs
-from gpumodel.readers.config import model_of
+from gpumodel.readers.models import model_of
 from tests.oracle.references import config_of, tiny
 
 BATCH, LENGTH = 32, 48  # many more tokens than a weight has rows, so that traffic over weights is negligible

@@ -78,7 +78,7 @@ class Causes(NamedTuple):
     partial: list[Cause]  # these would explain only most of the gap
 
 
-class Gap(NamedTuple):
+class Discrepancy(NamedTuple):
     """A step as it was expected, and the time that it took."""
 
     scenario: Scenario
@@ -119,7 +119,7 @@ class Gap(NamedTuple):
         return name not in scenario.stated or FRAMEWORKS[run.framework].defaults.get(name) == getattr(run, name)
 
 
-def causes_of(gap: Gap) -> Causes:
+def causes_of(gap: Discrepancy) -> Causes:
     """Guessed settings come before the machine. Slow kernels or a slow loader explain almost any gap, so come last."""
     settings = _checked(gap, _mistaken_settings())
     guessed = [cause for cause in settings.whole if gap.is_guessed(cause.name)]
@@ -135,7 +135,7 @@ def causes_of(gap: Gap) -> Causes:
     return Causes(found, [*short.partial, *sizes.partial, *settings.partial, *links.partial])
 
 
-def _checked(gap: Gap, candidates: Iterable[Cause]) -> Causes:
+def _checked(gap: Discrepancy, candidates: Iterable[Cause]) -> Causes:
     """Put each candidate back in. Of each setting's values, only the nearest counts."""
     nearest: dict[str, tuple[Step, Cause]] = {}
     for cause in candidates:
@@ -163,7 +163,7 @@ def _mistaken_settings() -> Iterator[Cause]:
         yield from (_setting(name, value, words, confirm) for value, words in values.items())
 
 
-def _guessed_sizes(gap: Gap) -> Iterator[Cause]:
+def _guessed_sizes(gap: Discrepancy) -> Iterator[Cause]:
     """A step's time says little if its size is not known. A rate has the size divided out."""
     scenario, run = gap.scenario, gap.scenario.training
     batch = "the config's batch size and accumulation steps, or the total batch that the log prints at its start"
@@ -178,13 +178,13 @@ def _guessed_sizes(gap: Gap) -> Iterator[Cause]:
             yield _setting(name, size, f"{words.format(f'{size:,}')}, where {now:,} was assumed", confirm)
 
 
-def _whole_size(gap: Gap, name: str, most: int) -> int | None:
+def _whole_size(gap: Discrepancy, name: str, most: int) -> int | None:
     """The size that takes the measured time. The job ran, so it must fit. Accumulation takes little memory."""
     size = round(gap.solve(lambda values: step_with(gap.scenario, {name: np.rint(values)}), 1, most) or 0)
     return size if size and (name == "grad_accum" or step_with(gap.scenario, {name: size}).fits) else None
 
 
-def _short_samples(gap: Gap) -> Causes:
+def _short_samples(gap: Discrepancy) -> Causes:
     """Without packing, seq_len is only a cap. Short samples raise no rate of tokens."""
     scenario, job, cap = gap.scenario, gap.scenario.job, gap.scenario.seq_len
     known = scenario.training.mean_seq_len is not None or (job is not None and job.facts.get("packed"))
@@ -199,7 +199,7 @@ def _short_samples(gap: Gap) -> Causes:
     return Causes([], [Cause("mean_seq_len", most, words, _SHAPES)] if most else [])
 
 
-def _miscounts(gap: Gap) -> Iterator[Cause]:
+def _miscounts(gap: Discrepancy) -> Iterator[Cause]:
     """The figure is off, and not the run. The factor is exact, so the run need only come to lie in the range."""
     gpus, accum, time = gap.scenario.cluster.gpus, gap.scenario.training.grad_accum, "time" in gap.measure
     low, high = rate_range(gap.step)
@@ -220,7 +220,7 @@ def shows_p2p(fabric: Fabric) -> bool:
     return bool(fabric.bus_bytes_per_s > BEST_SHM * fabric.pcie_bytes_per_s)
 
 
-def _links(gap: Gap) -> Iterator[Cause]:
+def _links(gap: Discrepancy) -> Iterator[Cause]:
     cluster, fabric = gap.scenario.cluster, gap.step.inputs.fabric
     wire = max(fabric.pcie_bytes_per_s, fabric.nvlink_bytes_per_s) / GB
     if bus := gap.solve_setting("bus_gb_s", min(gap.bus_gb_s, 1) / 50, max(wire, gap.bus_gb_s)):
@@ -238,7 +238,7 @@ def _links(gap: Gap) -> Iterator[Cause]:
         yield from _links_in_a_node(gap)
 
 
-def _links_in_a_node(gap: Gap) -> Iterator[Cause]:
+def _links_in_a_node(gap: Discrepancy) -> Iterator[Cause]:
     fabric, (generation, lanes) = gap.step.inputs.fabric, map(int, gap.scenario.cluster.pcie)
     if fabric.nvlink_gpus:
         confirm = "`nvidia-smi nvlink --status`, and `env | grep NCCL_P2P`"
@@ -261,7 +261,7 @@ def _links_in_a_node(gap: Gap) -> Iterator[Cause]:
             yield _setting("host", host, words, f"`nvidia-smi topo -m`, and {_LANES}")
 
 
-def _other_link(gap: Gap, name: str, value: Any, words: str, confirm: str) -> Cause:
+def _other_link(gap: Discrepancy, name: str, value: Any, words: str, confirm: str) -> Cause:
     """A measured bus does not hold on other links, so the modelled one takes its place."""
     if not gap.step.inputs.fabric.bus_bytes_per_s:
         return _setting(name, value, words, confirm)
@@ -270,14 +270,16 @@ def _other_link(gap: Gap, name: str, value: Any, words: str, confirm: str) -> Ca
     return _setting(name, value, f"{words}, which gives a bus of {number(bus)} GB/s", confirm, bus_gb_s=bus)
 
 
-def _scaled_factors(gap: Gap, names: tuple[str, ...], first: float, last: float) -> tuple[float, dict[str, float]]:
+def _scaled_factors(
+    gap: Discrepancy, names: tuple[str, ...], first: float, last: float
+) -> tuple[float, dict[str, float]]:
     """The one scale of these factors that gives the measured time, or 0, and the factors that it gives."""
     now = {name: getattr(gap.step.inputs.factors, name) for name in names}
     scale = gap.solve(lambda scales: gap.with_factors({name: now[name] * scales for name in names}), first, last) or 0
     return scale, {name: rounded(now[name] * scale, 3) for name in names}
 
 
-def _host_and_gpu(gap: Gap) -> Iterator[Cause]:
+def _host_and_gpu(gap: Discrepancy) -> Iterator[Cause]:
     run, cluster = gap.scenario.training, gap.scenario.cluster
     overhead, factors = _scaled_factors(gap, ("host_overhead",), 0.2, 6)
     if overhead:

@@ -12,7 +12,7 @@ from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with
-from gpumodel.calibration.rigs.causes import NEAR, Cause, Causes, Gap, causes_of, shows_p2p
+from gpumodel.calibration.rigs.causes import NEAR, Cause, Causes, Discrepancy, causes_of, shows_p2p
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.runs import MEASURES, Run, measurement, runs_on, step_time_of
 from gpumodel.core.arrays import GIB
@@ -28,8 +28,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job
 from gpumodel.jobs.notes import job_notes
 from gpumodel.reports import palette
-from gpumodel.reports.naming import Naming, flag, keyword
-from gpumodel.reports.notes import Note, sentences
+from gpumodel.reports.notes import Naming, Note, flag, keyword, sentences
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, number, wrapped
 
@@ -163,7 +162,7 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     step, step_s = expected.step, expected.step_time_s
     (low, high), status, ratio = rate_range(step), status_of(step, measured_s), step_s / measured_s
     measure = next(name for name in MEASURES if name in figures)
-    gap = Gap(expected.scenario, step, measured_s, measure, typed=bool(given))
+    gap = Discrepancy(expected.scenario, step, measured_s, measure, typed=bool(given))
     causes = causes_of(gap) if status != "normal" or ratio < WELL_BELOW else Causes([], [])
     if status != "normal":
         remarks += _doubts(gap, causes, near_the_range=low / NEAR < ratio < high * NEAR)
@@ -186,7 +185,7 @@ def diagnosis(scenario: Scenario, measured: dict[str, Any]) -> Diagnosis:
     )
 
 
-def _doubts(gap: Gap, causes: Causes, near_the_range: bool) -> Iterator[Note]:
+def _doubts(gap: Discrepancy, causes: Causes, near_the_range: bool) -> Iterator[Note]:
     """Why a run outside the range may be healthy all the same."""
     sizes = [cause for cause in (*causes.whole, *causes.partial) if cause.name in ("micro_batch", "grad_accum")]
     if sizes and (gap.scenario.job or sizes[0] in causes.partial):

@@ -57,7 +57,7 @@ class Topology(Form):
         return self
 
 
-class Cards(Form):
+class CardList(Form):
     """What nvidia-smi or p2pBandwidthLatencyTest shows of one machine's cards."""
 
     kind: str
@@ -104,7 +104,7 @@ class Probe(Form):
 READINGS: dict[str, type[Form]] = {
     "nccl-tests": NcclTests,
     "topology": Topology,
-    "cards": Cards,
+    "cards": CardList,
     "runs": Runs,
     "probe": Probe,
 }

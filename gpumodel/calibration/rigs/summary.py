@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpumodel.calibration.rigs.causes import Gap, causes_of
+from gpumodel.calibration.rigs.causes import Discrepancy, causes_of
 from gpumodel.calibration.rigs.diagnose import RunCheck, as_it_ran, checks
 from gpumodel.calibration.rigs.factors import UNCERTAIN
-from gpumodel.calibration.rigs.probe_reading import (
+from gpumodel.calibration.rigs.hardware import (
     expected_rates,
     factors_of,
     link_gb_s,
@@ -27,7 +27,7 @@ from gpumodel.inputs.cluster import SIZE
 from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.readers.text import label
 from gpumodel.reports import palette
-from gpumodel.reports.naming import value_words
+from gpumodel.reports.notes import value_words
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, listed, number, wrapped
 
@@ -226,7 +226,7 @@ def _run_line(check: RunCheck) -> str:
     line += f", fitted {duration(check.fitted_s)}."
     if not (ran := as_it_ran(scenario, check.before)).fits:
         line += f" But as described it does not fit: it needs {number(ran.results()['device_gib'])} GiB."
-    causes = [] if check.status == "normal" else causes_of(Gap(scenario, check.before, measured_s)).whole
+    causes = [] if check.status == "normal" else causes_of(Discrepancy(scenario, check.before, measured_s)).whole
     return line + (f" Possible cause: {causes[0].words[0].lower()}{causes[0].words[1:]}." if causes else "")
 
 

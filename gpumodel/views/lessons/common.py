@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 from IPython.display import display
 
-from gpumodel.analysis.answer_html import TIME_PARTS, notes_html
-from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.estimate import TIME_PARTS, Estimate, notes_html
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit
 from gpumodel.errors import InputError, shown

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpumodel.analysis.answer_html import MEMORY_PARTS
+from gpumodel.analysis.estimate import MEMORY_PARTS
 from gpumodel.api import estimate
 from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step

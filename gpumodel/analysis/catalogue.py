@@ -1,19 +1,27 @@
-"""A model's size, and the GPUs' figures, as tables."""
+"""What can be looked up, as tables and text: a model's size, the GPUs' figures, and the measured machines."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.caveats import shape_notes
 from gpumodel.core.operators import forward_flops, operators, runs
 from gpumodel.core.recipe import Recipe
+from gpumodel.errors import InputError
 from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.hosts import MeasuredHost, measured_hosts
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.runnable import impossible_for_trace, refuse
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
-from gpumodel.reports.words import count, number
+from gpumodel.reports.words import count, lined_up, number, publisher, wrapped
+
+if TYPE_CHECKING:
+    import pandas as pd
+
 
 _SHOWN = {  # figure -> its heading
     "fp32_tflops": "FP32",
@@ -86,3 +94,46 @@ def gpus_text(gpus: Sequence[GPU]) -> str:
         cells = "".join(f"{_cell(gpu, name):>9}" for name in _SHOWN)
         lines.append(f"{gpu.name:<{width}}{f'{gpu.pcie_gen}x{gpu.pcie_lanes}':>5}{cells}")
     return "\n".join([*lines, _LEGEND])
+
+
+# The catalogue of measured machines, as a table and as text.
+
+
+def hosts_with(gpu: str | None) -> list[MeasuredHost]:
+    """The machines that were measured with this card, or a variant of it. A count, as in 8x4090, must match too."""
+    if gpu is None:
+        return measured_hosts()
+    asked = Cluster(gpu)
+    found = [
+        host
+        for host in measured_hosts()
+        if asked.gpu.name in host.gpu and asked.gpus_per_node in (1, host.gpus_per_node)
+    ]
+    if not found:
+        raise InputError(f"gpu: no PCIe machine was measured with {gpu}. Leave it out to list all the machines.")
+    return found
+
+
+def host_records(gpu: str | None = None) -> list[dict[str, Any]]:
+    return [{**host._asdict(), "driver": host.driver} for host in hosts_with(gpu)]
+
+
+def hosts(gpu: str | None = None) -> pd.DataFrame:
+    """The PCIe machines whose all-reduce bandwidth has been published, the slowest first. `host=` takes a `name`."""
+    import pandas as pd
+
+    return pd.DataFrame(host_records(gpu))
+
+
+def hosts_text(gpu: str | None = None) -> str:
+    rows = [("name", "GB/s", "cards", "driver", "machine", "source and board")]
+    for host in hosts_with(gpu):
+        cards = f"{host.gpus_per_node} mixed" if "+" in host.gpu else f"{host.gpus_per_node}x{host.gpu}"
+        cards = cards.replace("RTX ", "").removesuffix(" Blackwell").replace(" PCIe", "")
+        source = publisher(host.url).partition("/")[0] + (f", {host.board}" if host.board else "")
+        rows.append((host.name, number(host.bus_gb_s), cards, host.driver, host.label, source))
+    about = (
+        "GB/s is the bus bandwidth of a large all-reduce, as its source published it. Give a name as --host to time a "
+        "job on that machine. --json has each source's address."
+    )
+    return f"{lined_up(rows)}\n\n{wrapped(about)}"
