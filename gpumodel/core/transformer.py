@@ -188,7 +188,7 @@ def _layer_embedding(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
     size, rows, width = recipe.value_bytes, tokens.layer, maximum(1, shape.layer_embedding)
     ops = []
     for name, sides in ("layer embedding in", (shape.hidden, width)), ("layer embedding out", (width, shape.hidden)):
-        weights = (Weight(*sides, 1, Projection.OTHER),)
+        weights = (Weight(sides[0], sides[1], 1, Projection.OTHER),)
         ops.append(linear(name, (rows, *sides), size, weights=weights, split=Split.NOT_AT_ALL))
     kernels, saved = _activation(shape, recipe)
     saved_bytes = rows * (width * (saved + size) + shape.hidden * size)
