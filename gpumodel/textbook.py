@@ -1,4 +1,4 @@
-"""The model on one page: how long a training step takes, and from what batch communication stops being the limit.
+"""The model on one page: how long a training step takes, and at what batch size it stops being communication-bound.
 
 A GPU does three things in a step. It computes, it reads its own memory, and it sends data to the other GPUs. Each takes
 an amount divided by a rate, and the slowest sets the time. For Llama 3 8B on eight RTX 4090s:
@@ -8,7 +8,7 @@ an amount divided by a rate, and the slowest sets the time. For Llama 3 8B on ei
     >>> round(step.compute_s, 1), round(step.communication_s, 1), round(step.crossover_tokens)
     (0.6, 2.8, 9625)
 
-`gpumodel explain` starts from these lines, and names each thing that they leave out.
+`gpumodel explain` starts from these formulas, and then adds each cost that they leave out.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ from typing import Literal
 
 
 def all_gather_bytes(size: float, gpus: float) -> float:
-    """What each GPU sends, so that all of them end up with the whole of a tensor of `size` bytes.
+    """The bytes that each GPU sends so that all end up with the whole of a tensor of `size` bytes.
 
-    Each of N GPUs starts with one shard of size / N. They stand in a ring, and in each of N - 1 rounds every GPU passes
-    one shard to its neighbour. A reduce-scatter is the same ring, except that each GPU adds to what it passes on.
+    Each of N GPUs starts with one shard of size / N. They form a ring, and in each of N - 1 rounds every GPU passes
+    one shard to its neighbour. A reduce-scatter is the same ring, except that each GPU adds its own values.
     """
     return (gpus - 1) / gpus * size
 
@@ -33,7 +33,7 @@ def all_reduce_bytes(size: float, gpus: float) -> float:
 class TextbookStep:
     """One optimizer step, as one GPU sees it."""
 
-    params: float  # P, the model's weights
+    params: float  # P, the number of parameters
     tokens: float  # T, on each GPU in one micro-batch
     flops_per_s: float  # the card's rated speed at matrix multiplication
     memory_bytes_per_s: float  # the card's memory bandwidth
@@ -42,9 +42,9 @@ class TextbookStep:
     strategy: Literal["ddp", "zero1", "zero2", "fsdp"] = "ddp"
     micro_batches: float = 1  # gradient accumulation
     checkpointing: bool = False
-    weight_bytes: float = 2  # of one weight, in bf16
-    grad_bytes: float = 2  # of one gradient. PyTorch's DDP with autocast sends 4
-    active_params: float | None = None  # those that one token uses, if not all: a mixture of experts uses a few
+    weight_bytes: float = 2  # bytes per weight: 2 in bf16
+    grad_bytes: float = 2  # bytes per gradient value. PyTorch's DDP with autocast sends 4
+    active_params: float | None = None  # the parameters that one token uses, which in a mixture of experts is not all
     lora_params: float = 0  # with LoRA only these train, and the model's own weights are frozen
 
     @property
@@ -83,7 +83,7 @@ class TextbookStep:
 
     @property
     def sent_bytes(self) -> float:
-        """What each GPU sends in a step. No line has T in it: communication does not grow with the micro-batch."""
+        """The bytes sent per GPU per step. T does not appear: communication does not grow with the micro-batch."""
         gradients = self.trained_params * self.grad_bytes
         if self.strategy == "ddp":
             # Every GPU has the whole model. They average their gradients once, after the last micro-batch.
@@ -109,14 +109,14 @@ class TextbookStep:
 
     @property
     def step_s(self) -> float:
-        """A GPU can compute, read its memory and communicate all at once. At best, only the slowest of them counts."""
+        """A GPU can compute, read its memory and communicate all at once. At best, only the slowest counts."""
         return max(self.compute_s, self.memory_s, self.communication_s)
 
     @property
     def state_bytes(self) -> float:
         """What each GPU holds before any activations: 2 + 2 + 12 = 16 bytes per parameter, unless they are sharded.
 
-        In mixed precision, Adam keeps three fp32 values for each weight that trains: a copy, and two running means.
+        In mixed precision, Adam keeps three fp32 values for each weight that trains: a master copy and two moments.
         """
         weights, gradients, optimizer = 2 * self.params, 2 * self.trained_params, 12 * self.trained_params
         return {
@@ -134,8 +134,8 @@ class TextbookStep:
 
             6 P T / FLOP/s = 6 P (N-1)/N / bus,   so   T = (N-1)/N x FLOP/s / bus
 
-        P has cancelled. A larger model sends more and computes more, in the same proportion, so the crossover belongs
-        to the machine: it is the card's speed over the bus's. For DDP the 6 on the right is 2 x grad_bytes, and T
-        counts the tokens of all micro-batches together.
+        P has cancelled. A larger model sends more and computes more, in the same proportion, so the crossover depends
+        only on the hardware: it is the card's FLOP/s divided by the bus bandwidth. For DDP the 6 on the right becomes
+        2 x grad_bytes, and T counts the tokens of all micro-batches together.
         """
         return self.communication_s * self.flops_per_s / (self.micro_batches * self.flops_per_token)

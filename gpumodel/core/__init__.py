@@ -3,11 +3,11 @@
 textbook.py, one folder up, has the idea on one page. Read the full model in this order:
 
 What is run
-    shape.py          a model's sizes
-    recipe.py         how it is trained, and how the GPUs are divided
+    shape.py          a model's dimensions and parameter counts
+    recipe.py         the training settings, and the data, tensor and pipeline parallel groups
 What one GPU has to do: FLOPs, bytes and kernel launches
-    op.py             one operator
-    traffic.py        what the kernels between matmuls read and write
+    op.py             one operator: a matmul, attention or some elementwise kernels, with its costs
+    traffic.py        the memory traffic of norms, activations and the other elementwise kernels
     transformer.py    a transformer's operators; other_models.py and trace.py have those of other models
     attention.py      its attention: over the whole sequence, over a window, or linear
     experts.py        a mixture of experts, in the three ways that libraries run one
@@ -19,14 +19,17 @@ How long that takes
     constants.py      the fitted constants, and a measured machine's factors
     roofline.py       the time of one operator on one card
     kernels.py        the time of all of them, and of the optimizer
-    links.py          the speed of the path between GPUs
+    links.py          the bus bandwidth of a group of GPUs, over PCIe, NVLink or the network
     collectives.py    the time of an all-reduce or an all-gather
     strategies.py     what DDP, ZeRO, FSDP and model parallelism send, and when
-    schedule.py       what runs at the same time, and what waits
+    schedule.py       how communication overlaps with compute, and the pipeline bubble
     memory.py         the peak memory
     step.py           the results
 
-Any size may be a NumPy array, so that one call times a whole sweep. Choices are plain `if`s where things are counted.
-Where they are timed, `where(condition, yes, no)` is an `if` that also takes arrays. arrays.py and tables.py make that
-work, and you can skip both: they hold nothing about training.
+"The host" is the CPU side of a machine, a "replica" is one data-parallel copy of the model, and a "share" is a fraction
+from 0 to 1. A name that ends in _s is a time in seconds.
+
+Any size may be a NumPy array, so that one call times a whole sweep. Code that counts FLOPs and bytes branches with a
+plain `if`. Code that turns them into times uses `where(condition, yes, no)`, an `if` that also takes arrays. arrays.py
+and tables.py (with its `@grouped_by`) make that work. You can skip both, since they hold nothing about training.
 """

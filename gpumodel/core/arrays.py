@@ -1,4 +1,4 @@
-"""Arithmetic that reads the same for one point or a million.
+"""Arithmetic that works on both plain numbers and NumPy arrays.
 
 These are NumPy's functions with a short cut for plain numbers, which keeps a single estimate in fast Python floats.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ndarray
 
 Number: TypeAlias = float
-"""A size or a time. In a sweep it is a NumPy array that broadcasts against the others, so do not give it to `if`."""
+"""A size or a time. In a sweep it is a NumPy array that broadcasts against the others, so do not test it with `if`."""
 
 Array: TypeAlias = Any
 """For code that indexes and reshapes the arrays of a sweep or a table. The formulas use Number."""
@@ -34,7 +34,7 @@ def where(condition: object, yes: T, no: T) -> T:
 def maximum(a: Array, b: Array) -> Array:
     if type(a) is ndarray or type(b) is ndarray:
         return np.maximum(a, b)
-    return b if b > a else a  # a call of max takes longer than all of this
+    return b if b > a else a  # this is faster than calling max()
 
 
 def minimum(a: Array, b: Array) -> Array:

@@ -12,8 +12,8 @@ from gpumodel.core.shape import Attention, Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
 
 WIDEST_FLASH_HEAD = 256  # wider heads go to SDPA's memory-efficient kernel
-CHUNK = 64  # the tokens that linear attention takes at once
-CONVOLUTION_TAPS = 4  # of the short convolution before it
+CHUNK = 64  # linear attention processes this many tokens at a time
+CONVOLUTION_TAPS = 4  # the kernel size of the short convolution before linear attention
 
 
 class Tokens(NamedTuple):
@@ -37,7 +37,7 @@ def tokens_of(shape: Shape, recipe: Recipe) -> Tokens:
 
 
 def attention_ops(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """Those of an average layer: each kind of attention counts by its share of the layers."""
+    """The attention operators of an average layer. Each kind of attention is weighted by its share of the layers."""
     ops, scores = [], _fused_attention if recipe.flash else _eager_attention
     for kind in shape.attention_kinds:
         own = [op for part in (_projections, _around_scores, scores) for op in part(kind, shape, recipe, tokens)]
@@ -80,7 +80,7 @@ def _matrices(kind: Attention, shape: Shape) -> list[Matrices]:
 
 
 def _latent_matrices(kind: Attention, shape: Shape) -> list[Matrices]:
-    """Keys and values are expanded from one narrow vector, which is all that decoding has to keep."""
+    """Keys and values are expanded from one compressed vector, which is all that the KV cache has to keep."""
     down = (
         Weight(shape.hidden, shape.q_rank, where(shape.q_rank, 1, 0), Projection.Q),
         Weight(shape.hidden, shape.kv_rank + shape.rope_dim, 1, Projection.K),
@@ -165,7 +165,7 @@ def _rotary_kernels(recipe: Recipe) -> KernelList:
 
 
 def _gate(name: str, elements: Number, recipe: Recipe, size: int) -> Op:
-    """x times an activation of the gate, which eager code works out at `size` bytes a value."""
+    """x times an activation of the gate, which eager code computes at `size` bytes per value."""
     kernels: KernelList = [(recipe.value_bytes, traffic.FUSED_GATED_ACTIVATION)]
     saved = 2 * recipe.value_bytes
     if not recipe.fused:
@@ -176,15 +176,15 @@ def _gate(name: str, elements: Number, recipe: Recipe, size: int) -> Op:
 
 
 def _keys_per_query(kind: Attention, shape: Shape, recipe: Recipe) -> tuple[Number, Number]:
-    """For an average query of an average attention: all its keys, and those that no mask hides."""
+    """How many keys an average query has in total, and how many of those are not masked."""
     source = keys = target = recipe.seq_len
     causal = shape.causal
-    if recipe.target_len is not None:  # each kind of attention counts by its queries
+    if recipe.target_len is not None:  # encoder, decoder and cross-attention are weighted by their queries
         target, decoder = recipe.target_len, shape.attentions - 1
         queries = (1 - decoder) * source + 2 * decoder * target
         keys = ((1 - decoder) * source * source + decoder * target * (target + source)) / queries
         causal = causal * shape.attentions * target / queries
-    # A causal query sees half of its sequence on average. With a window, the queries past it see the window alone
+    # A causal query sees half of its sequence on average. With a sliding window it sees at most that many
     window = minimum(kind.window, target)
     seen = window * (1 - window / target / 2)
     return keys, keys - causal * (target - seen)
@@ -204,10 +204,10 @@ def flash_beats_sdpa(shape: Shape, recipe: Recipe) -> bool:
 
 
 def _fused_attention(kind: Attention, shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """FlashAttention skips what is hidden, and saves only q, k, v and one sum for each row of scores.
+    """FlashAttention skips masked scores, and saves only q, k, v and one sum for each row of scores.
 
-    It takes no mask. SDPA's other kernels do, but they work out every score. Keys and values are then repeated for
-    each head, and each layer saves the mask.
+    It cannot take an explicit mask. SDPA's other kernels can, but they compute every score. Keys and values are then
+    repeated for each head, and each layer saves the mask.
     """
     size, masked = recipe.value_bytes, _is_masked(kind, shape, recipe)
     all_keys, seen_keys = _keys_per_query(kind, shape, recipe)
@@ -304,12 +304,12 @@ def _linear_attention(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
 
 
 def _delta_flops(shape: Shape, tokens: Number) -> Number:
-    """Each head of each token meets the state in three matmuls, and the other tokens of its chunk in five."""
+    """Per head and token, three matmuls involve the state, and five involve the other tokens of the chunk."""
     return 2 * tokens * shape.linear_width * (3 * shape.linear_head_dim + 5 * CHUNK)
 
 
 def _delta_kernels(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
-    """flash-linear-attention saves q, k, v and each chunk's triangle. Memory traffic limits it."""
+    """flash-linear-attention saves q, k, v and a triangular matrix for each chunk. It is memory-bound."""
     size, flops = recipe.value_bytes, _delta_flops(shape, tokens)
     forward, backward, launches = traffic_of(tokens * shape.linear_width, [(size, traffic.DELTA_RULE)])
     saved = size * tokens * (shape.linear_qkv_width + shape.linear_heads * CHUNK)

@@ -10,7 +10,7 @@ from gpumodel.core.links import Link
 
 class Transfer(NamedTuple):
     seconds: Number = 0.0
-    bytes: Number = 0.0  # that one GPU sends
+    bytes: Number = 0.0  # sent by one GPU
 
     def times(self, count: Number) -> Transfer:
         return Transfer(count * self.seconds, count * self.bytes)
@@ -20,12 +20,12 @@ class Transfer(NamedTuple):
 
 
 def _ring_latency_s(link: Link) -> Number:
-    """Once round the ring: ranks - 1 hops, of which nodes - 1 cross the network."""
+    """The latency of one trip round the ring: ranks - 1 hops, of which nodes - 1 cross the network."""
     return (link.ranks - link.nodes) * link.hop_s + (link.nodes - 1) * link.network_hop_s
 
 
 def all_gather(payload_bytes: Number, link: Link, calls: Number = 1) -> Transfer:
-    """Each rank passes on ranks - 1 shards. A reduce-scatter costs the same. The payload is split among `calls`."""
+    """Each rank passes on ranks - 1 shards. A reduce-scatter costs the same. Each of `calls` adds latency."""
     sent = payload_bytes * (link.ranks - 1) / link.ranks
     latency_s = (link.ranks > 1) * link.start_s + _ring_latency_s(link)
     return Transfer(calls * latency_s + sent / link.bytes_per_s, sent)
@@ -43,7 +43,7 @@ def all_reduce(payload_bytes: Number, link: Link, calls: Number = 1) -> Transfer
 def all_to_all(payload_bytes: Number, link: Link, network: Link, calls: Number = 1) -> Transfer:
     """Each rank sends an equal piece of its own payload to every other, all at once.
 
-    A ring leaves a node in one place. Here every GPU sends most of its pieces out, over its share of the `network`.
+    In a ring, only one GPU per node sends over the network. Here every GPU does, and they share the node's `network`.
     """
     sent = payload_bytes * (link.ranks - 1) / link.ranks
     wire_s = maximum(sent / link.bytes_per_s, payload_bytes * (1 - 1 / link.nodes) / network.bytes_per_s)
@@ -51,6 +51,6 @@ def all_to_all(payload_bytes: Number, link: Link, network: Link, calls: Number =
 
 
 def send(payload_bytes: Number, link: Link) -> Transfer:
-    """To the next rank."""
+    """A point-to-point send to the next rank."""
     latency_s = link.start_s + link.hop_s + (link.nodes > 1) * link.network_hop_s
     return Transfer(latency_s + payload_bytes / link.bytes_per_s, payload_bytes)

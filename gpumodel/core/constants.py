@@ -18,7 +18,7 @@ class Constants(SimpleNamespace):
         return Constants(**{**vars(self), **values})
 
     def in_benchmark(self) -> Constants:
-        """A kernel's benchmark is short, and has none of a training step's losses."""
+        """A kernel's benchmark is short, and has none of the slowdowns of a real training step."""
         return self.replace(training_efficiency=1.0, hopper_efficiency=1.0, sustained_power=1.0)
 
 
@@ -27,12 +27,12 @@ class Factors:
     """How a rig differs from the default machine. 1 is no difference."""
 
     kernel_speed: Number = 1.0  # arithmetic
-    attention_speed: Number = 1.0  # fused attention, beyond that: its kernels differ twofold
+    attention_speed: Number = 1.0  # fused attention, on top of kernel_speed: its kernels differ twofold
     memory_speed: Number = 1.0  # memory-bound kernels
     host_overhead: Number = 1.0  # launches and the CPU optimizer
     link_speed: Number = 1.0  # the modelled link inside a node
     network_speed: Number = 1.0  # the modelled network
-    bus_speed: Number = 1.0  # what training gets of a measured bus_gb_s
+    bus_speed: Number = 1.0  # the share of a measured bus_gb_s that training reaches
     overlap: Number = 1.0
 
     def odd(self) -> str:

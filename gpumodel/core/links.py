@@ -1,4 +1,4 @@
-"""The link that a group of GPUs really gets: the slowest shared part of its path, and how sure that is."""
+"""The bus bandwidth of a group of GPUs, with its 80% range. The slowest shared part of their path sets it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from numpy import ndarray
 from gpumodel.core.arrays import GB, Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
 
-BEST_PCIE = 0.9  # of the wire: no measured copy gets more, after packet headers
+BEST_PCIE = 0.9  # the share of PCIe's rated speed that is left after packet headers. No measured copy gets more
 UNLIMITED = float("inf")
-BEST_SHM = 0.68  # of the wire: the most that a machine without P2P was measured at
+BEST_SHM = 0.68  # the highest share of it that was measured on any machine without P2P
 
 
 class HostMemory(enum.IntEnum):
@@ -28,24 +28,24 @@ class HostMemory(enum.IntEnum):
 
 @dataclasses.dataclass
 class Fabric:
-    """A cluster's links as numbers. Rates are the wire's, one way."""
+    """A cluster's interconnect as numbers. Rates are the rated ones, in one direction."""
 
     gpus_per_node: Number
     nodes: Number
     pcie_bytes_per_s: Number
     pcie_lanes: Number
-    p2p: bool  # NCCL uses it all round the ring
-    p2p_below_switches: bool  # the cards have it, so NCCL uses it at least among those on one PCIe switch
+    p2p: bool  # NCCL uses peer-to-peer transfers between all GPUs of a node
+    p2p_below_switches: bool  # the cards support P2P, so NCCL uses it at least among those on one PCIe switch
     gpus_per_uplink: Number  # 0: the layout is unknown
     sockets: Number
-    socket_bytes_per_s: Number  # sixteen of the CPU's own lanes, which stands for the link between its sockets
+    socket_bytes_per_s: Number  # an x16 link at the CPU's PCIe generation, as a proxy for the link between sockets
     host_memory: HostMemory
     intel: bool
     cpu_measured: bool  # False if its figures are borrowed from another family
     nvlink_bytes_per_s: Number
     nvlink_gpus: Number  # how many neighbours NVLink joins: none, a pair or the node
     nvlink_peers: Number
-    network_bytes_per_s: Number  # a node's
+    network_bytes_per_s: Number  # per node
     network_stated: bool
     rdma: bool
     bus_bytes_per_s: Number  # 0: not measured
@@ -54,7 +54,7 @@ class Fabric:
 
 
 class Speed(NamedTuple):
-    """Bus bandwidth in bytes a second, with its 80% range."""
+    """Bus bandwidth in bytes per second, with its 80% range."""
 
     middle: Number
     low: Number
@@ -62,11 +62,13 @@ class Speed(NamedTuple):
 
 
 class Link(NamedTuple):
+    """The connection among one group of GPUs: its bandwidth and its latencies."""
+
     ranks: Number
-    nodes: Number  # that the ranks span
+    nodes: Number  # how many nodes the ranks span
     speed: Speed
-    start_s: Number
-    hop_s: Number  # of a ring step inside a node
+    start_s: Number  # the time to start a collective
+    hop_s: Number  # the latency of one step of a ring, inside a node
     network_hop_s: Number
 
     @property
@@ -113,7 +115,7 @@ def p2p_limits(fabric: Fabric, constants: Constants) -> dict[str, Speed]:
 
 
 def shm_limits(fabric: Fabric, constants: Constants) -> dict[str, Speed]:
-    """Without P2P every byte goes up to the CPU's memory and down again, through whatever the cards share."""
+    """Without P2P every byte is copied to host memory and back (SHM), over whatever links the cards share."""
     wire, spread = fabric.pcie_bytes_per_s, where(fabric.cpu_measured, constants.shm_spread, constants.borrowed_spread)
     lanes = constants.shm_efficiency * wire * where(fabric.sockets > 1, constants.socket_shm, 1)
     # A switch's uplink carries all the cards below it, unless they pass the ring on to each other by P2P
@@ -134,7 +136,7 @@ def _cpu_limit(fabric: Fabric, constants: Constants, spread: Number) -> Speed:
         _around(rome, maximum(spread, constants.rome_spread)),
         _around(nps4, constants.borrowed_spread),  # that NPS4 is the cause is an inference
     )
-    # An unknown machine gets the middle of all measured ones. It falls with more cards, and less than the lanes do
+    # An unknown machine gets the middle of all measured ones. That falls with more cards, and with fewer lanes
     crowding = (maximum(fabric.gpus_per_node, 2) / 2) ** -constants.host_crowding
     middle = constants.host_efficiency * fabric.pcie_bytes_per_s * crowding * (16 / fabric.pcie_lanes) ** 0.5
     unknown = Speed(middle, middle / constants.host_slow, middle * constants.host_fast)
@@ -154,7 +156,7 @@ def pcie_speed(fabric: Fabric, constants: Constants, factor: Number = 1.0, uncer
 
 
 def _node_speed(fabric: Fabric, span: Number, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
-    """Inside a node, among `span` neighbouring GPUs."""
+    """The bus bandwidth inside a node, among `span` neighbouring GPUs."""
     pcie = pcie_speed(fabric, constants, factors.link_speed, uncertainty.link_speed)
     if not anywhere(fabric.nvlink_gpus):
         return pcie
@@ -170,11 +172,11 @@ def _node_speed(fabric: Fabric, span: Number, constants: Constants, factors: Fac
 
 
 def network_speed(fabric: Fabric, share: Number, constants: Constants, factors: Factors, uncertainty: Factors) -> Speed:
-    """Between nodes, for a group that has `share` of each node's network."""
+    """The bus bandwidth between nodes, for a group that has `share` of each node's network."""
     wire = fabric.network_bytes_per_s
     tcp = constants.tcp_efficiency * (1 + wire / GB / constants.tcp_knee_gb_s) ** -0.5
     efficiency = where(fabric.rdma, maximum(tcp, constants.rdma_efficiency), tcp)
-    on_cpu = wire / (wire + constants.tcp_knee_gb_s * GB)  # a slow network's rate is its wire's, and so is well known
+    on_cpu = wire / (wire + constants.tcp_knee_gb_s * GB)  # a slow network runs near its line rate, so is more certain
     spread = where(fabric.rdma, constants.fabric_spread, constants.wire_spread * constants.tcp_spread**on_cpu)
     return _speed(
         factors.network_speed * efficiency * wire * share, spread, spread, wire * share, uncertainty.network_speed
@@ -189,7 +191,7 @@ def link_of(
     factors: Factors = Factors(),
     uncertainty: Factors = Factors(),
 ) -> Link:
-    """The link of `ranks` GPUs that sit `stride` apart. All such groups talk at once, and share each node's network."""
+    """The link of `ranks` GPUs that sit `stride` apart. All such groups send at once, and share each node's network."""
     span = ranks * stride
     nodes = minimum(ranks, ceil(span / fabric.gpus_per_node))
     in_node = _node_speed(fabric, minimum(span, fabric.gpus_per_node), constants, factors, uncertainty)
@@ -225,7 +227,7 @@ def _measured_speed(
     if not anywhere((fabric.nodes > 1) | (fabric.bus_nodes > 1)):
         return measured
     wire = where(fabric.network_stated, fabric.network_bytes_per_s * share, UNLIMITED)
-    # A figure above the wire was measured inside a node, so the network may be as slow as its own range says
+    # A figure above the network's line rate must have been measured inside a node, so the network keeps its own range
     within_wire = Speed(wire, where(bus * share > wire, network.low, wire), wire)
     across = _slower(Speed(*(share * rate for rate in measured)), within_wire)
     across = _either(fabric.bus_nodes > 1, across, _slower(measured, network))

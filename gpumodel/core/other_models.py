@@ -42,11 +42,11 @@ def custom_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     ]
 
 
-SIDE = 224  # of an image
+SIDE = 224  # an image's side, in pixels
 RESNET_FEATURES = 2048
 _STAGES = ((3, 64), (4, 128), (6, 256), (3, 512))  # bottleneck blocks, and their inner channels
 RESNET_BLOCKS = sum(blocks for blocks, _ in _STAGES)
-SHORTCUT_SHARE = 0.5  # of its outputs are those of a block, to which a shortcut is added
+SHORTCUT_SHARE = 0.5  # the share of all convolution outputs that end a block, and so get a shortcut added
 
 
 class ResNetStage(NamedTuple):
@@ -59,7 +59,7 @@ class ResNetStage(NamedTuple):
     inputs: int  # elements that the convolutions read
     outputs: int
     params: int
-    matrices: tuple[tuple[int, int], ...]  # each convolution's weight: outputs by all the rest
+    matrices: tuple[tuple[int, int], ...]  # each weight as (output channels, input channels x kernel area)
 
 
 def _stage(name: str, channels: int, convolutions: list[tuple[int, int, int, int, int]]) -> ResNetStage:

@@ -1,7 +1,7 @@
 """Context and expert parallelism: what is left for one GPU to compute. strategies.py has what they send.
 
 Under context parallelism a GPU takes 1/cp of each sample's tokens (Recipe.sequences), and each of its queries still
-meets all its keys. So every operator shrinks to 1/cp, except for reading its weights. Only attention needs more.
+attends to all keys. So each operator shrinks to 1/cp, except for reading its weights. Only attention needs extra code.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from gpumodel.core.traffic import FP32
 
 
 def ring_width(shape: Shape) -> Number:
-    """The values of a token that go round a ring, in an average layer: its keys and values."""
+    """How many values per token ring attention sends in an average layer: the keys and the values."""
     return sum(kind.share * (kind.key_width + kind.value_width) for kind in shape.attention_kinds)
 
 
 def ulysses_width(shape: Shape, recipe: Recipe) -> Number:
-    """Those that Ulysses exchanges: q, k, v and the output. Where GPUs outnumber the KV heads, those are copied."""
+    """The values per token that Ulysses sends: q, k, v and the output. KV heads are copied if GPUs outnumber them."""
     width, gpus = 0.0, recipe.dims.cp * recipe.dims.tp
     for kind in shape.attention_kinds:
         copies = maximum(1, gpus / (shape.heads * kind.key_width / kind.width))
@@ -47,7 +47,7 @@ def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
 
 
 def with_ulysses(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
-    """Attention takes all tokens and 1/cp of the heads, which is as much work. Its tensors are copied to suit."""
+    """Attention takes all tokens and 1/cp of the heads, so its FLOPs are the same. Regrouping them takes copies."""
     elements, used = recipe.tokens * ulysses_width(shape, recipe), where(recipe.ulysses, recipe.dims.cp > 1, False)
     kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
     return [*ops, elementwise("regrouping heads", elements / 4, kernels, count=4 * used, part="attention")]
@@ -56,7 +56,7 @@ def with_ulysses(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
 def with_own_experts(shape: Shape, recipe: Recipe) -> Shape:
     """The model that one GPU holds under expert parallelism.
 
-    It has 1/ep of the experts, and ep GPUs send them tokens. If the router is even, as many come as it sends away.
+    It has 1/ep of the experts, and ep GPUs send them tokens. With even routing, it receives as many as it sends.
     """
     elsewhere = 1 - 1 / recipe.dims.expert_replicas
     params = elsewhere * shape.expert_params
@@ -70,9 +70,9 @@ def with_own_experts(shape: Shape, recipe: Recipe) -> Shape:
 
 
 def with_expert_parallelism(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
-    """`ops` are those of a GPU's own experts. Its router still scores all, and the rows that arrive are sorted.
+    """`ops` are those of a GPU's own experts. The router still scores all experts, and incoming tokens are sorted.
 
-    The host waits in each layer to learn how many those are.
+    In each layer the CPU waits for the GPU, to learn how many tokens arrive.
     """
 
     def whole(router: Op) -> Op:

@@ -1,4 +1,4 @@
-"""How a model is trained: what one GPU runs (Recipe), and how the GPUs divide the work (ParallelDims, Sharding)."""
+"""How a model is trained: what one GPU runs (Recipe), and how the GPUs share the job (ParallelDims, Sharding)."""
 
 from __future__ import annotations
 
@@ -12,24 +12,25 @@ from gpumodel.core.arrays import Number, ceil, maximum, minimum, where
 class Group(NamedTuple):
     """GPUs that communicate with each other."""
 
-    ranks: Number
-    stride: Number  # how far apart they sit
+    ranks: Number  # how many there are
+    stride: Number  # the difference between the ranks of two neighbours in the group
 
 
 @dataclasses.dataclass(frozen=True)
 class ParallelDims:
-    """Ranks are numbered as in Megatron: tensor groups are neighbours, then come replicas, then pipeline stages.
+    """The degree of each kind of parallelism.
 
-    Context and expert parallelism take no GPUs of their own. Each makes groups of neighbouring replicas.
+    Ranks are ordered as in Megatron: tensor parallelism is innermost, then data parallelism, then the pipeline.
+    Context and expert parallelism take no GPUs of their own. Each divides the replicas into groups of neighbours.
     """
 
-    replicas: Number = 1
+    replicas: Number = 1  # data-parallel copies of the model
     tp: Number = 1
     pp: Number = 1
-    shards: Number = 1  # the replicas that split sharded state: all, or one node's under HSDP and local steps
+    shards: Number = 1  # how many replicas ZeRO or FSDP shards across: all, or one node's under HSDP and local steps
     cp: Number = 1  # the replicas that share a micro-batch
     ep: Number = 1  # the replicas that hold one set of experts between them
-    virtual_stages: Number = 1  # the separate runs of layers on each GPU of a pipeline
+    virtual_stages: Number = 1  # the chunks of layers on each GPU of an interleaved pipeline
 
     @staticmethod
     def of(gpus_per_node: Number, nodes: Number, tp: Number, pp: Number, hybrid: bool = False) -> ParallelDims:
@@ -47,7 +48,7 @@ class ParallelDims:
 
     @property
     def data_parallel(self) -> Number:
-        """The micro-batches that run side by side."""
+        """How many different micro-batches run at the same time."""
         return maximum(1, self.replicas // self.cp)
 
     @property
@@ -56,7 +57,7 @@ class ParallelDims:
 
     @property
     def expert_replicas(self) -> Number:
-        """`ep`, unless it exceeds the replicas: Megatron then gives the tensor ranks whole experts, and not slices."""
+        """`ep`, up to the number of replicas. Beyond that, Megatron gives the tensor-parallel ranks whole experts."""
         return minimum(self.ep, self.replicas)
 
     @property
@@ -69,7 +70,7 @@ class ParallelDims:
 
     @property
     def expert_shard_group(self) -> Group:
-        """Those of a shard group that hold the same experts, where those are divided."""
+        """Under expert parallelism, the GPUs of a shard group that hold the same experts."""
         return Group(where(self.ep > 1, maximum(1, self.shards / self.ep), 1), self.tp * self.expert_replicas)
 
     @property
@@ -112,32 +113,32 @@ class ExpertsKernel(enum.IntEnum):
 
     LOOP = 0  # in Python, one expert after another
     CPP_LOOP = 1  # tokens are sorted by expert, and a grouped matmul loops over the experts in C++
-    GROUPED = 2  # that matmul is one kernel
-    FUSED = 3  # which also fetches its own tokens, so that they are not copied
+    GROUPED = 2  # the grouped matmul is a single kernel
+    FUSED = 3  # that kernel also gathers its own tokens, so that they are not copied first
 
 
 @dataclasses.dataclass
 class Recipe:
-    """The defaults are a 16-bit model with fused kernels and no optimizer."""
+    """The training settings as numbers. The defaults are a 16-bit model with fused kernels and no optimizer."""
 
     # The batch
     micro_batch: Number
     seq_len: Number  # the mean, which sets the time
     grad_accum: Number = 1
     dims: ParallelDims = ParallelDims()
-    longest_over_mean: Number = 1  # the longest sequence sets the peak memory
-    target_len: Number | None = None  # of an encoder-decoder, if it is not seq_len
+    longest_over_mean: Number = 1  # the longest sequence divided by seq_len. The longest sets the peak memory
+    target_len: Number | None = None  # the decoder's length in an encoder-decoder, if it is not seq_len
     dpo: bool = False  # a sample is two sequences, and a frozen reference model scores them too
     sequential: bool = False  # pipeline stages take turns
     ulysses: bool = False  # context parallelism exchanges heads, rather than passing keys and values round a ring
     loader_samples_per_s: Number = float("inf")
     # Number formats
-    value_bytes: int = 2  # of an activation, and of a weight as a matmul reads it
+    value_bytes: int = 2  # bytes per activation value, and per weight as a matmul reads it
     autocast: bool = False  # the weights and the residual stream are fp32, and are cast for each matmul
     fp8: bool = False
     # Kernels
     flash: bool = True  # attention stores no scores
-    sdpa: bool = False  # it is PyTorch's, which skips nothing once it is given a mask
+    sdpa: bool = False  # attention is PyTorch's SDPA, which computes every score when it is given a mask
     padded: bool = False  # the samples of a micro-batch differ in length
     delta_loop: bool = False  # linear attention is a loop in PyTorch, rather than flash-linear-attention's kernels
     fused: bool = True  # norms and activations are one kernel each
@@ -145,7 +146,7 @@ class Recipe:
     native: bool = False  # hand-picked kernels are launched from C++
     any_code: bool = False  # nothing is known of how the model is written
     eager_loss: bool = False
-    loss_tensors: Number = 0  # of the logits' size, that the loss holds at its peak
+    loss_tensors: Number = 0  # how many tensors as large as the logits the loss holds at its peak
     experts_kernel: ExpertsKernel = ExpertsKernel.LOOP
     # Activation checkpointing
     full_recompute: bool = False
@@ -156,15 +157,15 @@ class Recipe:
     lora: bool = False
     lora_rank: Number = 0
     lora_targets: Projection = Projection.ALL
-    trains_embedding: bool = False  # a copy of it trains beside the adapters
+    trains_embedding: bool = False  # a copy of the embedding is trained as well as the adapters
     trains_head: bool = False
     casts_adapters: bool = False  # peft casts an fp32 adapter's input to fp32, and autocast casts it back
     quantized: bool = False
     int8: bool = False  # bitsandbytes' 8-bit layers quantise their inputs too
     expert_targets: Projection = Projection.NONE  # the experts' linear layers that get adapters
-    merges_adapters: bool = False  # into a copy of the experts' weights
+    merges_adapters: bool = False  # the adapters are merged into a copy of the experts' weights
     adapts_by_name: bool = False  # peft finds the experts from lora_targets, and gives gate and up a rank each
-    plain_experts: bool = False  # they stay in 16 bits, although the other weights are quantised
+    plain_experts: bool = False  # the experts stay in 16 bits, although the other weights are quantised
     # Bytes held for each parameter
     frozen_bytes: Number = 2
     weight_bytes: Number = 2
@@ -173,8 +174,8 @@ class Recipe:
     # The optimizer
     keeps_grads: bool = False  # gradients live in a buffer that is never freed
     steps: bool = False  # there is an optimizer
-    foreach: bool = False  # it makes many passes, through a temporary
-    widens_grads: bool = False  # it makes an fp32 copy of its gradients
+    foreach: bool = False  # PyTorch's foreach implementation, which makes many passes and needs a temporary
+    widens_grads: bool = False  # the optimizer makes an fp32 copy of the gradients
     muon: bool = False
     offload_optimizer: bool = False
     offload_params: bool = False
@@ -191,7 +192,7 @@ class Recipe:
 
     @property
     def forward_passes(self) -> Number:
-        """DPO's reference model makes a second one."""
+        """Forward passes per micro-batch. DPO's reference model makes a second one."""
         return where(self.dpo, 2, 1)
 
     @property
@@ -216,15 +217,17 @@ class Stage(enum.IntEnum):
 
 @dataclasses.dataclass
 class Sharding:
+    """The data-parallel settings: what is sharded, and how weights and gradients are sent."""
+
     stage: Stage
     reshard: bool  # FSDP frees the gathered weights after the forward pass
     regathers_root: Number  # the share of the embedding and head that is gathered again for the backward pass
-    kept_params: Number  # that stay gathered between the passes, although the rest are resharded
+    kept_params: Number  # how many parameters stay gathered between the passes while the rest are resharded
     gathers_each_matrix: bool  # rather than a whole layer at once
     reduces_each_matrix: bool  # tensor parallelism all-reduces the gradient of each linear layer's input
     scatters: bool  # gradients are reduce-scattered, at half the bytes of an all-reduce
-    syncs_each_micro_batch: bool  # rather than once a step
-    wire_grad_bytes: Number  # of a gradient as it is sent
+    syncs_each_micro_batch: bool  # rather than once per step
+    wire_grad_bytes: Number  # bytes per gradient value, as it is sent
     copies_grads: bool  # DDP's buckets are a second copy of the gradients
     bucket_bytes: Number  # DeepSpeed's buckets have a fixed size
     overlap: bool

@@ -1,4 +1,4 @@
-"""A model's sizes, with every default filled in and its parameters counted."""
+"""A model's dimensions, with every default filled in and its parameters counted."""
 
 from __future__ import annotations
 
@@ -30,29 +30,31 @@ class Attention(NamedTuple):
 
     name: str
     share: Number  # of all layers
-    window: Number  # the tokens that a query looks back
+    window: Number  # how many earlier tokens a query attends to
     width: Number  # of the queries
     key_width: Number
     value_width: Number
     out_width: Number
     own_keys: Number  # the share of these layers that make keys and values; the others reuse an earlier layer's
     own_values: Number  # the share that have a projection for the values, rather than using the keys
-    cache_width: Number  # the numbers that decoding keeps of each token, in an average one of these layers
+    cache_width: Number  # the values per token in the KV cache, averaged over these layers
 
 
 @dataclasses.dataclass
 class Shape:
+    """Layers may differ, so a transformer is described by its average layer. A `_share` is a fraction of the layers."""
+
     kind: Kind
     layers: Number = 1
-    hidden: Number = 1  # the width of the residual stream
+    hidden: Number = 1  # the hidden size, which is the width of the residual stream
     # Attention
     heads: Number = 1
     width: Number = 0  # of the queries: heads x head_dim
     kv_width: Number = 0  # of the keys, and of the values
-    attentions: Number = 1  # in a layer, on average: T5's decoder layers have two
+    attentions: Number = 1  # attention blocks per layer, on average: T5's decoder layers have two
     causal: Number = 0  # the share of those that have a causal mask
-    sliding_window: Number = 1  # tokens that a sliding-window layer looks back
-    sliding_share: Number = 0  # of the layers
+    sliding_window: Number = 1  # how many earlier tokens a sliding-window layer attends to
+    sliding_share: Number = 0
     joint_qkv: bool = False  # one matmul makes q, k and v, as in GPT-2
     rotary: bool = False
     gated_attention: bool = False  # the query projection also makes a gate for the output
@@ -61,14 +63,14 @@ class Shape:
     global_kv_width: Number = 0
     keys_as_values: bool = False
     shared_kv_layers: Number = 0
-    # Latent attention (MLA): queries, keys and values pass through narrow layers
+    # Latent attention (MLA): queries, keys and values pass through low-rank projections
     latent: bool = False
-    q_rank: Number = 0  # 0 if the queries do not
+    q_rank: Number = 0  # 0 if the queries are not compressed
     kv_rank: Number = 0
     rope_dim: Number = 0  # the part of a key that all heads share
-    value_ratio: Number = 1  # a value's width over a key's
+    value_ratio: Number = 1  # a value head's size divided by a key head's
     # Linear attention (Gated DeltaNet): each head keeps a state of a fixed size, in place of all keys and values
-    linear_share: Number = 0  # of the layers
+    linear_share: Number = 0
     linear_heads: Number = 1
     linear_key_heads: Number = 1
     linear_head_dim: Number = 1
@@ -78,8 +80,8 @@ class Shape:
     routed: bool = False  # a router sends each token to some of the experts
     experts: Number = 1
     active_experts: Number = 1
-    shared_ffn: Number = 0  # the width of an MLP beside the experts, which every token takes
-    dense_share: Number = 0  # of the layers, which have one plain MLP of another width in place of all that
+    shared_ffn: Number = 0  # the width of an MLP beside the experts, which every token passes through
+    dense_share: Number = 0  # these layers have one plain MLP of width dense_ffn, and no experts
     dense_ffn: Number = 0
     layer_embedding: Number = 0  # the width of an embedding that each layer has to itself
     unfused_gelu: bool = False
@@ -94,13 +96,13 @@ class Shape:
     vocab: Number = 1
     has_head: bool = False  # every token is projected onto the vocabulary
     head_width: Number = 0  # what the head projects from
-    outer_weights: Number = 0  # of the other linear layers there, which also run on every token
+    outer_weights: Number = 0  # parameters of other linear layers outside the blocks, such as a patch embedding
     fp32_loss: bool = True
     # Parameters
     params: Number = 0
     layer_params: Number = 0  # of all layers together
     embedding_params: Number = 0
-    layer_matrices: Number = 6  # the weight matrices of an average layer, with each expert's
+    layer_matrices: Number = 6  # the number of weight matrices in an average layer, counting each expert's
     frozen_params: Number = 0  # only a traced module has these
     frozen_layer_params: Number = 0
     operators: tuple[CustomOp, ...] = ()
@@ -114,7 +116,7 @@ class Shape:
     def attention_kinds(self) -> list[Attention]:
         """The kinds of softmax attention that the model has: over the whole sequence, and over a sliding window."""
         full_share = 1 - self.sliding_share - self.linear_share
-        shared_full = ceil(self.shared_kv_layers * full_share - 1e-9)  # each run of layers ends in a full one
+        shared_full = ceil(self.shared_kv_layers * full_share - 1e-9)  # every few layers end in a full one
         full = self.global_width, self.global_kv_width, self.keys_as_values
         sliding = self.sliding_window, self.width, self.kv_width, False
         kinds = []
@@ -134,7 +136,7 @@ class Shape:
 
     @property
     def linear_width(self) -> Number:
-        """Of linear attention's values, and of its output."""
+        """The width of linear attention's values, and of its output."""
         return self.linear_heads * self.linear_head_dim
 
     @property
@@ -148,22 +150,22 @@ class Shape:
 
     @property
     def mlp_inputs(self) -> Number:
-        """The linear layers that read an MLP's input: the up projection, and the gate if there is one."""
+        """How many linear layers read an MLP's input: the up projection, and the gate if there is one."""
         return 1 + self.gated
 
     @property
     def blocks(self) -> Number:
-        """A layer's attentions and its MLP. Each has a norm before it and a residual add after it."""
+        """The number of attention and MLP blocks in a layer. Each has a norm before it and a residual add after it."""
         return self.attentions + 1
 
     @property
     def block_inputs(self) -> Number:
-        """The linear layers that read a block's input, on average. An attention has three: q, k and v."""
+        """How many linear layers read a block's input, on average. An attention has three: q, k and v."""
         return (3 * self.attentions + self.mlp_inputs) / self.blocks
 
     @property
     def layer_norms(self) -> Number:
-        """One before each block, and a pair each for q and k and for the blocks' outputs if the model has those."""
+        """The norms in a layer: one before each block, and in some models on q and k or on the blocks' outputs."""
         return self.blocks + 2 * self.qk_norm + 2 * self.post_norms + self.extra_norms
 
     @property
@@ -173,7 +175,7 @@ class Shape:
 
     @property
     def expert_params(self) -> Number:
-        """Those of all layers' routed experts."""
+        """The parameters of the routed experts in all layers."""
         return self.layers * self.routed_share * self.experts * self.mlp_weights
 
     @property
@@ -185,6 +187,6 @@ class Shape:
 
     @property
     def kv_bytes_per_token(self) -> Number:
-        """The 16-bit keys and values of the causal attentions."""
+        """The size of the KV cache per token, in 16 bits. Only causal attention has one."""
         width = sum(kind.share * kind.cache_width for kind in self.attention_kinds)
         return 2 * width * self.layers * self.attentions * self.causal

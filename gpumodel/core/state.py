@@ -1,4 +1,4 @@
-"""Weights, gradients and optimizer state: how much there is, what one GPU holds, and the work of keeping it up."""
+"""Weights, gradients and optimizer state: their size, what one GPU holds of them, and the cost of updating them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from gpumodel.core.traffic import (
 )
 
 OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
-# Muon, for each weight and unit of width: five rounds of X.X', its square (about half the work), and that times X
+# Muon's FLOPs per weight, divided by the matrix's shorter side: five rounds of A = X.X', A.A (half as many), and A.X
 NEWTON_SCHULZ_FLOPS = 5 * (2 + 1 + 2)
 
 
@@ -36,8 +36,8 @@ class Params(NamedTuple):
     """The parameters of the whole model, before it is split or sharded."""
 
     trained: Number
-    in_use: WeightBytes  # as the passes read them, and as FSDP sends them
-    stored: WeightBytes  # in mixed precision, what trains may be stored in fp32
+    in_use: WeightBytes  # in the dtype in which the passes read them and FSDP sends them
+    stored: WeightBytes  # in mixed precision, trainable weights may be stored in fp32
 
 
 @grouped_by(recipe="lora trains_embedding trains_head")
@@ -69,7 +69,7 @@ def stage_layers(shape: Shape, recipe: Recipe) -> Number:
 
 
 def layer_tensors(shape: Shape, recipe: Recipe) -> Number:
-    """The tensors that hold a layer's matrices. Grouped experts share two: gate and up, and down."""
+    """How many tensors hold a layer's matrices. Grouped experts share two: one for gate and up, and one for down."""
     apart = (shape.mlp_inputs + 1) * shape.experts
     return shape.layer_matrices - where(recipe.experts_kernel == ExpertsKernel.LOOP, 0, apart - 2)
 
@@ -81,7 +81,7 @@ def kept_share(shape: Shape, recipe: Recipe, sharding: Sharding) -> Number:
 
 @grouped_by(recipe="native offload_optimizer", sharding="stage syncs_each_micro_batch")
 def holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
-    """Gradients that wait to be reduced stay whole and on the GPU. Only native code offloads them meanwhile."""
+    """Gradients stay unsharded on the GPU until they are reduced. Only custom CUDA code offloads them before that."""
     if recipe.native and recipe.offload_optimizer:
         return False
     if not sharding.shards_grads:
@@ -100,10 +100,10 @@ class State(NamedTuple):
     weights: Number
     grads: Number
     optimizer: Number
-    buckets: Number  # in which gradients are sent
+    buckets: Number  # the buffers in which gradients are sent
     stepping: Number  # the optimizer's temporaries
-    gathered: Number  # whole weights, while FSDP or offloading has them on the GPU
-    whole_grads: Number  # their gradients, before they are scattered
+    gathered: Number  # unsharded weights, while FSDP or offloading has them on the GPU
+    whole_grads: Number  # their gradients, before the reduce-scatter
 
 
 @grouped_by(
@@ -162,12 +162,12 @@ def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, d
     )
 
 
-# The work of keeping it up, on an average GPU
+# The cost of casting, updating and offloading that state, on an average GPU
 
 
 @grouped_by(recipe="autocast native", sharding="stage reshard")
 def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> list[Op]:
-    """Traffic over the weights in every micro-batch, as an operator: adding up gradients, casts, and FSDP's copies."""
+    """Memory traffic per micro-batch that grows with the weights: gradient accumulation, casts and FSDP's copies."""
     dims, trained = recipe.dims, params.trained / recipe.dims.tp
     grads = recipe.grad_bytes * trained / (dims.shards if sharding.shards_grads else 1)
     # Each micro-batch but the first reads two gradients and writes their sum
@@ -224,21 +224,21 @@ class Offload(NamedTuple):
 
     micro_batch_bytes: Number
     step_bytes: Number
-    cpu_params: Number  # that the CPU's optimizer updates
+    cpu_params: Number  # how many parameters the CPU's optimizer updates
 
 
 @grouped_by(recipe="native offload_optimizer offload_params cpu_step", sharding="stage syncs_each_micro_batch")
 def offload_of(recipe: Recipe, sharding: Sharding, params: Params) -> Offload:
     dims, own = recipe.dims, _optimized_params(recipe, sharding, params)
     copied = step_bytes = cpu_params = 0.0
-    if recipe.offload_params:  # the weights come up for each pass, and go back once the GPU has updated them
+    if recipe.offload_params:  # weights are copied to the GPU for each pass, and back after it has updated them
         copied = 2 * sum(params.in_use) / (dims.shards if sharding.shards_weights else 1)
         step_bytes = own * recipe.value_bytes
     if recipe.offload_optimizer and recipe.cpu_step:
-        # Each micro-batch's gradients go down, after their sum so far has come up
+        # In each micro-batch the accumulated gradients are copied to the GPU, and the new sum back to the host
         grads = params.trained * recipe.value_bytes / (dims.shards if sharding.shards_grads else 1)
         copied = copied + where(holds_whole_grads(recipe, sharding), 0, grads * (2 - 1 / recipe.grad_accum))
-        step_bytes, cpu_params = own * (FP32 + recipe.value_bytes), own  # gradients go down, and weights come back
-    elif recipe.offload_optimizer:  # the state comes up for the GPU's step, and goes down again
+        step_bytes, cpu_params = own * (FP32 + recipe.value_bytes), own  # gradients to the host, weights back
+    elif recipe.offload_optimizer:  # the state is copied to the GPU for its step, and back again
         step_bytes = 2 * own * recipe.optimizer_bytes
     return Offload(copied / dims.model_parallel, step_bytes, cpu_params)

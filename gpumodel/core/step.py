@@ -70,7 +70,7 @@ class Step:
 
     @property
     def fullest(self) -> Step:
-        """The step of the cards that have least memory to spare."""
+        """The step of the cards that have the least free memory."""
         return self
 
     @property
@@ -91,10 +91,10 @@ class Step:
 
     @property
     def has_room(self) -> bool:
-        """`fits`, for one point. On mixed GPUs it is known before the load is balanced."""
+        """`fits`, for a single scenario. On mixed GPUs it is known before the load is balanced."""
         return bool(self.fits)
 
-    # What sets the pace
+    # The bottleneck
 
     @cached_property
     def gpu_s(self) -> Number:
@@ -103,7 +103,7 @@ class Step:
 
     @property
     def host_s(self) -> Number:
-        """All that the host does, hidden or not. The data loader works beside the rest."""
+        """The CPU's time, whether or not the GPU waits for it. The data loader runs in parallel with the rest."""
         kernels, count = self.kernels, self.micro_batches
         launches_s = count * maximum(kernels.launch_forward_s + kernels.launch_backward_s, kernels.copies_s)
         return maximum(launches_s + kernels.offload_s, self.slowest.inputs.recipe.loader_s)
@@ -118,7 +118,7 @@ class Step:
         return self.sent.seconds
 
     def comm_over_compute(self, gpu: Number = 1.0, link: Number = 1.0) -> Number:
-        """Communication time over all that the GPU and its host do, with those times scaled by `link` and `gpu`."""
+        """Communication time x `link`, divided by compute time x `gpu`. Compute is all that the GPU and its host do."""
         free = self.scaled(gpu, 0.0) if anywhere(gpu != 1) else self.free
         return link * self.comm_s / (free.step_s - free.bubble_s)
 
@@ -128,7 +128,7 @@ class Step:
         return self.comm_over_compute() > 1
 
     def _bottleneck(self, times: dict[str, Number]) -> Bottleneck:
-        """The last of these that holds."""
+        """Each line overrides those before it, so communication has the highest priority."""
         found = where(times["compute_s"] >= times["memory_s"], Bottleneck.COMPUTE, Bottleneck.MEMORY)
         found = where(self.host_s > self.gpu_s, Bottleneck.OVERHEAD, found)
         found = where(times["bubble_s"] > times["step_time_s"] / 2, Bottleneck.BUBBLE, found)
@@ -140,7 +140,7 @@ class Step:
     def model_flops(self) -> Number:
         """The FLOPs that MFU counts, on one GPU: a forward pass and twice that backward, with nothing recomputed."""
         shape, recipe = self.inputs.shape, self.inputs.recipe
-        if shape.kind in ("custom", "traced"):  # they know their own backward pass
+        if shape.kind in ("custom", "traced"):  # their operators state their own backward FLOPs
             ops = operators(shape, Recipe(1, recipe.seq_len, flash=False, dpo=recipe.dpo))
             flops = (runs(op, shape) * (recipe.forward_passes * op.flops + op.backward_flops) for op in ops)
             return self.samples_per_gpu * sum(flops)

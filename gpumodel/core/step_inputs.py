@@ -1,4 +1,4 @@
-"""A scenario as numbers: the work to be done, and the hardware that does it."""
+"""A scenario as numbers: the training job, and the hardware that runs it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _checkpoint_bytes(shape: Shape, recipe: Recipe) -> Number:
 
 
 class Workload:
-    """All that is counted rather than timed. No fitted constant enters it, so a fit counts each run only once."""
+    """One GPU's FLOPs, bytes and launches. They do not depend on any fitted constant, so a fit computes them once."""
 
     def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
         self.shape, self.recipe, self.sharding, self.device = shape, recipe, sharding, device
@@ -76,7 +76,7 @@ class Workload:
 
     @cached_property
     def checkpoint_bytes(self) -> Number:
-        """The input of one layer, which is all that full checkpointing keeps of it."""
+        """The size of one layer's input, which is all that full checkpointing saves for that layer."""
         return _checkpoint_bytes(self.shape, self.recipe)
 
     @cached_property
@@ -87,12 +87,12 @@ class Workload:
 
     @property
     def own(self) -> Workload:
-        """That of the model which this GPU runs: all of it, unless some experts are elsewhere."""
+        """The workload of the part of the model that this GPU runs: all of it, except under expert parallelism."""
         return self
 
 
 class ExpertParallelWorkload(Workload):
-    """Of what is not sharded, a GPU has only its own experts' part. Of what is, it has 1/N as before."""
+    """A GPU holds unsharded state only for its own experts. Sharded state is still 1/N of the whole model's."""
 
     def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
         super().__init__(shape, recipe, sharding, device)
@@ -134,7 +134,7 @@ class ExpertParallelWorkload(Workload):
 
 @dataclasses.dataclass
 class StepInputs:
-    """Make a changed one with dataclasses.replace, which keeps what was counted if that still holds."""
+    """All that a step depends on. Change it with dataclasses.replace, which reuses the workload if it is the same."""
 
     shape: Shape
     recipe: Recipe
@@ -142,7 +142,7 @@ class StepInputs:
     device: Device
     fabric: Fabric
     factors: Factors = Factors()
-    uncertainty: Factors = Factors()  # the share of each factor's usual range that measurements leave open
+    uncertainty: Factors = Factors()  # the share of each factor's default range that remains after measuring a rig
     workload: Workload = dataclasses.field(default=None, compare=False, repr=False)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
@@ -173,7 +173,7 @@ class StepInputs:
 
     @property
     def at_longest(self) -> StepInputs:
-        """The same step with every sequence as long as it may be."""
+        """The same step with every sequence at the maximum length."""
         if not anywhere(self.recipe.longest_over_mean != 1):
             return self
         longest = self.workload.at_longest

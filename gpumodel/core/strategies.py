@@ -28,8 +28,8 @@ class Payload(NamedTuple):
     """One GPU's part of the model, before the replicas shard it. Sizes are in bytes."""
 
     weights: Number
-    regathered_weights: Number  # if all were resharded after the forward pass
-    regathered_share: Number  # of those, that really are
+    regathered_weights: Number  # gathered again for backward, if all were resharded after the forward pass
+    regathered_share: Number  # the share of those that really is resharded
     updated_weights: Number
     grads: Number
     units: Number  # FSDP wraps each layer as a unit, and all the rest as one more
@@ -77,7 +77,7 @@ def fsdp(payload: Payload, sharding: Sharding, link: Link) -> Transfers:
 
 
 def powersgd(payload: Payload, link: Link, sent_share: Number) -> Transfers:
-    """DDP with PyTorch's PowerSGD hook. Each bucket takes three all-reduces: what stays whole, and then two factors."""
+    """DDP with PyTorch's PowerSGD hook. Each bucket takes three all-reduces: uncompressed values and two factors."""
     return Transfers(reduce=all_reduce(payload.grads * sent_share, link, calls=3 * (1 + payload.grads / BUCKET_BYTES)))
 
 
@@ -109,7 +109,7 @@ def payload_of(workload: Workload) -> Payload:
 
 
 def dense_and_experts(inputs: StepInputs) -> tuple[Payload, Payload]:
-    """Under expert parallelism: what all replicas have, and a GPU's own experts, which only 1/ep of them have."""
+    """Under expert parallelism: the weights that all replicas have, and the experts that only 1/ep of them have."""
     whole, own, others = payload_of(inputs.workload), payload_of(inputs.workload.own), inputs.dims.expert_replicas - 1
     sizes = ("weights", "regathered_weights", "updated_weights", "grads")
     experts = {name: (getattr(whole, name) - getattr(own, name)) / maximum(1, others) for name in sizes}
@@ -118,7 +118,7 @@ def dense_and_experts(inputs: StepInputs) -> tuple[Payload, Payload]:
 
 
 def _trained_matrices(inputs: StepInputs) -> Iterator[tuple[Number, Number, Number]]:
-    """How many matrices of each size train, and their two sides. Routers and outer projections are left out."""
+    """The trainable matrices, as (count, rows, columns). Routers and outer projections are left out."""
     shape, recipe = inputs.shape, inputs.recipe
     for op in inputs.ops:
         if op.part not in ("embedding", "router", "head"):
@@ -164,7 +164,7 @@ def pipeline_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfe
 
 
 def ring(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
-    """Each GPU's keys and values visit all others. Backward they go again, and their fp32 gradients go home."""
+    """Ring attention passes each GPU's keys and values to all others. Backward adds their fp32 gradients."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     values, layers = recipe.tokens * ring_width(shape) / dims.tp, shape.layers / dims.pp
     forward = send(values * recipe.value_bytes, link).times(layers * (dims.cp - 1))
@@ -181,7 +181,7 @@ def ulysses(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Tr
 
 
 def expert_parallel(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Transfer]:
-    """One all-to-all takes each token to its experts, and one brings it back. A tiny one first says how many come."""
+    """One all-to-all takes each token to its experts, and one brings it back. A tiny one first sends the counts."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     each = recipe.tokens / dims.tp * shape.active_experts * shape.hidden * recipe.value_bytes
     layers = shape.layers * shape.routed_share / dims.pp
@@ -190,7 +190,7 @@ def expert_parallel(inputs: StepInputs, link: Link, network: Link) -> tuple[Tran
 
 
 def model_parallel(inputs: StepInputs, constants: Constants) -> Iterator[tuple[str, Link, Transfer, Transfer]]:
-    """Each kind that is used: its name, its link, and what it sends forward and backward."""
+    """For each kind of model parallelism in use: its name, its link, and what it sends forward and backward."""
     dims, fabric, by_heads = inputs.dims, inputs.fabric, inputs.recipe.ulysses
     if not anywhere(dims.gpus_per_sample * dims.ep > 1):
         return
@@ -221,19 +221,19 @@ class Communication:
     gather: Transfer = NOTHING  # weights, before each forward pass
     regather: Transfer = NOTHING  # weights, before each backward pass
     reduce: Transfer = NOTHING  # gradients, each time that they are synchronised
-    reductions: Number = 1  # how often that is in a step
+    reductions: Number = 1  # how many times per step that happens
     update: Transfer = NOTHING  # weights, after the optimizer's step
-    exchange: Transfer = NOTHING  # between nodes that take local steps: an average step's share
+    exchange: Transfer = NOTHING  # weights between nodes under local SGD, averaged over the steps
     forward: Transfer = NOTHING  # activations, in each micro-batch. The next operator waits for them
     backward: Transfer = NOTHING
-    ring_forward_s: Number = 0.0  # the part of those two that can travel while attention runs
+    ring_forward_s: Number = 0.0  # the part of `forward` that can overlap with attention
     ring_backward_s: Number = 0.0
     ring_overlap: Number = 0.0
     # How much longer the activations may take, at the slow and at the fast end of their own links' ranges
     activations_slow_s: Number = 0.0
     activations_fast_s: Number = 0.0
-    overlap: Number = 0.0  # when a transfer runs beside a pass, the share of the shorter that the longer hides
-    hideable: Number = 0.0  # the share of weights and gradients that travels while other layers compute
+    overlap: Number = 0.0  # when a transfer overlaps with a pass, the share of the shorter one's time that is saved
+    hideable: Number = 0.0  # the share of weights and gradients that can be sent while other layers compute
 
     def total(self, micro_batches: Number) -> Transfer:
         each = (self.gather, self.regather, self.forward, self.backward)
@@ -271,12 +271,12 @@ def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
         sent.gather = gather.times(recipe.forward_passes)
         sent.reductions = where(sharding.syncs_each_micro_batch, recipe.grad_accum, 1)
         if anywhere(dims.replicas > dims.shards):
-            # With local steps the nodes send as much as under HSDP, but only once in so many steps
+            # With local steps the nodes send as much as under HSDP, but only once every `period` steps
             across, period = hsdp(payload, dims.shards, link(dims.copy_group)), sharding.local_steps
             sent.reduce = sent.reduce.plus(across.times(where(period > 1, 0, 1)))
             sent.exchange = across.times(where(period > 1, 1 / period, 0))
         sent.overlap = where(sharding.overlap, overlap, 0)
-        # Nothing runs beside the first gather or the last reduction, which carry the embedding and one layer
+        # Nothing overlaps with the first gather or the last reduction, which carry the embedding and one layer
         embedding = where(recipe.lora, 0, shape.embedding_params / maximum(1, shape.params))
         sent.hideable = (1 - embedding) * (1 - 1 / (payload.units + 1))
     for name, own, forward, backward in model_parallel(inputs, constants):

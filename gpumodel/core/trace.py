@@ -12,7 +12,7 @@ from gpumodel.core.recipe import Recipe
 from gpumodel.core.traffic import FP32
 
 Polynomial = tuple[float, ...]
-"""The factors of 1, b, s, b s, s^2 and b s^2, for a batch of b samples of s tokens. Zeros at the end are left out."""
+"""The coefficients of 1, b, s, b s, s^2 and b s^2, for a batch of b samples of s tokens, without trailing zeros."""
 
 KernelKind = Literal["matmul", "convolution", "attention", "vector", "elementwise"]
 Precision = Literal["fp32", "autocast", "16-bit"]
@@ -29,13 +29,13 @@ class Kernels:
     last: bool = False  # they run after their block has saved its last tensor, so checkpointing need not repeat them
     causal: bool = False  # attention's mask
     window: int = 0
-    flops: Polynomial = ()  # attention's are those of the full square
+    flops: Polynomial = ()  # for attention, these include the masked scores
     bytes: Polynomial = ()
     launches: Polynomial = ()
     backward_flops: Polynomial = ()
     backward_bytes: Polynomial = ()
     backward_launches: Polynomial = ()
-    faces: tuple[Polynomial, ...] = ()  # FLOPs over each side of a matmul, or over attention's keys: these add up
+    faces: tuple[Polynomial, ...] = ()  # FLOPs / each side of a matmul (or / attention's keys), which can be summed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Passes:
     kernels: tuple[Kernels, ...]
     saved_in_blocks: Polynomial = ()
     saved_outside: Polynomial = ()
-    largest_block: Polynomial = ()  # what it saves
+    largest_block: Polynomial = ()  # what the largest block saves
     block_inputs: Polynomial = ()  # all that checkpointing keeps of the blocks
     scratch: Polynomial = ()  # the outputs and the first gradients
 
 
 @dataclasses.dataclass(frozen=True)
 class Gap:
-    """Something that the trace could not follow or price exactly."""
+    """Something that the trace could not follow or time exactly."""
 
     kind: GapKind
     what: str  # an operator
@@ -69,9 +69,9 @@ class Trace:
     frozen_params: int = 0
     frozen_block_params: int = 0
     embedding_params: int = 0  # trained, and used before the first block
-    cast_params: int = 0  # outside the blocks, of which autocast makes a 16-bit copy
+    cast_params: int = 0  # parameters outside the blocks that autocast copies to 16 bits
     idle_params: int = 0  # of the experts that a token does not use
-    width: int = 1  # the shorter side of a mean weight
+    width: int = 1  # the shorter side of an average weight matrix
     tokens: int = 0  # in a usual sample; 0 if it is not text
     any_length: bool = False
     gaps: tuple[Gap, ...] = ()

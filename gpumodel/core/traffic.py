@@ -1,7 +1,8 @@
-"""What the kernels between matmuls read and write, in tensors.
+"""The memory traffic of the kernels between matmuls, counted in tensors that are read or written.
 
-Eager counts are those of a trace of transformers, and compiled ones those of the kernels that inductor leaves of it.
-A tensor here has one value for each element that the operator works on. Times the bytes of a value, that is traffic.
+For example, x + y reads two tensors and writes one, so it moves 3 x elements x bytes per value. The counts for eager
+code come from a trace of transformers, and those for compiled code from the kernels that torch.compile generates.
+Most constants below are `passes(forward kernels, backward kernels)`.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-FP32 = 4  # bytes of a value
+FP32 = 4  # bytes per value
 HALF = 2
 FP8 = 1
-MASK = 1  # dropout's
+MASK = 1  # a dropout mask
 CAST = FP32 + HALF  # bytes that a cast moves for each value: it reads one format and writes the other
 
 
@@ -48,7 +49,7 @@ def passes(forward: Traffic, backward: Traffic) -> Tensors:
 
 
 NOTHING = Traffic(launches=0)
-SMALL = Traffic()  # works on one value a row
+SMALL = Traffic()  # a kernel on one value per row, which costs a launch and no traffic
 MAP = Traffic(reads=1, writes=1)  # f(x): a copy, an activation, or x times a row's or a column's factor
 PAIR = Traffic(reads=2, writes=1)  # x + y or x * y; also a gradient that needs its function's input
 SUM = Traffic(reads=1)
@@ -59,7 +60,7 @@ HALF_MAP = Traffic(reads=0.5, writes=0.5)
 ONE_CAST = passes(Traffic(reads=1), Traffic(reads=1))
 CAST_AND_BACK = passes(2 * Traffic(reads=1), 2 * Traffic(reads=1))
 
-# Norms. One kernel does a LayerNorm; backward, one makes the input's gradient and one sums the weight's
+# Norms. LayerNorm's forward pass is one kernel. Backward, one kernel makes the input's gradient and one the weight's
 FUSED_NORM = passes(MAP, PAIR + 2 * SUM)
 # An eager RMSNorm works in fp32: x^2, its mean, + eps, rsqrt, and x times that
 RMS_STATISTICS = passes(
@@ -72,13 +73,13 @@ NORM_WEIGHT = passes(MAP, MAP + PAIR + SUM)
 BATCH_NORM_AND_RELU = passes(SUM + MAP + MAP, PAIR + 2 * SUM + PAIR)
 FUSED_BATCH_NORM = passes(SUM + PAIR, 3 * SUM + PAIR)  # with the ReLU and the shortcut
 
-# x + f(x). Backward, the gradients of the two paths are added; eager code also adds those of the norm's readers
+# x + f(x). Backward, the gradients of the two paths are added. Eager code also adds those of the layers after the norm
 FUSED_RESIDUAL = passes(PAIR, PAIR)
 EAGER_RESIDUAL = passes(PAIR, 2 * PAIR)
 # Inductor adds the residual inside the next norm's kernel. That reads the residual stream and writes it. Backward, it
 # reads the norm's input and the incoming gradient, writes the next gradient, and reads the input again for the weight's
 COMPILED_NORM_RESIDUAL = passes(MAP, PAIR + SUM)
-# That kernel reads one matmul's output and writes another's input. Backward, both kernels read the latter's gradient
+# That kernel also reads a matmul's output and writes the next matmul's input, whose gradient both backward kernels read
 COMPILED_NORM_VALUES = passes(Traffic(reads=1, writes=1, launches=0), 2 * SUM + FILL)
 DROPOUT = passes(MAP, MAP)
 DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)
@@ -107,24 +108,24 @@ DELTA_ROUND = Tensors(32, 70, launches=9)
 DELTA_SAVED = 17
 DELTA_SLICES = passes(NOTHING, 5.5 * (FILL + PAIR))  # a slice's gradient is padded to the whole sequence, and added
 
-# The MLP's activation, for each element of its width
+# The MLP's activation function. A tensor here is tokens x ffn
 ACTIVATION = passes(MAP, PAIR)
 GATE_PRODUCT = passes(PAIR, 2 * PAIR)
 FUSED_GATED_ACTIVATION = passes(PAIR, Traffic(reads=3, writes=2))
 # 0.5 * x * (1 + tanh(c * (x + 0.044715 * x^3))), one kernel for each operation
 UNFUSED_GELU = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
 
-# Each routed token is gathered, weighed by the router, and added into the output
+# Each routed token is gathered, weighted by the router, and added into the output
 DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))
-# For a grouped matmul, six small kernels sort the tokens. They are gathered, put back in order, weighed and added up
+# For a grouped matmul, six small kernels sort the tokens. They are gathered, put back in order, weighted and summed
 SORTED_DISPATCH = passes(6 * SMALL + 3 * MAP + SUM, FILL + (MAP + SUM) + MAP + SUM)
 FUSED_DISPATCH = passes(4 * SMALL + SUM, SUM + FILL + SUM)  # its matmuls gather and scatter, which leaves the sum
 
 # Ring attention: out - sigmoid(...) * (out - the block's), and the same for the sums. Backward, gradients are added up
 RING_MERGE = passes(PAIR + MAP + PAIR + 6 * SMALL, PAIR)
-AROUND_ALL_TO_ALL = passes(2 * MAP, 2 * MAP)  # a tensor is put in the order of the GPUs, and then in that of its user
+AROUND_ALL_TO_ALL = passes(2 * MAP, 2 * MAP)  # a copy into rank order before sending, and one back afterwards
 
-# A LoRA adapter: y + scale * B(A(x)). What lies between A and B is small
+# A LoRA adapter: y + scale * B(A(x)). The rank-sized tensor between A and B is negligible
 ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradient reads it, and x's is made and added
 ADAPTER_OUTPUT = passes(FILL + MAP + PAIR, MAP + 2 * SUM)  # B writes, then scale and add; B's two gradients each read
 COMPILED_ADAPTER_INPUT = passes(SUM, SUM + FILL + SUM)  # the add joins the next kernel
@@ -138,7 +139,7 @@ MERGED_ADAPTER = passes(2 * (MAP + MAP), 2 * SUM)
 INT8_INPUT = passes(2 * MAP + 2 * Traffic(reads=1, writes=0.5) + 2 * Traffic(reads=0.5) + 6 * SMALL, NOTHING)
 # The matmul writes 32-bit integers, which are scaled to 16 bits. The large columns' product is added to a copy of that
 INT8_OUTPUT = passes(Traffic(writes=1, launches=0) + Traffic(reads=2, writes=1) + 2 * MAP, NOTHING)
-INT8_WEIGHT = passes(NOTHING, Traffic(reads=0.5, writes=1) + SMALL + MAP)  # backward, it is widened and then scaled
+INT8_WEIGHT = passes(NOTHING, Traffic(reads=0.5, writes=1) + SMALL + MAP)  # backward, it is cast to 16 bits and scaled
 
 # An fp32 optimizer's step, for each weight. Adam in one kernel reads four tensors, and writes three. As `foreach` it is
 # weight decay, lerp, the second moment's decay and update, sqrt, div, + eps, and the update
@@ -147,7 +148,7 @@ FOREACH_ADAM = MAP + PAIR + (MAP + PAIR) + 3 * MAP + Traffic(reads=3, writes=1)
 CLIPPING = SUM + MAP  # the gradients' norm, then their scaling
 BUCKET_COPIES = 2 * MAP  # DDP copies gradients into its buckets, and back
 
-# Rows are copied out of the table. Backward, they are sorted and added into its gradient
+# An embedding copies rows out of its table. Backward, they are sorted and added into its gradient
 EMBEDDING = passes(MAP + 5 * SMALL, PAIR)  # the small kernels make positions and masks
 
 # Cross-entropy, for each logit
@@ -155,5 +156,5 @@ EAGER_LOSS = passes(MAP + 3 * SMALL, FILL + PAIR)  # log_softmax; the labels' on
 FUSED_LOSS = passes(SUM + 3 * SMALL, MAP)  # one pass finds the sum of exponentials, and one writes the gradient
 
 # PowerSGD's hook, for each gradient: add the last error and keep a copy, make each of the two factors, multiply them
-# out, and work out the new error
+# out, and compute the new error
 POWERSGD_HOOK = PAIR + MAP + 2 * SUM + FILL + PAIR

@@ -28,12 +28,12 @@ def transformer_ops(shape: Shape, recipe: Recipe) -> list[Op]:
 
 
 def _bare_norm(shape: Shape, recipe: Recipe, size: int) -> tuple[KernelList, int, int]:
-    """The kernels of a norm whose input has `size` bytes a value, and what it saves for its input and its weight."""
+    """A norm's kernels at `size` bytes per value, and the bytes per value that it saves for each of its gradients."""
     if recipe.compiled:
         return [(size, traffic.COMPILED_NORM_RESIDUAL)], size, 0
     if recipe.fused or not shape.rms_norm:
         return [(size, traffic.FUSED_NORM)], size, 0
-    # Unfused RMSNorm works in fp32, and saves its input so. Its weight's gradient needs the normalised values too
+    # Unfused RMSNorm saves its input in fp32. Its weight's gradient needs the normalised values too
     kernels: KernelList = [(FP32, traffic.RMS_STATISTICS), (size, traffic.NORM_WEIGHT)]
     if size == HALF:
         kernels.append((CAST, traffic.CAST_AND_BACK))
@@ -41,7 +41,7 @@ def _bare_norm(shape: Shape, recipe: Recipe, size: int) -> tuple[KernelList, int
 
 
 def _norm(name: str, shape: Shape, recipe: Recipe, tokens: Number, linear_layers: Number, **fields: Any) -> Op:
-    """A norm of the residual stream, whose output so many `linear_layers` read."""
+    """A norm of the residual stream, whose output is read by `linear_layers` linear layers."""
     kernels, saved, saved_for_weight = _bare_norm(shape, recipe, recipe.residual_bytes)
     copies: Number = 1
     if recipe.compiled:
@@ -116,7 +116,7 @@ def _mlps(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
 def _mlp(
     shape: Shape, recipe: Recipe, rows: Number, ffn: Number, name: str = "MLP", count: Number = 1, part: Part = "mlp"
 ) -> list[Op]:
-    """`count` MLPs, each of which takes so many `rows`."""
+    """The operators of `count` MLPs, each of which processes `rows` tokens."""
     size, hidden = recipe.value_bytes, shape.hidden
     held, active = (shape.experts, shape.active_experts / shape.experts) if part == "experts" else (1, 1)
     names = (Projection.GATE, Projection.UP) if shape.gated else (Projection.UP,)
@@ -158,7 +158,7 @@ def _mlp(
 
 
 def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
-    """Its kernels, and the bytes that it saves for each element, beside its output."""
+    """The activation function's kernels, and the bytes that it saves per element, not counting its output."""
     size = recipe.value_bytes
     if recipe.fused and shape.gated:
         return [(size, traffic.FUSED_GATED_ACTIVATION)], 2 * size  # both inputs
@@ -182,7 +182,7 @@ def _mixture_of_experts(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op
 
 
 def _layer_embedding(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """A third, narrow block. Its gate comes from the residual stream, and multiplies the layer's own embedding."""
+    """Gemma 4's per-layer embedding: a small third block, in which a gate multiplies the layer's own embedding."""
     if not anywhere(shape.layer_embedding):
         return []
     size, rows, width = recipe.value_bytes, tokens.layer, maximum(1, shape.layer_embedding)
@@ -219,7 +219,7 @@ def _head_and_loss(shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
 
 
 def _loss(shape: Shape, recipe: Recipe, logits: Number) -> Op:
-    """At its peak it holds the log-probabilities and their gradients, and in eager code the logits beside them."""
+    """At its peak the loss holds the log-probabilities and their gradients. Eager code holds the logits too."""
     size = own_size = recipe.value_bytes
     kernels: KernelList
     if not recipe.eager_loss:
