@@ -87,6 +87,8 @@ def less_communication(scenario: Scenario, step: Step) -> Iterator[Settings]:
         yield {"tp": 1}
     if run.cp > 1 and not step.inputs.recipe.ulysses:
         yield {"cp_kind": "ulysses"}
+    for fewer in {1, run.cp // 2} if run.cp > 1 else ():
+        yield from _new(scenario, [{"cp": fewer, **_accumulating(scenario, max(1, run.grad_accum * fewer // run.cp))}])
 
 
 def better_links(scenario: Scenario, step: Step) -> Iterator[Settings]:

@@ -81,9 +81,9 @@ class _Timeline:
         hidden = ring_hidden_s(self.step.inputs, kernels, traffic)
         forward_s, backward_s = traffic.forward.seconds - hidden[0], traffic.backward.seconds - hidden[1]
         self.one_pass(f"forward{times}", n * (schedule.forward_s - forward_s), n * kernels.forward_s)
-        self.link("Activations", "ring", self.now - n * hidden[0], n * hidden[0])
-        self.blocked("Activations", "sent", n * (forward_s + backward_s))
-        self.link("Activations", "ring", self.now, n * hidden[1])
+        self.link("Split", "ring", self.now - n * hidden[0], n * hidden[0])
+        self.blocked("Split", "activations", n * (forward_s + backward_s))
+        self.link("Split", "ring", self.now, n * hidden[1])
         self.one_pass(f"backward{times}", n * (schedule.backward_s - backward_s), n * kernels.backward_s)
         self.gpu("waits", n * (schedule.last_wait_s if last else schedule.backward_wait_s), WAIT)
         reduces = last or traffic.reductions >= self.step.inputs.recipe.grad_accum
