@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpumodel as gm
-from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core import operators
 from gpumodel.core.transformer import transformer_ops

@@ -10,22 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.batch import Batch
 from gpumodel.analysis.caveats import MAY_NOT_FIT, applying, caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.step import BOTTLENECKS, Step
+from gpumodel.core.step_inputs import StepInputs
+from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import COUNTS, with_counts
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
-from gpumodel.readers.progress import with_progress
-from gpumodel.readers.tables import own_gpus
+from gpumodel.readers.tables import own_gpus, read_table
+from gpumodel.reports.words import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 CHUNK_ROWS = 50_000  # that are grouped and timed between two updates of the progress bar
 SMALLEST_GROUP = 12  # fewer rows are quicker one at a time than as arrays
@@ -42,11 +44,7 @@ Answers = dict[int, dict[str, Any]]  # by the row's place
 
 
 def predict(table: Any, *, rig: Rig | None = None, gpus: Any = None, **settings: Any) -> pd.DataFrame:
-    """Each row of a DataFrame, CSV, TSV or xlsx file as given, then its results, `caveats` and `error`.
-
-    A bad row fills `error` and spoils no other. `settings` fill the cells that are empty. `gpus` is a table of your
-    own cards, with the columns of data/specs.csv.
-    """
+    """See `gpumodel.predict`."""
     refuse_unknown(settings, SETTINGS)
     for name, value in settings.items():
         if isinstance(value, Iterable) and not isinstance(value, str) and name != "machines":
@@ -147,8 +145,6 @@ def answered_table(
     """Read a table, answer its rows a chunk at a time, and put the answers beside them."""
     import pandas as pd
 
-    from gpumodel.readers.tables import read_table
-
     table = read_table(source, columns)
     for warning in table.warnings:
         warnings.warn(warning, stacklevel=4)
@@ -169,3 +165,29 @@ def answered_table(
 def _unused(name: str, taken: Any) -> str:
     """A new name for a given column that a result would hide."""
     return name if name not in taken else _unused(f"given_{name}", taken)
+
+
+# Many different scenarios, timed in a few calls.
+
+
+class Batch:
+    """Many steps' inputs, stacked into one for each kind of model, so that a few calls time them all."""
+
+    def __init__(self, all_inputs: Sequence[StepInputs]) -> None:
+        self.size = len(all_inputs)
+        kinds: dict[object, list[int]] = {}
+        for index, inputs in enumerate(all_inputs):
+            kind = inputs.shape.kind, inputs.shape.operators, inputs.shape.trace, inputs.recipe.target_len is None
+            kinds.setdefault((kind, getattr(inputs, "machines", None)), []).append(index)
+        self.groups = [(np.array(rows), stack([all_inputs[row] for row in rows])) for rows in kinds.values()]
+
+    def map(self, function: Callable[[StepInputs, Array], dict[str, Array]]) -> dict[str, Array]:
+        """`function(inputs, rows)` for each group, with the last axis of its results put back in row order."""
+        columns: dict[str, Array] = {}
+        found = [(rows, function(inputs, rows)) for rows, inputs in self.groups]
+        for name in found[0][1]:
+            leading = np.broadcast_shapes(*(np.shape(results[name])[:-1] for _, results in found))
+            columns[name] = np.empty((*leading, self.size))
+            for rows, results in found:
+                columns[name][..., rows] = results[name]
+        return columns

@@ -24,8 +24,8 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown, settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.readers.models import read_model
-from gpumodel.readers.progress import with_progress
 from gpumodel.readers.tables import own_gpus
+from gpumodel.reports.words import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.uncertainty import memory_ends
 from gpumodel.calibration.measurements import Row, column, family_of, measured_rows, scenario_of, settings_in
 from gpumodel.core.arrays import GIB, Array

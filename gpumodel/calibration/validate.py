@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of

@@ -25,6 +25,7 @@ from gpumodel.jobs import Job, Named, read_job
 from gpumodel.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.tables import csv_chunks, own_gpus
 from gpumodel.reports.notes import flag
+from gpumodel.reports.words import WIDTH
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -139,7 +140,6 @@ def print_table(table: pd.DataFrame) -> int:
     return 1 if refused else 0
 
 
-WIDTH = 110
 EXAMPLES = {
     "": "estimate --model llama-3-8b --gpu 4x4090 --finetune lora --checkpointing full",
     "estimate": "estimate --model llama-3-8b --gpu 4x4090 --finetune lora --checkpointing full",

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from gpumodel.analysis.scenario import DAY_S
 from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning import power
@@ -58,7 +59,7 @@ class Entry:
     def days_with_custom_code(self) -> float | None:
         """With the model split by hand, where that is worth a word."""
         plan = self.plans.ranking.best_by_hand
-        return self.samples / (plan.samples_per_s_per_gpu * plan.scenario.cluster.gpus) / 86400 if plan else None
+        return self.samples / (plan.samples_per_s_per_gpu * plan.scenario.cluster.gpus) / DAY_S if plan else None
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -204,7 +205,7 @@ def buy_or_rent(entries: Sequence[Entry]) -> Decision:
 
 
 def days_words(days: float) -> str:
-    return duration(days * 86400)
+    return duration(days * DAY_S)
 
 
 def roughly(value: float) -> str:

@@ -27,12 +27,11 @@ from gpumodel.planning.plan import BATCH, Plans, choices_words, label, one_value
 from gpumodel.planning.prices import HOST_USD_PER_CARD, LISTED, PRICES, as_typed, prices_on
 from gpumodel.planning.ranking import lead_words
 from gpumodel.planning.rigs import left_out, names_of, read_rigs, rigs_within
-from gpumodel.readers.progress import with_progress
 from gpumodel.readers.tables import own_gpus
 from gpumodel.reports import palette
 from gpumodel.reports.notes import Naming, flag, keyword
 from gpumodel.reports.render import render
-from gpumodel.reports.words import WIDTH, Rows, count, lined_up, listed, money, number, wrapped
+from gpumodel.reports.words import WIDTH, Rows, count, lined_up, listed, money, number, with_progress, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -30,10 +30,9 @@ from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.planning.launch import can_chunk_loss
 from gpumodel.planning.ranking import Plan, Ranking, as_fast
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search
-from gpumodel.readers.progress import with_progress
 from gpumodel.reports.notes import Naming, Note, flag, keyword, names_words, sentences, settings_words
 from gpumodel.reports.render import render
-from gpumodel.reports.words import duration, lined_up, number, wrapped
+from gpumodel.reports.words import duration, lined_up, number, with_progress, wrapped
 
 if TYPE_CHECKING:
     import pandas as pd

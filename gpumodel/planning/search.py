@@ -30,7 +30,7 @@ from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.edits import config_edits, in_configs
-from gpumodel.readers.progress import with_progress
+from gpumodel.reports.words import with_progress
 
 SEARCHED = ("strategy", *DEGREES, "micro_batch", "grad_accum", "checkpointing", "offload")
 WHERE_THEY_APPLY = ("loss", "balance")  # for a language model; on mixed GPUs

@@ -14,7 +14,7 @@ from typing import Any
 
 from gpumodel.errors import InputError, shown
 from gpumodel.readers.cells import Formula, Headers, text_of
-from gpumodel.readers.progress import with_progress
+from gpumodel.reports.words import with_progress
 
 MAX_ROWS = 500_000
 MAX_COLUMNS = 500

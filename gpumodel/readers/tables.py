@@ -20,8 +20,8 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.settings import settings_of, squeezed
 from gpumodel.readers.cells import Headers, Unclear, Value, read_cells, readings, text_of
 from gpumodel.readers.grids import Grid, check_shape, no_header, text_grid, workbook_grid
-from gpumodel.readers.progress import with_progress
 from gpumodel.readers.text import MAX_FILE_BYTES, FilePath, check_size, decode, label, read_bytes
+from gpumodel.reports.words import with_progress
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
+from typing import TypeVar
 
 WIDTH = 120  # columns
 Rows = Sequence[Sequence[str]]
@@ -104,3 +105,18 @@ class Report(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+# A progress bar for work that turns out to be long.
+
+T = TypeVar("T")
+
+
+def with_progress(items: Iterable[T], doing: str) -> Iterable[T]:
+    """`items`, with a bar on standard error once they have taken two seconds."""
+    if isinstance(items, Sized) and len(items) <= 1:
+        return items
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}" if isinstance(items, Sized) else "{desc}: {n:,} [{elapsed}]"
+    return tqdm(items, desc=doing, bar_format=layout, delay=2, leave=False)

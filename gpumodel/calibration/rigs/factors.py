@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.rigs.hardware import modelled_speed, probed
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_text

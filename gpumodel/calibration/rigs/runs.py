@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis.batch import Batch
+from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import SETTINGS, Scenario, model_from
 from gpumodel.analysis.uncertainty import ABOVE_RATED
 from gpumodel.calibration.rigs.rig_file import gpu_from_json, gpu_to_json
@@ -24,9 +24,9 @@ from gpumodel.inputs.settings import Setting, refuse_unknown
 from gpumodel.jobs import Job
 from gpumodel.jobs.notes import job_warnings
 from gpumodel.readers.model_file import model_from_dict, model_to_dict
-from gpumodel.readers.progress import with_progress
 from gpumodel.readers.saved import rounded, single
 from gpumodel.readers.tables import read_table
+from gpumodel.reports.words import with_progress
 
 Cells = dict[str, Any]  # the settings of one run, and what was measured
 
@@ -55,8 +55,7 @@ def step_time_of(scenario: Scenario, measured: Mapping[str, Any]) -> float:
     """The step time that a measured time or rate means. If there are several, they must agree."""
     run = scenario.training
     samples = run.micro_batch * run.grad_accum / scenario.dims.gpus_per_sample
-    length = (scenario.seq_len if run.mean_seq_len is None else run.mean_seq_len) * (1 + (run.objective == "dpo"))
-    work = dict(zip(MEASURES, (None, samples * length, samples), strict=True))
+    work = dict(zip(MEASURES, (None, samples * scenario.tokens_per_sample, samples), strict=True))
     given = {name: single(name, measured[name]) for name in MEASURES if measured.get(name) is not None}
     values = {name: MEASURES[name].check(name, value) for name, value in given.items()}
     times = {name: value if work[name] is None else work[name] / value for name, value in values.items()}
