@@ -56,16 +56,46 @@ NAMES = {
 }
 
 
-@pytest.mark.parametrize("family", NAMES)
-def test_parts_are_read_as_people_type_them(family):
-    assert {name: read_cpu(name).family.name for name in NAMES[family]} == dict.fromkeys(NAMES[family], family)
+FROM_SHOPS_AND_FORUMS = {
+    "EPYC Rome": ["Model name:  AMD EPYC 7542 32-Core Processor", "epyc 7742 64 cores 128 threads", "7742 ES"],
+    "EPYC Genoa": ["AMD EPYC™ 9354 32C/64T 3.25GHz 256MB Cache 280W", "AMD EPYC 9374F 32 Core 3.85 GHz Socket SP5"],
+    "Ryzen 7000/9000": ["AMD Ryzen 9 9950X 16-Core, 32-Thread Unlocked Desktop Processor", "R9 7950X", "AM5"],
+    "Ryzen 1000/2000 or APU": ["Ryzen 5 5500", "Ryzen 7 5700"],  # APUs without their graphics, with PCIe 3.0
+    "Xeon Sapphire Rapids": ["Gold 6430", "Platinum 8470Q"],
+    "Xeon Skylake/Cascade Lake": ["Intel Xeon Processor (Skylake, IBRS)", "Xeon Platinum 8380H"],
+    "Xeon E5": ["Intel(R) Xeon(R) CPU E5-2670 0 @ 2.60GHz"],
+    "Core X or Xeon W 2100/3200": ["i7-5960X", "i7-6850K", "7980XE"],
+    "Core 10th gen or older": ["i7-4790K", "9900K", "Xeon E3-1270 v6"],
+    "Core 12th gen or newer": ["Intel Core i9-14900K 3.2 GHz 24-Core LGA 1700 Processor", "285K"],
+}
+
+
+@pytest.mark.parametrize(("family", "names"), [*NAMES.items(), *FROM_SHOPS_AND_FORUMS.items()])
+def test_parts_are_read_as_people_type_them(family, names):
+    assert {name: read_cpu(name).family.name for name in names} == dict.fromkeys(names, family)
+
+
+@pytest.mark.parametrize("typed", ["5960X", "Ryzen 5 8500G", "Xeon 6369P", "EPYC 7402 / 9554"])
+def test_a_part_that_only_resembles_a_family_is_not_taken_for_it(typed):
+    with pytest.raises(gm.InputError, match="is not known"):
+        read_cpu(typed)
+
+
+@pytest.mark.parametrize("part", ["EPYC 7402P", "EPYC 9654P", "Xeon Gold 5412U", "Xeon W-3375", "E5-1650 v4", "7950X"])
+def test_a_part_for_one_socket_never_gets_a_second(part):
+    assert gm.Cluster("8x4090", cpu=part).spanned_sockets == 1
+    assert gm.Cluster("8x4090", cpu=part, sockets=2).spanned_sockets == 1
+    with pytest.raises(gm.InputError, match="at most 1"):
+        gm.Cluster("4090", cpu=f"2x {part}")
 
 
 def test_every_family_answers_to_its_own_name():
     assert [read_cpu(family.name).family for family in cpu_families()] == list(cpu_families())
 
 
-@pytest.mark.parametrize("typed", ["2x EPYC 7402", "2 × EPYC 7402", "2xEPYC7402", "dual EPYC 7402", "EPYC 7402 x2"])
+@pytest.mark.parametrize(
+    "typed", ["2x EPYC 7402", "2 × Rome", "2xEPYC7402", "dual Rome", "EPYC 7402 x2", "2 EPYC 7402", "7402 (2 sockets)"]
+)
 def test_a_count_gives_the_sockets_unless_they_are_stated(typed):
     assert gb_s("4x4090", cpu=typed) == gb_s("4x4090", cpu="Rome", sockets=2) < gb_s("4x4090", cpu=typed, sockets=1)
 
@@ -74,11 +104,6 @@ def test_a_count_gives_the_sockets_unless_they_are_stated(typed):
 def test_an_unknown_cpu_gets_one_line_with_the_families(typed):
     with pytest.raises(gm.InputError, match=r"^cpu: .* EPYC Rome, .*Xeon Sapphire Rapids.*\.$"):
         gm.Cluster("4090", cpu=typed)
-
-
-def test_a_desktop_cpu_has_no_second_socket():
-    with pytest.raises(gm.InputError, match="at most 1"):
-        gm.Cluster("4090", cpu="2x Ryzen 9 7950X")
 
 
 @pytest.mark.parametrize(
@@ -201,6 +226,29 @@ def test_a_named_machine_brings_its_cards_and_follows_the_settings():
     assert gb_s(host="cvgl-n2-p2p", nodes=2, inter_gbps_per_node=10) < 1.25
     assert gb_s(host="cvgl-n2-p2p", intra_link="pcie4x4") < 7.88
     assert "was not measured with" in said(host="cvgl-n2-p2p", intra_link="pcie4x4")
+
+
+@pytest.mark.parametrize(
+    ("host", "gpu", "used"),
+    [
+        ("pro6000x8-switch", "8x4090", False),  # its stock driver gives GeForce cards no P2P
+        ("a100pcie-x8", "8x4090", False),
+        ("cvgl-n2-p2p", "8x4060 Ti", False),  # the patch does not cover it
+        ("cvgl-n2-p2p", "8x3090", True),
+        ("cvgl-n2", "2xA6000", True),  # a pair on an AMD CPU
+        ("cvgl-n2", "8xA6000", False),
+    ],
+)
+def test_other_cards_in_a_named_machine_have_their_own_p2p(host, gpu, used):
+    cluster = gm.Cluster(gpu, host=host)
+    assert bool(cluster.uses_p2p) is used
+    assert bool(cluster.measured_bus_gb_s) is (used == cluster.measured_layouts[-1].p2p)
+
+
+def test_a_named_machine_keeps_a_stated_count_of_cards():
+    assert [gm.Cluster(host="cvgl-n2", **count).gpus for count in ({}, {"gpus_per_node": 1})] == [8, 1]
+    assert gm.estimate("gpt2", host="cvgl-n2", gpus_per_node=1).comm_s == 0
+    assert gm.Cluster(host="pro6000x8-aicr-a0007", gpus_per_node=8).spanned_sockets == 2
 
 
 def test_the_catalogue(capsys):

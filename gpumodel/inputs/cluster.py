@@ -28,12 +28,16 @@ NETWORK_SETTINGS = ("inter_gbps_per_node", "rdma")
 USUAL_NODE = 8  # GPUs in a full server
 
 
+class _Unstated(int):
+    """A default count, which a measured machine may replace with its own."""
+
+
 @settings_class()
 class Cluster:
     """GPUs and what joins them. Leave out what you do not know: the answer's range widens to match."""
 
     gpu: Any = setting(None, str, "The card, with any counts: 4090, 4x4090, or 2x8x4090 for two machines")
-    gpus_per_node: Array = setting(1, int, "GPUs in each machine", most=1024)
+    gpus_per_node: Array = setting(_Unstated(1), int, "GPUs in each machine", most=1024)
     nodes: Array = setting(1, int, "Machines", most=1e6)
     _: dataclasses.KW_ONLY
     machines: Any = setting(
@@ -55,6 +59,8 @@ class Cluster:
 
     def __post_init__(self) -> None:
         machines = self.machines  # as given: checking would make plain text of it
+        if uncounted := isinstance(self.gpus_per_node, _Unstated):
+            vars(self)["gpus_per_node"] = 1
         check_settings(self)
         if self.host is not None:
             vars(self)["host"] = host_name(str(self.host))
@@ -62,8 +68,10 @@ class Cluster:
             read_cpu(str(self.cpu))
         if self.gpu is None and machines is None and self.measured_layouts:  # a measured machine brings its own cards
             fullest = self.measured_layouts[-1]
-            vars(self)["gpu"] = None if "+" in fullest.gpu else fullest.gpu
-            if not anywhere(self.gpus_per_node != 1):
+            if "+" in fullest.gpu:
+                raise InputError(f"gpu: missing. {self.host} was measured with mixed GPUs, so name the cards to time.")
+            vars(self)["gpu"] = fullest.gpu
+            if uncounted:
                 vars(self)["gpus_per_node"] = fullest.gpus_per_node
         if isinstance(self.gpu, str) or machines is not None:
             counts = {name: getattr(self, name) for name in COUNTS if anywhere(getattr(self, name) != 1)}
@@ -102,9 +110,25 @@ class Cluster:
         value = getattr(self, name)
         if value is None and self.host in KINDS:
             value = KINDS[self.host].settings.get(name)
-        elif value is None and self.host is not None and name in ("cpu", "numa_nodes", "gpus_per_uplink", "p2p"):
+        elif value is None and self.host is not None and name in ("cpu", "numa_nodes", "gpus_per_uplink"):
             value = getattr(self.measured_layouts[-1], name)
+        elif value is None and self.host is not None and name == "p2p":
+            value = self._p2p_as_measured(self.measured_layouts[-1])
         return default if value is None or (name == "cpu" and not value) else value
+
+    def _p2p_as_measured(self, layout: MeasuredHost) -> bool | None:
+        """P2P belongs to the cards and their driver, so other cards in the same machine may not do as its own did."""
+        card = self.linked
+        if layout.p2p:
+            return bool(card.p2p or (layout.driver == "patched" and self.has_p2p_patch))
+        return None if card.p2p and card.name != layout.gpu else False
+
+    @property
+    def has_p2p_patch(self) -> bool:
+        """Patched drivers cover the RTX 3090, 4090 and 5090."""
+        card = self.linked
+        geforce = card.vendor == "NVIDIA" and card.segment == "consumer" and card.year >= 2020
+        return geforce and not anywhere(card.memory_gib < 24) and not (self.machines and self.machines.mixed)
 
     def _as_measured(self, figure: Callable[[MeasuredHost], Any]) -> Array:
         """A figure of the named machine: from its smallest measurement that has enough cards, or else its largest."""
@@ -121,18 +145,19 @@ class Cluster:
     @property
     def spanned_sockets(self) -> Array:
         """As stated, else as measured or as the CPU's name says, else as many as the cards need."""
-        family, gpus = self.cpu_family, self.gpus_per_node
+        name, gpus = self.stated("cpu"), self.gpus_per_node
+        cpu = None if name is None else read_cpu(str(name))
         if self.sockets is not None:
             sockets = self.sockets
-        elif self.cpu is not None and read_cpu(str(self.cpu)).sockets:
-            sockets = read_cpu(str(self.cpu)).sockets
         elif self.cpu is None and self.measured_layouts:
             sockets = self._as_measured(lambda layout: layout.sockets or 1)
-        elif family is None:
+            if cpu and cpu.sockets:  # more cards than were measured need all of its sockets
+                sockets = where(gpus > self.measured_layouts[-1].gpus_per_node, cpu.sockets, sockets)
+        elif cpu is None:
             sockets = where(gpus > 4, 2, 1)
         else:
-            sockets = where(gpus > max(4, family.x16_slots), min(2, family.most_sockets), 1)
-        return minimum(sockets, gpus)
+            sockets = cpu.sockets or where(gpus > max(4, cpu.family.x16_slots), 2, 1)
+        return minimum(sockets, gpus if cpu is None else minimum(gpus, cpu.most_sockets))
 
     @property
     def installed_sockets(self) -> Array:
@@ -195,8 +220,9 @@ class Cluster:
             return found
         for layout in reversed(self.measured_layouts):
             same = (self.gpus_per_node > 1) & (self.gpus_per_node <= layout.gpus_per_node)
+            same = same & (self.uses_p2p == layout.p2p)
             same = same & (pcie_bytes_per_s(*self.pcie) == pcie_bytes_per_s(*_generation_and_lanes(layout.intra_link)))
-            for name in ("cpu", "p2p", "sockets", "numa_nodes", "gpus_per_uplink"):
+            for name in ("cpu", "sockets", "numa_nodes", "gpus_per_uplink"):
                 if getattr(self, name) is not None:
                     same = same & (getattr(self, name) == getattr(layout, name))
             found = where(same, layout.bus_gb_s, found)
