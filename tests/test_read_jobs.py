@@ -243,8 +243,10 @@ STATE = {
         ("iter 0: loss 9.1, time 30000.00ms\n", 0),
         (bar(1, 500, 80, "80.00s/it"), 0),
         ("".join(SWIFT_LINE.format(step, *divmod(4 * step, 60)) for step in (50, 100)), 4),
+        ("{'elapsed_time': '3m 20s', 'epoch': 0.1, 'global_step/max_steps': '50/500'}\n", 4),  # sorted by name
+        *((" 8%|█▏\xa0| 40/500 [00:58<11:30,\xa01.50s/it]\r\n".encode(code), 1.45) for code in ("utf-8", "utf-16")),
     ],
-    ids=range(18),
+    ids=range(21),
 )
 def test_the_steady_step_time(log, seconds):
     assert gm.read_job(log)["measured"].get("step_time_s", 0) == pytest.approx(seconds, rel=0.02)

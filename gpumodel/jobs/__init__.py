@@ -13,7 +13,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.jobs.documents import MAX_CONFIG_BYTES, is_script, parse_documents, without_comments
 from gpumodel.jobs.facts import TRAINER, File
 from gpumodel.jobs.job import Job, is_given, tool_named_by
-from gpumodel.jobs.logs import MAX_LOG_BYTES, read_log
+from gpumodel.jobs.logs import MAX_LOG_BYTES, log_text, read_log
 from gpumodel.jobs.tools import has_mark, read_config, reason, refuse_foreign, tool_of
 from gpumodel.readers.models import stored_bits
 from gpumodel.readers.text import Named, as_text, check_size, decode, named, parse_json, read_bytes
@@ -88,7 +88,7 @@ def files_in(source: Named) -> list[File]:
             refusal = error
     if configs and not script:
         return [dataclasses.replace(file, folder=folder) for file in configs]
-    text = as_text(data)
+    text = log_text(data)
     log = read_log(without_comments(text) if script or refusal else text, name)
     if refusal and not log:
         raise refusal

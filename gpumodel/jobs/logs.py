@@ -6,6 +6,7 @@ makes a long log quick to search.
 
 from __future__ import annotations
 
+import codecs
 import collections
 import datetime
 import itertools
@@ -16,11 +17,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gpumodel.errors import refused_in
 from gpumodel.jobs.facts import LOG, File, Unmodelled, checked, parse_facts
+from gpumodel.readers.text import as_text
 
 MAX_LOG_BYTES = 128_000_000
 _KEPT = 50_000  # of a kind of line, the last
 _WINDOWS = 9  # that a run is cut into, so that an evaluation or a save slows only a few
 _LEAST_TICKS = 30  # of its clock, that a window lasts
+_PLAIN = bytes.maketrans(b"\r\xa0", b"\n ")  # web pages have no-break spaces
+_NOT_ASCII = bytes(byte for byte in range(128, 256) if byte != 0xA0)
 
 _N = r"(\d[\d,]{0,18})"
 _X = r"(\d{1,12}(?:\.\d{1,20})?(?:e[-+]?\d\d?)?)"
@@ -28,7 +32,8 @@ _BAR = rf"\| *(\d{{1,9}})/(\d{{1,9}}) \[([\d:]{{4,11}})<[\d:?]{{1,11}}, +{_X} ?(
 _OTHER_BAR = re.compile(r"(?i)^(?!.*(train|epoch|step)).*[a-z)]: *\d+%\|[^|]*$")  # such as "Loading checkpoint shards"
 _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:[,.](\d{3}))?")
 _FIGURE = re.compile(r"""["']([\w/]{1,40})["']: *["']?(\d[\d.:]{0,30}(?:e[-+]?\d\d?)?)""")
-_SWIFT_STEP = re.compile(r"""global_step/max_steps["']: *["'](\d{1,9})/.*?elapsed_time["']: *["']([\ddhms ]{2,30})""")
+_SWIFT_STEP = re.compile(r"""global_step/max_steps["']: *["'](\d{1,9})/""")
+_SWIFT_CLOCK = re.compile(r"""elapsed_time["']: *["']([\ddhms ]{2,30})""")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _ROLLOUTS = r"""(completion(?:s/mean)?_length)["']: *["']?([\d.]{1,20})"""
 _TOKEN_COUNTS = ("num_input_tokens_seen", "tokens/total", "total_tokens", "num_tokens")  # the last has no padding
@@ -64,9 +69,15 @@ _NANOCHAT = "seq_len=2048 micro_batch=32 tokens_per_step=524288 optimizer=muon k
 Point = tuple[float, float]  # a step's number, and a figure of that step
 
 
+def log_text(data: bytes) -> str:
+    """Only the ASCII, since one block of a progress bar would make Python hold every character in two bytes."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        data = as_text(data).encode(errors="ignore")
+    return data.translate(_PLAIN, _NOT_ASCII).decode("ascii")
+
+
 def read_log(text: str, name: str) -> File | None:
     """None if it is no log that is known."""
-    text = text.replace("\xa0", " ")  # web pages have no-break spaces
     log = File(name, "", LOG)
     with refused_in(name):
         for line, meaning in _STATEMENTS.items():
@@ -264,9 +275,9 @@ def _bar_pace(bar: re.Match[str]) -> float:
 def _figures(record: re.Match[str]) -> dict[str, float]:
     """The numbers of a dict as Python or JSON prints it. One that names no step follows the bar of its step."""
     figures = {name: _number(value) for name, value in _FIGURE.findall(record[0])}
-    if swift := _SWIFT_STEP.search(record[0]):  # ms-swift writes '50/500' and '3m 20s'
-        seconds = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([dhms])", swift[2]))
-        return figures | {"step": float(swift[1]), "elapsed_time": seconds}
+    if (step := _SWIFT_STEP.search(record[0])) and (clock := _SWIFT_CLOCK.search(record[0])):  # '50/500' and '3m 20s'
+        seconds = sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)([dhms])", clock[1]))
+        return figures | {"step": float(step[1]), "elapsed_time": seconds}
     if "epoch" not in figures and "current_steps" not in figures:
         return {}
     bars = re.findall(_BAR, record.string[max(0, record.start() - 400) : record.start()])
