@@ -39,7 +39,7 @@ def test_lanes_and_slots():
 @pytest.mark.parametrize(
     ("host", "sockets", "lanes"),
     [
-        ({}, 2, "more PCIe lanes than a desktop has"),
+        ({}, 2, "more PCIe lanes than a desktop has to run at x16"),
         ({"cpu": "2x EPYC 7402"}, 2, None),
         ({"cpu": "2x EPYC 7402", "sockets": 1, "gpus_per_uplink": 1}, 2, "more PCIe lanes than its CPU has"),
         ({"cpu": "1x Xeon Silver 4416+"}, 1, "a board with PCIe switches"),

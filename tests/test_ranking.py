@@ -97,3 +97,34 @@ def test_a_likely_lead_names_the_winner_and_what_is_unknown():
 
 def test_only_a_small_lead_is_too_close_to_call():
     assert lead({"bus_gb_s": 10}, {"bus_gb_s": 10.1})[1].startswith("Too close to call")
+
+
+def test_a_chunked_loss_is_searched_where_only_the_layers_are_fused():
+    """axolotl fuses LoRA's kernels by itself. These logits are 5 GB in fp32, and the loss holds several copies."""
+    job = "base_model: Qwen/Qwen2.5-7B\nadapter: qlora\nload_in_4bit: true\nsequence_len: 8192\n"
+    for plans in (gm.plan(job=job, gpu="4090"), gm.compare(rigs={"mine": "4090"}, job=job, tokens="1B").plans["mine"]):
+        assert plans.recommended.surely_fits
+        assert "liger_fused_linear_cross_entropy: true" in plans.why
+
+
+def test_deepspeed_s_third_stage_is_not_called_fsdp():
+    assert (
+        "Recommended: ZeRO-3"
+        in gm.plan("llama-3-8b", gpu="8xA100 SXM 80GB", framework="deepspeed", strategy="fsdp").why
+    )
+
+
+def test_no_plan_is_recommended_for_the_casts_that_it_saves():
+    plans = gm.plan("gpt2", gpu="2xA100 SXM 80GB", strategy=None, loss="eager", checkpointing="none", micro_batch=8)
+    ddp, zero1 = (next(plan for plan in plans if plan.choices["strategy"] == name) for name in ("ddp", "zero1"))
+    assert zero1.gain_from_casts(ddp) == pytest.approx(zero1.speed_over(ddp), rel=0.1)
+    assert ddp.gain_from_casts(zero1) == 1
+    assert plans.recommended is not zero1
+    assert "no published run measures" in gm.plan("gpt2", gpu="4090").why
+
+
+def test_single_gpus_are_ranked_on_deepspeed_only_beside_rigs_that_have_its_gain():
+    def strategy(*others):
+        return gm.compare("gpt2", ["4090", *others], tokens="1B").plans["4090"].recommended.choices["strategy"]
+
+    assert (strategy("3090"), strategy("2x4090")) == ("single", "zero1")

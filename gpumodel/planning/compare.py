@@ -162,6 +162,23 @@ def _entry(settings: Mapping[str, Any], work: Mapping[str, float]) -> Entry:
     return least([other for other in others if other.host_is_priced], "days") or entry
 
 
+def _without_deepspeed(entries: list[Entry]) -> list[Entry]:
+    """Single GPUs on plain PyTorch, if the job surely fits on all of them that way.
+
+    DeepSpeed's gain on one GPU is not measured. Beside a rig that shards or offloads, and so has that gain anyway,
+    they keep it, so that it does not decide the ranking.
+    """
+    if any(
+        one.plans.scenario.cluster.gpus > 1 or not one.plans.search.free >= {"strategy", "offload"} for one in entries
+    ):
+        return entries
+    plain = [Plans(one.plans.ranking.fixing(strategy="single", offload="none")) for one in entries]
+    pairs = list(zip(entries, plain, strict=True))
+    if any(one.plan and not (plans.recommended and plans.recommended.surely_fits) for one, plans in pairs):
+        return entries
+    return [dataclasses.replace(one, plans=plans) if one.plan else one for one, plans in pairs]
+
+
 def _fastest_of_each_card(entries: Sequence[Entry]) -> list[Entry]:
     """Fastest first. Rigs that cannot run the job are left out, unless none can."""
     ranked = sorted(entries, key=lambda entry: (not entry.results["budget_buys_it"], entry.hours() or math.inf))
@@ -233,6 +250,7 @@ def compare(
         planned.append(({"name": "your rig"}, _entry({**shared, "rig": measured}, work)))
     names = names_of([one for one, _ in planned], [entry.plans.scenario.cluster for _, entry in planned])
     entries = [dataclasses.replace(entry, name=name) for (_, entry), name in zip(planned, names, strict=True)]
+    entries = _without_deepspeed(entries)
     if not proposed:
         return Comparison(entries)
     best = _fastest_of_each_card(entries)
@@ -376,6 +394,11 @@ def _in_short(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
     if hungry := {one.name: one.ram_gib for one in entries if one.ram_gib}:
         amounts = " to ".join(dict.fromkeys(number(end(hungry.values())) for end in (min, max)))
         yield f"Offloading takes {amounts} GiB of host RAM on {_which(list(hungry), entries)}."
+    if lone := [one.name for one in entries if one.plan and "with DeepSpeed" in label(one.plan)]:
+        yield (
+            f"DeepSpeed's 16-bit weights put {listed(lone)} on a par with rigs that shard or offload. "
+            f"No published run measures their gain: {naming('strategy', 'ddp')} ranks all rigs without it."
+        )
     yield from _before_you_buy(entries)
     titles = dict(zip(LISTED, ("card prices", "rents"), strict=True))
     used = (one for entry in entries for one in buying.used_prices(entry))

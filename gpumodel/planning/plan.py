@@ -21,14 +21,14 @@ from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import FIGURES, listed_gpus
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.runnable import LAUNCHED
+from gpumodel.inputs.runnable import LAUNCHED, on_deepspeed
 from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import DEGREES, Training
 from gpumodel.jobs import JobLike, as_job
 from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.planning.launch import can_chunk_loss
-from gpumodel.planning.ranking import Plan, Ranking, as_fast
+from gpumodel.planning.ranking import CLOSE_CALL, Plan, Ranking, as_fast
 from gpumodel.planning.search import ON_REQUEST, SEARCHED, WHERE_THEY_APPLY, Search
 from gpumodel.reports.notes import Naming, Note, flag, keyword, names_words, sentences, settings_words
 from gpumodel.reports.render import render
@@ -157,7 +157,7 @@ def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> fro
         "cp": scenario.seq_len >= LONG_SAMPLE,
     }
     free -= {name for name, useful in helps.items() if not useful and name not in asked}
-    if can_chunk_loss(scenario) and "fused" not in (run.loss, run.kernels) and "kernels" not in asked:
+    if can_chunk_loss(scenario) and (run.loss or run.kernels) != "fused" and "kernels" not in asked:
         free.add("loss")
     return frozenset(free - given)
 
@@ -232,7 +232,7 @@ def label(plan: Plan) -> str:
     """The kind of plan as a practitioner would name it: FSDP + CPU offload."""
     run, replicas = plan.scenario.training, plan.scenario.dims.replicas
     parts = {
-        STRATEGIES[run.strategy].label: replicas > 1,
+        "ZeRO-3" if run.strategy == "fsdp" and on_deepspeed(run) else STRATEGIES[run.strategy].label: replicas > 1,
         "one GPU" + " with DeepSpeed" * (run.strategy == "zero1"): plan.scenario.cluster.gpus == 1,
         f"{run.tp}-way TP": run.tp > 1,
         f"{run.pp}-way {'interleaved ' * (run.virtual_stages > 1)}pipeline": run.pp > 1,
@@ -318,9 +318,12 @@ def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
     """The plans that a user may prefer to the recommended one: faster, riskier, simpler, or split by hand."""
     safe, plain, by_hand = ranking.fastest_safe, ranking.plain, ranking.best_by_hand
     if safe and safe.speed_over(best) > LEAST_LEAD:
-        probably = "" if surely_faster(safe.step, best.step) else "probably "
+        unmeasured = safe.gain_from_casts(best) > CLOSE_CALL
+        probably = "" if surely_faster(safe.step, best.step) and not unmeasured else "probably "
         speed = probably + as_fast(safe.speed_over(best))
         yield f"With {_instead(safe, best, naming)} it is {speed}, but takes more setting up ({label(safe)})."
+        if unmeasured:
+            yield "  Its 16-bit weights are taken to save autocast's work, which no published run measures."
     for fastest in ranking.fastest_printed(1):
         if not fastest.surely_fits and fastest.speed_over(safe or best) > LEAST_LEAD:
             risk = f"may need {number(fastest.device_gib_high)} GiB"

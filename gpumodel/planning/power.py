@@ -124,7 +124,8 @@ def _lane_needs(cluster: Cluster) -> Iterator[Need]:
     if family is None:
         if lacks_lanes(cluster):
             enough = next((cpu for cpu, has in CPU_LANES.items() if lanes <= has), "two sockets")
-            yield Need("more PCIe lanes than a desktop has", f"{cards}: use {enough}, switches or narrower links.")
+            what = f"more PCIe lanes than a desktop has to run at x{cluster.pcie[1]:.0f}"
+            yield Need(what, f"{cards}: use {enough}, switches or narrower links.")
         return
     has = f"{cluster.spanned_sockets} x {family.name} has {16 * family.x16_slots * cluster.spanned_sockets} for GPUs"
     if lacks_lanes(cluster):

@@ -25,6 +25,7 @@ from gpumodel.analysis.what_if import Change, fit_remedies
 from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.errors import InputError
+from gpumodel.heterogeneous.step import step_of
 from gpumodel.jobs.edits import brought_along
 from gpumodel.planning.launch import launch_settings
 from gpumodel.planning.search import NEAR, POINT, SEARCHED, Mix, Search, effort
@@ -91,6 +92,18 @@ class Plan(Estimate):
 
     def speed_over(self, other: Plan) -> float:
         return float(self.samples_per_s_per_gpu / other.samples_per_s_per_gpu)
+
+    def gain_from_casts(self, other: Plan) -> float:
+        """How much of a lead comes from holding 16-bit weights, as DeepSpeed and FSDP do, where `other` has autocast.
+
+        The casts are counted from PyTorch's kernels, but no published run times one job both ways.
+        """
+        inputs = other.step.inputs
+        asked_for = self.scenario.precision != other.scenario.precision
+        if asked_for or self.step.inputs.recipe.autocast or not inputs.recipe.autocast:
+            return 1.0
+        recipe = dataclasses.replace(inputs.recipe, autocast=False, casts_adapters=False)
+        return float(cluster_rate(step_of(dataclasses.replace(inputs, recipe=recipe))) / cluster_rate(other.step))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings and the results by name."""
@@ -197,6 +210,7 @@ class Ranking:
         safe = rows[sure if sure.any() else leanest]
         simplest, *others = (self.plan(safe[index]) for index in np.unique(safe["effort"], return_index=True)[1])
         faster = [one for one in others if one.speed_over(simplest) > RATIO_SPREAD]
+        faster = [one for one in faster if one.speed_over(simplest) > RATIO_SPREAD * one.gain_from_casts(simplest)]
         rivals = [one for one in faster if surely_faster(one.step, simplest.step)] or [simplest]
         return next(one for one in rivals if all(other.speed_over(one) <= RATIO_SPREAD for other in rivals))
 

@@ -77,7 +77,7 @@ def effort(scenario: Scenario, start: Scenario) -> Array:
     learns_less = run.local_steps > 1 or run.compression != "none"
     second_library = on_deepspeed(run) != on_deepspeed(start.training)
     offloads = run.offload != "none" or run.checkpointing == "offloaded"
-    chunked_loss = run.loss == "fused" and run.kernels != "fused"
+    chunked_loss = run.loss == "fused" and (run.kernels != "fused" or start.training.loss not in (None, "fused"))
     splits = sum(getattr(run, name) > 1 for name in DEGREES)
     return 64 * learns_less + 8 * splits + 4 * offloads + 2 * second_library + chunked_loss
 
