@@ -253,3 +253,12 @@ def test_a_phase_without_tokens_is_null_in_json(capsys):
     printed = json.loads(capsys.readouterr().out)
     assert printed["prefill_tokens_per_s"] is None
     assert printed["decode_tokens_per_s"] == llama(prompt_tokens=0).decode_tokens_per_s
+
+
+@pytest.mark.parametrize("gpu", ["4090", "3090"])
+@pytest.mark.parametrize(("ending", "bits"), [("", 16), ("-AWQ", 4.16), ("-GPTQ-Int8", 8), ("-FP8", 8)])
+def test_a_quantised_checkpoint_is_served_as_it_is_stored(ending, bits, gpu):
+    outer, name = 2 * 128256 * 4096, f"someone/Llama-3-8B{ending}"  # the embedding and the head stay in 16 bits
+    expected = ((8.03e9 - outer) * bits / 8 + 2 * outer) / 2**30
+    assert gm.infer(name, gpu=gpu).weights_gib == pytest.approx(expected, rel=0.01)
+    assert gm.infer(name, gpu=gpu, weight_format="fp16").weights_gib == pytest.approx(2 * 8.03e9 / 2**30, rel=0.01)

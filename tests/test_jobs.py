@@ -59,6 +59,14 @@ def test_adapters_on_a_quantised_checkpoint_need_no_job_to_say_so():
     assert gm.estimate("someone/Llama-3-8B-AWQ", gpu="4090", finetune="lora").device_gib == qlora.device_gib
 
 
+@pytest.mark.parametrize("ask", [gm.estimate, gm.plan])
+def test_nothing_else_trains_on_a_quantised_checkpoint(ask):
+    with pytest.raises(gm.InputError, match="quantised to 4 bits, so only adapters"):
+        ask("someone/Llama-3-8B-GPTQ", gpu="H200")
+    with pytest.raises(gm.InputError, match="quantised to 3 bits, which is not modelled"):
+        ask("someone/Llama-3-8B-3bit", gpu="H200", finetune="lora")
+
+
 def test_bf16_auto_follows_the_card():
     assert gm.estimate(job=AXOLOTL, gpu="T4").scenario.precision == "fp16-mixed"
 

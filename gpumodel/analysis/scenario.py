@@ -344,5 +344,13 @@ class Scenario:
     def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         """Where the settings contradict each other, and why."""
         yield from runnable.impossible(self.model, inputs.shape, self.cluster, self.training, self.dims, self.seq_len)
+        if bits := self.model.stored_bits:
+            stored = f"this checkpoint is quantised to {bits} bits"
+            yield (
+                self.training.finetune == "full",
+                f"finetune: {stored}, so only adapters can train on it. Use finetune=lora, or name the 16-bit model.",
+            )
+            unknown = bits not in (4, 8) and self.training.base_bits is None
+            yield unknown, f"base_bits: {stored}, which is not modelled. Give 4 or 8 for the nearest job that is."
         if self.global_batch_tokens is not None:
             yield from runnable.impossible_batch(self.samples_per_replica, self.training, self.dims)

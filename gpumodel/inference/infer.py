@@ -56,7 +56,18 @@ def parsed(settings: dict[str, Any], **objects: Any) -> tuple[Scenario, Inferenc
         and anywhere(run.tp * _or_one(run.pp) > 1)
     ):
         others["gpus_per_node"] = None if others.get("nodes") or objects.get("rig") else run.tp * _or_one(run.pp)
-    return Scenario.of(**objects, **others), run
+    scenario = Scenario.of(**objects, **others)
+    if settings.get("weight_format") is None and (stored := _stored_format(scenario)):
+        run = changed(run, {"weight_format": stored})
+    return scenario, run
+
+
+def _stored_format(scenario: Scenario) -> str | None:
+    """That of a quantised checkpoint. A card without FP8 unpacks such weights to 16 bits."""
+    model = scenario.model
+    if model.stored_fp8:
+        return "fp8" if scenario.cluster.gpu.fp8_tflops else "fp8-a16"
+    return f"int{model.stored_bits}" if model.stored_bits else None
 
 
 def _or_one(value: Array) -> Array:
@@ -230,6 +241,8 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
         yield Note("assumed", "general_engine", words)
     elif engine.fp32_graph:
         yield Note("assumed", "old_build", "This is llama.cpp as built in May 2024, without flash attention.")
+    if run.weight_format == _stored_format(scenario):
+        yield Note("assumed", "stored_format", f"The checkpoint is quantised, and is served as {run.weight_format}.")
     if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
         lead = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
         bits = f"{number(weights.bits)} bits per weight in the layers, and {number(weights.outer_bits)}"

@@ -114,6 +114,7 @@ class Model:
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
     stored_bits: int = dataclasses.field(default=0, compare=False)  # of a quantised checkpoint's weights, or 0
+    stored_fp8: bool = dataclasses.field(default=False, compare=False)  # served so, but trained in 16 bits
     unstated: str = dataclasses.field(default="", compare=False)  # the sizes that its config.json left to defaults
 
     def __post_init__(self) -> None:

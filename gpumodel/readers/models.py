@@ -79,8 +79,13 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
     with refused_in(source):
         if config.get("format") == model_file.TRACE_FILE.format:
             return model_file.saved_model(config)
-        model, bits = _shape_or_trace(config, name), stored_bits(config)
-        return dataclasses.replace(model, stored_bits=bits) if bits else model
+        stored = config.get("quantization_config")
+        fp8 = isinstance(stored, dict) and "fp8" in str(stored.get("quant_method"))
+        return _as_stored(_shape_or_trace(config, name), stored_bits(config), fp8)
+
+
+def _as_stored(model: Model, bits: int, fp8: bool) -> Model:
+    return dataclasses.replace(model, stored_bits=bits, stored_fp8=fp8) if bits or fp8 else model
 
 
 def _shape_or_trace(config: dict[str, Any], name: str) -> Model:
@@ -236,7 +241,7 @@ def preset_named(name: str) -> Model | None:
         keys += [_key("-".join(words[:end] + ending)) for ending in (rest, unversioned)]
     found = map(_names_as_typed().get, keys)
     preset = next(map(_preset, filter(None, found)), None)
-    return dataclasses.replace(preset, stored_bits=bits_in_name(name)) if preset and bits_in_name(name) else preset
+    return preset and _as_stored(preset, bits_in_name(name), "fp8" in words)
 
 
 def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
