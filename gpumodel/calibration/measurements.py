@@ -18,7 +18,7 @@ Row = dict[str, str]
 
 @functools.cache
 def measured_rows(table: str) -> list[Row]:
-    """The rows of training, kernels, collectives, inference or related."""
+    """The rows of training, current, kernels, collectives, inference or related."""
     return data_rows(f"measurements/{table}.csv")
 
 
@@ -33,7 +33,9 @@ def family_of(source: str) -> str:
 
 
 def families_in(table: str) -> list[str]:
-    return sorted({family_of(row["source"]) for row in measured_rows(table)})
+    """Training has two tables: its own, and that of current models and lengths."""
+    rows = measured_rows(table) + (measured_rows("current") if table == "training" else [])
+    return sorted({family_of(row["source"]) for row in rows})
 
 
 def equal_weights(sources: Iterable[str]) -> Array:
@@ -63,8 +65,8 @@ def quantile(values: Array, weights: Array, share: float) -> float:
 
 
 def column(rows: Sequence[Row], name: str) -> Array:
-    """A numeric column, with NaN for an empty cell."""
-    return np.array([float(row[name] or "nan") for row in rows])
+    """A numeric column, with NaN for an empty or missing cell."""
+    return np.array([float(row.get(name) or "nan") for row in rows])
 
 
 def settings_in(row: Row, names: Collection[str]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -103,14 +102,14 @@ class InferenceRuns:
 
 
 @functools.cache
-def training_runs() -> TrainingRuns:
-    return TrainingRuns(measured_rows("training"))
+def training_runs(table: str = "training") -> TrainingRuns:
+    return TrainingRuns(measured_rows(table))
 
 
 @functools.cache
-def timed_runs() -> TrainingRuns:
-    runs = training_runs()
-    return TrainingRuns(list(compress(runs.rows, ~np.isnan(runs.samples_per_s))))
+def timed_runs(table: str = "training") -> TrainingRuns:
+    rates = ("measured_tokens_per_s_per_gpu", "measured_samples_per_s_per_gpu")
+    return TrainingRuns([row for row in measured_rows(table) if any(row[rate] for rate in rates)])
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
 from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of
-from gpumodel.calibration.published import by_row, inference_runs, stored_folds, training_runs
+from gpumodel.calibration.published import TrainingRuns, by_row, inference_runs, stored_folds, training_runs
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 BASELINE_MFU = 0.4
 DRAWS = 4  # of the two runs that a rig is given
+CURRENT = "Current models: experts, linear attention, long samples"
 TARGETS = {  # for the median error
     "Throughput, all rows": 0.14,
     "One GPU": 0.11,
@@ -37,6 +38,7 @@ TARGETS = {  # for the median error
     "Several nodes": 0.16,
     "bus_gb_s known": 0.10,
     "After two of its own runs": 0.07,
+    CURRENT: 0.25,
     "Inference: decode": 0.12,
     "Inference: prefill": 0.20,
     "Mixed GPUs": 0.25,
@@ -58,11 +60,11 @@ def error(predicted: Array, measured: Array) -> Array:
     return np.maximum(predicted / measured, measured / predicted) - 1
 
 
-def training_errors() -> pd.DataFrame:
-    """A row for each published run. Rates are samples a second per GPU."""
+def training_errors(runs: TrainingRuns | None = None) -> pd.DataFrame:
+    """A row for each published run, of training.csv by default. Rates are samples a second per GPU."""
     import pandas as pd
 
-    runs = training_runs()
+    runs = runs or training_runs()
     left_out = by_row(runs.rows, stored_folds())
 
     def results(inputs: StepInputs, rows: Array) -> dict[str, Array]:
@@ -225,6 +227,7 @@ class Validation:
     inference: pd.DataFrame
     calibrated: pd.DataFrame
     hosts: pd.DataFrame
+    current: pd.DataFrame  # experts, linear attention and long samples, in the columns of `training`
 
     def summary(self) -> pd.DataFrame:
         """For each group: the median and 90th-percentile error, the share inside the range, and its high over low."""
@@ -235,6 +238,7 @@ class Validation:
         draws = pd.DataFrame([figures(draw) for _, draw in self.calibrated.groupby("draw")])
         rows["After two of its own runs"] = {str(name): draws[name].mean() for name in draws}
         rows["After two of its own runs"]["rows"] = int(draws["rows"].max())
+        rows[CURRENT] = figures(self.current.dropna(subset="measured"))
         rows |= {f"Inference: {phase}": figures(rates) for phase, rates in self.inference.groupby("phase")}
         rows["Traced diffusion models"] = figures(unfitted_errors("diffusion"))
         rows["Mixed GPUs"] = figures(unfitted_errors("unlike"))
@@ -242,9 +246,10 @@ class Validation:
         rows["Bus bandwidth with P2P"] = figures(self.hosts[self.hosts["p2p"]])
         job = {name: self.hosts[f"job_{name}"] for name in ("measured", "predicted", "low", "high")}
         rows["A communication-bound job on those machines"] = figures(self.hosts.assign(**job))
-        peaks = self.training.dropna(subset="measured_gib")
-        in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
-        rows["Peak memory"] = figures(peaks.assign(**in_gib))
+        for label, runs in (("Peak memory", self.training), ("Peak memory of current models", self.current)):
+            peaks = runs.dropna(subset="measured_gib")
+            in_gib = {name: peaks[f"{name}_gib"] for name in ("measured", "predicted", "low", "high")}
+            rows[label] = figures(peaks.assign(**in_gib))
         rows[f"Baseline: 6 x parameters x tokens at {BASELINE_MFU:.0%} of peak"] = figures(timed, "baseline")
         return pd.DataFrame.from_dict(rows, orient="index").assign(target=pd.Series(TARGETS))
 
@@ -318,4 +323,5 @@ class Validation:
 def validate() -> Validation:
     """Predict every published run with constants that were fitted without its source."""
     training = training_errors()
-    return Validation(training, inference_errors(), calibrated_errors(training), host_errors())
+    current = training_errors(training_runs("current"))
+    return Validation(training, inference_errors(), calibrated_errors(training), host_errors(), current)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from gpumodel.core import traffic
 from gpumodel.core.arrays import Number, maximum, minimum
-from gpumodel.core.op import CPP_LAUNCH, Op, Split, Weight, amended, elementwise, linear
+from gpumodel.core.op import Op, Split, Weight, amended, elementwise, linear
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 
@@ -44,8 +44,8 @@ def _grouped(op: Op, recipe: Recipe) -> Op:
     if not op.weights:
         return amended(op, launches=op.launches / op.count)
     if recipe.experts_kernel is ExpertsKernel.CPP_LOOP:
-        return amended(op, launches=1, launch_cost=CPP_LAUNCH, waits=True)
-    return amended(op, launches=1 / op.count)
+        return amended(op, launches=1, looped=True, waits=True)
+    return amended(op, launches=1 / op.count, grouped=True)
 
 
 def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
@@ -69,6 +69,7 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         part="experts",
         launches=launches,
         waits=kernel is ExpertsKernel.LOOP,
+        grouped=kernel is not ExpertsKernel.LOOP,
         saved_bytes=size * elements if saves_outputs else 0,
         saved_output=size * elements if saves_inputs else 0,
         readers=((Projection.GATE_UP, 1),),
@@ -114,5 +115,5 @@ def grouped_adapters(adapters: Op, stacks: list[Weight], recipe: Recipe, busy: N
     """Adapters that stay apart from the weights run as the experts do: A and B are two more grouped matmuls."""
     if recipe.experts_kernel is ExpertsKernel.CPP_LOOP:
         launches = len(stacks) * 2 * busy
-        return amended(adapters, launches=launches, backward_ratio=2, launch_cost=CPP_LAUNCH, waits=True)
-    return amended(adapters, launches=adapters.launches / stacks[0].count)
+        return amended(adapters, launches=launches, backward_ratio=2, looped=True, waits=True)
+    return amended(adapters, launches=adapters.launches / stacks[0].count, grouped=True)

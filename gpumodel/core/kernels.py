@@ -7,13 +7,17 @@ from typing import NamedTuple
 
 from gpumodel.core.arrays import GB, Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
-from gpumodel.core.op import CPP_LAUNCH, Op
+from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Cost, Roof, cost, roof
 from gpumodel.core.state import layer_tensors
 from gpumodel.core.step_inputs import StepInputs
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
+LOOPED_LAUNCH_US = 7.0  # of each expert's matmul in PyTorch's grouped_mm, as transformers measured it
+# Autograd runs in C++. On a CPU, a traced layer's operators take half as long backward as forward, and the call to the
+# driver is the same in both
+BACKWARD_LAUNCH = 0.58
 # A host that waits for the GPU in every layer cannot queue kernels ahead. The two then work side by side at best, and
 # by turns at worst. This share of the GPU's time is added to the host's
 WAITED_SHARE = 0.5
@@ -75,6 +79,7 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
     launch_s, elementwise_launch_s = _launch_s(inputs, constants)
     launch_forward_s, launch_backward_s = _collective_launches_s(inputs, constants)
     layers, passes = inputs.shape.layers / stages, recipe.forward_passes
+    looped_s = minimum(1e-6 * LOOPED_LAUNCH_US * inputs.factors.host_overhead, launch_s[0])
     timed: list[Timed] = []
     forward_s = backward_s = compute_s = flops = outside_s = waits = 0.0
     for op, again in zip(ops, recomputed(ops, recipe, constants.selective_recompute), strict=True):
@@ -88,6 +93,8 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
             compute_s = compute_s + runs * ((forwards + again) * forward.compute_s + backward.compute_s)
             flops = flops + runs * ((forwards + again) * op.flops + op.backward_flops)
         each_s, each_backward_s = elementwise_launch_s if op.kind == "elementwise" else launch_s
+        if anywhere(op.looped):
+            each_s, each_backward_s = (where(op.looped, looped_s, usual) for usual in (each_s, each_backward_s))
         launches = runs * op.launches
         launches_s = launches * op.launch_cost * each_s
         launch_forward_s = launch_forward_s + launches_s * forwards
@@ -128,7 +135,7 @@ def _launch_s(inputs: StepInputs, constants: Constants) -> tuple[tuple[Number, N
     """
     recipe, seconds = inputs.recipe, 1e-6 * inputs.factors.host_overhead
     forward_s = seconds * where(recipe.native, NATIVE_LAUNCH_US, constants.launch_us)
-    backward_s = forward_s * where(recipe.native, 1, CPP_LAUNCH)
+    backward_s = forward_s * where(recipe.native, 1, BACKWARD_LAUNCH)
     fused_s = seconds * where(recipe.native, NATIVE_LAUNCH_US, constants.fused_launch_us)
     return (forward_s, backward_s), (where(recipe.fused, fused_s, forward_s), where(recipe.fused, fused_s, backward_s))
 

@@ -101,8 +101,10 @@ def _phases(inputs: StepInputs, saved: Saved) -> dict[str, MemoryBreakdown]:
     activations = inputs.stage_layers * saved.layer
     # The largest quantised tensor is unpacked whole: one matrix, or the gate and up matrices of all grouped experts
     stacked = where(recipe.plain_experts, False, recipe.experts_kernel != ExpertsKernel.LOOP)
-    matrices = where(recipe.quantized, where(stacked, shape.experts * shape.mlp_inputs, 1), 0)
-    unpacked = matrices * recipe.value_bytes * shape.hidden * shape.ffn
+    width = most_of(
+        (where(stacked, shape.experts * shape.mlp_inputs, 1) * shape.ffn, shape.shared_ffn, shape.dense_ffn)
+    )
+    unpacked = where(recipe.quantized, recipe.value_bytes * shape.hidden * width, 0)
     working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked + _ring_bytes(inputs)
 
     def phase(grads: Number, buffers: Number, activations: Number, temporaries: Number) -> MemoryBreakdown:

@@ -17,10 +17,6 @@ Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elemen
 Part = Literal["embedding", "norm", "attention", "mlp", "router", "experts", "adapters", "head", "casts", "other"]
 """The part of the model that an operator belongs to, which is also the group of its parameters."""
 
-CPP_LAUNCH = 7 / 12
-"""The host's time for a kernel that PyTorch launches from C++, over that for one from Python: transformers measured
-7 and 12 us. Autograd runs in C++ too, and on a CPU its operators take half as long as those of the forward pass."""
-
 
 class Split(enum.Enum):
     """How tensor parallelism divides an operator among GPUs."""
@@ -56,6 +52,8 @@ class Op:
     launches: Number = 1  # kernels in the forward pass
     backward_ratio: Number = 2  # kernels in the backward pass for each one in the forward pass
     launch_cost: Number = 1  # the host's time for a launch of the forward pass, over the usual time
+    looped: bool = False  # a loop in C++ launches its kernels, with no Python and no autograd between them
+    grouped: bool = False  # it takes the tokens of all experts at once, by their indices
     waits: bool = False  # the host reads a result back, and so waits until the GPU has caught up
     sides: tuple[Number, ...] = ()  # a matmul's rows, inputs and outputs: a short side wastes part of each tile
     masked_flops: Number = 0.0  # that it skips, and that MFU counts all the same

@@ -5,11 +5,13 @@ The list starts as the plain model's. Each way of training it differently is one
 
 from __future__ import annotations
 
+import dataclasses
+
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, maximum
+from gpumodel.core.arrays import Number, anywhere, maximum, where
 from gpumodel.core.attention import tokens_of
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
-from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, matmul_costs, traffic_of
+from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, in_share, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
 from gpumodel.core.parallel import with_expert_parallelism, with_own_experts, with_ring, with_ulysses
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
@@ -102,11 +104,13 @@ def with_lora(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
 def _expert_adapters(targets: list[Weight], shape: Shape, recipe: Recipe, tokens: Number) -> Op:
     if recipe.experts_kernel is ExpertsKernel.LOOP:
         return _adapters("the experts' adapters", targets, tokens, recipe)
-    stacks = stacked_weights(targets)
+    share = where(shape.routed_share, shape.routed_share, 1)  # the weights were counted for an average layer
+    stacks = stacked_weights([dataclasses.replace(weight, count=weight.count / share) for weight in targets])
     if recipe.merges_adapters:
-        return merged_adapters(stacks, recipe)
+        return in_share([merged_adapters(stacks, recipe)], share)[0]
     _, busy = expert_batches(shape, tokens)
-    return grouped_adapters(_adapters("the experts' adapters", stacks, tokens, recipe), stacks, recipe, busy)
+    apart = _adapters("the experts' adapters", stacks, tokens, recipe)
+    return in_share([grouped_adapters(apart, stacks, recipe, busy)], share)[0]
 
 
 def _frozen(op: Op, recipe: Recipe) -> Op:
@@ -141,13 +145,14 @@ def _adapters(name: str, targets: list[Weight], tokens: Number, recipe: Recipe) 
     if recipe.compiled:
         kernels = [(size * inputs, traffic.COMPILED_ADAPTER_INPUT), (size * outputs, traffic.COMPILED_ADAPTER_OUTPUT)]
     saved = rank * sum(weight.count * weight.active_share for weight in targets)  # A's output
-    backward_launches = 4 + 2  # two gradients each for A and B, the scale, and adding to the input's gradient
+    backward_launches: Number = 4 + 2  # two gradients each for A and B, the scale, and adding to the input's gradient
     if recipe.casts_adapters:
-        kernels.append((0, traffic.CAST_AND_BACK))  # two launches, to cast A and B themselves
-        backward_launches += 4
+        backward_launches += 2
         kernels.append((CAST * inputs, traffic.CAST_AND_BACK))
         saved = saved + inputs
     forward_bytes, backward_bytes, launches = traffic_of(tokens, kernels)
+    weight_casts = where(recipe.weight_bytes > size, 0 if recipe.fused else 2, 0)  # of fp32 A and B, in each pass
+    launches, backward_launches = launches + weight_casts, backward_launches + weight_casts
     flops = 2 * tokens * (inputs + outputs) * rank
     mean_inputs = sum(weight.count * weight.inputs for weight in targets) / maximum(1e-9, count)
     mean_outputs = sum(weight.count * weight.outputs for weight in targets) / maximum(1e-9, count)
@@ -171,17 +176,16 @@ def _is_quantized(op: Op, recipe: Recipe) -> bool:
     return op.kind == "linear" and not (op.part == "experts" and recipe.plain_experts)
 
 
-def _quantized_sizes(ops: list[Op], recipe: Recipe) -> tuple[list[Weight], Number, Number]:
-    """A layer's quantised weights, their parameters, and the tensors that hold them: grouped experts share theirs."""
-    quantized = [op for op in ops if _is_quantized(op, recipe)]
-    weights, stacked = _layer_weights(quantized), recipe.experts_kernel is not ExpertsKernel.LOOP
-    tensors = sum(1 if stacked and op.part == "experts" else sum(one.count for one in op.weights) for op in quantized)
+def _linear_sizes(linear_ops: list[Op], recipe: Recipe) -> tuple[list[Weight], Number, Number]:
+    """Their weights, their parameters, and the tensors that hold those: grouped experts share theirs."""
+    weights, stacked = _layer_weights(linear_ops), recipe.experts_kernel is not ExpertsKernel.LOOP
+    tensors = sum(1 if stacked and op.part == "experts" else sum(one.count for one in op.weights) for op in linear_ops)
     return weights, sum(weight.count * weight.inputs * weight.outputs for weight in weights), tensors
 
 
 def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Each pass unpacks every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
-    _, params, tensors = _quantized_sizes(ops, recipe)
+    _, params, tensors = _linear_sizes([op for op in ops if _is_quantized(op, recipe)], recipe)
     moved = params * (recipe.frozen_bytes + recipe.value_bytes)
     return [
         *ops,
@@ -191,7 +195,7 @@ def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[
 
 def with_int8_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """LLM.int8() as bitsandbytes runs it. Forward, the matmuls take 8-bit inputs; backward, 16-bit weights."""
-    weights, params, tensors = _quantized_sizes(ops, recipe)
+    weights, params, tensors = _linear_sizes([op for op in ops if _is_quantized(op, recipe)], recipe)
     inputs, outputs = (tokens_of(shape, recipe).layer * width for width in _widths_per_token(weights))
     kernels = [(inputs, traffic.INT8_INPUT), (outputs, traffic.INT8_OUTPUT), (params, traffic.INT8_WEIGHT)]
     casts = elementwise("8-bit casts", HALF, kernels, part="casts", saved_bytes=recipe.value_bytes * inputs)
@@ -206,9 +210,8 @@ def with_int8_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
 
 def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Both operands of each linear layer are cast to 8 bits. Backward, so is its output's gradient."""
-    weights, tokens = _layer_weights(ops), tokens_of(shape, recipe).layer
-    inputs, outputs = (tokens * width for width in _widths_per_token(weights))
-    params = shape.layer_params / shape.layers
+    weights, params, tensors = _linear_sizes([op for op in ops if op.kind == "linear"], recipe)
+    inputs, outputs = (tokens_of(shape, recipe).layer * width for width in _widths_per_token(weights))
     reads = 1 if recipe.native else 2  # PyTorch first reads a tensor to find its largest value
     cast = reads * recipe.value_bytes + FP8
     casts = Op(
@@ -216,7 +219,7 @@ def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
         "elementwise",
         bytes=cast * (inputs + params),
         backward_bytes=cast * outputs + FP8 * (inputs + params + outputs),  # all three are also written transposed
-        launches=2 * sum(weight.count for weight in weights),
+        launches=2 * tensors,
         part="casts",
     )
     return [*ops, casts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, maximum, minimum, where
+from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
@@ -115,16 +115,19 @@ class Cost:
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
     """The forward and the backward pass."""
     start_s = op.launches * constants.kernel_us * 1e-6
+    # Kernels that gather and scatter rows, and grouped matmuls as thin as an adapter, reach less of the bandwidth
+    indexed = anywhere(op.grouped) and not op.sides
+    bytes_per_s = roof.bytes_per_s / where(op.grouped, constants.experts_traffic, 1) if indexed else roof.bytes_per_s
     if op.kind == "elementwise":  # it has no arithmetic to speak of, and no tiles to drain
-        s_per_byte, start_s = roof.traffic * _uncached(op, roof, constants) / roof.bytes_per_s, start_s / 2
+        s_per_byte, start_s = roof.traffic * _uncached(op, roof, constants) / bytes_per_s, start_s / 2
         forward_s, backward_s = op.bytes * s_per_byte, op.backward_bytes * s_per_byte
         backward_start_s = op.backward_ratio * start_s
         return Cost(0, forward_s, start_s + forward_s, 0), Cost(0, backward_s, backward_start_s + backward_s, 0)
     s_per_flop = _padding(op, constants) / roof.flops_per_s[op.kind]
     backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
     backward_s, backward_start_s = op.backward_flops * backward_s_per_flop, op.backward_ratio * start_s
-    forward = _longer(op.flops * s_per_flop, op.bytes / roof.bytes_per_s, start_s)
-    return forward, _longer(backward_s, op.backward_bytes / roof.bytes_per_s, backward_start_s)
+    forward = _longer(op.flops * s_per_flop, op.bytes / bytes_per_s, start_s)
+    return forward, _longer(backward_s, op.backward_bytes / bytes_per_s, backward_start_s)
 
 
 def _uncached(op: Op, roof: Roof, constants: Constants) -> Number:
@@ -143,6 +146,8 @@ def _padding(op: Op, constants: Constants) -> Number:
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]
     padding, tile = 1.0, constants.tile_side
+    if anywhere(op.grouped):
+        tile = where(op.grouped, constants.grouped_tile_side, tile)
     for side in op.sides:
         padding = padding + tile / (side + tile)
     return padding

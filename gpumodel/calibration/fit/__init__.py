@@ -14,7 +14,7 @@ from gpumodel.calibration.fit.kernels import fit_kernels
 from gpumodel.calibration.fit.links import fit_collectives, fit_hosts
 from gpumodel.calibration.fit.ranges import fit_ranges
 from gpumodel.calibration.fit.solver import starting_values
-from gpumodel.calibration.fit.training import fit_memory, fit_training
+from gpumodel.calibration.fit.training import fit_experts, fit_memory, fit_training
 from gpumodel.calibration.measurements import families_in
 from gpumodel.calibration.published import FILES, Folds, stored_folds
 from gpumodel.core.constants import Constants
@@ -31,7 +31,8 @@ def _fit_benchmarks(without: str | None) -> Constants:
 def training_layers(without: str | None = None) -> Constants:
     """All of training's constants but the ranges, from their starting values."""
     benchmarked = without in families_in("kernels") + families_in("collectives") + families_in("hosts")
-    return fit_memory(fit_training(_fit_benchmarks(without if benchmarked else None), without), without)
+    constants = fit_training(_fit_benchmarks(without if benchmarked else None), without)
+    return fit_experts(fit_memory(constants, without), without)
 
 
 def inference_layers(without: str | None = None) -> Constants:

@@ -71,6 +71,21 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
     return fit_hosts(constants, list(implied.values()), without)
 
 
+def fit_experts(constants: Constants, without: str | None) -> Constants:
+    """The speed of grouped and fused experts, from current.csv. Those runs set no other constant but two ranges."""
+    runs = timed_runs("current")
+    weights = source_weights(runs.rows, without)
+
+    def residuals(trial: Constants) -> Array:
+        def rate(inputs: StepInputs, _: Array) -> dict[str, Array]:
+            step = step_of(inputs, trial)
+            return {"rate": step.samples_per_gpu / step.schedule.step_s}
+
+        return robust(np.log(runs.batch.map(rate)["rate"] / runs.samples_per_s), weights)
+
+    return solve(constants, names_of("experts"), residuals).constants
+
+
 def fit_memory(constants: Constants, without: str | None) -> Constants:
     """To the reported peaks, and to whether each run fitted on its card."""
     runs = training_runs()
