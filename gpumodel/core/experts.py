@@ -68,6 +68,7 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         count=busy,
         part="experts",
         launches=launches,
+        backward_ratio=2 if kernel is ExpertsKernel.LOOP else 0.6,  # the kernels that sort have no gradient
         waits=kernel is ExpertsKernel.LOOP,
         grouped=kernel is not ExpertsKernel.LOOP,
         saved_bytes=size * elements if saves_outputs else 0,

@@ -27,7 +27,6 @@ _FACTS = {  # what tools say, and no single setting does
     "bits": Setting(int, "Bits of a quantised base"),
     "stored_bits": Setting(int, "Bits of a weight in a checkpoint that is already quantised"),
     "dequantised": Setting(bool, "Such a checkpoint is loaded in 16 bits"),
-    "adapted_experts": Setting(bool, "The experts' weights get adapters"),
     "whole_language_model": Setting(bool, "The weights that are named to train are all of the language model's"),
     "layers_fused": Setting(bool, "Norms or activations run as fused kernels, whatever the loss does"),
     "cut_loss": Setting(bool, "The plugin for cut cross-entropy is loaded"),
@@ -156,11 +155,6 @@ def settings_from(facts: Facts) -> dict[str, Any]:
         settings["base_bits"] = bits
     if bits == 4 and facts.get("finetune") == "lora":
         settings["finetune"] = "qlora"
-    if facts.get("adapted_experts"):
-        settings["lora_targets"] = target_names(f"{facts.get('lora_targets', '')} mlp")
-    for kind in ("ring", "ulysses"):
-        if facts.get(kind, 1) > 1:
-            settings |= {"cp": facts[kind], "cp_kind": kind}
     if facts.get("copies", 1) > 1 and facts.get("strategy") == "fsdp":
         settings["strategy"] = "hsdp"
     for name, pair in (

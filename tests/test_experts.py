@@ -1,0 +1,133 @@
+"""A mixture's experts, as each library runs, adapts and quantises them; and bitsandbytes' 8-bit layers."""
+
+import itertools
+
+import pandas as pd
+import pytest
+
+import gpumodel as gm
+from gpumodel.core.recipe import ExpertsKernel
+from tests.job_files import AXOLOTL
+from tests.scenarios import step_of
+
+MODEL = "qwen3-30b-a3b"
+LAYERS, EXPERTS, HIDDEN, FFN = 48, 128, 2048, 768
+EXPERT_PARAMS = LAYERS * EXPERTS * 3 * HIDDEN * FFN
+ATTENTION_ADAPTERS = LAYERS * 16 * (2 * (HIDDEN + 4096) + 2 * (HIDDEN + 512))
+
+
+@pytest.mark.parametrize(
+    ("settings", "kernel"),
+    [
+        ({"gpu": "H100 SXM"}, "GROUPED"),
+        ({"gpu": "B200", "framework": "unsloth"}, "GROUPED"),
+        ({"gpu": "H100 SXM", "precision": "fp16-mixed"}, "CPP_LOOP"),
+        ({"gpu": "H100 SXM", "framework": "megatron"}, "CPP_LOOP"),
+        ({"gpu": "4090"}, "CPP_LOOP"),
+        ({"gpu": "5090", "framework": "hf-trainer"}, "CPP_LOOP"),
+        ({"gpu": "4090", "framework": "unsloth"}, "FUSED"),
+        ({"gpu": "4090", "framework": "unsloth", "experts_kernel": "grouped_mm"}, "CPP_LOOP"),
+        ({"gpu": "H100 SXM", "experts_kernel": "eager"}, "LOOP"),
+    ],
+)
+def test_the_kernel_follows_the_framework_and_the_card(settings, kernel):
+    assert step_of(MODEL, **settings).inputs.recipe.experts_kernel is ExpertsKernel[kernel]
+
+
+def launches(**settings):
+    return sum(op.count * op.launches for op in step_of(MODEL, **settings).inputs.ops if op.in_layers)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kernel", "each"), [("H100 SXM", "grouped", 0), ("4090", "grouped", 2), ("4090", "loop", 12)]
+)
+def test_launches_for_each_further_expert(gpu, kernel, each):
+    few, many = (launches(gpu=gpu, experts_kernel=kernel, experts=experts) for experts in (8, 128))
+    assert many - few == pytest.approx(120 * each, abs=1e-9)
+
+
+def test_a_mixture_is_faster_than_a_dense_model_of_its_size():
+    job = {"gpu": "8xH200", "strategy": "fsdp", "checkpointing": "full"}
+    assert gm.estimate(MODEL, **job).tokens_per_s_per_gpu > gm.estimate("qwen3-32b", **job).tokens_per_s_per_gpu
+
+
+@pytest.mark.parametrize(
+    ("settings", "of_an_expert"),
+    [
+        ({"framework": "unsloth"}, (HIDDEN + 2 * FFN) + (FFN + HIDDEN)),  # 642.5M in all, as Unsloth reports
+        ({"lora_targets": "attention", "lora_on_experts": True}, (HIDDEN + 2 * FFN) + (FFN + HIDDEN)),
+        ({"experts_kernel": "loop"}, 3 * (HIDDEN + FFN)),
+        ({"lora_on_experts": False}, 0),
+        ({"lora_targets": "attention"}, 0),
+    ],
+)
+def test_adapters_on_experts(settings, of_an_expert):
+    trained = step_of(MODEL, gpu="4090", finetune="lora", **settings).inputs.trained_params
+    assert trained == pytest.approx(ATTENTION_ADAPTERS + LAYERS * EXPERTS * 16 * of_an_expert)
+
+
+def test_only_layers_with_experts_have_their_adapters():
+    """GLM-4.7-Flash has 47 layers. The first is dense, and the others have 64 experts of 2048 x 1536."""
+    job = {"model": "zai-org/GLM-4.7-Flash", "gpu": "4090", "framework": "unsloth"}
+    more = step_of(**job).inputs.trained_params - step_of(**job, lora_on_experts=False).inputs.trained_params
+    assert more == pytest.approx(46 * 64 * 16 * ((2048 + 2 * 1536) + (1536 + 2048)))
+
+
+def test_a_30b_mixture_fits_a_4090_only_with_quantised_experts():
+    job = {"model": MODEL, "gpu": "4090", "finetune": "qlora", "checkpointing": "full", "seq_len": 512}
+    job |= {"framework": "hf-trainer", "lora_on_experts": False}
+    plain, quantised = gm.estimate(**job), gm.estimate(**job, quantize_experts=True)
+    weights = [one.step.inputs.workload.state.weights for one in (plain, quantised)]
+    assert weights[0] - weights[1] == pytest.approx(EXPERT_PARAMS * (2 - 4.127 / 8))
+    assert (plain.fits, quantised.fits) == (False, True)
+    assert "leaves the experts in 16 bits" in repr(plain)
+    assert gm.estimate(MODEL, gpu="4090", framework="unsloth", seq_len=190, micro_batch=2).fits  # a published run
+
+
+def test_without_checkpointing_peft_keeps_a_merged_copy_of_all_experts():
+    job = {"model": MODEL, "gpu": "B200", "finetune": "lora", "seq_len": 1, "lora_on_experts": True}
+    held = step_of(**job).memory.phases["start of backward"].activations
+    assert held == pytest.approx(2 * EXPERT_PARAMS, rel=0.001)
+
+
+def test_a_table_of_mixtures_gives_each_row_its_own_result():
+    names = ("model", "gpu", "framework", "finetune", "experts_kernel")
+    choices = (
+        (MODEL, "gpt2"),
+        ("4090", "H100 SXM"),
+        ("hf-trainer", "unsloth"),
+        ("full", "qlora"),
+        (None, "loop", "fused"),
+    )
+    rows = [dict(zip(names, values, strict=True)) for values in itertools.product(*choices)]
+    table = gm.predict(pd.DataFrame(rows))
+    for name in ("step_time_s", "device_gib"):
+        assert table[name].tolist() == pytest.approx([getattr(gm.estimate(**row), name) for row in rows])
+
+
+def test_a_sweep_from_dense_to_many_experts():
+    job = {"model": "350M", "gpu": "4090", "finetune": "qlora", "layers": 8, "hidden": 1024, "family": "llama"}
+    singly = [gm.estimate(**job, experts=experts).step_time_s for experts in (1, 8, 64)]
+    assert gm.sweep(**job, experts=[1, 8, 64])["step_time_s"].tolist() == pytest.approx(singly)
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings"),
+    [
+        ("use_scattermoe: true", {"experts_kernel": "fused", "quantize_experts": False}),
+        ("use_sonicmoe: true\nquantize_moe_experts: true", {"experts_kernel": "fused", "quantize_experts": True}),
+        ("experts_implementation: eager", {"experts_kernel": "loop", "quantize_experts": False}),
+        ("lora_target_parameters: [mlp.experts.gate_up_proj, mlp.experts.down_proj]", {"lora_on_experts": True}),
+    ],
+)
+def test_a_jobs_keys_for_experts_are_read(keys, settings):
+    assert settings.items() <= gm.read_job(f"{AXOLOTL}{keys}\n")["settings"].items()
+
+
+def test_8_bit_layers_save_their_inputs_and_hold_up_a_small_step():
+    job = {"model": "llama-3-8b", "gpu": "4090", "finetune": "lora", "precision": "bf16", "seq_len": 256}
+    narrow, wide = step_of(**job, base_bits=8), step_of(**job)
+    saved = [step.memory.phases["start of backward"].activations for step in (narrow, wide)]
+    assert saved[0] - saved[1] == pytest.approx(32 * 256 * 2 * (6 * 4096 + 14336))
+    assert narrow.schedule.step_s > wide.schedule.step_s
+    assert narrow.model_flops == pytest.approx(wide.model_flops)
