@@ -127,4 +127,8 @@ def test_single_gpus_are_ranked_on_deepspeed_only_beside_rigs_that_have_its_gain
     def strategy(*others):
         return gm.compare("gpt2", ["4090", *others], tokens="1B").plans["4090"].recommended.choices["strategy"]
 
-    assert (strategy("3090"), strategy("2x4090")) == ("single", "zero1")
+    assert (strategy("3090"), strategy("2x4090")) == ("ddp", "zero1")
+    compared = gm.compare("gpt2", ["4090", "2x4090"], tokens="1B")
+    assert "strategy=ddp, offload=none ranks all rigs without it" in " ".join(repr(compared).split())
+    plain = gm.compare("gpt2", ["4090", "2x4090"], tokens="1B", strategy="ddp", offload="none")
+    assert all(plans.recommended.step.inputs.recipe.autocast for plans in plain.plans.values())

@@ -29,7 +29,7 @@ from gpumodel.planning.ranking import lead_words
 from gpumodel.planning.rigs import left_out, names_of, read_rigs, rigs_within
 from gpumodel.readers.tables import own_gpus
 from gpumodel.reports import palette
-from gpumodel.reports.notes import Naming, flag, keyword
+from gpumodel.reports.notes import Naming, flag, keyword, settings_words
 from gpumodel.reports.render import render
 from gpumodel.reports.words import WIDTH, Rows, count, lined_up, listed, money, number, with_progress, wrapped
 
@@ -42,6 +42,7 @@ WORK = {
     "jobs_per_year": Setting(float, "How often you would run such a job. Default: just once", least=0.01),
     "budget_usd": Setting(float, "Money to spend. With no rigs named, it lists rigs that this buys", most=1e12),
 }
+_PLAIN = {"strategy": "ddp", "offload": "none"}  # autocast's fp32 weights, on any number of GPUs
 SHORTLIST = 5  # rigs that are proposed for a budget
 NAMED_CARDS = 7  # of those that are left out for one reason, in a short answer
 RIGS_ABREAST = 3  # in the detailed table, in a terminal
@@ -168,11 +169,12 @@ def _without_deepspeed(entries: list[Entry]) -> list[Entry]:
     DeepSpeed's gain on one GPU is not measured. Beside a rig that shards or offloads, and so has that gain anyway,
     they keep it, so that it does not decide the ranking.
     """
-    if any(
-        one.plans.scenario.cluster.gpus > 1 or not one.plans.search.free >= {"strategy", "offload"} for one in entries
-    ):
+    if any(one.plans.scenario.cluster.gpus > 1 for one in entries):
         return entries
-    plain = [Plans(one.plans.ranking.fixing(strategy="single", offload="none")) for one in entries]
+    plain = [
+        Plans(one.plans.ranking.fixing(**{name: _PLAIN[name] for name in one.plans.search.free & _PLAIN.keys()}))
+        for one in entries
+    ]
     pairs = list(zip(entries, plain, strict=True))
     if any(one.plan and not (plans.recommended and plans.recommended.surely_fits) for one, plans in pairs):
         return entries
@@ -397,7 +399,7 @@ def _in_short(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
     if lone := [one.name for one in entries if one.plan and "with DeepSpeed" in label(one.plan)]:
         yield (
             f"DeepSpeed's 16-bit weights put {listed(lone)} on a par with rigs that shard or offload. "
-            f"No published run measures their gain: {naming('strategy', 'ddp')} ranks all rigs without it."
+            f"No published run measures their gain: {settings_words(_PLAIN, naming)} ranks all rigs without it."
         )
     yield from _before_you_buy(entries)
     titles = dict(zip(LISTED, ("card prices", "rents"), strict=True))
