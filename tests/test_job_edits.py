@@ -61,8 +61,10 @@ def test_an_edit_is_whole_and_removes_what_conflicts_with_it(job, settings, expe
         ([LLAMA_FACTORY, DEEPSPEED], {"checkpointing": "selective"}),
         ([FULL, DEEPSPEED], {"precision": "bf16"}),  # DeepSpeed keeps fp32 weights all the same
         (TRAINER, {"finetune": "lora"}),
+        (LLAMA_FACTORY + "deepspeed: examples/deepspeed/ds_z3_config.json", {"kernels": "compiled"}),
+        (LLAMA_FACTORY.replace("8B", "8B-AWQ"), {"kernels": "compiled"}),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_a_tool_cannot_run_is_not_offered(job, settings):
     assert edits(job, **settings) is None

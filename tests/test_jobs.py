@@ -211,3 +211,11 @@ def test_a_host_that_only_just_limits_is_given_its_time():
     job = {"model": "gpt2", "gpu": "4090", "micro_batch": 8}
     host_s = 1.05 * gm.estimate(**job).step_time_s
     assert f"host needs {1000 * host_s:.3g} ms" in gm.estimate(**job, loader_samples_per_s=8 / host_s).verdict
+
+
+def test_a_script_that_is_named_for_lora_is_not_read_as_full_training():
+    flags = ".py --model_name_or_path gpt2 --per_device_train_batch_size 1\n"
+    with pytest.raises(gm.InputError, match="suggests LoRA"):
+        gm.estimate(job=f"python train_lora{flags}", gpu="4090")
+    assert gm.estimate(job=f"python train_lora{flags}", gpu="4090", finetune="lora").fits
+    assert gm.estimate(job=f"python lora/explorative{flags}", gpu="4090").fits
