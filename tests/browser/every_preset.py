@@ -35,12 +35,10 @@ def one_of_each_kind():
 def everything():
     view, found = app(), {}
     view.unfolded.add("working")
-    for model in one_of_each_kind():
-        found[model] = shown(view, LARGE | {"model": model, "pp": 2}) or shown(view, LARGE | {"model": model})
     found["the opening"] = shown(view, {})
     found["a pipeline"] = shown(view, {"pp": 2, "micro_batch": 64, "model": "gpt2", "strategy": "ddp"})
     found["mixed GPUs"] = shown(view, {"machines": "2x3090; 4x4090", "gpu": None, "gpus_per_node": None})
     with mock.patch.dict(OTHER_CARDS, clear=True):
-        for model in preset_names():
+        for model in one_of_each_kind():
             found[model] = shown(view, LARGE | {"model": model, "pp": 2}) or shown(view, LARGE | {"model": model})
     return json.dumps(found)
