@@ -155,6 +155,9 @@ def settings_from(facts: Facts) -> dict[str, Any]:
         settings["base_bits"] = bits
     if bits == 4 and facts.get("finetune") == "lora":
         settings["finetune"] = "qlora"
+    for kind in ("ring", "ulysses"):
+        if facts.get(kind, 1) > 1:
+            settings |= {"cp": facts[kind], "cp_kind": kind}
     if facts.get("copies", 1) > 1 and facts.get("strategy") == "fsdp":
         settings["strategy"] = "hsdp"
     for name, pair in (
