@@ -212,3 +212,10 @@ def test_a_jobs_keys_are_read(files, expected):
 def test_deepspeeds_global_batch_counts_a_group_once():
     config = '{"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "sequence_parallel_size": 4}'
     assert Scenario.of(**LLAMA, job=gm.read_job(config)).training.grad_accum == 4
+
+
+def test_what_lesson_5_says_of_splitting_a_sample():
+    job = {"model": "llama-3.1-8b", "gpu": "8x4090", "finetune": "qlora", "kernels": "fused", "cp": 8}
+    genoa, rome = (gm.crossover(**job, cp_kind="ring", cpu=cpu, over="seq_len") for cpu in ("2x Genoa", "2x Rome"))
+    assert genoa.cause == "always_met"
+    assert 2e5 < rome.value < 1e6

@@ -26,7 +26,7 @@ from gpumodel.views.theme import INK, VERMILION, Figure, figure
 
 Trace = dict[str, Any]
 
-TABLES = ("kernels", "collectives", "training", "inference")
+TABLES = ("kernels", "collectives", "training", "current", "inference")
 
 
 @functools.cache
