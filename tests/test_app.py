@@ -101,7 +101,8 @@ def test_the_pin_compares_whole_clusters():
     assert all(pinned in compared for pinned in ("8 x RTX 4090;", "Micro-batch: 1;", "Checkpointing: full"))
     for gpus, answer in ((4, page.answer), (8, page.pinned)):
         assert (
-            f"{number(gpus * answer.tokens_per_s_per_gpu)} tokens/s in all, {duration(answer.step_time_s)}" in compared
+            f"{number(gpus * answer.tokens_per_s_per_gpu)} tokens/s in total, {duration(answer.step_time_s)}"
+            in compared
         )
     assert compared in page.page.channel.html
     page.page.act("pin")

@@ -146,7 +146,7 @@ def test_a_diagnosis_takes_its_time_from_the_log(run):
 
 def test_a_log_of_another_size_of_cluster_is_pointed_out():
     found = gm.diagnose(job=[AXOLOTL, header(1, 8, 4) + trainer_log(14)], gpu="2x4090")
-    assert "unlike_the_log" in [note.topic for note in found.typed_notes]
+    assert "differs_from_the_log" in [note.topic for note in found.typed_notes]
 
 
 def test_a_config_and_its_log_are_a_run():

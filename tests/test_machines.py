@@ -1,4 +1,4 @@
-"""Unlike machines. Expected values come from the estimates of like machines, which other tests check."""
+"""Mixed GPUs. Expected values come from the estimates for identical GPUs, which other tests check."""
 
 import dataclasses
 import itertools
@@ -137,7 +137,7 @@ def test_it_says_whether_the_slowest_box_earns_its_place(gbps, faster):
     assert found.without_slowest.gain == pytest.approx(gain)
     assert (gain > 1) == faster
     assert "4 x RTX 4090 alone" in repr(found) and "4 x RTX 4090 alone" in found._repr_html_()
-    assert "unlike_machines" in [note.topic for note in found.typed_notes]
+    assert "mixed_gpus" in [note.topic for note in found.typed_notes]
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_impossible_mixes_are_refused_by_name(settings, named):
         gm.estimate(**{"model": "tinyllama-1.1b", **settings})
 
 
-def test_inference_refuses_unlike_machines_only():
+def test_inference_refuses_mixed_gpus_only():
     with pytest.raises(gm.InputError, match=r"^machines:"):
         gm.infer("llama-3-8b", machines=BOXES)
     assert gm.infer("llama-3-8b", machines="2x4090").to_dict() == gm.infer("llama-3-8b", gpu="2x4090").to_dict()

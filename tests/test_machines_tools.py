@@ -1,4 +1,4 @@
-"""Unlike machines in the planner, a comparison, a rig, saved files and the explorer."""
+"""Mixed GPUs in the planner, a comparison, a rig, saved files and the explorer."""
 
 import ast
 import dataclasses
@@ -77,7 +77,7 @@ def test_a_comparison_prices_card_by_card_and_box_by_box():
     assert both["machines"] == "2 x RTX 3090; 8 x RTX 4090"
 
 
-def test_a_rig_of_unlike_machines_is_saved_fitted_and_filled_in(tmp_path):
+def test_a_rig_of_mixed_gpus_is_saved_fitted_and_filled_in(tmp_path):
     expected_s = gm.estimate("gpt2", machines=BOXES, micro_batch=8).step_time_s
     rig = gm.rig(f"machines,model,micro_batch,measured_step_time_s\n{BOXES},gpt2,8,{1.3 * expected_s}\n")
     rig.save(tmp_path / "rig.json")
@@ -99,7 +99,7 @@ def test_the_explorer_saves_and_shares_them(machines):
     assert gm.estimate(**names["settings"]).to_dict() == view.answer.to_dict()
 
 
-def test_the_explorers_controls_switch_between_like_and_unlike_machines():
+def test_the_explorers_controls_switch_between_identical_and_mixed_gpus():
     view = explorer(**JOB, strategy="ddp", grad_accum=8)
     view.controls["machines"].value = BOXES
     assert [(cards.gpu, cards.gpus) for cards in view.answer.cards] == [("RTX 3090", 2), ("RTX 4090", 4)]
@@ -126,7 +126,7 @@ def test_the_map_shows_where_the_smallest_card_runs_out_of_memory(cards):
     assert int(found.largest_batch) == sizes[sizes.fits].micro_batch.max()
 
 
-def test_published_runs_on_unlike_cards():
+def test_published_runs_on_mixed_gpus():
     runs = unfitted_errors("unlike")
     assert len(runs) == 8
     assert figures(runs)["median"] < TARGETS["Mixed GPUs"]

@@ -77,7 +77,7 @@ def test_a_power_limit_is_not_counted_twice():
         {"machines": [["NVIDIA Unheard Of"] * 4]},
         {"machines": [[CARD] * 3 + ["NVIDIA GeForce RTX 3090"]]},
     ],
-    ids=["busy", "cpu", "unlisted", "unlike"],
+    ids=["busy", "cpu", "unlisted", "mixed"],
 )
 def test_rates_of_no_one_healthy_card_give_no_factors_but_keep_the_bus(changes):
     rig = probed(**changes)

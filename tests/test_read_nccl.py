@@ -137,7 +137,7 @@ def test_the_json_report_lists_processes_and_keeps_its_decimals(hosts, threads, 
     assert "secret" not in repr(rig.readings)
 
 
-def test_unlike_cards_become_the_rigs_machines():
+def test_mixed_gpus_become_the_rigs_machines():
     rig = gm.rig(output(hosts=2).replace("Tesla T4", "NVIDIA L4", 1))
     assert rig.readings[0]["machines"] == [["NVIDIA L4", "Tesla T4"], ["Tesla T4", "Tesla T4"]]
     assert rig.settings["machines"] == "1 x L4 + 1 x T4; 2 x T4"

@@ -386,7 +386,7 @@ def _figures(answer: Answer, details: bool) -> Iterator[tuple[str, str]]:
     yield "job", title(scenario)
     speed = f"{throughput(answer)}, MFU {answer.mfu:.0%}"
     if answer.cards:
-        speed += f"; {number(rates(answer)[0] * scenario.cluster.gpus)} in all"
+        speed += f"; {number(rates(answer)[0] * scenario.cluster.gpus)} in total"
     yield "speed", if_it_fit + speed
     if answer.days and not answer.fits:
         yield "time", if_it_fit + length_words(answer)

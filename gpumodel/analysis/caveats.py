@@ -83,7 +83,7 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
         ),
         (
             bool(cluster.machines),
-            "unlike_machines",
+            "mixed_gpus",
             "the only published runs on mixed GPUs are one study's, with equal batches on 1 Gbit/s.",
         ),
         (family == "mlp", "unmeasured_mlp", "no published run trains a plain MLP."),

@@ -139,7 +139,7 @@ def corrections_of(step: Step) -> Corrections:
 
 def _mixed_gpu_terms(step: Step) -> Iterator[Correction]:
     mean_s, slowest_s = textbook_of(step).step_s, textbook_of(step.slowest).step_s
-    why = f"its share takes it {duration(slowest_s)} by the same formulas, and all wait for it"
+    why = f"by the same formulas it takes {duration(slowest_s)}, and all others wait for it"
     yield Correction("slowest card", slowest_s - mean_s, why)
     all_s, own_s = (one.schedule.step_s - one.times()["bubble_s"] for one in (step, step.slowest))
     yield Correction("other cards", all_s - own_s, "with its communication, another kind of card finishes later still")
@@ -217,10 +217,10 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     why = f"they wait {duration(memory_s)} for memory, not {duration(before_s)}"
     yield Correction("memory-bound matmuls", memory_s - before_s, why)
     yield Correction("LoRA adapters", seconds("adapters"), "they have few FLOPs, but read and write the activations")
-    yield Correction("attention", seconds("attention"), "tokens are multiplied by other tokens, which takes no weights")
+    yield Correction("attention", seconds("attention"), "the attention scores use no weights, so 6PT leaves them out")
     yield Correction("elementwise traffic", seconds("elementwise"), "norms, activations and the loss only move memory")
     yield Correction("other arithmetic", seconds("other"), "it does not run on the tensor cores")
-    yield Correction("casts and copies", seconds("casts"), "of weights, quantised ones too, and sums of gradients")
+    yield Correction("casts and copies", seconds("casts"), "weights are cast or dequantised, and gradients accumulated")
     yield Correction("optimizer", kernels.optimizer_s, "it reads and writes each weight, gradient and state")
 
 

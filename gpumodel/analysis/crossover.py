@@ -390,7 +390,7 @@ def _nodes_table(found: Crossover) -> str:
     counts = {each * 2**power for power in range(13)} | {found.value or each, (found.value or 0) + each}
     steps = {int(nodes): step_at(scenario, "nodes", nodes) for nodes in sorted(counts) if nodes <= last}
     timed = scenario.tokens is not None
-    rows = [["", "nodes", "speed-up", "efficiency", f"{scenario.unit}/s in all", *["time"] * timed, ""]]
+    rows = [["", "nodes", "speed-up", "efficiency", f"{scenario.unit}/s in total", *["time"] * timed, ""]]
     for nodes, step in steps.items():
         results, speed_up = step.results(), uncertainty.cluster_rate(step) / uncertainty.cluster_rate(steps[each])
         rate = results[f"{scenario.unit}_per_s_per_gpu"] * step.inputs.dims.gpus

@@ -139,7 +139,7 @@ def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
 def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[Tile]:
     scenario, (middle, low, high) = answer.scenario, words.rates(answer)
     gpus = scenario.cluster.gpus
-    detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} in all" * (gpus > 1)
+    detail = f"80% range {number(low)} to {number(high)}" + f"; {number(gpus * middle)} in total" * (gpus > 1)
     label = "Throughput" if answer.fits else "Throughput, if it did fit"
     yield Tile(label, number(middle), f"{scenario.unit}/s per GPU", detail)
     if answer.days:
@@ -156,7 +156,9 @@ def _tiles(answer: Answer, found: Crossover | None, naming: Naming) -> Iterator[
         sent = f"Sends {data_size(answer.comm_bytes_per_gpu)} per GPU per step; MFU\N{NO-BREAK SPACE}{answer.mfu:.0%}"
         yield Tile("Scaling efficiency", f"{answer.scaling_efficiency:.0%}", "of the ideal", sent)
     else:
-        yield Tile("Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOPs over its peak")
+        yield Tile(
+            "Use of the card (MFU)", f"{answer.mfu:.0%}", "of its rated speed", "Model FLOP/s divided by its peak"
+        )
 
 
 def _note_lines(notes: Iterable[Note | str], naming: Naming) -> list[tuple[str, str]]:

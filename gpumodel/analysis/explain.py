@@ -62,7 +62,7 @@ def _textbook(scenario: Scenario, step: Step) -> Iterator[str]:
     if (cp := step.inputs.dims.cp) > 1:
         yield f"Each GPU has 1/{cp:g} of each sample's tokens."
     if step.slowest is not step:
-        yield "Mixed GPUs count as so many cards of their mean speed. Later parts are of the card that all wait for."
+        yield "Mixed GPUs count as identical cards of their mean speed. Later sections describe the slowest card."
     for name, formula, result in textbook_lines(step):
         yield f"{name:<19}{formula} = {result}"
 
@@ -76,7 +76,7 @@ def _walk(step: Step, start: str = "From") -> Iterator[str]:
         rows.append([name, f"{'+' if seconds > 0 else '-'}{duration(abs(seconds))}", duration(max(0, total_s)), why])
     yield lined_up([*rows, ["step_time_s", "", duration(step.schedule.step_s), ""]])
     if step.comm_s:
-        yield f"In all, compute takes {duration(compute_time_s(step))} and communication {duration(step.comm_s)}."
+        yield f"In total, compute takes {duration(compute_time_s(step))} and communication {duration(step.comm_s)}."
 
 
 def _walk_in_tokens(step: Step, tokens: float) -> Iterator[str]:
@@ -107,7 +107,7 @@ def _walk_in_tokens(step: Step, tokens: float) -> Iterator[str]:
         total += seconds * per_s
         rows.append([name, duration(abs(seconds)), f"{seconds * per_s:+,.{digits}f}", f"{total:,.{digits}f}", why])
     yield lined_up([*rows, ["crossover", "", "", f"{tokens:,.{digits}f}", f"{unit} per GPU"]])
-    yield f"There, compute and communication both take {duration(step.comm_s)}. The parts below are of that step."
+    yield f"There, compute and communication both take {duration(step.comm_s)}. The sections below describe that step."
 
 
 def _sources(scenario: Scenario, step: Step) -> list[Iterator[str]]:
@@ -179,7 +179,7 @@ def _transfers(step: Step) -> Iterator[str]:
             often = "once" if times == 1 else f"{number(times)} times"
             yield f"{'':<32}{size} / {rate} + {latency} of latency = {duration(transfer.seconds)}, {often} per step"
     total = sent.total(repeats)
-    yield f"{'in all':<32}{data_size(total.bytes)} in {duration(total.seconds)}"
+    yield f"{'total':<32}{data_size(total.bytes)} in {duration(total.seconds)}"
 
 
 def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
@@ -282,7 +282,7 @@ def _waits(step: Step) -> Iterator[str]:
     parts = inputs.shape.layers / inputs.dims.pp + 2
     embedding = max(0, 1 - sent.hideable / (1 - 1 / parts))
     yield (
-        "Nothing runs beside the first gather or the last reduction, which are the embedding and one layer. "
+        "Nothing overlaps with the first gather or the last reduction, which are the embedding and one layer. "
         f"The share that can be hidden is (1 - {embedding:.3f}) x (1 - 1/{number(parts)}) = {sent.hideable:.2f}."
     )
     yield f"A transfer and a pass slow each other down, so only {sent.overlap:.2f} of their overlap is gained (fitted)."

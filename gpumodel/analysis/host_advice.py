@@ -55,7 +55,7 @@ def host_remedies(scenario: Scenario, fabric: Fabric) -> Iterator[HardwareChange
     (generation, lanes), widest = cluster.pcie, cluster.linked.pcie_lanes
     has_the_lanes = family is None or family.x16_slots * fabric.sockets >= fabric.gpus_per_node
     if lanes < widest and has_the_lanes and cluster.host not in ("desktop", "risers"):
-        words = f"every card at x{widest}: one that trained at x{lanes:.0f} slows the whole ring"
+        words = f"every card at x{widest}: one that runs at x{lanes:.0f} slows the whole ring"
         yield HardwareChange(words, {"intra_link": f"pcie{generation:.0f}x{widest}", **unmeasured})
     if fabric.sockets > 1 and not cluster.machines and not unmeasured:
         if fabric.gpus_per_node <= 4:
@@ -121,7 +121,7 @@ def other_hosts_heading(hosts: list[OtherHost]) -> str:
     if any("numa_nodes" in host.settings for host in hosts):
         return (
             "Machines with this CPU have two outcomes. The one fast machine that was measured differs in its NUMA "
-            "nodes (see lscpu), but nobody has published a before and after:"
+            "nodes (see lscpu), but nobody has measured one machine both ways:"
         )
     return "It depends on the machine, which you did not name. On typical ones:"
 

@@ -1,4 +1,4 @@
-"""The time of all that one GPU and its host do in a step, before any waiting for communication."""
+"""The compute time of a step: one GPU's kernels and its host's launches, without any waiting for communication."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class KernelTimes:
     launch_backward_s: Number
     copies_s: Number  # offloaded tensors crossing PCIe
     copy_overlap: Number  # the share of those copies that hides behind the passes
-    # Once in a step
+    # Once per step
     optimizer_s: Number
     optimizer_compute_s: Number
     offload_s: Number  # an offloaded optimizer's step
@@ -61,8 +61,8 @@ class KernelTimes:
 def recomputed(ops: list[Op], recipe: Recipe, selective_share: Number) -> list[Number]:
     """How much of each operator checkpointing runs again.
 
-    Selective checkpointing takes eager attention's scores. With fused attention, code bases differ in what they pick,
-    so it takes a fitted share of everything.
+    Selective checkpointing recomputes eager attention's scores. With fused attention, code bases differ in what they
+    pick, so the model recomputes a fitted share of every operator.
     """
     if not anywhere(recipe.full_recompute) and not anywhere(recipe.selective):
         return [0] * len(ops)
@@ -161,7 +161,7 @@ def _offload_s(inputs: StepInputs, constants: Constants) -> tuple[Number, Number
     host_bytes_per_s = constants.host_copy_gb_s * GB / fabric.gpus_per_node
     bytes_per_s = minimum(COPY_EFFICIENCY * fabric.pcie_bytes_per_s / sharing, host_bytes_per_s)
     offload = inputs.workload.offload
-    # Checkpoints go down in the forward pass, and come back in the backward pass
+    # Checkpoints are copied to the host in the forward pass, and back in the backward pass
     checkpoints = where(recipe.offload_checkpoints, 2 * inputs.stage_layers * inputs.workload.checkpoint_bytes, 0)
     copies_s = (offload.micro_batch_bytes + checkpoints) / bytes_per_s
     node_params = offload.cpu_params * fabric.gpus_per_node  # a node's GPUs share its CPUs

@@ -13,9 +13,9 @@ from gpumodel.core.recipe import ExpertsKernel, Recipe
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.traffic import FP32, HALF
 
-LAYER_GRADIENTS = 0.25  # gradients alive in a layer's backward pass, over its activations: about its widest tensor
-INPUT_SHARE = 0.25  # of what a block saves, where it is not a transformer's: about one tensor in four is its input
-ROOM_TAKEN = 0.7  # the most of a card's spare room that the allocator's cache is taken to fill
+LAYER_GRADIENTS = 0.25  # a layer's live gradients, as a share of its activations: about its widest tensor
+INPUT_SHARE = 0.25  # in a model that is not a transformer, about a quarter of what a block saves is its input
+ROOM_TAKEN = 0.7  # the largest share of a card's free memory that the allocator's cache is assumed to fill
 
 
 class MemoryBreakdown(NamedTuple):
@@ -33,8 +33,8 @@ class Memory(NamedTuple):
     phases: dict[str, MemoryBreakdown]
     allocated_bytes: Number
     device_bytes: Number  # what nvidia-smi would show
-    needed_bytes: Number  # the smallest card that would do
-    state_bytes: Number  # weights and optimizer state, which every code base holds alike
+    needed_bytes: Number  # the smallest card that would hold the job
+    state_bytes: Number  # weights and optimizer state, which are the same in every code base
     cached_bytes: Number  # freed blocks that the allocator would keep if the card had no limit
 
 
@@ -44,7 +44,7 @@ class Saved(NamedTuple):
     layer: Number  # for each layer
     recomputed: Number  # what checkpointing saves again for one layer, while that layer's backward pass runs
     embedding_and_head: Number
-    loss: Number  # its peak, beyond what is saved
+    loss: Number  # the loss's temporaries at their peak
 
 
 def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
@@ -123,7 +123,7 @@ def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
     phases = _phases(inputs, saved)
     allocated: Number = most_of(map(sum, phases.values()))
     needed = allocated * (1 + where(native, 0, constants.allocator_slack)) + constants.context_gib * GIB
-    # While the card has room, PyTorch keeps freed blocks whose sizes nothing else fits. It gives them back in need.
+    # PyTorch's allocator caches freed blocks that it cannot reuse, and releases them only when memory runs short.
     # A recomputed layer leaves two sets of them: its activations, and their gradients
     freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
     cached = where(native, 0.0, minimum(freed * constants.allocator_cache, allocated * constants.most_cached))
@@ -132,7 +132,7 @@ def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
 
 
 def shown_bytes(needed: Number, cached: Number, capacity: Number) -> Number:
-    """What nvidia-smi shows. It is above the card's capacity only if what is needed is."""
+    """What nvidia-smi shows. The cache never pushes it above the card's capacity."""
     return needed + minimum(cached, ROOM_TAKEN * maximum(0.0, capacity - needed))
 
 

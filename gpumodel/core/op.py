@@ -12,7 +12,7 @@ from gpumodel.core.recipe import Projection
 from gpumodel.core.traffic import Tensors
 
 Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elementwise"]
-"""Which of the card's rates does the arithmetic. Only the layers' own matmuls are "linear", and may use 8 bits."""
+"""Which of the card's FLOP/s rates applies. Only the layers' own matmuls are "linear", and may use 8 bits."""
 
 Part = Literal["embedding", "norm", "attention", "mlp", "router", "experts", "adapters", "head", "casts", "other"]
 """The part of the model that an operator belongs to, which is also the group of its parameters."""
@@ -22,9 +22,9 @@ class Split(enum.Enum):
     """How tensor parallelism divides an operator among GPUs."""
 
     EVENLY = enum.auto()  # by attention heads, or by the columns of the linear layer before it
-    BY_TOKENS = enum.auto()  # and its output is then gathered, so each GPU saves all of it
-    BY_COLUMNS = enum.auto()  # of its weight: each GPU makes some of the outputs
-    BY_ROWS = enum.auto()  # of its weight: each GPU reads some of the inputs, and the results are all-reduced
+    BY_TOKENS = enum.auto()  # sequence parallelism. The output is then gathered, so each GPU saves all of it
+    BY_COLUMNS = enum.auto()  # column-parallel: each GPU computes some of the outputs
+    BY_ROWS = enum.auto()  # row-parallel: each GPU reads some of the inputs, and the results are all-reduced
     NOT_AT_ALL = enum.auto()
 
 
@@ -36,7 +36,7 @@ class Weight:
     outputs: Number
     count: Number = 1  # in each layer; or in the whole model, for an operator outside the layers
     name: Projection = Projection.NONE
-    active_share: Number = 1  # of them, that one token passes through
+    active_share: Number = 1  # the share of these matrices that one token passes through
 
 
 @dataclasses.dataclass
@@ -51,34 +51,32 @@ class Op:
     backward_bytes: Number = 0.0
     launches: Number = 1  # kernels in the forward pass
     backward_ratio: Number = 2  # kernels in the backward pass for each one in the forward pass
-    launch_cost: Number = 1  # the host's time for a launch of the forward pass, over the usual time
+    launch_cost: Number = 1  # the CPU time of each forward launch, as a multiple of the usual time
     looped: bool = False  # a loop in C++ launches its kernels, with no Python and no autograd between them
     grouped: bool = False  # it takes the tokens of all experts at once, by their indices
     waits: bool = False  # the host reads a result back, and so waits until the GPU has caught up
     sides: tuple[Number, ...] = ()  # a matmul's rows, inputs and outputs: a short side wastes part of each tile
-    masked_flops: Number = 0.0  # that it skips, and that MFU counts all the same
+    masked_flops: Number = 0.0  # FLOPs that it skips, but that MFU still counts
     # Its place in the model
-    count: Number = 1  # runs in each layer, or in the whole model if not `in_layers`
+    count: Number = 1  # how many times it runs in each layer, or in the whole model if not `in_layers`
     in_layers: bool = True
     part: Part = "other"
     split: Split = Split.EVENLY
     weights: tuple[Weight, ...] = ()
     trains: bool = True
     # What it keeps for the backward pass
-    saved_bytes: Number = 0.0  # to find its input's gradient
-    saved_for_weight: Number = 0.0  # to find its own weight's gradient
-    saved_output: Number = 0.0  # which the linear layers that read it need for their weights' gradients
-    readers: tuple[
-        tuple[Projection, Number], ...
-    ] = ()  # those linear layers, and the share of its runs that each reads
-    scratch_bytes: Number = 0.0  # held beyond all that while the backward pass runs
+    saved_bytes: Number = 0.0  # needed for its input's gradient
+    saved_for_weight: Number = 0.0  # needed for its own weight's gradient
+    saved_output: Number = 0.0  # needed for the weight gradients of the linear layers that read its output
+    readers: tuple[tuple[Projection, Number], ...] = ()  # those layers, and the share of its runs that each reads
+    scratch_bytes: Number = 0.0  # temporary memory that it needs on top of that during the backward pass
     # Checkpointing
     repeated: bool = True  # full checkpointing runs it again
     makes_scores: bool = False  # selective checkpointing runs it again
 
     @property
     def key(self) -> object:
-        """What tells it from the model's other operators, when the rows of a table are put together."""
+        """What identifies this operator when the results for a table's rows are joined."""
         return self.name, self.kind, self.part, self.in_layers, len(self.sides), len(self.weights)
 
 
@@ -88,7 +86,7 @@ def amended(op: Op, **changes: Any) -> Op:
 
 
 def matmul_costs(sides: tuple[Number, ...], value_bytes: int, gradients: int = 2) -> dict[str, Any]:
-    """(rows x inputs) times (inputs x outputs). Backward, the input's and the weight's gradient each cost the same."""
+    """(rows x inputs) times (inputs x outputs). Each of the two gradients costs as much as the forward pass."""
     rows, inputs, outputs = sides
     flops = 2 * rows * inputs * outputs
     moved = value_bytes * (rows * (inputs + outputs) + inputs * outputs)
@@ -108,7 +106,7 @@ def linear(name: str, sides: tuple[Number, ...], value_bytes: int, kind: Kind = 
 
 
 def in_share(ops: list[Op], share: Number) -> list[Op]:
-    """The operators of a layer, where only a share of the model's layers are like it."""
+    """Scale a layer's operators, for a kind of layer that makes up only `share` of the model's layers."""
     if not anywhere(share != 1):
         return ops
     scaled = []

@@ -74,7 +74,7 @@ def runs(op: Op, shape: Shape) -> Number:
 
 
 def forward_flops(shape: Shape, seq_len: Number) -> Number:
-    """One sample's matmuls, at 2 FLOPs for each multiply-add, with the full attention square."""
+    """One sample's matmuls, at 2 FLOPs for each multiply-add, counting masked attention scores too."""
     return sum(runs(op, shape) * op.flops for op in operators(shape, Recipe(1, seq_len, flash=False)))
 
 
@@ -121,7 +121,7 @@ def _frozen(op: Op, recipe: Recipe) -> Op:
         if op.part == "head" and recipe.trains_head:
             return op
         adapted = any(weight.name in targets for weight in op.weights)  # an adapter saves tensors after it
-        if adapted and merged:  # the adapters' gradients come from that of the whole matrix
+        if adapted and merged:  # the adapters' gradients are computed from the whole matrix's gradient
             return amended(op, trains=False)
         halved = {"backward_flops": op.flops, "backward_bytes": op.bytes, "backward_ratio": op.backward_ratio / 2}
         return amended(op, trains=False, **halved, repeated=op.repeated or adapted)
@@ -177,14 +177,14 @@ def _is_quantized(op: Op, recipe: Recipe) -> bool:
 
 
 def _linear_sizes(linear_ops: list[Op], recipe: Recipe) -> tuple[list[Weight], Number, Number]:
-    """Their weights, their parameters, and the tensors that hold those: grouped experts share theirs."""
+    """The weights of these layers, their parameter count, and how many tensors hold them. Grouped experts share one."""
     weights, stacked = _layer_weights(linear_ops), recipe.experts_kernel is not ExpertsKernel.LOOP
     tensors = sum(1 if stacked and op.part == "experts" else sum(one.count for one in op.weights) for op in linear_ops)
     return weights, sum(weight.count * weight.inputs * weight.outputs for weight in weights), tensors
 
 
 def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
-    """Each pass unpacks every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
+    """Each pass dequantises every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
     _, params, tensors = _linear_sizes([op for op in ops if _is_quantized(op, recipe)], recipe)
     moved = params * (recipe.frozen_bytes + recipe.value_bytes)
     return [

@@ -20,7 +20,7 @@ WINOGRAD_GAIN = 1 / (1 - 0.4 * 5 / 9)
 
 @dataclasses.dataclass
 class Rate:
-    """A rated arithmetic rate."""
+    """The data sheet's FLOP/s for one number format."""
 
     flops_per_s: Number
     bits: Number
@@ -34,19 +34,19 @@ class Device:
     linear: Rate  # the layers' matmuls, which alone use 8-bit formats
     matmul: Rate  # attention, the head and all other matmuls
     vector_flops_per_s: Number
-    dual_issue: Number  # rated fp32 rate over that of 128 operations per SM and clock
+    dual_issue: Number  # the rated fp32 FLOP/s, divided by that of 128 operations per SM per clock
     bytes_per_s: Number
     capacity_bytes: Number
     cache_bytes: Number  # L2
     watts: Number
-    power_share: Number  # the power limit over the rated power
+    power_share: Number  # the power limit divided by the rated power
     year: Number
     consumer: bool
     hbm: bool
     ecc: bool  # check bits take some of its GDDR memory and bandwidth
     amd: bool
-    shared_memory: bool  # with the CPU, so that offloading frees nothing
-    cut_down: bool  # a Hopper with a fraction of its tensor rate, which any kernel can feed
+    shared_memory: bool  # the GPU shares its memory with the CPU, so offloading frees nothing
+    cut_down: bool  # a Hopper with a reduced tensor rate, such as the H20, which any kernel can saturate
     hopper_class: bool  # Hopper, datacenter Blackwell or CDNA: ordinary kernels leave its fastest instructions unused
 
 
@@ -60,12 +60,12 @@ class Roof(NamedTuple):
 
 
 def capped_clock(power_share: Number) -> Number:
-    """Power goes as the clock cubed, until the voltage can fall no further, at half power."""
+    """The clock under a power limit. Power grows as the clock cubed, but linearly below half power."""
     return minimum(power_share ** (1 / 3), 0.5 ** (1 / 3) * power_share / 0.5)
 
 
 def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: Number = 1.0) -> Number:
-    """A large matmul's rate: the rated one, less what the card cannot feed or cannot power."""
+    """A large matmul's rate: the rated one, reduced by the card's efficiency and by its power limit."""
     professional = where(device.cut_down, constants.cut_down_efficiency, constants.pro_efficiency)
     tensor = where(device.consumer, constants.consumer_efficiency, professional)
     tensor = tensor * where(device.amd, constants.amd_efficiency, 1)
@@ -81,7 +81,7 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
     # PyTorch's usual kernels leave the fastest instructions of the newest datacenter cards unused
     untuned = where(recipe.native, False, where(device.matmul.tensor_cores, device.hopper_class, False))
     speed = factors.kernel_speed * where(untuned, constants.hopper_efficiency, constants.training_efficiency)
-    # A GeForce has a large cooler and holds its clock. Passive and blower cards lose theirs as they warm up
+    # A GeForce has a large cooler and holds its clock. Passive and blower cards throttle as they warm up
     power = where(device.hbm, 1, where(device.consumer, 1, constants.sustained_power))
     matmul = speed * matmul_flops_per_s(device, device.matmul, constants, power)
     linear = matmul
@@ -109,7 +109,7 @@ class Cost:
     arithmetic_s: Number
     traffic_s: Number
     seconds: Number
-    compute_s: Number  # its time, if arithmetic is what limits it
+    compute_s: Number  # equal to `seconds` if it is compute-bound, and otherwise 0
 
 
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
@@ -142,7 +142,7 @@ def _longer(arithmetic_s: Number, traffic_s: Number, start_s: Number) -> Cost:
 
 
 def _padding(op: Op, constants: Constants) -> Number:
-    """The arithmetic done, over what is needed. A matmul works in whole tiles, which short sides do not fill."""
+    """The FLOPs executed, divided by those needed. A matmul works in whole tiles, which short sides do not fill."""
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]
     padding, tile = 1.0, constants.tile_side

@@ -20,7 +20,7 @@ MOST_TP = 64
 EVEN = 1.01  # two results within this factor are a tie
 
 Trials = Array
-"""A figure five times: as estimated, with the GPU at each end of its 80% range, and with the links at each end."""
+"""A figure five times: as estimated, with the GPU at each end of its 80% range, and with communication at each."""
 
 
 class Metric(NamedTuple):
@@ -202,7 +202,7 @@ METRICS: dict[str, Metric] = {
     "bus_gb_s": _timed("The bus bandwidth of a large all-reduce", _bus_gb_s, about=""),
     "comm_s": _timed("Communication time per step, hidden or not", lambda s, _, link: link * s.step.comm_s, about=""),
     "scaling_efficiency": _timed(
-        "Throughput over that with free communication",
+        "Throughput relative to that with free communication",
         lambda s, gpu, link: _step_s(s, gpu, 0.0) / _step_s(s, gpu, link),
         most=1,
     ),

@@ -72,10 +72,10 @@ def fewer_machines(step: Step) -> Iterator[dict[str, Any]]:
     machines, pp = step.inputs.machines, step.inputs.dims.pp
     speeds = {kind.gpu: 1 / one.gpu_s for kind, one in zip(machines.kinds, step.unbalanced, strict=True)}
     worst = min(speeds, key=lambda gpu: speeds[gpu] if step.fits else gpu.memory_gib)
-    nodes = sorted(machines.boxes, key=lambda node: sum(speeds[gpu] * count for gpu, count in node))
-    others = list(machines.boxes)
+    nodes = sorted(machines.nodes, key=lambda node: sum(speeds[gpu] * count for gpu, count in node))
+    others = list(machines.nodes)
     others.remove(nodes[0])
-    without = [[run for run in node if run.gpu != worst] for node in machines.boxes]
+    without = [[run for run in node if run.gpu != worst] for node in machines.nodes]
     for rest in dict.fromkeys([Machines.of(without), Machines.of(others), Machines.of(nodes[-1:])]):
         if rest and rest != machines:
             stages = pp * rest.gpus / machines.gpus  # each keeps its width

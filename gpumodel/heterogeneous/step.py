@@ -34,7 +34,9 @@ class MixedInputs(StepInputs):
     devices: list[Device]  # one for each of machines.kinds
     balanced: bool  # faster cards take more samples, or more layers
     in_nodes: bool  # each node is a group of its own, as under HSDP and local steps
-    whole: bool = True  # False on a curve of batch sizes, where samples may be split and balancing ignores the links
+    whole: bool = (
+        True  # False on a curve of batch sizes, where samples may be split and balancing ignores communication
+    )
 
     def with_batch(self, micro_batch: Array, grad_accum: Array) -> StepInputs:
         return StepInputs.with_batch(dataclasses.replace(self, whole=False), micro_batch, grad_accum)

@@ -36,13 +36,11 @@ class _Unstated(int):
 class Cluster:
     """GPUs and what joins them. Leave out what you do not know: the answer's range widens to match."""
 
-    gpu: Any = setting(None, str, "The card, with any counts: 4090, 4x4090, or 2x8x4090 for two machines")
+    gpu: Any = setting(None, str, "The card, with or without counts: 4090, 4x4090, or 2x8x4090 for two machines")
     gpus_per_node: Array = setting(_Unstated(1), int, "GPUs in each machine", most=1024)
     nodes: Array = setting(1, int, "Machines", most=1e6)
     _: dataclasses.KW_ONLY
-    machines: Any = setting(
-        None, str, "Unlike cards, in place of gpu: '2x3090; 4x4090' is two machines, '3090+4090' one"
-    )
+    machines: Any = setting(None, str, "Mixed GPUs, in place of gpu: '2x3090; 4x4090' is two machines, '3090+4090' one")
     host: str | None = setting(None, str, f"A machine from `gpumodel hosts`, or a kind of machine: {', '.join(KINDS)}")
     cpu: str | None = setting(None, str, "The host's CPU or its family: '2x EPYC 7402', 'Ryzen 9 7950X', 'Xeon'")
     intra_link: str | None = setting(
@@ -55,7 +53,7 @@ class Cluster:
     inter_gbps_per_node: Array = setting(None, float, "A node's network, Gbit/s", least=1e-4, most=1e7)
     rdma: bool | None = setting(None, bool, "RDMA rather than TCP. Default: from 100 Gbit/s up")
     bus_gb_s: Array = setting(None, float, "All-reduce bus bandwidth measured on this cluster", least=1e-4)
-    power_limit_w: Array = setting(None, float, "A cap below the card's rated power", least=10, most=1e5)
+    power_limit_w: Array = setting(None, float, "A power limit below the card's rated power", least=10, most=1e5)
 
     def __post_init__(self) -> None:
         machines = self.machines  # as given: checking would make plain text of it
@@ -87,13 +85,13 @@ class Cluster:
         return self.machines.gpus if self.machines else self.gpus_per_node * self.nodes
 
     @property
-    def boxes(self) -> Machines:
-        """The machines card by card, whether they are alike or not."""
+    def layout(self) -> Machines:
+        """The machines card by card, whether or not the GPUs are mixed."""
         return self.machines or Machines.of([[Run(self.gpu, self.gpus_per_node)]] * self.nodes)
 
     @property
     def linked(self) -> GPU:
-        """The card whose links count: of unlike cards, the poorest."""
+        """The card whose interconnect limits communication. On mixed GPUs it is the slowest one."""
         return self.machines.links if self.machines else self.gpu
 
     @property
@@ -236,7 +234,7 @@ class Cluster:
 def with_counts(settings: Mapping[str, Any], own: Sequence[GPU] = ()) -> dict[str, Any]:
     """`settings`, with `machines` or a gpu such as 4x4090, 4090x4 or 2x8x4090 split into the card and its counts.
 
-    Cards are looked up among a user's `own`, if there are any. `machines` stays only if they are unlike.
+    Cards are looked up among a user's `own`, if there are any. `machines` stays only for mixed GPUs.
     """
     found, text = dict(settings), settings.get("gpu")
     is_own = isinstance(text, str) and any(gpu.name == text for gpu in own)

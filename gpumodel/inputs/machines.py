@@ -30,17 +30,17 @@ def split_counts(text: str) -> tuple[str | None, str | None, str]:
 
 
 class Run(NamedTuple):
-    """Like cards, side by side in one machine."""
+    """Identical cards in one machine."""
 
     gpu: GPU
     count: int  # type: ignore[assignment]
 
 
-Box = tuple[Run, ...]
+Node = tuple[Run, ...]
 
 
-def size_of(box: Box) -> int:
-    return sum(run.count for run in box)
+def size_of(node: Node) -> int:
+    return sum(run.count for run in node)
 
 
 class Kind(NamedTuple):
@@ -52,45 +52,45 @@ class Kind(NamedTuple):
 
 
 class Machines(str):
-    """Their standard text, which files and flags carry as it is. `boxes` holds the cards."""
+    """A cluster of any GPUs, as the text that files and flags carry. `nodes` holds each machine's cards."""
 
-    boxes: tuple[Box, ...]
+    nodes: tuple[Node, ...]
 
     @staticmethod
-    def of(boxes: Iterable[Iterable[Run]]) -> Machines:
-        merged = tuple(filter(None, map(_merged, boxes)))
-        made = Machines("; ".join(" + ".join(f"{count} x {gpu.name}" for gpu, count in box) for box in merged))
-        made.boxes = merged
+    def of(nodes: Iterable[Iterable[Run]]) -> Machines:
+        merged = tuple(filter(None, map(_merged, nodes)))
+        made = Machines("; ".join(" + ".join(f"{count} x {gpu.name}" for gpu, count in node) for node in merged))
+        made.nodes = merged
         return made
 
     def __eq__(self, other: object) -> bool:
         """A user's own card may have a listed card's name."""
-        return str.__eq__(self, other) is True and getattr(other, "boxes", self.boxes) == self.boxes
+        return str.__eq__(self, other) is True and getattr(other, "nodes", self.nodes) == self.nodes
 
     __hash__ = str.__hash__
 
     @functools.cached_property
     def cards(self) -> dict[GPU, int]:
         """How many there are of each."""
-        return dict(_merged(itertools.chain(*self.boxes)))
+        return dict(_merged(itertools.chain(*self.nodes)))
 
     @functools.cached_property
     def kinds(self) -> tuple[Kind, ...]:
         ranks: dict[tuple[GPU, int], list[int]] = {}
         numbers = itertools.count()
-        for box in self.boxes:
-            for gpu, count in box:
-                ranks.setdefault((gpu, size_of(box)), []).extend(itertools.islice(numbers, count))
+        for node in self.nodes:
+            for gpu, count in node:
+                ranks.setdefault((gpu, size_of(node)), []).extend(itertools.islice(numbers, count))
         return tuple(Kind(*kind, tuple(own)) for kind, own in ranks.items())
 
     @functools.cached_property
     def gpus(self) -> int:
-        return sum(map(size_of, self.boxes))
+        return sum(map(size_of, self.nodes))
 
     @property
     def mixed(self) -> bool:
-        """Whether some machine has unlike cards."""
-        return any(len(box) > 1 for box in self.boxes)
+        """Whether some machine has more than one kind of card."""
+        return any(len(node) > 1 for node in self.nodes)
 
     @property
     def listed(self) -> bool:
@@ -104,19 +104,19 @@ class Machines(str):
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """What a Cluster holds for them. Its gpu is the card that can do least, since that decides the precision."""
+        """What a Cluster holds for them. Its gpu is the least capable card, since that decides the precision."""
         least = min(self.cards, key=lambda gpu: (bool(gpu.bf16_tflops), bool(gpu.fp8_tflops), gpu.memory_gib))
-        sizes = {"gpus_per_node": max(map(size_of, self.boxes)), "nodes": len(self.boxes)}
+        sizes = {"gpus_per_node": max(map(size_of, self.nodes)), "nodes": len(self.nodes)}
         return {"gpu": least, **sizes, "machines": self if len(self.kinds) > 1 else None}
 
     @functools.cached_property
     def links(self) -> GPU:
-        """A card with the poorest links of any. Unlike cards in one machine have neither NVLink nor P2P."""
+        """A card with the slowest interconnect of any. Mixed GPUs in one machine have neither NVLink nor P2P."""
         cards, mixed = self.cards, self.mixed
         base = min(cards, key=lambda gpu: (gpu.is_module, (gpu.nvlink_gb_s or 0) / gpu.devices))
         return dataclasses.replace(
             base,
-            name="machine with unlike cards" if mixed else base.name,
+            name="machine with mixed GPUs" if mixed else base.name,
             nvlink_gb_s=None if mixed else base.nvlink_gb_s,
             p2p=not mixed and all(gpu.p2p for gpu in cards),
             pcie_gen=min(gpu.pcie_gen for gpu in cards),
@@ -124,7 +124,7 @@ class Machines(str):
         )
 
 
-def _merged(runs: Iterable[Run]) -> Box:
+def _merged(runs: Iterable[Run]) -> Node:
     counts: Counter[GPU] = Counter()
     for gpu, count in runs:
         counts[gpu] += count
@@ -138,13 +138,13 @@ def read_machines(value: Any, own: Sequence[GPU] = ()) -> Machines:
     if not isinstance(value, str | list | tuple) or re.fullmatch(r"[\d.\s]+", str(value)):
         raise InputError(f"machines: {shown(value)} is not allowed. For a count, use nodes. Name the cards {_EXAMPLE}.")
     given = [one for part in ([value] if isinstance(value, str) else value) for one in _parts(part, r"[;\n]")]
-    boxes: list[Box] = []
+    nodes: list[Node] = []
     for machine in given:
-        copies, box = _box(machine if isinstance(machine, list | tuple) else _parts(machine, r"\+"), own)
-        if sum(map(size_of, boxes)) + copies * size_of(box) > MOST_CARDS:
+        copies, node = _node(machine if isinstance(machine, list | tuple) else _parts(machine, r"\+"), own)
+        if sum(map(size_of, nodes)) + copies * size_of(node) > MOST_CARDS:
             raise InputError(f"machines: more than {MOST_CARDS:,} cards. Use gpu, gpus_per_node and nodes.")
-        boxes += [box] * copies
-    machines = Machines.of(boxes)
+        nodes += [node] * copies
+    machines = Machines.of(nodes)
     if not machines:
         raise InputError(f"machines: no card is named. Name them {_EXAMPLE}.")
     if len(machines.kinds) > MOST_KINDS:
@@ -161,7 +161,7 @@ def _parts(value: Any, separator: str) -> list[Any]:
     return [part.strip() for part in re.split(separator, value) if part.strip()] if isinstance(value, str) else [value]
 
 
-def _box(parts: Sequence[Any], own: Sequence[GPU]) -> tuple[int, Box]:
+def _node(parts: Sequence[Any], own: Sequence[GPU]) -> tuple[int, Node]:
     """One machine, and how many there are of it."""
     copies, runs = 1, []
     for part in parts:

@@ -49,7 +49,7 @@ class Operator:
     bytes: float = setting(0.0, float, "Memory read and written in the forward pass", least=0, most=1e18)
     _: dataclasses.KW_ONLY
     tensor_cores: bool = setting(False, bool, "Whether it is a matmul; other arithmetic runs at the FP32 rate")
-    backward: float = setting(2.0, float, "The backward pass over the forward pass; 0 for none", least=0, most=100)
+    backward: float = setting(2.0, float, "The backward pass's cost, in forward passes; 0 for none", least=0, most=100)
     saved_bytes: float = setting(0.0, float, "Memory kept for the backward pass", least=0, most=1e18)
     launches: int = setting(1, int, "Kernels in the forward pass")
 
@@ -64,7 +64,7 @@ class Model:
     name: str = ""
     _: dataclasses.KW_ONLY
     family: str | None = choice(None, "The kind of network. Default: llama, or moe with experts", FAMILIES)
-    params: Array = setting(None, int, "Parameters held and sent. Default: counted from the shape", most=1e15)
+    params: Array = setting(None, int, "The parameter count. Default: counted from the shape", most=1e15)
     layers: Array = setting(None, int, "Blocks; for t5, the encoder's", most=1e5)
     hidden: Array = setting(None, int, "Width", most=1e7)
     heads: Array = setting(None, int, "Attention heads. Default: one for each 128 of width, or 64", most=1e5)
@@ -91,8 +91,8 @@ class Model:
     linear_heads: Array = setting(None, int, "Their value heads. Default: heads", most=1e5)
     linear_key_heads: Array = setting(None, int, "Their query and key heads. Default: linear_heads", most=1e5)
     linear_head_dim: Array = setting(None, int, "The width of their heads. Default: 128", most=1e5)
-    kv_rank: Array = setting(None, int, "For latent attention (MLA), the width that keys and values pass", most=1e7)
-    q_rank: Array = setting(0, int, "The width that its queries pass, if any", least=0, most=1e7)
+    kv_rank: Array = setting(None, int, "For latent attention (MLA), the compressed width of keys and values", most=1e7)
+    q_rank: Array = setting(0, int, "The compressed width of its queries, if any", least=0, most=1e7)
     rope_dim: Array = setting(0, int, "The part of its head_dim that all heads share", least=0, most=1e7)
     value_head_dim: Array = setting(None, int, "The width of its values' heads. Default: head_dim", most=1e7)
     shared_ffn: Array = setting(0, int, "The width of an MLP beside the experts", least=0, most=1e8)
@@ -104,12 +104,12 @@ class Model:
     extra_params: Array = setting(
         0, int, "Parameters that the shape leaves out, or counts in excess", least=-1e12, most=1e12
     )
-    qk_norm: bool = setting(False, bool, "Queries and keys are normalised (Qwen3). Its weights are in extra_params")
-    post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2). Likewise")
-    extra_norms: Array = setting(0, int, "Further norms in each layer. Likewise", least=0, most=100)
+    qk_norm: bool = setting(False, bool, "Queries and keys are normalised (Qwen3). extra_params has the weights")
+    post_norms: bool = setting(False, bool, "A norm also follows each attention and MLP (Gemma 2)")
+    extra_norms: Array = setting(0, int, "Further norms in each layer", least=0, most=100)
     dropout: bool | None = setting(None, bool, "Whether dropout runs. Default: yes for bert and t5; gpt2 by framework")
     unfused_gelu: bool | None = setting(None, bool, "GELU as eight kernels (gelu_new). Default: gpt2 under hf-trainer")
-    fp32_loss: bool | None = setting(None, bool, "Logits go to fp32 for the loss. Default: yes")
+    fp32_loss: bool | None = setting(None, bool, "Logits are cast to fp32 for the loss. Default: yes")
     operators: tuple[Operator, ...] = ()
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound

@@ -212,15 +212,15 @@ def impossible_for_trace(trace: Trace, run: Training) -> Refusals:
 
 def _impossible_on_mixed_gpus(machines: Machines, run: Training) -> Refusals:
     yield (
-        math.gcd(*map(size_of, machines.boxes)) % run.tp != 0,
+        math.gcd(*map(size_of, machines.nodes)) % run.tp != 0,
         "tp: a group would span different nodes, which would then wait for each other and for the network in "
         "every layer. Use a tp that divides each node's cards, and pp between nodes.",
     )
     yield (
         STRATEGIES[run.strategy].hybrid and machines.uneven,
-        "strategy: hsdp needs as many cards in every node, since each holds the same shards. Use fsdp or ddp.",
+        "strategy: hsdp needs equally many cards in every node, since each holds the same shards. Use fsdp or ddp.",
     )
-    alike = math.gcd(*(count for box in machines.boxes for _, count in box))
+    alike = math.gcd(*(count for node in machines.nodes for _, count in node))
     yield (
         (run.balance == "speed") & (run.pp == 1) & (alike % run.tp != 0),
         "balance: different cards in one tp group take equal parts of every layer. Use balance=equal, or a smaller tp.",

@@ -20,7 +20,7 @@ class Strategy(NamedTuple):
 
     @property
     def shards_grads(self) -> bool:
-        """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once a step."""
+        """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once per step."""
         return self.stage >= Stage.GRADIENTS
 
     @property

@@ -93,7 +93,7 @@ class Training:
     sync: str | None = choice(
         None, "When gradients are reduced. Default: step for ddp, zero1 and the Trainer's fsdp", ("step", "micro_batch")
     )
-    grad_bits: Array = setting(None, int, "Bits of a gradient on the wire. Default: the framework's", choices=(16, 32))
+    grad_bits: Array = setting(None, int, "Bits per gradient value sent. Default: the framework's", choices=(16, 32))
     compression: str = choice("none", "How DDP compresses gradients; it changes what is learned", ("none", "powersgd"))
     powersgd_rank: Array = setting(4, int, "The rank of PowerSGD's factors", most=1e4)
     local_steps: Array = setting(1, int, "Steps between the nodes' exchanges of weights: local SGD, DiLoCo", most=1e6)
@@ -101,8 +101,8 @@ class Training:
     reshard: bool = setting(True, bool, "Whether FSDP drops gathered weights after the forward pass")
     tp: Array = setting(1, int, "Tensor-parallel degree", most=1e5)
     pp: Array = setting(1, int, "Pipeline stages", most=1e5)
-    pipeline: str = choice("1f1b", "Stages work together, or one card at a time", ("1f1b", "sequential"))
-    virtual_stages: Array = setting(1, int, "An interleaved pipeline's runs of layers on each GPU", most=1e5)
+    pipeline: str = choice("1f1b", "Whether all stages work at once, or one at a time", ("1f1b", "sequential"))
+    virtual_stages: Array = setting(1, int, "Chunks of layers per GPU in an interleaved pipeline", most=1e5)
     cp: Array = setting(1, int, "Context-parallel degree: the GPUs that split each sample's tokens", most=1e5)
     cp_kind: str | None = choice(
         None,
@@ -126,7 +126,7 @@ class Training:
     )
     attention: str | None = choice(
         None,
-        "flash skips hidden scores; sdpa does not under a window or padding. Default: flash, or hf-trainer's sdpa",
+        "flash skips masked scores; sdpa does not under a window or padding. Default: flash, or hf-trainer's sdpa",
         ("flash", "sdpa", "eager"),
         _ATTENTION_NAMES,
     )
@@ -143,7 +143,7 @@ class Training:
     lora_rank: Array = setting(16, int, "The adapters' rank", most=1e5)
     lora_targets: str = setting("all", str, "The linear layers with adapters: all, attention, mlp, or some such as q+v")
     train_embeddings: str = choice(
-        "none", "What is fully trained beside the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
+        "none", "What is fully trained as well as the adapters", ("none", "embedding", "head", "both"), _EMBEDDING_NAMES
     )
     base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
     upcast: bool | None = setting(None, bool, "Frozen weights that are not quantised are held in fp32. Default: no")
@@ -153,10 +153,10 @@ class Training:
     quantize_experts: bool | None = setting(
         None, bool, "Whether the experts are quantised too. Default: yes, but bitsandbytes leaves grouped ones"
     )
-    offload: str = choice("none", "What lives in the host's memory", ("none", "optimizer", "params", "both"))
+    offload: str = choice("none", "What is offloaded to CPU memory", ("none", "optimizer", "params", "both"))
     framework: str = choice("pytorch", "Whose defaults apply", FRAMEWORKS, _FRAMEWORK_NAMES)
     loader_samples_per_s: Array = setting(
-        None, float, "Samples a second that one replica's loader gives", least=1e-6, most=1e12
+        None, float, "Samples per second from one replica's data loader", least=1e-6, most=1e12
     )
 
     _given: ClassVar[frozenset[str]] = frozenset()  # a default that was typed is a choice too: see settings.stated

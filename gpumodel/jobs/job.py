@@ -16,13 +16,13 @@ from gpumodel.readers.saved import rounded
 from gpumodel.reports.notes import flag, settings_words, value_words
 from gpumodel.reports.words import duration, listed, number, wrapped
 
-UNLIKE = 1.5  # step times further apart than this are not of one run
+SAME_RUN_RATIO = 1.5  # step times that differ by more than this are not from the same run
 SHARDING = ("strategy", "offload", "reshard", "overlap", "grad_bits")
 _MOST_KEYS = 12
 _RATES = {
-    "tokens_per_s": "tokens/s in all",
+    "tokens_per_s": "tokens/s in total",
     "tokens_per_s_per_gpu": "tokens/s per GPU",
-    "samples_per_s": "samples/s in all",
+    "samples_per_s": "samples/s in total",
     "mean_seq_len": "tokens per sample",
 }
 
@@ -111,7 +111,7 @@ class Job(dict[str, Any]):
         timed = [log for log in logs if "step_time_s" in log.measured]
         for one, other in itertools.combinations(timed, 2):
             times = sorted(log.measured["step_time_s"] for log in (one, other))
-            if one.steady == other.steady and times[1] > UNLIKE * times[0]:
+            if one.steady == other.steady and times[1] > SAME_RUN_RATIO * times[0]:
                 both = f"{one.name} and {other.name} give steps of {times[0]:.3g} s and {times[1]:.3g} s"
                 raise InputError(f"{both}. Give the logs of one run.")
         measured = {name: rounded(value, 6) for log in logs for name, value in log.measured.items()}

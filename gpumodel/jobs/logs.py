@@ -140,7 +140,7 @@ def _median(lines: Iterable[re.Match[str]], group: int = 2) -> float:
 
 
 def _pace(points: Sequence[Point], tick_s: float) -> float:
-    """The median seconds a step between readings of a clock, or 0 if they span too little time."""
+    """The median seconds per step between readings of a clock, or 0 if they span too little time."""
     warm = _warm(points)
     least_s = max(_LEAST_TICKS * tick_s, (warm[-1][1] - warm[0][1]) / _WINDOWS) if warm else 0
     ends = warm[:1]

@@ -441,7 +441,7 @@ def _assumptions(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
     if assumed := assumed + _assumed_batch(entries):
         yield f"Assumed, with no source: {', '.join(assumed)}."
     yield from _about_job(entries[0], naming)
-    yield "Times are of unbroken running. Energy is at full load, and so an upper bound. Resale is not counted."
+    yield "Times assume no breaks. Energy is at full load, and so an upper bound. Resale is not counted."
 
 
 # The tables

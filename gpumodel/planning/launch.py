@@ -170,7 +170,7 @@ class Launch:
     @property
     def machine_ranks(self) -> list[list[int]]:
         ranks = itertools.count()
-        return [list(itertools.islice(ranks, size_of(box))) for box in self.cluster.boxes.boxes]
+        return [list(itertools.islice(ranks, size_of(node))) for node in self.cluster.layout.nodes]
 
     @functools.cached_property
     def shares(self) -> list[tuple[int, int]]:

@@ -346,7 +346,7 @@ def _without_slowest(plans: Plans, joined: Plan, naming: Naming) -> Iterator[str
     if fewer := plans.without_slowest:
         yield words.without_words(joined.step, fewer.step, fewer.scenario.cluster)
         if not joined.fits or cluster_rate(fewer.step) > cluster_rate(joined.step):
-            machines = settings_words({"machines": fewer.scenario.cluster.boxes}, naming)
+            machines = settings_words({"machines": fewer.scenario.cluster.layout}, naming)
             yield f"  {machines}{' ' if naming is flag else ', '}{choices_words(fewer, naming)}"
     elif joined.cards and joined.fits:
         yield "It needs all these cards: no plan that runs as printed fits without the slowest."

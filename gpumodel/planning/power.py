@@ -50,13 +50,13 @@ def nodes_of(cluster: Cluster) -> list[tuple[Cluster, int]]:
     """Each kind of machine, and how many there are. The functions below are about one of these."""
     if not cluster.machines:
         return [(cluster, cluster.nodes)]
-    counts = Counter(cluster.machines.boxes)
-    return [(dataclasses.replace(cluster, **Machines.of([box]).settings), count) for box, count in counts.items()]
+    counts = Counter(cluster.machines.nodes)
+    return [(dataclasses.replace(cluster, **Machines.of([node]).settings), count) for node, count in counts.items()]
 
 
 def node_cards(cluster: Cluster) -> list[GPU]:
     """Physical cards: an MI250X is two of a cluster's GPUs."""
-    runs = cluster.machines.boxes[0] if cluster.machines else [(cluster.gpu, cluster.gpus_per_node)]
+    runs = cluster.machines.nodes[0] if cluster.machines else [(cluster.gpu, cluster.gpus_per_node)]
     return [gpu for gpu, count in runs for _ in range(math.ceil(count / gpu.devices))]
 
 

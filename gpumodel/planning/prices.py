@@ -66,11 +66,11 @@ class Prices:
 
     card_price_usd: Any = setting(None, float, "One card. Default: data/prices.csv", least=0, most=1e7)
     rent_usd_per_gpu_hour: Any = setting(None, float, "One rented card. Default: data/prices.csv", least=1e-4, most=1e4)
-    host_price_usd: Any = setting(None, float, "A node without cards. Default: 500 a card, at least 1000", least=0)
+    host_price_usd: Any = setting(None, float, "A node without cards. Default: 500 per card, at least 1000", least=0)
     electricity_usd_per_kwh: float = setting(0.15, float, "Electricity. Default: 0.15", least=0, most=10)
     utilisation: float = setting(0.5, float, "The share of its life that a rig works", least=1e-3, most=1)
     lifetime_years: float = setting(3.0, float, "How long an owned rig lasts. Default: 3", least=0.01, most=100)
-    host_w: Any = setting(None, float, "A node's draw without cards. Default: 200 a socket", least=0, most=1e5)
+    host_w: Any = setting(None, float, "A node's draw without cards. Default: 200 per socket", least=0, most=1e5)
     psu_efficiency: float = setting(power.PSU_EFFICIENCY, float, "The supply's. Default: 0.92", least=0.1, most=1)
 
     def __post_init__(self) -> None:
@@ -192,7 +192,7 @@ class Costs:
         found, nodes = [], power.nodes_of(self.cluster)
         host_w = None if self.prices.host_w == _usual_host_w(self.cluster) else self.prices.host_w
         for node, _ in nodes:
-            which = f"{node.boxes}: " if len(nodes) > 1 else ""
+            which = f"{node.layout}: " if len(nodes) > 1 else ""
             needs = power.needs(node, host_w, self.prices.psu_efficiency)
             found += [power.Need(need.what, which + need.advice) for need in needs]
         return found

@@ -102,7 +102,7 @@ def _joining_headline(joined: Estimate, fewer: Scenario) -> Headline:
     alone, own = Estimate(fewer), f"your {cluster_words(fewer.cluster)} alone"
     ratio = float(cluster_rate(joined.step) / cluster_rate(alone.step))
     totals = (number(rates(one)[0] * one.scenario.cluster.gpus) for one in (joined, alone))
-    detail = f"In all, that is {' against '.join(totals)} {fewer.unit}/s."
+    detail = f"In total, that is {' against '.join(totals)} {fewer.unit}/s."
     if not joined.fits:
         return Headline(
             "Joined, it does not fit.", f"It {'fits' if alone.fits else 'does not fit'} on {own}.", "", "bad"

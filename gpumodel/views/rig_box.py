@@ -47,7 +47,7 @@ _FIELDS = {  # a setting: its label, and an example
 
 
 class Held(NamedTuple):
-    """What the user gave. A run becomes part of the rig only when they keep it, or it would be its own yardstick."""
+    """What the user gave. A run becomes part of the rig only when they keep it, so it is not judged by itself."""
 
     rig: MeasuredRig | None = None
     job_files: tuple[Named, ...] = ()

@@ -72,7 +72,7 @@ def _source(value: Any) -> str:
     if isinstance(value, GPU) and (figures := _changed_figures(value)):
         return f"gm.GPU.named({_source(value.name)}, {_keywords(figures)})"
     if isinstance(value, Machines) and not value.listed:
-        return _source(tuple(tuple(gpu for gpu, count in box for _ in range(count)) for box in value.boxes))
+        return _source(tuple(tuple(gpu for gpu, count in node for _ in range(count)) for node in value.nodes))
     if isinstance(value, Model) and value.trace:
         return _source(_trace_file(value))
     if isinstance(value, GPU | Model | Operator):
@@ -160,7 +160,7 @@ def comparison(shown: Estimate, pinned: Estimate) -> str:
     for name, answer, own, other in (("This", shown, ours, theirs), ("Pinned", pinned, theirs, ours)):
         words = [own[key] for key in own if own[key] != other.get(key)]
         words += [f"with {_rig_used(answer, shown)}"] * rigs_differ
-        speed = f"{number(rates(answer)[0] * answer.scenario.cluster.gpus)} {answer.scenario.unit}/s in all"
+        speed = f"{number(rates(answer)[0] * answer.scenario.cluster.gpus)} {answer.scenario.unit}/s in total"
         figures = f"{speed}, {duration(answer.step_time_s)} per step" + ", does not fit" * (not answer.fits)
         rows.append((name, "; ".join(words) or "the defaults", figures))
     differ = ours != theirs or rigs_differ

@@ -135,7 +135,7 @@ def timeline(step: Step) -> Figure:
     lanes = ["GPU", "Links", *{span.lane for span in spans} - {"GPU", "Links"}]
     return plain_figure(
         [bars],
-        title=f"What the GPU does and what the links carry: {overlap}",
+        title=f"Compute and communication in one step: {overlap}",
         x=f"Time ({unit})",
         xaxis={"range": [0, step.schedule.step_s * scale]},
         yaxis={"type": "category", "categoryarray": lanes, "range": [len(lanes) - 0.5, -0.5], "showgrid": False},

@@ -299,6 +299,6 @@ def _host_and_gpu(gap: Discrepancy) -> Iterator[Cause]:
         yield _setting("power_limit_w", watts, f"A card held to {number(watts)} W, by a limit or by heat", confirm)
     rate = run.micro_batch * run.grad_accum / gap.measured_s
     if loader := gap.solve_setting("loader_samples_per_s", max(rate / 2, 1e-6), rate * 1000):
-        words = f"A starved data loader, which gives {number(loader)} samples/s to each replica"
+        words = f"A slow data loader, which gives {number(loader)} samples/s to each replica"
         confirm = "time `for batch in loader: pass` alone, or train on one fixed batch"
         yield _setting("loader_samples_per_s", loader, words, confirm)

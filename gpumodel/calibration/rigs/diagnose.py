@@ -148,7 +148,7 @@ def _judged(scenario: Scenario, measured_s: float) -> tuple[Estimate, list[Note]
     if status_of(plain.step, measured_s) != "slow":
         return expected, []
     share = plain.step_time_s / expected.step_time_s
-    words = f"That is by your rig, which runs this job at {share:.0%} of a usual machine's speed"
+    words = f"That is judged by your rig, which runs this job at {share:.0%} of a usual machine's speed"
     return expected, [Note("detail", "slow_rig", f"{words}: diagnose without the rig to see why.")]
 
 
@@ -204,7 +204,7 @@ def _differences_from_the_log(scenario: Scenario) -> Iterator[Note]:
     for name in ("gpus_per_node", "micro_batch", "grad_accum", "seq_len"):
         if job and name not in job.assumed and job.settings.get(name, now[name]) != now[name]:
             words = f"the log's time is for {name}={job.settings[name]}, but it is judged with {now[name]}."
-            yield Note("warning", "unlike_the_log", words)
+            yield Note("warning", "differs_from_the_log", words)
 
 
 def _p2p_advice(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:

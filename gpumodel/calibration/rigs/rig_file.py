@@ -42,7 +42,7 @@ def gpu_from_json(value: Any) -> str | GPU:
 
 def machines_to_json(machines: Machines) -> Any:
     """Their text if all cards are listed, or else each machine's cards one by one."""
-    cards = [[gpu_to_json(gpu) for gpu, count in box for _ in range(count)] for box in machines.boxes]
+    cards = [[gpu_to_json(gpu) for gpu, count in node for _ in range(count)] for node in machines.nodes]
     return str(machines) if machines.listed else cards
 
 
