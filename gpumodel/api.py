@@ -26,7 +26,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs import JobLike, as_job, read_job
 from gpumodel.planning.compare import compare
 from gpumodel.planning.plan import plan
-from gpumodel.readers.model_file import save_trace
+from gpumodel.readers.models import save_trace
 from gpumodel.readers.tables import read_gpus
 from gpumodel.tracing import trace
 

@@ -10,10 +10,8 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.fit import SUBJECTS
-from gpumodel.calibration.fit.kernels import kernel_ratios
-from gpumodel.calibration.fit.links import collective_ratios
-from gpumodel.calibration.measurements import family_of, measured_rows, scenario_of, source_weights
-from gpumodel.calibration.published import FILES, stored_folds
+from gpumodel.calibration.fit.benchmarks import collective_ratios, kernel_ratios
+from gpumodel.calibration.published import FILES, family_of, measured_rows, scenario_of, source_weights, stored_folds
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.calibration.validate import TARGETS, error, figures
 from gpumodel.cli import main

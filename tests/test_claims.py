@@ -9,7 +9,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import lead_margin
-from gpumodel.calibration.measurements import measured_rows
+from gpumodel.calibration.published import measured_rows
 from gpumodel.cli import main
 from gpumodel.guides.claims_file import claim_of
 from gpumodel.guides.judge import Open, Solved, outcome_of

@@ -6,7 +6,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.calibration.measurements import measured_rows
+from gpumodel.calibration.published import measured_rows
 from gpumodel.core.collectives import all_to_all
 from gpumodel.core.links import Link, Speed
 from tests.job_files import ACCELERATE, FULL, SWIFT

@@ -6,7 +6,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.predict import CHUNK_ROWS
 from gpumodel.analysis.scenario import RESULTS
-from gpumodel.calibration.measurements import measured_rows
+from gpumodel.calibration.published import measured_rows
 
 
 @pytest.fixture

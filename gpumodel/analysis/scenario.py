@@ -177,7 +177,7 @@ class Scenario:
             return after
         if "grad_accum" in settings:
             return dataclasses.replace(after, global_batch_tokens=None, asked_micro_batch=None)
-        return after._accumulating(after.training.micro_batch if "micro_batch" in settings else self.asked_micro_batch)
+        return after.accumulating(after.training.micro_batch if "micro_batch" in settings else self.asked_micro_batch)
 
     def with_work(self, global_batch_tokens: Any = None, tokens: Any = None, strict: bool = True) -> Scenario:
         """With the settings of WORK. `strict` refuses a stated accumulation that contradicts the global batch."""
@@ -188,10 +188,10 @@ class Scenario:
         if self.model.family == "resnet":  # its seq_len is the image's side
             raise InputError(f"{next(iter(work))}: a resnet model has no tokens. Use micro_batch and grad_accum.")
         sized = dataclasses.replace(self, **work)
-        sized._check_lengths()
+        sized.check_lengths()
         if global_batch_tokens is None:
             return sized
-        sized = sized._accumulating(self.training.micro_batch)
+        sized = sized.accumulating(self.training.micro_batch)
         typed = "grad_accum" in self.stated and "grad_accum" not in self.from_job
         if strict and typed and anywhere(sized.training.grad_accum != self.training.grad_accum):
             raise InputError("global_batch_tokens: it sets grad_accum, which is given another value. Keep one.")
@@ -204,7 +204,7 @@ class Scenario:
         tokens = self.global_batch * self.tokens_per_sample
         return dataclasses.replace(self, global_batch_tokens=tokens, asked_micro_batch=self.training.micro_batch)
 
-    def _accumulating(self, micro_batch: Array) -> Scenario:
+    def accumulating(self, micro_batch: Array) -> Scenario:
         """With the whole number of micro-batches that comes nearest to the global batch. One may be too many."""
         size = minimum(micro_batch, maximum(1, (self.samples_per_replica + 0.5) // 1))
         count = minimum(SETTINGS["grad_accum"].most, maximum(1, (self.samples_per_replica / size + 0.5) // 1))
@@ -299,7 +299,7 @@ class Scenario:
         """What people count when they train this model."""
         return self.model.traits.unit
 
-    def _check_lengths(self) -> None:
+    def check_lengths(self) -> None:
         if shapes := self.arrays():
             try:
                 np.broadcast_shapes(*shapes.values())
@@ -308,7 +308,7 @@ class Scenario:
 
     def step_inputs(self) -> StepInputs:
         """The scenario as numbers, refused if any of its points is impossible."""
-        self._check_lengths()
+        self.check_lengths()
         inputs = self.unchecked_inputs()
         runnable.refuse(self.impossible(inputs))
         return inputs

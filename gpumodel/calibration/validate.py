@@ -12,8 +12,19 @@ import numpy as np
 from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
-from gpumodel.calibration.measurements import column, equal_weights, family_of, measured_rows, quantile, scenario_of
-from gpumodel.calibration.published import TrainingRuns, by_row, inference_runs, stored_folds, training_runs
+from gpumodel.calibration.published import (
+    TrainingRuns,
+    by_row,
+    column,
+    equal_weights,
+    family_of,
+    inference_runs,
+    measured_rows,
+    quantile,
+    scenario_of,
+    stored_folds,
+    training_runs,
+)
 from gpumodel.calibration.rigs.factors import fit_factors
 from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants
@@ -140,7 +151,7 @@ def host_errors() -> pd.DataFrame:
     """
     import pandas as pd
 
-    from gpumodel.calibration.fit.links import cluster_of, fit_collectives, fit_hosts, is_described
+    from gpumodel.calibration.fit.benchmarks import cluster_of, fit_collectives, fit_hosts, is_described
     from gpumodel.calibration.fit.solver import names_of, starting_values
 
     @functools.cache

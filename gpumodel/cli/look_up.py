@@ -19,8 +19,7 @@ from gpumodel.guides.subject import typed_changes
 from gpumodel.inputs.gpu import GPU, find_gpu
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.settings import settings_of
-from gpumodel.readers.model_file import save_trace
-from gpumodel.readers.models import preset_names
+from gpumodel.readers.models import preset_names, save_trace
 from gpumodel.readers.tables import csv_text
 
 

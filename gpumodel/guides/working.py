@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.calibration.measurements import Row, measured_rows, scenario_of, settings_in
+from gpumodel.calibration.published import Row, measured_rows, scenario_of, settings_in
 from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.guides.judge import NAMED, ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, accepted, ruling_on, tried

@@ -129,7 +129,7 @@ def serving_results(inputs: ServingInputs, constants: Constants) -> dict[str, Ar
     }
 
 
-# Inference: prefill and decode speed, the KV cache and fit.
+# The result, and its notes
 
 GGUF_LADDER = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K")  # the usual files, widest first
 NEAR_THE_EDGE = 0.95  # of the card. Engines' own buffers are not counted, and take about the rest

@@ -222,10 +222,8 @@ class Ranking:
     @functools.cached_property
     def best_by_hand(self) -> Plan | None:
         """The plan to try with custom code, if that gains enough speed or is the only safe way."""
-        best, found = (
-            self.best_printed,
-            self._choice(self._near_batch(self._offered[self._split_by_hand(self._offered)])),
-        )
+        best = self.best_printed
+        found = self._choice(self._near_batch(self._offered[self._split_by_hand(self._offered)]))
         if best is None or found is None:
             return found
         return found if found.speed_over(best) > RATIO_SPREAD or found.surely_fits > best.surely_fits else None

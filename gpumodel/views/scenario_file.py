@@ -24,8 +24,7 @@ from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import parse_count, refuse_unknown, settings_of, stated
 from gpumodel.inputs.training import Training
-from gpumodel.readers.model_file import model_from_dict, model_to_dict
-from gpumodel.readers.models import preset_names, read_model
+from gpumodel.readers.models import model_from_dict, model_to_dict, preset_names, read_model
 from gpumodel.readers.saved import FileKind, check_version, non_default, plain_fields
 from gpumodel.readers.text import MAX_JSON_BYTES, FilePath, check_size, decode, label, parse_json, read_bytes
 

@@ -7,8 +7,7 @@ from itertools import compress
 import numpy as np
 
 from gpumodel.calibration.fit.solver import names_of, pinball, robust, solve
-from gpumodel.calibration.measurements import source_weights
-from gpumodel.calibration.published import Folds, by_row, inference_runs
+from gpumodel.calibration.published import Folds, by_row, inference_runs, source_weights
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
 

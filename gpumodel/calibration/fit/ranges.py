@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.calibration.fit.solver import UNSEEN, names_of, pinball, solve
-from gpumodel.calibration.measurements import grouped_weights, source_weights
-from gpumodel.calibration.published import Folds, TrainingRuns, by_row, peak_runs, timed_runs
+from gpumodel.calibration.published import (
+    Folds,
+    TrainingRuns,
+    by_row,
+    grouped_weights,
+    peak_runs,
+    source_weights,
+    timed_runs,
+)
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
 from gpumodel.heterogeneous.step import step_of

@@ -8,10 +8,9 @@ from itertools import compress
 import numpy as np
 from scipy.special import expit
 
-from gpumodel.calibration.fit.links import HostBus, fit_hosts
+from gpumodel.calibration.fit.benchmarks import HostBus, fit_hosts
 from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
-from gpumodel.calibration.measurements import Row, family_of, grouped_weights, source_weights
-from gpumodel.calibration.published import timed_runs, training_runs
+from gpumodel.calibration.published import Row, family_of, grouped_weights, source_weights, timed_runs, training_runs
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import pcie_speed

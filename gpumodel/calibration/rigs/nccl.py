@@ -66,7 +66,7 @@ class Rank(NamedTuple):
 
 
 @dataclass
-class Table:
+class NcclTable:
     """One table, and what was printed around it."""
 
     lines: list[Line] = field(default_factory=list)
@@ -132,17 +132,17 @@ def json_as_lines(text: str) -> list[str]:
     return [" ".join(line.split()) for line in lines]
 
 
-def _read_tables(lines: Sequence[str]) -> list[Table]:
+def _read_tables(lines: Sequence[str]) -> list[NcclTable]:
     """Every run that has at least one row."""
-    runs = [Table()]
+    runs = [NcclTable()]
     for mended in _mend([_untagged(line, _TAG) for line in lines]):
         run, line = runs[-1], mended if _LOG.search(mended) else _untagged(mended, _BARE_TAG)
         row = _ROW.search(line)
         if run.lines and (_starts_run(line) or (row and run.ended)):
-            runs.append(Table())
+            runs.append(NcclTable())
         elif run.lines and (is_header(line) or (row and int(row["size"]) < run.lines[-1].bytes)):
             # A further table: of the same run, unless that has printed its closing lines.
-            runs.append(Table() if run.ended else replace(run, lines=[], wrong=False))
+            runs.append(NcclTable() if run.ended else replace(run, lines=[], wrong=False))
         if row:
             _add_row(runs[-1], row)
         else:
@@ -186,7 +186,7 @@ def _program(line: str) -> str | None:
     return found[1].replace("alltoall", "all_to_all") if found else None
 
 
-def _add_row(run: Table, row: re.Match[str]) -> None:
+def _add_row(run: NcclTable, row: re.Match[str]) -> None:
     size, count = int(row["size"]), int(row["count"])
     checks = [row["check"], *_in_place_check(run.header, row.string[row.start("time") :].split())]
     run.lines.append(
@@ -215,7 +215,7 @@ def _in_place_check(header: list[str], cells: list[str]) -> list[str]:
     return [cell for cell in cells[at : at + 1] if re.fullmatch(_CHECK, cell)]
 
 
-def _add_remark(run: Table, line: str) -> None:
+def _add_remark(run: NcclTable, line: str) -> None:
     if rank := _RANK.search(line):
         device = Rank(int(rank["group"] or 0), rank["host"], rank["device"], rank["gpu"].strip())
         run.everyone[int(rank["rank"])] = device
@@ -243,7 +243,7 @@ _SHARDED = ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter", "
 
 
 class _Identified(NamedTuple):
-    run: Table
+    run: NcclTable
     collective: str
     ranks: int
     warnings: list[str]
@@ -278,7 +278,7 @@ def read_nccl(lines: Sequence[str]) -> list[Reading]:
     return [{**first, "warnings": [*first["warnings"], *problems[:5]]}, *rest]
 
 
-def _identify(run: Table) -> _Identified:
+def _identify(run: NcclTable) -> _Identified:
     """The collective and the ranks: as stated, if the table's own numbers agree, else from those numbers."""
     if len(run.devices) == 1 and not any(line.busbw for line in run.lines):
         raise InputError(f"ran on one GPU, so it measures no link. Run {COMMAND}")
@@ -309,7 +309,7 @@ def _has_factor(line: Line, factor: float) -> bool:
     return abs(line.busbw - factor * line.algbw) <= 0.0051 * (1 + factor)
 
 
-def _possible_collectives(run: Table, line: Line) -> list[str]:
+def _possible_collectives(run: NcclTable, line: Line) -> list[str]:
     """The collectives that print such a row, the likeliest first."""
     reduces = line.redop not in ("", "none")
     unit_factor = _has_factor(line, 1)
@@ -329,7 +329,7 @@ def _possible_collectives(run: Table, line: Line) -> list[str]:
     return ["all_reduce", "sendrecv"]  # on two GPUs the factor of all_reduce is 1 too
 
 
-def _ranks_from_ratio(run: Table, collective: str) -> int | None:
+def _ranks_from_ratio(run: NcclTable, collective: str) -> int | None:
     """Solve bus_factor for the ranks. Summing over the rows averages their rounding out."""
     if collective != "all_reduce" and collective not in _SHARDED:
         return None
@@ -340,7 +340,7 @@ def _ranks_from_ratio(run: Table, collective: str) -> int | None:
     return ranks if ranks > 1 and precise else None
 
 
-def _nodes(run: Table, ranks: int) -> int | None:
+def _nodes(run: NcclTable, ranks: int) -> int | None:
     if len(run.devices) == ranks:
         return len({device.host for device in run.devices.values()})
     if run.logged_ranks == ranks and run.logged_nodes:
@@ -348,7 +348,7 @@ def _nodes(run: Table, ranks: int) -> int | None:
     return 1 if run.gpus_per_process == ranks else None
 
 
-def _layout(run: Table) -> dict[str, Any]:
+def _layout(run: NcclTable) -> dict[str, Any]:
     """The card, or each machine's cards if they are mixed; and how many groups shared the printed group's machines."""
     hosts = {device.host for device in run.devices.values()}
     beside = [device for _, device in sorted(run.everyone.items()) if device.host in hosts]

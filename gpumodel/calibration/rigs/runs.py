@@ -23,7 +23,7 @@ from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import Setting, refuse_unknown
 from gpumodel.jobs import Job
 from gpumodel.jobs.notes import job_warnings
-from gpumodel.readers.model_file import model_from_dict, model_to_dict
+from gpumodel.readers.models import model_from_dict, model_to_dict
 from gpumodel.readers.saved import rounded, single
 from gpumodel.readers.tables import read_table
 from gpumodel.reports.words import with_progress

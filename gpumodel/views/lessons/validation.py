@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpumodel.calibration.measurements import equal_weights
+from gpumodel.calibration.published import equal_weights
 from gpumodel.calibration.validate import Validation, error, figures, in_groups
 from gpumodel.errors import InputError
 from gpumodel.reports.words import publisher
