@@ -1,6 +1,7 @@
 """CPUs as people name them, NCCL's choice of path, and the measured machines."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import gpumodel as gm
 from gpumodel.cli import main
 from gpumodel.inputs.cpu import cpu_families, read_cpu
 from gpumodel.inputs.hosts import host_measurements
+from gpumodel.inputs.rig import Rig
 from tests.scenarios import step_of
 
 JOB = {"model": "llama-3-8b", "strategy": "fsdp", "checkpointing": "full", "loss": "fused"}
@@ -251,6 +253,49 @@ def test_a_named_machine_keeps_a_stated_count_of_cards():
     assert gm.Cluster(host="pro6000x8-aicr-a0007", gpus_per_node=8).spanned_sockets == 2
 
 
+@pytest.mark.parametrize(
+    "host",
+    [
+        {},
+        {"intra_link": "pcie4x8"},
+        {"cpu": "Rome"},
+        {"cpu": "Genoa", "gpus_per_uplink": 4},
+        {"cpu": "2x Xeon 6430", "p2p": True},
+    ],
+)
+def test_each_limit_on_the_bus_can_be_worked_out_from_its_line(host):
+    page = re.sub(r"\n {5}", " ", answer(**host).explain())
+    lines = page.partition("each way\n")[2].partition("   bus bandwidth =")[0].splitlines()
+    assert len(lines) >= 1 + ("cpu" not in host or "p2p" in host)
+    for line in lines:
+        formula, result = line.partition(": ")[2].replace(" x ", " * ").replace("^", "**").split(" = ")
+        by_hand = eval(re.sub(r"[A-Za-z][\w/']*", "", formula))
+        assert by_hand == pytest.approx(float(result.split()[0]), rel=0.01), line
+
+
+def test_notes_do_not_contradict_what_was_timed():
+    assert "x16 from the CPU" in " ".join(answer(host="direct", cpu="Genoa").notes)
+    assert "x16 from the CPU" not in " ".join(answer(host="direct", cpu="Ryzen 9 7950X").notes)
+    assert "with the P2P driver patch" not in " ".join(answer(host="patched", p2p=False).notes)
+    assert "at most 1 of this CPU" in said(cpu="EPYC 7402P", sockets=2)
+    rig = Rig({"gpu": "RTX 4090", "gpus_per_node": 8, "bus_gb_s": 1.5})
+    assert "overrides" in said(rig=rig, p2p=True)
+    assert "overrides" not in said(rig=rig, host="cvgl-n2-p2p")
+
+
+def test_a_crossover_that_does_not_fit_offers_accumulation_where_it_helps():
+    job = {"model": "tinyllama-1.1b", "host": "cvgl-n2", "strategy": "zero1"}
+    steps = int(re.search(r"grad_accum=(\d+) or more", gm.crossover(**job).verdict)[1])
+    bound = [gm.estimate(**job, grad_accum=n).bottleneck == "communication" for n in (steps - 1, steps)]
+    assert bound == [True, False]
+    assert "grad_accum" not in gm.crossover(**job | {"strategy": "fsdp"}).verdict
+
+
+def test_inference_over_pcie_says_which_host_it_took():
+    assert "cvgl-n2" in " ".join(gm.infer("llama-3-70b", host="cvgl-n2", tp=8).notes)
+    assert "borrowed" in " ".join(gm.infer("llama-3-8b", gpu="2x4090", cpu="7950X", tp=2).notes)
+
+
 def test_the_catalogue(capsys):
     table = gm.hosts().set_index("name")
     assert table.index.is_unique and table["url"].str.startswith("https://").all()
@@ -258,6 +303,7 @@ def test_the_catalogue(capsys):
     assert main(["hosts", "--gpu", "3090", "--json"]) == 0
     assert {host["gpu"][:8] for host in json.loads(capsys.readouterr().out)} == {"RTX 3090"}
     assert main(["hosts"]) == 0
-    assert "Supermicro 4124GS-TNR" in capsys.readouterr().out
+    listing = capsys.readouterr().out
+    assert "Supermicro 4124GS-TNR" in listing and "a post in NVIDIA/nccl" in listing
     with pytest.raises(gm.InputError, match="Did you mean cvgl-n"):
         gm.Cluster("4090", host="cvgl-n9")

@@ -130,7 +130,9 @@ def hosts_text(gpu: str | None = None) -> str:
     for host in hosts_with(gpu):
         cards = f"{host.gpus_per_node} mixed" if "+" in host.gpu else f"{host.gpus_per_node}x{host.gpu}"
         cards = cards.replace("RTX ", "").removesuffix(" Blackwell").replace(" PCIe", "")
-        source = publisher(host.url).partition("/")[0] + (f", {host.board}" if host.board else "")
+        site = publisher(host.url)  # an issue is by one of a repository's users, and not by its owner
+        source = f"a post in {site}" if "/issues/" in host.url else site.partition("/")[0]
+        source += f", {host.board}" if host.board else ""
         rows.append((host.name, number(host.bus_gb_s), cards, host.driver, host.label, source))
     about = (
         "GB/s is the bus bandwidth of a large all-reduce, as its source published it. Give a name as --host to time a "

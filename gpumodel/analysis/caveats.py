@@ -58,7 +58,7 @@ def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
     if anywhere(inputs.fabric.bus_bytes_per_s):
         yield from _measured_bus_notes(scenario.cluster, inputs.fabric)
     if scenario.rig is not None:
-        uses_bus = (scenario.cluster.gpus > 1) & (inputs.fabric.bus_bytes_per_s > 0)
+        uses_bus = (scenario.cluster.gpus > 1) & (scenario.cluster.bus_gb_s is not None)
         yield from _rig_caveats(scenario.rig, scenario.given, uses_bus)
 
 
@@ -99,7 +99,7 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
         (
             (fabric.bus_bytes_per_s > 0) & larger,
             "larger_than_rig",
-            "this cluster is larger than the rig that was measured, so the range is wider.",
+            "this cluster is larger than the one that was measured, so the range is wider.",
         ),
     ):
         if anywhere(applies):

@@ -323,6 +323,14 @@ def range_words(found: Crossover, each: float = 1) -> str:
     return f"80% range {low} to {high}"
 
 
+def _accumulation(found: Crossover) -> float | None:
+    """The micro-batches per step that meet the same goal, if gradients are sent only after the last of them."""
+    scenario = found.scenario
+    if scenario.global_batch_tokens is not None or scenario.step_inputs().sharding.syncs_each_micro_batch:
+        return None
+    return solve(scenario, "grad_accum", found.efficiency).value
+
+
 def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
     memory = "{} of {} GiB".format(*apart(step.memory.device_bytes / GIB, step.capacity_bytes / GIB))
     fits = "does not fit" if not found.fits else "may not fit" if uncertainty.may_not_fit(step) else "fits"
@@ -337,6 +345,9 @@ def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
         and found.micro_batch > scenario.global_batch / scenario.dims.data_parallel
     ):
         words += " It is also more than the global batch gives each GPU."
+    elif not found.fits and (steps := _accumulation(found)):
+        accumulated = job_naming(scenario.job, naming)("grad_accum", math.ceil(steps))
+        words += f" Accumulating gets there too, with no larger micro-batch: {accumulated} or more."
     return words
 
 
@@ -372,9 +383,9 @@ def verdict(found: Crossover, naming: Naming = keyword) -> str:
         side = "above" if found.over == "nodes" else "under"
         said = [f"The job is {_goal(found)} {side} {_amount(found, found.value)} ({range_words(found)})."]
         said += [_other_transport(found, naming), _fit_words(found, found.whole_step, naming)]
-    said += _efficiency_words(found)
     if found.days is not None:
         said.append(f"{count(found.scenario.tokens)} tokens then take {duration(found.days * DAY_S)}.")
+    said += _efficiency_words(found)
     return " ".join(filter(None, said))
 
 

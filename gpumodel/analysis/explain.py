@@ -242,7 +242,9 @@ def _bytes_formula(step: Step, part: str, transfer: Transfer) -> str:
     each = step.communication.gather.bytes / share / params / (2 if recipe.dpo else 1)
     formula = f"{'2 models x ' * (passes - 1)}{ring} x {count(params)} x {number(each)} bytes"
     kept = share * params * each * passes - transfer.bytes
-    return formula + f" - {data_size(kept)} that stay gathered" * (kept > 1e-6 * transfer.bytes)
+    if kept <= 1e-6 * transfer.bytes:
+        return formula
+    return f"{ring} x ({count(params)} - {count(kept / share / each)} that stay gathered) x {number(each)} bytes"
 
 
 def _schedule(step: Step) -> Iterator[str]:
@@ -284,6 +286,10 @@ def _waits(step: Step) -> Iterator[str]:
     yield (
         "Nothing overlaps with the first gather or the last reduction, which are the embedding and one layer. "
         f"The share that can be hidden is (1 - {embedding:.3f}) x (1 - 1/{number(parts)}) = {sent.hideable:.2f}."
+    )
+    yield (
+        f"There, {embedding:.3f} is the embedding's share of the weights that are sent, and {number(parts)} counts the "
+        f"{number(parts - 2)} layers, the embedding and the head."
     )
     yield f"A transfer and a pass slow each other down, so only {sent.overlap:.2f} of their overlap is gained (fitted)."
     for name, transfer_s, pass_s, wait_s in (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB
+from gpumodel.core.constants import Constants
 from gpumodel.core.links import UNLIMITED, Fabric, HostMemory, network_speed, p2p_limits, shm_limits
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
@@ -34,14 +35,10 @@ def _on_pcie(fabric: Fabric) -> bool:
 
 
 def _p2p_remedy(cluster: Cluster) -> str | None:
-    """What makes NCCL use P2P on these cards. The patched drivers cover the RTX 3090, 4090 and 5090."""
-    card = cluster.linked
-    if card.p2p:
+    """What makes NCCL use P2P on these cards."""
+    if cluster.linked.p2p:
         return "NCCL_P2P_LEVEL=SYS"
-    flagship = card.vendor == "NVIDIA" and card.segment == "consumer" and card.year >= 2020 and card.memory_gib >= 24
-    if flagship and not (cluster.machines and cluster.machines.mixed):
-        return "the P2P driver patch and NCCL_P2P_LEVEL=SYS"
-    return None
+    return "the P2P driver patch and NCCL_P2P_LEVEL=SYS" if cluster.has_p2p_patch else None
 
 
 def host_remedies(scenario: Scenario, fabric: Fabric) -> Iterator[HardwareChange]:
@@ -145,11 +142,14 @@ def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
     if cluster.host == "risers" and cluster.intra_link is None:
         lead = f"Assumed: {KINDS['risers'].description}. For x8 or x16 riser cables, give"
         yield Note("assumed", "host", lambda name: f"{lead} {name('intra_link', 'pcie4x16')} or the like instead.")
-    elif cluster.host in KINDS:
+    elif cluster.host in KINDS and _is_of_its_kind(cluster, cluster.host):
         yield Note("detail", "host", f"Host: {KINDS[cluster.host].description}.")
     if not _on_pcie(fabric) or cluster.bus_gb_s is not None:
         return
     family = cluster.cpu_family
+    if cluster.sockets is not None and fabric.sockets < min(cluster.sockets, cluster.gpus_per_node):
+        timed = f"a board takes at most {fabric.sockets:.0f} of this CPU, so that was timed."
+        yield Note("warning", "too_many_sockets", lambda name: f"{name('sockets', None)}: {timed}")
     if cluster.measured_layouts and fabric.bus_bytes_per_s:
         host, bus = cluster.measured_layouts[-1], number(fabric.bus_bytes_per_s / GB)
         yield Note("assumed", "measured_host", f"Host: {host.name} ({host.label}), measured at {bus} GB/s.")
@@ -171,6 +171,12 @@ def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
             "If you set NCCL_P2P_LEVEL=SYS, give"
         )
         yield Note("assumed", "p2p_unused", lambda name: f"{lead} {name('p2p', True)}.")
+
+
+def _is_of_its_kind(cluster: Cluster, kind: str) -> bool:
+    """Whether the other settings leave a kind of machine as it is described."""
+    kept = all(cluster.stated(name) == value for name, value in KINDS[kind].settings.items())
+    return kept and (kind in ("desktop", "risers", "nvswitch") or cluster.pcie[1] == cluster.linked.pcie_lanes)
 
 
 def bus_derivation(scenario: Scenario, step: Step) -> list[str]:
@@ -201,19 +207,39 @@ def _pcie_lines(cluster: Cluster, step: Step) -> Iterator[str]:
     fabric, (generation, lanes) = step.inputs.fabric, cluster.pcie
     wire, direct = fabric.pcie_bytes_per_s, fabric.p2p or fabric.gpus_per_node == 1
     yield f"PCIe {generation:.0f}.0 x{lanes:.0f} carries {lanes:.0f} x {_gb_s(wire / lanes)} = {_gb_s(wire)} each way"
-    cpu = "the middle of all measured machines, since the CPU is unknown"
-    if cluster.cpu_family is not None and fabric.host_memory != HostMemory.UNKNOWN:
-        cpu = f"what {cluster.cpu_family.name} passes through its memory"
-        cpu += " with NPS4" if fabric.host_memory == HostMemory.NPS4 else " across sockets" * int(fabric.sockets > 1)
-    meanings = {
-        "lanes": "a card's lanes, " + ("with P2P" if direct else "through host memory"),
-        "sockets": "the link between the sockets",
-        "uplink": f"a switch's uplink, shared by {min(fabric.gpus_per_uplink, fabric.gpus_per_node):.0f} cards",
-        "cpu": cpu,
+    limits = (p2p_limits if direct else shm_limits)(fabric, step.constants)
+    for name, (meaning, formula) in _limit_formulas(fabric, step.constants, direct).items():
+        if limits[name].middle < UNLIMITED:
+            yield f"{meaning}: {formula}".removesuffix(": ") + f" = {_gb_s(limits[name].middle)}"
+
+
+def _limit_formulas(fabric: Fabric, fit: Constants, direct: bool) -> dict[str, tuple[str, str]]:
+    """What each limit of core/links.py is, and its formula with the numbers put in."""
+    wire, across = _gb_s(fabric.pcie_bytes_per_s), bool(fabric.sockets > 1)
+    if direct:
+        through_intel = bool(fabric.intel and fabric.gpus_per_uplink < fabric.gpus_per_node)
+        intel = f" x {fit.intel_p2p:.3f} through an Intel CPU" * through_intel
+        between = f"{fit.socket_p2p:.3f} x {_gb_s(fabric.socket_bytes_per_s)} of sixteen of the CPU's lanes"
+        return {
+            "lanes": ("a card's lanes", f"{wire} x {fit.p2p_efficiency:.3f} with P2P{intel}"),
+            "sockets": ("the link between the sockets", between),
+        }
+    lanes = (
+        f"{wire} x {fit.shm_efficiency:.3f} through host memory" + f" x {fit.socket_shm:.3f} across sockets" * across
+    )
+    sharing = min(fabric.gpus_per_uplink, fabric.gpus_per_node)
+    rome = f"{number(fit.rome_gb_s)} GB/s in one socket" + f" x {fit.socket_rome:.3f} across sockets" * across
+    middle = f"{wire} x {fit.host_efficiency:.4f} for two cards"
+    middle += f" / ({fabric.gpus_per_node:.0f}/2)^{fit.host_crowding:.3f} for more" * bool(fabric.gpus_per_node > 2)
+    middle += f" x (16/{fabric.pcie_lanes:.0f})^0.5 for fewer lanes" * bool(fabric.pcie_lanes != 16)
+    return {
+        "lanes": ("a card's lanes", lanes),
+        "uplink": ("a switch's uplink", f"{wire} x {fit.uplink_efficiency:.3f} / {sharing:.0f} cards that share it"),
+        "cpu": {
+            HostMemory.UNKNOWN: ("the middle of all measured machines, for an unknown CPU", middle),
+            HostMemory.NPS4: ("the memory of an EPYC with four NUMA nodes per socket", ""),
+        }.get(fabric.host_memory, ("the memory of an EPYC Rome or Milan", rome)),
     }
-    for name, limit in (p2p_limits if direct else shm_limits)(fabric, step.constants).items():
-        if limit.middle < UNLIMITED:
-            yield f"{meanings[name]}: {limit.middle / wire:.2f} (fitted) x {_gb_s(wire)} = {_gb_s(limit.middle)}"
 
 
 def _gb_s(bytes_per_s: float) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from gpumodel.analysis.answer import cluster_words, readable
 from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
+from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import combined
@@ -251,6 +252,8 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
             "guessed_bits" if weights.guessed else "bits",
             lambda name: f"{lead} {bits} in the embedding and head; {name('weight_bits', None)} sets it.",
         )
+    if anywhere(dims.tp > 1) and not scenario.arrays():
+        yield from (note for note in host_notes(cluster, inputs.fabric) if note.kind != "detail")
     if run.pp is None and anywhere(dims.pp > 1):
         split = "The layers are split among the GPUs, which take turns"
         yield Note("assumed", "layer_split", lambda name: f"{split}; {name('tp', None)} splits the tensors instead.")
