@@ -278,6 +278,7 @@ def test_notes_do_not_contradict_what_was_timed():
     assert "x16 from the CPU" not in " ".join(answer(host="direct", cpu="Ryzen 9 7950X").notes)
     assert "with the P2P driver patch" not in " ".join(answer(host="patched", p2p=False).notes)
     assert "at most 1 of this CPU" in said(cpu="EPYC 7402P", sockets=2)
+    assert "numa_nodes: no effect" in said(numa_nodes=8)
     rig = Rig({"gpu": "RTX 4090", "gpus_per_node": 8, "bus_gb_s": 1.5})
     assert "overrides" in said(rig=rig, p2p=True)
     assert "overrides" not in said(rig=rig, host="cvgl-n2-p2p")
@@ -288,12 +289,14 @@ def test_a_crossover_that_does_not_fit_offers_accumulation_where_it_helps():
     steps = int(re.search(r"grad_accum=(\d+) or more", gm.crossover(**job).verdict)[1])
     bound = [gm.estimate(**job, grad_accum=n).bottleneck == "communication" for n in (steps - 1, steps)]
     assert bound == [True, False]
-    assert "grad_accum" not in gm.crossover(**job | {"strategy": "fsdp"}).verdict
+    for no_help in ("fsdp", "ddp"):  # FSDP sends in every micro-batch, and DDP's state does not fit
+        assert "grad_accum" not in gm.crossover(**job | {"strategy": no_help}).verdict
 
 
 def test_inference_over_pcie_says_which_host_it_took():
     assert "cvgl-n2" in " ".join(gm.infer("llama-3-70b", host="cvgl-n2", tp=8).notes)
     assert "borrowed" in " ".join(gm.infer("llama-3-8b", gpu="2x4090", cpu="7950X", tp=2).notes)
+    assert "a middling host" in " ".join(gm.infer("llama-3-8b", gpu="2x4090", tp=2).notes)
 
 
 def test_the_catalogue(capsys):

@@ -120,6 +120,7 @@ def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         (not inputs.sharding.shards_weights, ("reshard",), "without", {"strategy": "fsdp"}),
         (not cluster.machines, ("balance",), "on identical GPUs", {}),
         (run.cp == 1, ("cp_kind",), "without context parallelism", {}),
+        (cluster.cpu_family is None, ("numa_nodes",), "on an unknown CPU", {}),
         (run.pp == 1, ("pipeline",), "without pipeline stages", {}),
     ):
         if stated := [name for name in names if name in scenario.stated and _asks_for_more(scenario, name)]:

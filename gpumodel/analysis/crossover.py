@@ -324,11 +324,12 @@ def range_words(found: Crossover, each: float = 1) -> str:
 
 
 def _accumulation(found: Crossover) -> float | None:
-    """The micro-batches per step that meet the same goal, if gradients are sent only after the last of them."""
+    """The micro-batches per step that meet the same goal and fit, if gradients are sent only after the last one."""
     scenario = found.scenario
     if scenario.global_batch_tokens is not None or scenario.step_inputs().sharding.syncs_each_micro_batch:
         return None
-    return solve(scenario, "grad_accum", found.efficiency).value
+    accumulated = solve(scenario, "grad_accum", found.efficiency)
+    return accumulated.value if accumulated.fits else None
 
 
 def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
@@ -351,11 +352,14 @@ def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
     return words
 
 
+def _there(found: Crossover) -> str:
+    return f"On {_amount(found, found.value or 0)}" if found.over == "nodes" else "At the crossover"
+
+
 def _efficiency_words(found: Crossover) -> Iterator[str]:
     """Communication costs much before it is the bottleneck."""
     if found.efficiency is None and found.scaling_efficiency is not None:
-        at = f"On {_amount(found, found.value or 0)}" if found.over == "nodes" else "At the crossover"
-        yield f"{at}, scaling efficiency is {found.scaling_efficiency:.0%}."
+        yield f"{_there(found)}, scaling efficiency is {found.scaling_efficiency:.0%}."
     if found.efficiency == EFFICIENT:
         return
     if found.over == "nodes" and found.value_90 == _fewest_nodes(found.scenario):
@@ -383,9 +387,9 @@ def verdict(found: Crossover, naming: Naming = keyword) -> str:
         side = "above" if found.over == "nodes" else "under"
         said = [f"The job is {_goal(found)} {side} {_amount(found, found.value)} ({range_words(found)})."]
         said += [_other_transport(found, naming), _fit_words(found, found.whole_step, naming)]
-    if found.days is not None:
-        said.append(f"{count(found.scenario.tokens)} tokens then take {duration(found.days * DAY_S)}.")
     said += _efficiency_words(found)
+    if found.days is not None:
+        said.append(f"{_there(found)}, {count(found.scenario.tokens)} tokens take {duration(found.days * DAY_S)}.")
     return " ".join(filter(None, said))
 
 

@@ -18,6 +18,7 @@ from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import combined
 from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
+from gpumodel.core.links import HostMemory
 from gpumodel.core.step import Bottleneck
 from gpumodel.errors import InputError, shown
 from gpumodel.inference.passes import Pass, ServingInputs, decode, prefill, serving_memory
@@ -254,6 +255,10 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
         )
     if anywhere(dims.tp > 1) and not scenario.arrays():
         yield from (note for note in host_notes(cluster, inputs.fabric) if note.kind != "detail")
+        links = inputs.fabric
+        if links.host_memory == HostMemory.UNKNOWN and not (links.p2p or links.nvlink_gpus or links.bus_bytes_per_s):
+            lead = "Assumed: a middling host. Without P2P its CPU decides the speed of prefill, so give"
+            yield Note("assumed", "unknown_host", lambda name: f"{lead} {name('cpu', None)} if you know it.")
     if run.pp is None and anywhere(dims.pp > 1):
         split = "The layers are split among the GPUs, which take turns"
         yield Note("assumed", "layer_split", lambda name: f"{split}; {name('tp', None)} splits the tensors instead.")
