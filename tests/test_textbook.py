@@ -162,5 +162,5 @@ def test_the_manuals_worked_example_is_current():
     per_s = found.value / textbook_of(found.step).compute_s
     moves = {one.name: one.seconds * per_s for one in corrections_of(found.step).compute}
     figures = [found.value, moves["elementwise traffic"], moves["optimizer"], moves["attention"]]
-    assert figures == pytest.approx([4500, 4300, 3300, 600], rel=0.1)
+    assert figures == pytest.approx([4600, 4200, 3300, 600], rel=0.1)
     assert gm.crossover(**DDP, kernels="compiled").value > found.value

@@ -72,7 +72,7 @@ def error(predicted: Array, measured: Array) -> Array:
 
 
 def training_errors(runs: TrainingRuns | None = None) -> pd.DataFrame:
-    """A row for each published run, of training.csv by default. Rates are samples a second per GPU."""
+    """A row for each published run, of training.csv by default. Rates are samples per second per GPU."""
     import pandas as pd
 
     runs = runs or training_runs()
@@ -112,7 +112,7 @@ def training_errors(runs: TrainingRuns | None = None) -> pd.DataFrame:
 
 
 def inference_errors() -> pd.DataFrame:
-    """A row for each published prefill or decode rate, in tokens a second."""
+    """A row for each published prefill or decode rate, in tokens per second."""
     import pandas as pd
 
     runs = inference_runs()

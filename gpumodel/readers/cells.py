@@ -160,7 +160,7 @@ _ORDINARY = re.compile(
 )
 
 _OTHER_UNITS = {  # by the end of a setting's name: how its header would show the wrong unit, and what to do
-    "_gb_s": (r"Gb/s", "gigabytes a second. If it holds gigabits, divide by 8"),
+    "_gb_s": (r"Gb/s", "gigabytes per second. If it holds gigabits, divide by 8"),
     "_gbps_per_node": (r"GBps", "gigabits a second. If it holds gigabytes, multiply by 8"),
 }
 
