@@ -174,13 +174,12 @@ def notes_html(notes: Iterable[Note | str], naming: Naming = keyword) -> str:
 def answer_html(
     answer: Answer,
     found: Crossover | None = None,
-    more_notes: Iterable[Note | str] = (),
     naming: Naming = keyword,
     advice: bool = True,
 ) -> str:
     """The whole answer, with the crossover over tokens per GPU if it is given."""
     changes = words.shown_changes(answer)
-    notes: list[Note | str] = [*words.notes_with(answer, changes), *job_notes(answer.scenario, naming), *more_notes]
+    notes: list[Note | str] = [*words.notes_with(answer, changes), *job_notes(answer.scenario, naming)]
     causes = found.typed_notes[:1] if found else ()
     notes += [f"Crossover: {cause.sentence(naming)}" for cause in causes if cause not in notes]
     rows = [

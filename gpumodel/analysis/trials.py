@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from gpumodel.analysis.host_advice import host_remedies
+from gpumodel.analysis.host_advice import Settings, host_remedies
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
@@ -14,8 +13,6 @@ from gpumodel.inputs.cluster import USUAL_NODE
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.strategies import STRATEGIES
-
-Settings = dict[str, Any]
 
 FAST_LOADER = {"loader_samples_per_s": None}
 LEAST_CP_TOKENS = 2048  # on each GPU. With fewer, activations are not what fills its memory

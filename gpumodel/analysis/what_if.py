@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 from gpumodel.analysis import trials
 from gpumodel.analysis.caveats import BATCH_TOLERANCE, learning_notes
+from gpumodel.analysis.host_advice import Settings
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.trials import Settings
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
 from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step

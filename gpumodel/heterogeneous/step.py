@@ -68,7 +68,7 @@ class Share(NamedTuple):
     held: Step  # the same, at its largest micro-batch and with whole layers, for its memory
 
 
-class Stage(NamedTuple):
+class PipelineStage(NamedTuple):
     layers: Array
     loads: list[Array]  # for each kind, this stage's work over that of the kind's fullest stage; 0 if it is not here
 
@@ -135,12 +135,12 @@ class MixedStep(Step):
         return [Step(self.inputs.of_kind(index), self.constants) for index in range(len(self._kinds))]
 
     @functools.cached_property
-    def _partition(self) -> tuple[list[Share], list[Stage]]:
+    def _partition(self) -> tuple[list[Share], list[PipelineStage]]:
         inputs, each = self.inputs, self.samples_per_gpu
         shares = [
             Share(each * len(kind.ranks), one, one) for kind, one in zip(self._kinds, self.unbalanced, strict=True)
         ]
-        pipelined, stages = inputs.dims.pp > 1, list[Stage]()
+        pipelined, stages = inputs.dims.pp > 1, list[PipelineStage]()
         by_samples = where(pipelined, False, inputs.balanced)
         if anywhere(by_samples):
             shares = self._either(by_samples, shares, self._balanced_samples(shares))
@@ -155,7 +155,7 @@ class MixedStep(Step):
         return self._partition[0]
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[PipelineStage]:
         """Of a pipeline, in order."""
         return self._partition[1]
 
@@ -224,7 +224,7 @@ class MixedStep(Step):
         fitted = least_of(rooms) >= recipe.micro_batch
         return self._either(fitted & (before <= after), shares, equal)
 
-    def _balanced_layers(self, steps: list[Step], shares: list[Share]) -> tuple[list[Share], list[Stage]]:
+    def _balanced_layers(self, steps: list[Step], shares: list[Share]) -> tuple[list[Share], list[PipelineStage]]:
         """Stages take the cards in order, and each goes at its slowest card's pace. The last also runs the head."""
         inputs, pp, layers = self.inputs, self.inputs.dims.pp, self.inputs.shape.layers
         layer_s = [pp * (_passes_s(step) - step.kernels.embedding_and_head_s) / layers for step in steps]
@@ -255,7 +255,7 @@ class MixedStep(Step):
             sizes = maximum(0.01, fullest - head / pp), maximum(1, most_of(own))
             found.append(Share(share.samples, *(Step(_with_layers(step.inputs, one), self.constants) for one in sizes)))
             loads.append([one / maximum(1, fullest) for one in work])
-        return found, [Stage(one, list(load)) for one, *load in zip(counts_by_stage, *loads, strict=True)]
+        return found, [PipelineStage(one, list(load)) for one, *load in zip(counts_by_stage, *loads, strict=True)]
 
     @functools.cached_property
     def _slowest_kind(self) -> Array:

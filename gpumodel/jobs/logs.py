@@ -134,8 +134,8 @@ def _warm(points: Sequence[Point]) -> list[Point]:
     return sorted(point for point in first.items() if point[0] > 1)
 
 
-def _median(lines: Iterable[re.Match[str]], group: int = 2) -> float:
-    values = [value for _, value in _warm([(_number(line[1]), _number(line[group])) for line in lines])]
+def _median(lines: Iterable[re.Match[str]]) -> float:
+    values = [value for _, value in _warm([(_number(line[1]), _number(line[2])) for line in lines])]
     return statistics.median(values) if len(values) > 2 else values[-1] if values else 0
 
 
