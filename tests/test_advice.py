@@ -9,7 +9,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis import roots
-from gpumodel.analysis.answer import estimate_text, shown_changes
+from gpumodel.analysis.answer import change_words, estimate_text, shown_changes
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes, tried
 from gpumodel.core.constants import Factors
@@ -309,3 +309,9 @@ def test_a_need_just_above_the_card_does_not_read_as_equal_to_it():
     verdict = gm.estimate("gpt2", gpu="4090", micro_batch=16, memory_gib=needed_gib - 0.004).verdict
     needs, has = map(float, re.search(r"needs ([\d.]+) GiB of each card's (\d+\.\d+)", verdict).groups())
     assert needs > has
+
+
+def test_the_mildest_fix_is_a_sure_one_where_there_is_one():
+    answer = gm.estimate("llama-3-8b", finetune="lora", machines="1x3090; 1x3070")
+    sure = next(change for change in answer.changes if change.kind == "same" and not may_not_fit(change.step))
+    assert f"The mildest fix is {change_words(sure)}." in " ".join(repr(answer).split())

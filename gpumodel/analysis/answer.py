@@ -253,7 +253,7 @@ def limit_words(answer: Answer) -> str:
 def decision(answer: Answer, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
     if not answer.fits:
-        fix = f" The mildest fix is {change_words(answer.changes[0], naming)}." if answer.changes else ""
+        fix = f" The mildest fix is {change_words(_surest_first(answer)[0], naming)}." if answer.changes else ""
         return "Does not fit", f"it needs {memory_words(answer)}.{fix}"
     if not may_not_fit(answer.step):
         return limit(answer)
@@ -289,11 +289,17 @@ def change_cost(change: Change) -> str:
     return ", ".join(filter(None, [_COSTS[change.kind], ram, tight]))
 
 
+def _surest_first(answer: Answer) -> list[Change]:
+    """The remedies by kind, and within each kind those that surely fit before those that may not."""
+    kinds = [change.kind for change in answer.changes]
+    return sorted(answer.changes, key=lambda change: (kinds.index(change.kind), bool(may_not_fit(change.step))))
+
+
 def shown_changes(answer: Answer, most: int | None = SHOWN) -> list[Change]:
     """The best few, fastest first. Of the remedies, each kind has a place, and more GPUs come last."""
-    changes = answer.changes
     if answer.fits:
-        return changes[:most]
+        return answer.changes[:most]
+    changes = _surest_first(answer)
     firsts = {change.kind: index for index, change in reversed(list(enumerate(changes)))}.values()
     chosen = [changes[index] for index in dict.fromkeys([*firsts, *range(len(changes))])][:most]
     return sorted(chosen, key=lambda change: (change.kind == "hardware", -change.gain))
