@@ -219,3 +219,14 @@ def test_a_script_that_is_named_for_lora_is_not_read_as_full_training():
         gm.estimate(job=f"python train_lora{flags}", gpu="4090")
     assert gm.estimate(job=f"python train_lora{flags}", gpu="4090", finetune="lora").fits
     assert gm.estimate(job=f"python lora/explorative{flags}", gpu="4090").fits
+
+
+def test_a_compared_rig_keeps_its_own_gpus_and_the_job_its_samples():
+    """The job ran on 8 GPUs, with 2 samples of 300 tokens on each."""
+    log, rigs = trainer_log(4, tokens_per_step=8 * 2 * 300), ["H100 SXM", "2x4090", "4090x8-epyc7542"]
+    compared = gm.compare(rigs=rigs, job=[LLAMA_FACTORY, ACCELERATE, log], tokens="1B")
+    assert [(row["nodes"], row["gpus_per_node"]) for row in compared] == [(1, 1), (1, 2), (1, 8)]
+    assert [plans.scenario.training.mean_seq_len for plans in compared.plans.values()] == [300] * 3
+    with pytest.raises(gm.InputError, match="how many GPUs"):
+        gm.compare(rigs=rigs, job=[LLAMA_FACTORY, log], tokens="1B")
+    assert gm.compare(rigs=rigs, job=[LLAMA_FACTORY, log], tokens="1B", mean_seq_len=300)[0]["fits"]

@@ -154,7 +154,7 @@ class Scenario:
         if "cluster" in given:
             chosen = dict.fromkeys(settings_of(Cluster)) | chosen
         filled = filled_settings(job, chosen)
-        first = Scenario.of(**filled, **given)
+        first = Scenario.of(**filled, **{name: value for name, value in given.items() if value is not None})
         batch = None if first.arrays() else (first.training.micro_batch, first.seq_len, int(first.dims.data_parallel))
         derived = derived_settings(job, chosen, filled, first.cluster.gpu, batch)
         return dataclasses.replace(first.replace(**derived), job=job, from_job=frozenset(filled | derived))

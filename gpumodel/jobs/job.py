@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -124,6 +125,20 @@ class Job(dict[str, Any]):
     def edits(self) -> dict[str, Any]:
         """The settings that the user has changed in this dict since it was read."""
         return {name: value for name, value in self["settings"].items() if self._as_read.get(name) != value}
+
+    def for_other_rigs(self, length_given: bool) -> Job:
+        """The same job without its count of GPUs. Its samples stay as long as they were on those."""
+        moved = copy.copy(self)
+        moved["settings"] = self["settings"] | {"gpus_per_node": None, "nodes": None}
+        if mean := self.settings.get("mean_seq_len"):
+            sequences = 2 if self.facts.get("objective") == "dpo" else 1
+            moved.measured = self.measured | {"mean_seq_len": mean * sequences}
+        elif self.capped and "tokens_per_step" in self.measured and not length_given:
+            raise InputError(
+                "mean_seq_len: the log counts tokens, but no file says how many GPUs shared them. Give it, or the "
+                "start of the log."
+            )
+        return moved
 
     def batch(self, settings: Mapping[str, Any], replicas: int, has_cap: bool) -> dict[str, Any]:
         """The settings that follow from a whole step's samples or tokens. `replicas` is 0 if it is not known."""

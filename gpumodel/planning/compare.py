@@ -234,6 +234,9 @@ def compare(
     cards, measured = own_gpus(gpus), as_rig(rig)
     shared, unnamed = with_counts(shared, cards), rigs is None and rig is None
     proposed = unnamed and "budget_usd" in work and not shared.keys() & {"gpus_per_node", "nodes"}
+    if "job" in shared and (proposed or not unnamed):
+        length_given = "mean_seq_len" in shared or bool(training and training.mean_seq_len)
+        shared["job"] = shared["job"].for_other_rigs(length_given)
     if proposed:
         named = rigs_within(work["budget_usd"], shared)
     elif unnamed and "gpu" in shared:
