@@ -10,7 +10,9 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.analysis.uncertainty import ABOVE_RATED
+from gpumodel.inputs.cluster import HOST_SETTINGS
 from gpumodel.inputs.gpu import FIGURES, GPU
+from gpumodel.inputs.hosts import KINDS
 from tests.scenarios import OPTIONS, PARTS, RARE, scenarios, step_of
 
 MANY, FEW = scenarios(400), scenarios(400)[:90]
@@ -32,6 +34,19 @@ def pairs(worse, better, among=FEW):
             continue
     assert len(found) >= 10
     return found
+
+
+def only_changing(name, value, settings):
+    """`settings`, with what would otherwise change along with the host's setting `name` held still."""
+    if name in HOST_SETTINGS and settings.get("host") not in KINDS:  # a measurement would give way to a prediction
+        settings = settings | {"host": None}
+    if name == "sockets" and "cpu" in settings:  # one socket has too few lanes, so switches would be assumed
+        return {"gpus_per_uplink": 1} | settings
+    if name == "gpus_per_uplink":  # a switch lets NCCL use P2P, and gives a desktop's cards more lanes
+        return settings | {"p2p": False, "cpu": None, "host": None}
+    if value == "nvlink-bridge":  # a stated PCIe link replaces the lanes that a desktop's cards share
+        return settings | {"cpu": None, "host": None}
+    return settings
 
 
 def test_the_scenarios_use_every_listed_value():
@@ -129,10 +144,7 @@ def test_fitting_means_that_the_card_holds_it():
     ],
 )
 def test_a_faster_link_or_less_work_never_makes_a_step_longer(name, worse, better):
-    # A switch lets NCCL use P2P, and a stated PCIe link replaces the lanes that a desktop's cards share
-    same = {"gpus_per_uplink": {"p2p": False, "cpu": None, "host": None}}.get(name, {})
-    same = {"cpu": None, "host": None} if better == "nvlink-bridge" else same
-    found = pairs({name: worse, **same}, {name: better, **same})
+    found = pairs({name: worse}, {name: better}, [only_changing(name, better, settings) for settings in FEW])
     for settings, slow, fast in found:
         assert fast.schedule.step_s <= slow.schedule.step_s * ROUNDING, settings
     assert any(fast.schedule.step_s < slow.schedule.step_s for _, slow, fast in found)
