@@ -355,7 +355,9 @@ def range_notes(step: Step, on_link: bool | None = None) -> Iterator[Note]:
 
 
 def _gpu_range(step: Step) -> Note:
-    if step.host_s <= 0.8 * step.gpu_s:
+    if step.inputs.recipe.experts_kernel is not ExpertsKernel.LOOP:
+        topic, cause = "range_experts", "the experts' kernels, whose speed differs severalfold between libraries"
+    elif step.host_s <= 0.8 * step.gpu_s:
         topic, cause = "range_kernels", "how kernel speed varies between code bases"
     elif step.kernels.offload_s > step.host_s / 2:
         topic, cause = "range_optimizer", "the CPU, whose speed at stepping the optimizer varies widely"

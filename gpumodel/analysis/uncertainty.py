@@ -68,17 +68,15 @@ def scales(step: Step) -> Scales:
     slow = constants.gpu_spread * constants.any_code_slow**unknown_code
     fast = constants.gpu_spread * constants.any_code_fast**unknown_code
     traced = TRACED_SPREAD ** (step.inputs.shape.trace is not None)
-    # Libraries' kernels for experts differ more than those for dense layers
+    # Libraries' kernels for experts, and routers that load them unevenly, are often much slower than modelled
     experts = (step.inputs.recipe.experts_kernel != ExpertsKernel.LOOP) * open_share.kernel_speed
     # The range of a measured bus already holds what code makes of it
     own_traffic = constants.any_code_link ** (unknown_code * (step.inputs.fabric.bus_bytes_per_s == 0))
     rated_s = count * kernels.flops / (ABOVE_RATED * step.slowest.rated_flops_per_s)
     link_slow, link_fast = _link_ends(step)
     return Scales(
-        gpu_slow=host * (slow * traced) ** on_gpu * waiting * constants.experts_slow**experts,
-        gpu_fast=maximum(
-            constants.experts_fast**-experts / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)
-        ),
+        gpu_slow=combined(log(host * (slow * traced) ** on_gpu * waiting), experts * log(constants.experts_slow)),
+        gpu_fast=maximum(1 / (host * (fast * traced) ** on_gpu), minimum(1, rated_s / step.gpu_s)),
         link_slow=combined(log(link_slow), log(own_traffic)),
         link_fast=link_fast,
     )

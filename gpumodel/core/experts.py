@@ -53,10 +53,10 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
     size, (rows, busy) = recipe.value_bytes, expert_batches(shape, tokens)
     elements, kernel = rows * shape.hidden, recipe.experts_kernel
     launches: Number
-    saves_inputs = saves_outputs = True  # the outputs are for the gradient of the router's weights
+    saves_inputs = True
     if kernel is ExpertsKernel.LOOP:  # eager code also looks up each expert's tokens and weights
         moved, launches = traffic.DISPATCH, 2 if recipe.fused else 3 + 4
-        saves_inputs = saves_outputs = not recipe.fused
+        saves_inputs = not recipe.fused
     elif kernel is ExpertsKernel.FUSED:
         moved, launches, saves_inputs = traffic.FUSED_DISPATCH, traffic.FUSED_DISPATCH.launches / busy, False
     else:
@@ -71,7 +71,8 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         backward_ratio=2 if kernel is ExpertsKernel.LOOP else 0.6,  # the kernels that sort have no gradient
         waits=kernel is ExpertsKernel.LOOP,
         grouped=kernel is not ExpertsKernel.LOOP,
-        saved_bytes=size * elements if saves_outputs else 0,
+        # The experts' outputs, for the router's gradient. Fused code weighs each token inside the activation instead
+        saved_bytes=0 if recipe.fused else size * elements,
         saved_output=size * elements if saves_inputs else 0,
         readers=((Projection.GATE_UP, 1),),
     )

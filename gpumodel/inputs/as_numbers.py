@@ -386,15 +386,16 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     )
 
 
-def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: Number) -> Recipe:
+def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: bool) -> Recipe:
     """`recipe` with the way that the framework runs, adapts and quantises experts, where the model is `routed`."""
     if not anywhere(routed):
         return recipe
     framework = FRAMEWORKS[run.framework]
     # torch.nn.functional.grouped_mm has a kernel for bf16 on compute capabilities 9 and 10, and loops elsewhere
     one_kernel = gpu.hbm & (gpu.architecture in ("Hopper", "Blackwell") and precision in ("bf16", "bf16-mixed", "fp8"))
-    usual = (ExpertsKernel[name.upper()] for name in (framework.experts_kernel, framework.experts_kernel_elsewhere))
-    kernel = where(one_kernel, *usual) if run.experts_kernel is None else ExpertsKernel[run.experts_kernel.upper()]
+    there = ExpertsKernel[(run.experts_kernel or framework.experts_kernel).upper()]
+    elsewhere = ExpertsKernel[(run.experts_kernel or framework.experts_kernel_elsewhere).upper()]
+    kernel = where(one_kernel, there, elsewhere)
     grouped = kernel == ExpertsKernel.GROUPED
     kernel = where(grouped, where(one_kernel & (not framework.loops_experts), kernel, ExpertsKernel.CPP_LOOP), kernel)
     stock = grouped & (not framework.own_experts)  # transformers' stacked weights, which are no linear layers

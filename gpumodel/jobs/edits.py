@@ -31,8 +31,15 @@ IN_CONFIGS = frozenset(settings_of(Training)) - {"mean_seq_len", "loader_samples
 # A change to one of the first may make the tool change the second: ZeRO means DeepSpeed, which keeps fp32 weights
 LEADING = ("finetune", "strategy", "offload", "framework", "kernels", "loss", "objective")
 FOLLOWING = ("framework", "precision", "overlap", "reshard", "grad_bits", "kernels", "loss")
-FOLLOWING_FINETUNE = ("lora_rank", "lora_targets", "train_embeddings", "base_bits", "upcast")
-FOLLOWING_FINETUNE += ("lora_on_experts", "quantize_experts")
+FOLLOWING_FINETUNE = (
+    "lora_rank",
+    "lora_targets",
+    "train_embeddings",
+    "base_bits",
+    "upcast",
+    "lora_on_experts",
+    "quantize_experts",
+)
 _FORCED = ("finetune", "strategy", "framework", "objective")  # facts by the same names
 
 

@@ -61,8 +61,15 @@ _MADE_OF = {  # a setting is stated if one of these facts is
     "offload": ("offload_optimizer", "offload_params"),
     "gpus_per_node": ("gpus", "samples_per_step", "shards"),
 }
-_OF_ADAPTERS = ("lora_rank", "lora_targets", "train_embeddings", "base_bits", "upcast")
-_OF_ADAPTERS += ("lora_on_experts", "quantize_experts")
+_OF_ADAPTERS = (
+    "lora_rank",
+    "lora_targets",
+    "train_embeddings",
+    "base_bits",
+    "upcast",
+    "lora_on_experts",
+    "quantize_experts",
+)
 _OTHER_NAMES = {  # of optimizers with the same state and a like step, and of modules in the same place
     "optimizer": {
         r"(optimi|adopt|stable|schedule_free)_adamw|adamc|adamw_(anyprecision|torch_npu_fused)|fused_?adam": "adamw",

@@ -53,7 +53,7 @@ def pinball(low: Array, high: Array, weights: Array, unseen: float = UNSEEN) -> 
 
     `low` and `high` are the ends over the measurement. Rounding the loss off near zero blurs them by `unseen`.
     """
-    beyond = np.log(np.hstack([low, 1 / high]))
+    beyond = np.log(np.hstack(np.broadcast_arrays(low, 1 / high)))
     return np.sqrt(np.tile(weights, 2) * (np.hypot(beyond, unseen) / 2 + (0.5 - BEYOND) * beyond))
 
 

@@ -71,7 +71,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
 
 def fit_experts(constants: Constants, without: str | None) -> Constants:
-    """The speed of grouped and fused experts, from current.csv. Those runs set no other constant but two ranges."""
+    """The speed of grouped and fused experts, from current.csv. Those runs set no other constant but its range."""
     runs = timed_runs("current")
     weights = source_weights(runs.rows, without)
 

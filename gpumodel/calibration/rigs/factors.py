@@ -101,6 +101,7 @@ def _weighed(log_match: Callable[[Array], Array], size: int, runs: int) -> tuple
         trials = middle + draws @ root.T
         logs = _log_density(trials) + share * log_match(trials) - _log_density(draws)
         weights = np.exp(logs - logs.max())
+        weights = np.minimum(weights, weights.mean() * count**0.5)  # so that one far trial cannot decide the average
         weights /= weights.sum()
         middle = weights @ trials
         scatter = (trials - middle).T * weights @ (trials - middle)
