@@ -235,7 +235,7 @@ def test_rig_output_and_timed_runs_make_the_rig_that_the_package_makes(site, tmp
     paste(site, NCCL.read_text())
     control(site, "Choose files").set_input_files([TOPO, table, book])
     harness.settle(site)
-    press(site, "Keep this run")
+    press(site, "Calibrate with this run")
     expect(site.get_by_role("button", name=re.compile("^Remove.*1.6 s"))).to_be_visible()
     saved = tmp_path / "rig.json"
     saved.write_text(download(site, "Your rig"))
