@@ -18,7 +18,7 @@ PRESETS = [[name for name, model in presets().items() if model.family == family]
 MODELS = [*PRESETS, *PRESETS, sorted(presets().keys() - {*PRESETS[0], *PRESETS[1]}), ["1M", "350M", "13B", FFT, MLP]]
 WORDS = ("strategy", "sync", "pipeline", "precision", "optimizer", "checkpointing", "attention", "kernels")
 WORDS += ("finetune", "offload", "framework", "grad_bits", "base_bits", "loss", "train_embeddings", "balance")
-WORDS += ("linear_attention",)
+WORDS += ("linear_attention", "experts_kernel")
 OPTIONS = {
     **{name: SETTINGS[name].choices for name in WORDS},
     **dict.fromkeys(("overlap", "reshard", "p2p", "rdma"), (True, False)),
@@ -44,6 +44,10 @@ RARE = {  # many scenarios refuse these
     "objective": SETTINGS["objective"].choices,
     "compression": SETTINGS["compression"].choices,
     "local_steps": (2, 500),
+    "cp": (2, 4),
+    "cp_kind": SETTINGS["cp_kind"].choices,
+    "ep": (2, 4),
+    "virtual_stages": (2,),
 }
 
 
