@@ -73,8 +73,8 @@ def test_the_estimate_lies_in_its_range():
 
 def test_throughput_is_the_batch_over_the_step():
     for settings, answer, _ in answers():
-        stated = {"micro_batch": 1, "grad_accum": 1, "tp": 1, "pp": 1} | settings
-        samples = stated["micro_batch"] * stated["grad_accum"] / stated["tp"] / stated["pp"]
+        stated = {"micro_batch": 1, "grad_accum": 1, "tp": 1, "pp": 1, "cp": 1} | settings
+        samples = stated["micro_batch"] * stated["grad_accum"] / stated["tp"] / stated["pp"] / stated["cp"]
         assert answer.samples_per_s_per_gpu * answer.step_time_s == pytest.approx(samples), settings
 
 

@@ -83,13 +83,13 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "offload copies": run.offload != "none" or run.checkpointing == "offloaded",
             "shared lanes": run.offload != "none" or run.checkpointing == "offloaded",
             "data loader": run.loader_samples_per_s is not None,
-            "activations sent": run.tp * run.pp > 1,
+            "activations sent": run.tp * run.pp * run.cp * run.ep > 1,
             "pipeline bubble": run.pp > 1,
             **dict.fromkeys(
                 ["exact bytes", "hidden by overlap", "no overlap", "imperfect overlap"], step.inputs.dims.replicas > 1
             ),
             **dict.fromkeys(["latency", "other links"], answer.comm_s > 0),
-            "hidden by the host": run.tp * run.pp > 1 or run.loader_samples_per_s is not None,
+            "hidden by the host": run.tp * run.pp * run.cp * run.ep > 1 or run.loader_samples_per_s is not None,
         }
         assert all(possible.get(name, True) for name in terms), (settings, terms)
         signed = {"exact FLOPs", "recomputation", "matmul rate", "memory-bound matmuls", "exact bytes", "other links"}

@@ -101,9 +101,8 @@ def _phases(inputs: StepInputs, saved: Saved) -> dict[str, MemoryBreakdown]:
     activations = inputs.stage_layers * saved.layer
     # The largest quantised tensor is unpacked whole: one matrix, or the gate and up matrices of all grouped experts
     stacked = where(recipe.plain_experts, False, recipe.experts_kernel != ExpertsKernel.LOOP)
-    width = most_of(
-        (where(stacked, shape.experts * shape.mlp_inputs, 1) * shape.ffn, shape.shared_ffn, shape.dense_ffn)
-    )
+    matrices = where(stacked, shape.experts / recipe.dims.ep * shape.mlp_inputs, 1)
+    width = most_of((matrices * shape.ffn, shape.shared_ffn, shape.dense_ffn)) / recipe.dims.tp
     unpacked = where(recipe.quantized, recipe.value_bytes * shape.hidden * width, 0)
     working = saved.recomputed + LAYER_GRADIENTS * (saved.layer + saved.recomputed) + unpacked + _ring_bytes(inputs)
 
