@@ -85,6 +85,7 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "data loader": run.loader_samples_per_s is not None,
             "activations sent": run.tp * run.pp * run.cp * run.ep > 1,
             "pipeline bubble": run.pp > 1,
+            "ring beside attention": run.cp > 1,
             **dict.fromkeys(
                 ["exact bytes", "hidden by overlap", "no overlap", "imperfect overlap"], step.inputs.dims.replicas > 1
             ),
@@ -93,7 +94,7 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
         }
         assert all(possible.get(name, True) for name in terms), (settings, terms)
         signed = {"exact FLOPs", "recomputation", "matmul rate", "memory-bound matmuls", "exact bytes", "other links"}
-        signed |= {"slowest card", "hidden by overlap", "hidden by the host"}
+        signed |= {"slowest card", "hidden by overlap", "hidden by the host", "ring beside attention"}
         assert all(seconds > 0 for name, seconds in terms.items() if name not in signed), (settings, terms)
         # Each group is complete by itself, so the overlap cannot hide a term that another group lacks
         page, groups, own = textbook_of(step.slowest), corrections_of(step), step.slowest
