@@ -69,7 +69,7 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         part="experts",
         launches=launches,
         backward_ratio=2 if kernel is ExpertsKernel.LOOP else 0.6,  # the kernels that sort have no gradient
-        waits=kernel is ExpertsKernel.LOOP,
+        waits=kernel is ExpertsKernel.LOOP and not recipe.fused,  # to learn which tokens those are
         grouped=kernel is not ExpertsKernel.LOOP,
         # The experts' outputs, for the router's gradient. Fused code weighs each token inside the activation instead
         saved_bytes=0 if recipe.fused else size * elements,
