@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, maximum, minimum
+from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
@@ -264,7 +264,8 @@ class Scenario:
 
     def ready_made(self) -> Array:
         """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
-        return sum(missing for missing, _ in (*self.gaps(), *runnable.lacked(self.training, self.stated))) == 0
+        lacked = runnable.lacked(self.training, stated(self.training))
+        return np.logical_not(any_of(missing for missing, _ in (*self.gaps(), *lacked)))
 
     @property
     def global_batch(self) -> Array:

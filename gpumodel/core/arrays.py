@@ -55,9 +55,16 @@ def least_of(values: Iterable[T]) -> T:
     return functools.reduce(minimum, values)
 
 
+def any_of(conditions: Iterable[Array]) -> Array:
+    """Where at least one holds. Those that hold nowhere are skipped, which keeps a plain False plain."""
+    return functools.reduce(np.logical_or, filter(anywhere, conditions), False)
+
+
 def ceil(a: Array) -> Array:
     return np.ceil(a) if type(a) is ndarray else float(math.ceil(a))
 
 
 def anywhere(a: object) -> bool:
-    return bool(np.count_nonzero(a) if type(a) is ndarray else a)
+    if type(a) is ndarray:
+        return a.size > 0 and bool(a.item(0) or np.count_nonzero(a))  # the first value mostly settles it
+    return bool(a)

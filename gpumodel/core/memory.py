@@ -138,7 +138,9 @@ def shown_bytes(needed: Number, cached: Number, capacity: Number) -> Number:
 def offloaded_bytes(inputs: StepInputs) -> Number:
     """What offloading moves from one node's GPUs into host memory."""
     recipe = dataclasses.replace(inputs.recipe, offload_optimizer=False, offload_params=False)
-    after, before = inputs.workload.state, dataclasses.replace(inputs, recipe=recipe).workload.state
+    on_gpu = dataclasses.replace(inputs, recipe=recipe).workload
+    on_gpu.params = inputs.workload.params  # they are the same, and counting them takes every operator
+    after, before = inputs.workload.state, on_gpu.state
     moved = (before.weights - after.weights) + (before.grads - after.grads) + (before.optimizer - after.optimizer)
     checkpoints = inputs.stage_layers * inputs.at_longest.workload.checkpoint_bytes
     return (moved + where(recipe.offload_checkpoints, checkpoints, 0)) * inputs.fabric.gpus_per_node

@@ -81,8 +81,8 @@ class Op:
 
 
 def amended(op: Op, **changes: Any) -> Op:
-    """A copy with some fields changed. It is dataclasses.replace, but twice as fast."""
-    return Op(**vars(op) | changes)
+    """A copy with some fields changed. It is dataclasses.replace, but several times as fast."""
+    return Op(*(vars(op) | changes).values())
 
 
 def matmul_costs(sides: tuple[Number, ...], value_bytes: int, gradients: int = 2) -> dict[str, Any]:

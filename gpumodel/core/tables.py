@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 import operator
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,11 @@ def _field_names(kind: Any) -> tuple[str, ...]:
     return getattr(kind, "_fields", ())
 
 
+def _all_one(records: Sequence[Any]) -> bool:
+    """Whether they are all the same object."""
+    return all(map(operator.is_, records, itertools.repeat(records[0])))
+
+
 def stack(records: Sequence[T]) -> T:
     """Many dataclasses of numbers as one dataclass of arrays. A field on which all agree stays a single value.
 
@@ -36,7 +42,7 @@ def stack(records: Sequence[T]) -> T:
     """
     values: Any = records
     first = values[0]
-    if all(record is first for record in records):
+    if _all_one(records):
         return first
     if dataclasses.is_dataclass(records[0]):
         kind: Any = type(first)
@@ -47,7 +53,7 @@ def stack(records: Sequence[T]) -> T:
         values = _scattered(values, [slice(place, place + 1) for place in range(len(values))], -1, len(values))
         values = first if (values == first).all() else values
     else:
-        values = first if all(record == first for record in records) else np.array(records, dtype=float)
+        values = first if records.count(first) == len(records) else np.array(records, dtype=float)
     return values
 
 
@@ -56,7 +62,7 @@ def picked(index: Array, records: Sequence[T]) -> T:
     first: Any = records[0]
     if not isinstance(index, ndarray):
         return records[int(index)]
-    if all(record is first for record in records):
+    if _all_one(records):
         return first
     if names := _field_names(first.__class__):
         return type(first)(**{name: picked(index, [getattr(record, name) for record in records]) for name in names})

@@ -104,7 +104,7 @@ _remembered_fabric = _remembered(fabric)
 
 def fabric_of(cluster: Cluster) -> Fabric:
     """The cluster's links, as a copy that the caller may change."""
-    return Fabric(**vars(_remembered_fabric(cluster)))
+    return Fabric(*vars(_remembered_fabric(cluster)).values())
 
 
 # The model

@@ -234,6 +234,8 @@ def _differs(value: Any, default: Any) -> bool:
 
 def resized(model: Model, settings: Mapping[str, Any]) -> Model:
     """`model` with these settings. Its MLPs widen with `hidden`, and each kind of layer grows with `layers`."""
+    if settings.keys().isdisjoint(settings_of(model)):
+        return model
     in_proportion = {}
     for name, follows in _IN_PROPORTION.items():
         size, old, new = getattr(model, name), getattr(model, follows), settings.get(follows)

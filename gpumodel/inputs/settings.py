@@ -227,14 +227,19 @@ def settings_class(kw_only: bool = False, repr: bool = True) -> Callable[[type[T
     return decorate
 
 
+@functools.cache
+def _defaults_of(kind: Any) -> dict[str, Any]:
+    return {name: getattr(kind, name) for name in settings_of(kind)}
+
+
 def stated(record: Any) -> dict[str, Any]:
     """The settings that the user chose: those given by name, and any others that are not at their defaults."""
-    values, given, defaults = vars(record), getattr(record, "_given", ()), vars(type(record))
+    values, given = vars(record), getattr(record, "_given", ())
     return {
         name: value
-        for name in settings_of(record)
-        if (value := values[name]) is not defaults.get(name) or name in given
-        if name in given or isinstance(value, np.ndarray) or value != defaults.get(name)
+        for name, default in _defaults_of(record.__class__).items()
+        if (value := values[name]) is not default or name in given
+        if name in given or isinstance(value, np.ndarray) or value != default
     }
 
 
@@ -246,8 +251,7 @@ def changed(record: T, settings: Mapping[str, Any]) -> T:
     if not changes:
         return record
     new = object.__new__(type(old))  # as dataclasses.replace would, but without checking every other setting again
-    fields = {name: value for name, value in vars(old).items() if name in old.__dataclass_fields__}
-    vars(new).update(fields, **changes, _changes=changes)
+    vars(new).update(vars(old), **changes, _changes=changes)
     new.__post_init__()
     if hasattr(old, "_given"):
         vars(new)["_given"] = frozenset(name for name in (*old._given, *changes) if changes.get(name, True) is not None)

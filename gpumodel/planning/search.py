@@ -18,7 +18,7 @@ import numpy as np
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.trials import LEAST_CP_TOKENS
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.arrays import GIB, Array
+from gpumodel.core.arrays import GIB, Array, any_of
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
@@ -216,7 +216,7 @@ def _varying(scenario: Scenario, names: Sequence[str], columns: Array) -> dict[s
 
 
 def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
-    possible = sum(where for where, _ in scenario.impossible(inputs)) == 0
+    possible = np.logical_not(any_of(where for where, _ in scenario.impossible(inputs)))
     return possible & scenario.ready_made() if ready_made else possible
 
 
