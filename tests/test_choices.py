@@ -8,10 +8,9 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.inputs.families import FAMILIES, Family
-from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES, Strategy
 from gpumodel.inputs.runnable import LACKS
 from gpumodel.inputs.settings import settings_of
-from gpumodel.inputs.strategies import STRATEGIES, Strategy
 
 LAYER = {"layers": 2, "hidden": 256, "vocab": 1000}
 

@@ -8,8 +8,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.cli import main
-from gpumodel.inputs.cpu import cpu_families, read_cpu
-from gpumodel.inputs.hosts import host_measurements
+from gpumodel.inputs.hosts import cpu_families, host_measurements, read_cpu
 from gpumodel.inputs.rig import Rig
 from tests.scenarios import step_of
 

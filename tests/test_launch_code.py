@@ -8,8 +8,8 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.runnable import LAUNCHED, TRAINERS
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.planning.launch import launch_settings
 
 RIG = {"model": "llama-3.2-1b", "gpu": "4090", "gpus_per_node": 4, "nodes": 2, "micro_batch": 2, "grad_accum": 4}

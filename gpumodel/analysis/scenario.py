@@ -18,13 +18,12 @@ from gpumodel.heterogeneous.step import MixedInputs
 from gpumodel.inputs import runnable
 from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of, with_experts
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
-from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.gpu import FIGURES, GPU
 from gpumodel.inputs.model import Model, resized
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.runnable import usual_precision
 from gpumodel.inputs.settings import Setting, changed, refuse_unknown, settings_of, stated
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.jobs import Job
 from gpumodel.jobs.edits import brought_along, derived_settings, filled_settings

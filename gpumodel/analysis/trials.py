@@ -10,9 +10,8 @@ from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
-from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.runnable import usual_precision
-from gpumodel.inputs.strategies import STRATEGIES
 
 FAST_LOADER = {"loader_samples_per_s": None}
 LEAST_CP_TOKENS = 2048  # on each GPU. With fewer, activations are not what fills its memory

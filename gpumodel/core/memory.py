@@ -38,7 +38,7 @@ class Memory(NamedTuple):
     cached_bytes: Number  # freed blocks that the allocator would keep if the card had no limit
 
 
-class Saved(NamedTuple):
+class SavedBytes(NamedTuple):
     """The bytes that one micro-batch saves for its backward pass."""
 
     layer: Number  # for each layer
@@ -47,7 +47,7 @@ class Saved(NamedTuple):
     loss: Number  # the loss's temporaries at their peak
 
 
-def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
+def saved_of(inputs: StepInputs, constants: Constants) -> SavedBytes:
     shape, recipe, ops = inputs.shape, inputs.recipe, inputs.ops
     layer = dropped = embedding_and_head = loss = 0.0
     for op, again in zip(ops, recomputed(ops, recipe, 1 - constants.selective_saved), strict=True):
@@ -57,13 +57,13 @@ def saved_of(inputs: StepInputs, constants: Constants) -> Saved:
         else:
             embedding_and_head, loss = embedding_and_head + saved, loss + op.count * op.scratch_bytes
     if not anywhere(recipe.full_recompute):
-        return Saved(layer - dropped, dropped, embedding_and_head, loss)
+        return SavedBytes(layer - dropped, dropped, embedding_and_head, loss)
     layer_input = inputs.workload.checkpoint_bytes if shape.kind in ("transformer", "traced") else INPUT_SHARE * layer
     checkpoint = where(recipe.full_recompute, layer_input, 0)
     offloaded = where(inputs.device.shared_memory, 0, where(recipe.offload_checkpoints, checkpoint, 0))
     # A recomputed layer saves its input again. That is the checkpoint itself, unless it had to come back from the host
     again = maximum(0.0, dropped - checkpoint) + offloaded
-    return Saved(layer - dropped + checkpoint - offloaded, again, embedding_and_head, loss)
+    return SavedBytes(layer - dropped + checkpoint - offloaded, again, embedding_and_head, loss)
 
 
 def cast_bytes(inputs: StepInputs) -> Number:
@@ -93,7 +93,7 @@ def _ring_bytes(inputs: StepInputs) -> Number:
     return where((dims.cp > 1) & (recipe.ulysses == 0), block * (dims.cp * recipe.value_bytes + 2 * FP32), 0.0)
 
 
-def _phases(inputs: StepInputs, saved: Saved) -> dict[str, MemoryBreakdown]:
+def _phases(inputs: StepInputs, saved: SavedBytes) -> dict[str, MemoryBreakdown]:
     shape, recipe, state = inputs.workload.own.shape, inputs.recipe, inputs.workload.state
     # PyTorch frees the gradients after each step, so the first micro-batch starts without them
     early_grads = where(recipe.keeps_grads, state.grads, where(recipe.grad_accum > 1, state.grads, 0.0))

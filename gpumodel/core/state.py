@@ -94,7 +94,7 @@ def holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
 # What a GPU holds
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     """The bytes that the model itself takes on one GPU."""
 
     weights: Number
@@ -111,7 +111,7 @@ class State(NamedTuple):
     sharding="stage reshard syncs_each_micro_batch copies_grads powersgd",
     device="shared_memory",
 )
-def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, device: Device) -> State:
+def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, device: Device) -> ModelState:
     """The state on the first pipeline stage, which has a full share of the layers, and the embedding."""
     dims, layers_here, root_params = recipe.dims, stage_layers(shape, recipe), shape.params - shape.layer_params
     own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is about half, and on the last stage
@@ -151,7 +151,7 @@ def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, d
         gathers = recipe.offload_params or dims.shards > 1
         gathered = where(gathers, root + layers * at_once, 0.0)
         whole_grads = where(gathers, trained_share * (root + layers / layers_here), 0.0)
-    return State(
+    return ModelState(
         weights=weights * kept(sharding.shards_weights, recipe.offload_params),
         grads=grads,
         optimizer=optimized * (recipe.optimizer_bytes + outer_bytes),

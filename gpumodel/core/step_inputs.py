@@ -15,10 +15,10 @@ from gpumodel.core.recipe import ParallelDims, Recipe, Sharding
 from gpumodel.core.roofline import Device
 from gpumodel.core.shape import Shape
 from gpumodel.core.state import (
+    ModelState,
     Offload,
     OptimizerStep,
     Params,
-    State,
     holds_whole_grads,
     offload_of,
     optimizer_step,
@@ -59,7 +59,7 @@ class Workload:
         return params_of(self.shape, self.recipe, self.shape.layers * in_a_layer)
 
     @cached_property
-    def state(self) -> State:
+    def state(self) -> ModelState:
         return state_of(self.shape, self.recipe, self.sharding, self.params, self.device)
 
     @cached_property
@@ -109,7 +109,7 @@ class ExpertParallelWorkload(Workload):
         return self._whole.params
 
     @cached_property
-    def state(self) -> State:
+    def state(self) -> ModelState:
         own, whole, sharding = self._own.state, self._whole.state, self.sharding
         grads_wait = holds_whole_grads(self.recipe, sharding)
         return own._replace(

@@ -17,11 +17,10 @@ from gpumodel.core.shape import CustomOp, Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import Cluster, fabric
-from gpumodel.inputs.frameworks import FRAMEWORKS, Framework
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES, Framework
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model, typical_widths
 from gpumodel.inputs.runnable import on_deepspeed
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
 
 P = ParamSpec("P")

@@ -12,10 +12,17 @@ import numpy as np
 from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.errors import InputError, shown
-from gpumodel.inputs.cpu import CpuFamily, read_cpu
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
-from gpumodel.inputs.hosts import KINDS, MeasuredHost, host_measurements, host_name, layouts_by_name
-from gpumodel.inputs.machines import Machines, Run, read_machines, split_counts
+from gpumodel.inputs.hosts import (
+    KINDS,
+    CpuFamily,
+    MeasuredHost,
+    host_measurements,
+    host_name,
+    layouts_by_name,
+    read_cpu,
+)
+from gpumodel.inputs.machines import CardRun, Machines, read_machines, split_counts
 from gpumodel.inputs.settings import check_settings, setting, settings_class, settings_of, squeezed
 
 FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
@@ -87,7 +94,7 @@ class Cluster:
     @property
     def layout(self) -> Machines:
         """The machines card by card, whether or not the GPUs are mixed."""
-        return self.machines or Machines.of([[Run(self.gpu, self.gpus_per_node)]] * self.nodes)
+        return self.machines or Machines.of([[CardRun(self.gpu, self.gpus_per_node)]] * self.nodes)
 
     @property
     def linked(self) -> GPU:

@@ -29,14 +29,14 @@ def split_counts(text: str) -> tuple[str | None, str | None, str]:
     return (first[1], first[2], first[3]) if first else (None, None, text)
 
 
-class Run(NamedTuple):
+class CardRun(NamedTuple):
     """Identical cards in one machine."""
 
     gpu: GPU
     count: int  # type: ignore[assignment]
 
 
-Node = tuple[Run, ...]
+Node = tuple[CardRun, ...]
 
 
 def size_of(node: Node) -> int:
@@ -57,7 +57,7 @@ class Machines(str):
     nodes: tuple[Node, ...]
 
     @staticmethod
-    def of(nodes: Iterable[Iterable[Run]]) -> Machines:
+    def of(nodes: Iterable[Iterable[CardRun]]) -> Machines:
         merged = tuple(filter(None, map(_merged, nodes)))
         made = Machines("; ".join(" + ".join(f"{count} x {gpu.name}" for gpu, count in node) for node in merged))
         made.nodes = merged
@@ -124,11 +124,11 @@ class Machines(str):
         )
 
 
-def _merged(runs: Iterable[Run]) -> Node:
+def _merged(runs: Iterable[CardRun]) -> Node:
     counts: Counter[GPU] = Counter()
     for gpu, count in runs:
         counts[gpu] += count
-    return tuple(itertools.starmap(Run, counts.items()))
+    return tuple(itertools.starmap(CardRun, counts.items()))
 
 
 def read_machines(value: Any, own: Sequence[GPU] = ()) -> Machines:
@@ -166,11 +166,11 @@ def _node(parts: Sequence[Any], own: Sequence[GPU]) -> tuple[int, Node]:
     copies, runs = 1, []
     for part in parts:
         if isinstance(part, GPU):
-            runs.append(Run(part, 1))
+            runs.append(CardRun(part, 1))
             continue
         try:
             nodes, count, name = split_counts(str(part))
-            runs.append(Run(find_gpu(name, [*own, *listed_gpus()]) if own else GPU.named(name), int(count or 1)))
+            runs.append(CardRun(find_gpu(name, [*own, *listed_gpus()]) if own else GPU.named(name), int(count or 1)))
         except InputError as refusal:
             hint = " Put ; between machines, and + between cards in one." if "," in str(part) else ""
             raise InputError(f"machines: {str(refusal).removeprefix('gpu: ')}{hint}") from None

@@ -20,10 +20,10 @@ from gpumodel.core.shape import Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import Machines, size_of
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 
 Refusals = Iterator[tuple[Array, str]]

@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 
 from gpumodel.core.arrays import Array
 from gpumodel.errors import InputError, shown
-from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.settings import YES, check_settings, choice, setting, settings_class
-from gpumodel.inputs.strategies import STRATEGIES
 
 PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
 DEGREES = ("tp", "pp", "virtual_stages", "ep", "cp")  # of parallelism, beside the replicas

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpumodel.errors import InputError, shown
 from gpumodel.jobs.documents import MAX_CONFIG_BYTES, is_script, parse_documents, without_comments
-from gpumodel.jobs.facts import TRAINER, File
+from gpumodel.jobs.facts import TRAINER, JobFile
 from gpumodel.jobs.job import Job, is_given, tool_named_by
 from gpumodel.jobs.logs import MAX_LOG_BYTES, log_text, read_log
 from gpumodel.jobs.tools import has_mark, read_config, reason, refuse_foreign, tool_of
@@ -56,9 +56,9 @@ def is_job(source: Named) -> bool:
     return bool(files_in(named(source, "job", MAX_LOG_BYTES)))
 
 
-def jobs_of(files: Iterable[File]) -> list[Job]:
+def jobs_of(files: Iterable[JobFile]) -> list[Job]:
     """Several runs' files, one run after another. A run ends where a file contradicts it, or is a second config."""
-    groups: list[list[File]] = []
+    groups: list[list[JobFile]] = []
     for file in files:
         if not groups or (_joined(groups[-1]).is_timed and not _is_one_job([*groups[-1], file])):
             groups.append([])
@@ -66,7 +66,7 @@ def jobs_of(files: Iterable[File]) -> list[Job]:
     return list(map(_joined, groups))
 
 
-def _is_one_job(files: list[File]) -> bool:
+def _is_one_job(files: list[JobFile]) -> bool:
     try:
         _joined(files)
     except InputError:
@@ -74,7 +74,7 @@ def _is_one_job(files: list[File]) -> bool:
     return sum(file.rank == TRAINER for file in files) <= 1
 
 
-def files_in(source: Named) -> list[File]:
+def files_in(source: Named) -> list[JobFile]:
     """Empty if it is neither a config nor a log. A log may print its config, so a config must parse whole."""
     name, data, folder = source
     check_size(len(data), MAX_LOG_BYTES, name)
@@ -95,7 +95,7 @@ def files_in(source: Named) -> list[File]:
     return [*(dataclasses.replace(file, folder=folder) for file in configs), *filter(None, [log])]
 
 
-def _configs(source: Named) -> list[File]:
+def _configs(source: Named) -> list[JobFile]:
     """Of a script's commands, the one that trains."""
     name, data, _ = source
     check_size(len(data), MAX_CONFIG_BYTES, name)
@@ -111,7 +111,7 @@ def _script_of_config(document: dict[str, Any], style: str) -> str:
     return "trainer" if style == "flags" and "config" in document and ".py" in document["command"] else ""
 
 
-def _joined(given: list[File]) -> Job:
+def _joined(given: list[JobFile]) -> Job:
     """With the files that these name. One that the user gave stands in for the one that is named."""
     files = _with_command(given)
     for file in files:  # it grows, since a named file may name another
@@ -128,7 +128,7 @@ def _joined(given: list[File]) -> Job:
     return job
 
 
-def _with_command(files: list[File]) -> list[File]:
+def _with_command(files: list[JobFile]) -> list[JobFile]:
     """A command that names a config, and that config, are one file. The command's flags win."""
     command = next((file for file in files if file.style == "flags" and "config" in file.document), None)
     if command is None:
@@ -155,7 +155,7 @@ def _find(path: str, folder: Path | None) -> Path | None:
     return next((one for one in tried if os.path.isfile(one)), None)  # noqa: PTH113
 
 
-def _named_file(path: str, folder: Path | None, tool: str) -> list[File]:
+def _named_file(path: str, folder: Path | None, tool: str) -> list[JobFile]:
     place = _find(path, folder) or _find(path.rpartition("/")[2], folder)
     if place is None:
         return []

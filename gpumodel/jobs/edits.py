@@ -20,7 +20,7 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.jobs.documents import Document, flattened, typed
-from gpumodel.jobs.facts import LAUNCHER, TRAINER, File, checked
+from gpumodel.jobs.facts import LAUNCHER, TRAINER, JobFile, checked
 from gpumodel.jobs.job import SHARDING, Job
 from gpumodel.jobs.tools import holds, read_config, tests_in, tools
 from gpumodel.readers.models import read_model
@@ -137,7 +137,7 @@ def in_configs(job: Job, names: Iterable[str]) -> set[str]:
     return set(names) & {"strategy", "offload", "reshard"} if configs else set()
 
 
-def _configs(job: Job) -> list[File]:
+def _configs(job: Job) -> list[JobFile]:
     return [file for file in job.sources if file.document]
 
 
@@ -191,7 +191,7 @@ def _edited(job: Job, chosen: Settings, force: bool = False) -> Job:
     return job.edited[key]
 
 
-def _written(job: Job, chosen: Settings) -> list[File]:
+def _written(job: Job, chosen: Settings) -> list[JobFile]:
     unedited = _edited(job, {})
     old = _in_effect(unedited)
     changed = {name for name, value in chosen.items() if value != old[name]}
@@ -201,7 +201,7 @@ def _written(job: Job, chosen: Settings) -> list[File]:
         facts["loss"], changed = "fused", changed | {"loss"}
     configs = _configs(job)
     deciding = max(configs, key=_say_on_sharding, default=None)
-    files: list[File] = []
+    files: list[JobFile] = []
     for file in configs:
         document = _applied(file.document, tools()[file.tool].edits, facts, changed)
         if file is deciding and not changed.isdisjoint((*SHARDING, "framework")):
@@ -214,7 +214,7 @@ def _written(job: Job, chosen: Settings) -> list[File]:
     return files
 
 
-def _say_on_sharding(file: File) -> int:
+def _say_on_sharding(file: JobFile) -> int:
     """DeepSpeed's own file decides, then a launcher that shards, then the trainer."""
     shards = not file.stated.keys().isdisjoint(("strategy", "framework"))
     return 3 if file.tool == "deepspeed" else 2 if file.rank == LAUNCHER and shards else int(file.rank == TRAINER)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import USUAL_NODE, Cluster
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.settings import Setting, name_and_value, settings_of
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training, target_names
 
 Facts = dict[str, Any]
@@ -95,7 +95,7 @@ class Unmodelled(NamedTuple):
 
 
 @dataclasses.dataclass
-class File:
+class JobFile:
     """One config or log."""
 
     name: str

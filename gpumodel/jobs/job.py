@@ -9,7 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, printable, shown
-from gpumodel.jobs.facts import TRAINER, Facts, File, Unmodelled, gpus_per_sample, is_stated, parse_facts, settings_from
+from gpumodel.jobs.facts import (
+    TRAINER,
+    Facts,
+    JobFile,
+    Unmodelled,
+    gpus_per_sample,
+    is_stated,
+    parse_facts,
+    settings_from,
+)
 from gpumodel.jobs.tools import holds, reason, shipped_config, tables, tools
 from gpumodel.paths import ON_SITE
 from gpumodel.readers.models import bits_in_name
@@ -32,14 +41,14 @@ class Overruled(NamedTuple):
     """Two files state different values."""
 
     fact: str
-    loser: File
-    winner: File
+    loser: JobFile
+    winner: JobFile
 
 
 class Job(dict[str, Any]):
     """`settings`, with the tool's defaults; what was `measured`; and the keys that are `ignored`, as not modelled."""
 
-    def __init__(self, files: Sequence[File], forced: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, files: Sequence[JobFile], forced: Mapping[str, Any] | None = None) -> None:
         """`forced` facts hold whatever the files say."""
         self.sources = list(files)
         self.edited: dict[Any, Job] = {}  # the same job with other settings, as jobs/edits.py has made it
@@ -72,7 +81,7 @@ class Job(dict[str, Any]):
 
     def _stated(self) -> Facts:
         stated: Facts = {}
-        origin: dict[str, File] = {}
+        origin: dict[str, JobFile] = {}
         for file in self.files:
             for name, value in file.stated.items():
                 earlier = origin.setdefault(name, file)
@@ -106,7 +115,7 @@ class Job(dict[str, Any]):
                     self.facts |= parse_facts(outcome)
         return found
 
-    def _measured(self) -> tuple[File | None, dict[str, float]]:
+    def _measured(self) -> tuple[JobFile | None, dict[str, float]]:
         """A steady time wins, and then the log that tells the most."""
         logs = sorted(self.files, key=lambda file: (file.steady, len(file.measured)))
         timed = [log for log in logs if "step_time_s" in log.measured]
@@ -215,7 +224,7 @@ def tool_named_by(key: str) -> str:
     return "deepspeed" if "deepspeed" in key else "accelerate" if key == "config_file" else "fsdp"
 
 
-def is_given(key: str, files: Iterable[File]) -> bool:
+def is_given(key: str, files: Iterable[JobFile]) -> bool:
     return any(file.tool == tool_named_by(key) for file in files)
 
 

@@ -16,7 +16,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 
 from gpumodel.errors import refused_in
-from gpumodel.jobs.facts import LOG, File, Unmodelled, checked, parse_facts
+from gpumodel.jobs.facts import LOG, JobFile, Unmodelled, checked, parse_facts
 from gpumodel.readers.text import as_text
 
 MAX_LOG_BYTES = 128_000_000
@@ -76,15 +76,15 @@ def log_text(data: bytes) -> str:
     return data.translate(_PLAIN, _NOT_ASCII).decode("ascii")
 
 
-def read_log(text: str, name: str) -> File | None:
+def read_log(text: str, name: str) -> JobFile | None:
     """None if it is no log that is known."""
-    log = File(name, "", LOG)
+    log = JobFile(name, "", LOG)
     with refused_in(name):
         for line, meaning in _STATEMENTS.items():
             if found := _last(line, text, 1):
                 number = {} if "=" in meaning else {meaning: checked(meaning, _number(found[0][1]), meaning)}
                 log.stated |= number or parse_facts(meaning)
-    readers: dict[str, Callable[[str, File], bool]] = {
+    readers: dict[str, Callable[[str, JobFile], bool]] = {
         "nanochat log": _nanochat,
         "nanoGPT log": _nanogpt,
         "Megatron log": _megatron,
@@ -151,13 +151,13 @@ def _pace(points: Sequence[Point], tick_s: float) -> float:
     return statistics.median_low(paces) if paces else 0
 
 
-def _timed(log: File, seconds: float, steady: bool = True) -> None:
+def _timed(log: JobFile, seconds: float, steady: bool = True) -> None:
     """The first time that is found counts."""
     if seconds > 0 and "step_time_s" not in log.measured:
         log.measured["step_time_s"], log.steady = seconds, steady
 
 
-def _nanogpt(text: str, log: File) -> bool:
+def _nanogpt(text: str, log: JobFile) -> bool:
     lines = _last(rf"iter (\d{{1,9}}): loss \S{{1,20}} time {_X}ms", text)
     _timed(log, _median(lines) / 1e3)
     if lines and re.search(_NANOGPT_COMMAND, text[:10_000]):
@@ -165,7 +165,7 @@ def _nanogpt(text: str, log: File) -> bool:
     return bool(lines)
 
 
-def _nanochat(text: str, log: File) -> bool:
+def _nanochat(text: str, log: JobFile) -> bool:
     lines = _last(rf"step (\d{{1,9}})/\d+ \([^\n]{{0,120}}?dt: {_X}ms \| tok/sec: {_N}", text)
     if not lines:
         return False
@@ -179,13 +179,13 @@ def _nanochat(text: str, log: File) -> bool:
     return True
 
 
-def _megatron(text: str, log: File) -> bool:
+def _megatron(text: str, log: JobFile) -> bool:
     lines = _last(rf"iteration +(\d{{1,9}})/[^\n]{{0,200}}?elapsed time per iteration \(ms\): +{_X}", text)
     _timed(log, _median(lines) / 1e3)
     return bool(lines)
 
 
-def _torchtitan(text: str, log: File) -> bool:
+def _torchtitan(text: str, log: JobFile) -> bool:
     lines = _last(rf"step: +(\d{{1,9}}) [^\n]{{0,200}}?[tw]ps: +{_N}", text)
     if lines:
         _timed(log, _pace(_stamped(lines), 1e-3))
@@ -193,7 +193,7 @@ def _torchtitan(text: str, log: File) -> bool:
     return bool(lines)
 
 
-def _deepspeed(text: str, log: File) -> bool:
+def _deepspeed(text: str, log: JobFile) -> bool:
     """Its timers are of parts of a step: "step:" is the optimizer alone."""
     steps, rates = _last(r"step=(\d{1,9}), skipped", text), _last(rf"(?<!Curr)SamplesPerSec={_X}", text, 1)
     _timed(log, _pace(_stamped(steps), 1e-3))
@@ -202,7 +202,7 @@ def _deepspeed(text: str, log: File) -> bool:
     return bool(steps or rates)
 
 
-def _trainer(text: str, log: File) -> bool:
+def _trainer(text: str, log: JobFile) -> bool:
     bars = _training_bars(text)
     records = [_figures(found) for found in _last(r"\{[^{}]{20,2000}\}", text)]
     totals = {name: value for record in records for name, value in record.items()}
@@ -284,7 +284,7 @@ def _figures(record: re.Match[str]) -> dict[str, float]:
     return {"step": float(bars[-1][0]), **figures} if bars and "eval_loss" not in figures else figures
 
 
-def _count_tokens(log: File, totals: dict[str, float], records: list[dict[str, float]]) -> None:
+def _count_tokens(log: JobFile, totals: dict[str, float], records: list[dict[str, float]]) -> None:
     count = next((name for name in _TOKEN_COUNTS if totals.get(name)), None)
     runtime_s, samples_per_s = totals.get("train_runtime", 0), totals.get("train_samples_per_second", 0)
     log.measured["samples_per_s"] = samples_per_s

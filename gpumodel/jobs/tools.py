@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, refused_in
 from gpumodel.jobs.documents import Document, flattened, without_comments
-from gpumodel.jobs.facts import File, Unmodelled, checked, parse_facts
+from gpumodel.jobs.facts import JobFile, Unmodelled, checked, parse_facts
 from gpumodel.paths import DATA
 
 _OFF = ("false", "no", "none", "null", "0", "auto")  # DeepSpeed's auto leaves a value to the Trainer
@@ -141,13 +141,13 @@ def method_in(document: Document, name: str) -> str | None:
     return methods.pop() if len(methods) == 1 and methods != {"sft"} else None
 
 
-def read_config(document: Document, name: str, tool: str, style: str) -> Iterator[File]:
+def read_config(document: Document, name: str, tool: str, style: str) -> Iterator[JobFile]:
     """The config, and then a DeepSpeed config that is written inside it."""
     table, inner = tools()[tool], document.get("deepspeed")
     values = flattened({**document, "deepspeed": None} if isinstance(inner, dict) else document)
     if _METHOD in table.keys and (method := method_in(document, name)):
         values[_METHOD] = method
-    file = File(name, table.label, table.rank, tool, style, document, values)
+    file = JobFile(name, table.label, table.rank, tool, style, document, values)
     file.stated |= parse_facts(table.states)
     file.defaults |= parse_facts(table.defaults)
     with refused_in(name):
@@ -179,7 +179,7 @@ def _is_off(key: str, value: Any) -> bool:
     return word(value) in _OFF or (word(value) == "1" and key.endswith(("_size", "_degree")))
 
 
-def _read_key(file: File, key: str, rule: str | dict[str, str]) -> None:
+def _read_key(file: JobFile, key: str, rule: str | dict[str, str]) -> None:
     """Add what the key says to the file's facts."""
     value = file.values[key]
     if isinstance(rule, dict):
@@ -204,10 +204,10 @@ def _read_key(file: File, key: str, rule: str | dict[str, str]) -> None:
             file.unmodelled.append(Unmodelled(file.name, key, value, _OPEN_ENDED[rule]))
 
 
-def shipped_config(path: str) -> File | None:
+def shipped_config(path: str) -> JobFile | None:
     """The DeepSpeed config that a tool ships under this name."""
     for pattern, facts in tables()["shipped"].items():
         if re.fullmatch(pattern, path[-300:]):
             stated = {"framework": "deepspeed", **parse_facts(facts)}
-            return File(path, "as the tool ships it", tools()["deepspeed"].rank, stated=stated)
+            return JobFile(path, "as the tool ships it", tools()["deepspeed"].rank, stated=stated)
     return None

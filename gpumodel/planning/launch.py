@@ -17,9 +17,9 @@ from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.heterogeneous.shares import rank_shares
 from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.constants import fitted
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.machines import size_of
 from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.reports.render import render
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree

@@ -18,12 +18,11 @@ from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.shares import fewer_machines
 from gpumodel.inputs.cluster import Cluster
-from gpumodel.inputs.frameworks import FRAMEWORKS
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.gpu import FIGURES, listed_gpus
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.runnable import LAUNCHED, on_deepspeed
 from gpumodel.inputs.settings import Setting, settings_of, stated
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import DEGREES, Training
 from gpumodel.jobs import JobLike, as_job
 from gpumodel.jobs.notes import edit_words, job_notes

@@ -26,8 +26,8 @@ from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.runnable import on_deepspeed
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.edits import config_edits, in_configs
 from gpumodel.reports.words import with_progress

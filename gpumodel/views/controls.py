@@ -12,12 +12,12 @@ import traitlets
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import FABRIC_PEERS, link_name
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.inputs.hosts import KINDS, MeasuredHost, host_name, measured_hosts
 from gpumodel.inputs.machines import read_machines
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.settings import parse_count, settings_of
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.inputs.training import Training
 from gpumodel.readers.models import preset_names, read_model
 from gpumodel.readers.saved import single

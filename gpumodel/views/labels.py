@@ -6,9 +6,9 @@ from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.hosts import measured_hosts
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.strategies import STRATEGIES
 from gpumodel.reports.notes import keyword
 from gpumodel.reports.words import count
 from gpumodel.views.scenario_file import DEFAULTS

@@ -10,10 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from tqdm import tqdm
 
 from gpumodel.calibration.fit.benchmarks import fit_collectives, fit_hosts, fit_kernels
-from gpumodel.calibration.fit.inference import fit_inference, fit_inference_ranges
-from gpumodel.calibration.fit.ranges import fit_ranges
+from gpumodel.calibration.fit.runs import (
+    fit_experts,
+    fit_inference,
+    fit_inference_ranges,
+    fit_memory,
+    fit_ranges,
+    fit_training,
+)
 from gpumodel.calibration.fit.solver import starting_values
-from gpumodel.calibration.fit.training import fit_experts, fit_memory, fit_training
 from gpumodel.calibration.published import FILES, Folds, families_in, stored_folds
 from gpumodel.core.constants import Constants
 from gpumodel.inputs.constants import constant_rows, fitted

@@ -31,8 +31,8 @@ from gpumodel.inputs.cluster import (
     pcie_bytes_per_s,
 )
 from gpumodel.inputs.constants import fitted
-from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
+from gpumodel.inputs.hosts import read_cpu
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Reading, Rig
 from gpumodel.readers.saved import rounded

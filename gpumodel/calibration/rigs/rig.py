@@ -23,7 +23,7 @@ from gpumodel.inputs.gpu import FIGURES, GPU
 from gpumodel.inputs.rig import Reading, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of
 from gpumodel.jobs import Job, JobLike, as_job, files_in, jobs_of
-from gpumodel.jobs.facts import File
+from gpumodel.jobs.facts import JobFile
 from gpumodel.jobs.logs import MAX_LOG_BYTES
 from gpumodel.readers.cells import Headers
 from gpumodel.readers.saved import single
@@ -95,7 +95,7 @@ def rig(*sources: Any, gpus: Any = None, job: JobLike = None, **settings: Any) -
     sizes = {} if "machines" in hardware.settings else sizes
     fill = {name: value for name, value in settings.items() if name != "bus_gb_s"}  # the rig knows where that holds
     tables = [read_runs(one.content, one.name, sizes | fill, hardware, own) for one in found if isinstance(one, Named)]
-    jobs = [*(one for one in found if isinstance(one, Job)), *jobs_of(one for one in found if isinstance(one, File))]
+    jobs = [*(one for one in found if isinstance(one, Job)), *jobs_of(one for one in found if isinstance(one, JobFile))]
     readings = _once([*readings, *tables, *(read_run(one, fill, hardware, own) for one in jobs if one.is_timed)])
     warnings = [
         f"{one.files[0].name} is not a run yet: add a log that times some steps after the warm-up."
@@ -125,7 +125,7 @@ def is_table(source: Named) -> bool:
     return named_column or source.content.startswith(_WORKBOOKS)
 
 
-def _read(source: Any) -> Iterator[Rig | Reading | Named | File]:
+def _read(source: Any) -> Iterator[Rig | Reading | Named | JobFile]:
     """What a source holds. Runs stay unread until the other sources have told of the hardware."""
     if isinstance(source, Rig | Job):
         yield source

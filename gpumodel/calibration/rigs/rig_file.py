@@ -11,9 +11,8 @@ from typing import Any
 from gpumodel.core.constants import Factors
 from gpumodel.errors import InputError, refused_in, shown
 from gpumodel.inputs.cluster import Cluster, link_name
-from gpumodel.inputs.cpu import read_cpu
 from gpumodel.inputs.gpu import GPU, listed_gpus
-from gpumodel.inputs.hosts import host_name
+from gpumodel.inputs.hosts import host_name, read_cpu
 from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Rig
 from gpumodel.inputs.settings import refuse_unknown, settings_of

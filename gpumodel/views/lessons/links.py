@@ -14,8 +14,7 @@ from gpumodel.core.collectives import all_reduce
 from gpumodel.core.links import link_of
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.constants import fitted
-from gpumodel.inputs.cpu import read_cpu
-from gpumodel.inputs.hosts import host_measurements
+from gpumodel.inputs.hosts import host_measurements, read_cpu
 from gpumodel.reports.words import number
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import (

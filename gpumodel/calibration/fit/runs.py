@@ -1,4 +1,4 @@
-"""The last layers: what single kernels and links leave open, from training.csv."""
+"""The last layers of the fit: what kernels and links leave open, from published runs of training and of inference."""
 
 from __future__ import annotations
 
@@ -8,9 +8,22 @@ from itertools import compress
 import numpy as np
 from scipy.special import expit
 
+from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.calibration.fit.benchmarks import HostBus, fit_hosts
-from gpumodel.calibration.fit.solver import Unknowns, names_of, robust, solve
-from gpumodel.calibration.published import Row, family_of, grouped_weights, source_weights, timed_runs, training_runs
+from gpumodel.calibration.fit.solver import UNSEEN, Unknowns, names_of, pinball, robust, solve
+from gpumodel.calibration.published import (
+    Folds,
+    Row,
+    TrainingRuns,
+    by_row,
+    family_of,
+    grouped_weights,
+    inference_runs,
+    peak_runs,
+    source_weights,
+    timed_runs,
+    training_runs,
+)
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import pcie_speed
@@ -99,3 +112,76 @@ def fit_memory(constants: Constants, without: str | None) -> Constants:
         return np.hstack([peaks, WRONG_FIT * np.sqrt(all_weights) * wrong])
 
     return solve(constants, names_of("memory"), residuals).constants
+
+
+# The 80% ranges, from the errors on runs whose source was left out of the fit.
+
+
+def fit_ranges(constants: Constants, folds: Folds, without: str | None) -> Constants:
+    constants = _fit_time(constants, folds, without, timed_runs(), names_of("ranges"))
+    constants = _fit_time(constants, folds, without, timed_runs("current"), names_of("experts ranges"))
+    return _fit_memory(constants, folds, without)
+
+
+def _fit_memory(constants: Constants, folds: Folds, without: str | None) -> Constants:
+    runs, names = peak_runs(), names_of("memory ranges")
+    weights, left_out = source_weights(runs.rows, without), by_row(runs.rows, folds)
+
+    def residuals(trial: Constants) -> Array:
+        spreads = {name: getattr(trial, name) for name in names}
+        found = runs.predicted_memory(lambda rows: left_out(rows).replace(**spreads))
+        return pinball(found["low"] / runs.memory_gib, found["high"] / runs.memory_gib, weights, UNSEEN / 2)
+
+    return solve(constants, names, residuals).constants
+
+
+def _fit_time(
+    constants: Constants, folds: Folds, without: str | None, runs: TrainingRuns, names: list[str]
+) -> Constants:
+    """The spreads of GPU time and of link time, carried through each run's schedule."""
+    left_out, spreads = by_row(runs.rows, folds), names_of("ranges") + names_of("experts ranges")
+    # One GPU, one node and several nodes: the range is to hold in each
+    sizes = [(inputs.dims.gpus > 1, inputs.fabric.nodes > 1) for inputs in runs.all_inputs]
+    weights = grouped_weights(runs.rows, sizes, without)
+
+    def residuals(trial: Constants) -> Array:
+        def ends(inputs: Array, rows: Array) -> dict[str, Array]:
+            step = step_of(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in spreads}))
+            rate = step.samples_per_gpu / step.schedule.step_s
+            return dict(zip(("low", "high"), (rate * end for end in rate_range(step)), strict=True))
+
+        low, high = (end / runs.samples_per_s for end in runs.batch.map(ends).values())
+        return pinball(low, high, weights)
+
+    return solve(constants, names, residuals).constants
+
+
+# Inference's own constants and ranges, from inference.csv, on top of training's.
+
+
+def fit_inference(constants: Constants, without: str | None) -> Constants:
+    runs = inference_runs()
+    timed = {phase: ~np.isnan(rates) for phase, rates in runs.tokens_per_s.items()}
+    weights = {phase: source_weights(list(compress(runs.rows, timed[phase])), without) for phase in timed}
+
+    def residuals(trial: Constants) -> Array:
+        found = runs.predicted(lambda _: trial)
+        ratios = {phase: found[f"{phase}_tokens_per_s"] / runs.tokens_per_s[phase] for phase in timed}
+        return np.hstack([robust(np.log(ratios[phase][:, timed[phase]]), weights[phase]) for phase in timed])
+
+    return solve(constants, names_of("inference"), residuals).constants
+
+
+def fit_inference_ranges(constants: Constants, folds: Folds, without: str | None) -> Constants:
+    runs = inference_runs()
+    found = runs.predicted(by_row(runs.rows, folds))
+    for phase, measured in runs.tokens_per_s.items():
+        timed = ~np.isnan(measured)
+        weights = source_weights(list(compress(runs.rows, timed)), without)
+        ratios, name = (found[f"{phase}_tokens_per_s"] / measured)[timed], f"{phase}_spread"
+
+        def residuals(trial: Constants, ratios: Array = ratios, name: str = name, weights: Array = weights) -> Array:
+            return pinball(ratios / getattr(trial, name), ratios * getattr(trial, name), weights)
+
+        constants = solve(constants, [name], residuals).constants
+    return constants
