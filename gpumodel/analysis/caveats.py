@@ -326,6 +326,9 @@ def _expert_notes(scenario: Scenario, inputs: StepInputs) -> Iterator[Note]:
     if recipe.expert_targets and run.lora_on_experts is None:
         adapted = "Every expert gets adapters. For none on the experts, give"
         yield Note("assumed", "lora_on_experts", lambda name: f"{adapted} {name('lora_on_experts', False)}.")
+    elif recipe.lora and run.lora_on_experts is None and not scenario.model.experts_by_name:
+        missed = "The experts get no adapters. For those of peft's target_parameters, give"
+        yield Note("assumed", "no_lora_on_experts", lambda name: f"{missed} {name('lora_on_experts', True)}.")
     if recipe.plain_experts and run.quantize_experts is None:
         plain = "bitsandbytes leaves the experts in 16 bits. Unsloth and axolotl can quantise them:"
         yield Note("assumed", "plain_experts", lambda name: f"{plain} {name('quantize_experts', True)}.")

@@ -316,7 +316,7 @@ class Scenario:
     def unchecked_inputs(self) -> StepInputs:
         cluster, run = self.cluster, self.training
         shape, recipe = shape_of(self.model, run.framework), recipe_of(run, self.precision, self.seq_len, self.dims)
-        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed)
+        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed, self.model.experts_by_name)
         recipe.ulysses = runnable.uses_ulysses(shape, run)
         inputs = StepInputs(
             shape=shape,

@@ -385,8 +385,11 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     )
 
 
-def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: bool) -> Recipe:
-    """`recipe` with the way that the framework runs, adapts and quantises experts, where the model is `routed`."""
+def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: bool, by_name: bool) -> Recipe:
+    """`recipe` with the way that the framework runs, adapts and quantises experts, where the model is `routed`.
+
+    Unless peft finds the experts `by_name`, they get adapters only if those are asked for.
+    """
     if not anywhere(routed):
         return recipe
     framework = FRAMEWORKS[run.framework]
@@ -400,18 +403,21 @@ def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed
     stock = grouped & (not framework.own_experts)  # transformers' stacked weights, which are no linear layers
     mlp = Projection.GATE_UP | Projection.DOWN
     targets = recipe.lora_targets & mlp
-    if run.lora_on_experts is not None:
-        targets = (targets or mlp) if run.lora_on_experts else Projection.NONE
+    adapted = run.lora_on_experts
+    if adapted is None and not (by_name or framework.own_experts):
+        adapted = False
+    if adapted is not None:
+        targets = (targets or mlp) if adapted else Projection.NONE
     if targets & Projection.GATE_UP:  # gate and up are one tensor, except in a loop
         targets = where(kernel == ExpertsKernel.LOOP, targets, targets | Projection.GATE_UP)
-    merges = routed & stock & (recipe.lora and run.lora_on_experts is not False)
+    merges = routed & stock & (recipe.lora and adapted is not False)
     plain = stock if run.quantize_experts is None else not run.quantize_experts
     return dataclasses.replace(
         recipe,
         experts_kernel=where(routed, kernel, ExpertsKernel.LOOP),
         expert_targets=targets if recipe.lora else Projection.NONE,
         merges_adapters=merges,
-        adapts_by_name=merges & (run.lora_on_experts is None),
+        adapts_by_name=merges & (adapted is None),
         plain_experts=routed & recipe.quantized & plain,
     )
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.attention import flash_beats_sdpa
+from gpumodel.core.recipe import Projection
 from gpumodel.heterogeneous.shares import rank_shares
 from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.constants import fitted
@@ -32,6 +33,8 @@ _TORCH_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _DEEPSPEED_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam"}
 _COPIED_MODULES = {"embedding": ["embed_tokens"], "head": ["lm_head"], "both": ["embed_tokens", "lm_head"]}
+_ATTENTION_MODULES = ".*attn[.].*proj.*"
+_EXPERT_WEIGHTS = {Projection.GATE_UP: "experts.gate_up_proj", Projection.DOWN: "experts.down_proj"}
 
 
 def nearest(scenario: Scenario) -> Scenario:
@@ -195,9 +198,17 @@ class Launch:
         run = self.run
         if run.finetune == "full":
             return {}
-        names = "all-linear" if run.lora_targets == "all" else [f"{name}_proj" for name in run.lora_targets.split("+")]
+        model, everything, targets = self.scenario.model, "all-linear", run.lora_targets.split("+")
+        stated = model.experts > 1 and run.lora_on_experts is not None
+        if stated and model.experts_by_name:  # peft would take any MLP's name for the experts too
+            everything, targets = _ATTENTION_MODULES, [name for name in targets if name not in ("gate", "up", "down")]
+        names = everything if run.lora_targets == "all" else [f"{name}_proj" for name in targets]
+        config = {"r": run.lora_rank, "target_modules": names}
+        if stated and run.lora_on_experts:
+            adapted = self.recipe.expert_targets
+            config["target_parameters"] = [name for part, name in _EXPERT_WEIGHTS.items() if part & adapted]
         copied = _COPIED_MODULES.get(run.train_embeddings)
-        return {"r": run.lora_rank, "target_modules": names, **({"modules_to_save": copied} if copied else {})}
+        return config | ({"modules_to_save": copied} if copied else {})
 
     @property
     def own_optimizer(self) -> bool:
@@ -301,16 +312,18 @@ def _other_libraries_keys(launch: Launch) -> Iterator[str]:
     cp, ep, virtual = launch.run.cp, launch.run.ep, launch.run.virtual_stages
     if cp > 1 and launch.recipe.ulysses:
         yield f"#   Ulysses: axolotl's context_parallel_size: {cp}, ms-swift's --sequence_parallel_size {cp},"
-        yield f"#     or accelerate's ParallelismConfig(sp_size={cp}) with DeepSpeed"
+        yield f"#     accelerate's ParallelismConfig(sp_size={cp}) with DeepSpeed,"
+        yield f'#     or Megatron\'s TransformerConfig(context_parallel_size={cp}, cp_comm_type="a2a")'
     elif cp > 1:
         yield f"#   Ring attention: accelerate's ParallelismConfig(cp_size={cp}) with FSDP2,"
-        yield f"#     or Megatron's --context-parallel-size {cp}"
+        yield f"#     or Megatron's TransformerConfig(context_parallel_size={cp})"
     if ep > 1:
         yield f"#   Expert parallelism: transformers' DistributedConfig(ep_size={ep}),"
-        yield f"#     axolotl's expert_parallel_size: {ep}, or Megatron's --expert-model-parallel-size {ep}"
+        yield f"#     axolotl's expert_parallel_size: {ep},"
+        yield f"#     or Megatron's TransformerConfig(expert_model_parallel_size={ep})"
     if virtual > 1:
         yield f"#   Interleaving: PyTorch's ScheduleInterleaved1F1B with {virtual} stages on each rank,"
-        yield f"#     or Megatron's --num-virtual-stages-per-pipeline-rank {virtual}"
+        yield f"#     or Megatron's TransformerConfig(virtual_pipeline_model_parallel_size={virtual})"
 
 
 def launch_settings(scenario: Scenario) -> str:

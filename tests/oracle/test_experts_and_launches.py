@@ -6,6 +6,9 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpumodel.analysis.scenario import Scenario
+from gpumodel.planning.launch import Launch
+from gpumodel.readers.architectures import architectures
 from tests.scenarios import step_of
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -77,3 +80,23 @@ def test_a_layers_launches(experts, lora, settings):
     forward = sum(op.count * op.launches for op in ops) - 6
     backward = sum(op.count * op.launches * op.backward_ratio for op in ops) - 12
     assert [forward, backward] == pytest.approx(real.tolist(), rel=0.12)
+
+
+MIXTURES = [kind for kind, entry in architectures().items() if entry.get("family") == "moe"] + ["gemma4_text"]
+
+
+@pytest.mark.parametrize("asked", [None, False, True])
+@pytest.mark.parametrize("kind", MIXTURES)
+def test_the_printed_lora_config_adapts_the_experts_that_were_timed(kind, asked, tmp_path):
+    sizes = {"num_hidden_layers": 6, "num_experts_per_tok": 2}
+    if kind == "gemma4_text":
+        sizes |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    config.save_pretrained(tmp_path)
+    scenario = Scenario.of(str(tmp_path), gpu="B200", finetune="lora", framework="hf-trainer", lora_on_experts=asked)
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(config)
+        model = peft.get_peft_model(model, peft.LoraConfig(**Launch(scenario).lora))
+    real = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name and "lora_" in name)
+    timed, without = (one.step_inputs().trained_params for one in (scenario, scenario.replace(lora_on_experts=False)))
+    assert timed - without == pytest.approx(real, rel=0.01)  # all-linear takes the router too
