@@ -131,3 +131,19 @@ def test_8_bit_layers_save_their_inputs_and_hold_up_a_small_step():
     assert saved[0] - saved[1] == pytest.approx(32 * 256 * 2 * (6 * 4096 + 14336))
     assert narrow.schedule.step_s > wide.schedule.step_s
     assert narrow.model_flops == pytest.approx(wide.model_flops)
+
+
+@pytest.mark.parametrize("model", ["qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b"])
+def test_experts_that_peft_cannot_find_get_adapters_only_when_asked(model):
+    def trained(**settings):
+        return step_of(model, gpu="B200", finetune="lora", **settings).inputs.trained_params
+
+    assert trained() == trained(lora_on_experts=False) < trained(lora_on_experts=True) / 10
+    assert trained(framework="unsloth") == trained(lora_on_experts=True)
+
+
+@pytest.mark.parametrize(("framework", "offered"), [("hf-trainer", True), ("pytorch", False)])
+def test_quantising_the_experts_is_a_remedy_where_the_framework_can(framework, offered):
+    answer = gm.estimate(MODEL, gpu="4090", finetune="qlora", framework=framework)
+    on_the_card = [one for one in answer.changes if one.kind == "method" and "offload" not in one.settings]
+    assert any(one.settings.get("quantize_experts") for one in on_the_card) == offered

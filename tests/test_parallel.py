@@ -154,6 +154,11 @@ def test_a_sweep_gives_each_points_own_estimate(strategy):
         (QWEN | {"ep": 8, "tp": 2}, "ep: 8 does not divide the replicas"),
         (QWEN | {"ep": 16, "nodes": 2, "strategy": "hsdp"}, "replicas in a node"),
         ({"virtual_stages": 2}, "Give pp too"),
+        ({"virtual_stages": 2, "pp": 2, "framework": "deepspeed"}, "DeepSpeed has no interleaved"),
+        ({"virtual_stages": 2, "pp": 4, "grad_accum": 2, "framework": "megatron"}, "Raise grad_accum to pp"),
+        ({"seq_len": "128K"}, "131072 or 128000"),
+        ({"objective": "GRPO"}, "infer` times its rollouts"),
+        ({"finetune": "grpo"}, "infer` times its rollouts"),
         ({"virtual_stages": 8, "pp": 8}, "32 layers cannot fill 64 stages"),
         ({"virtual_stages": 2, "pp": 2, "pipeline": "sequential"}, "take turns"),
     ],
@@ -219,3 +224,10 @@ def test_what_lesson_5_says_of_splitting_a_sample():
     genoa, rome = (gm.crossover(**job, cp_kind="ring", cpu=cpu, over="seq_len") for cpu in ("2x Genoa", "2x Rome"))
     assert genoa.cause == "always_met"
     assert 2e5 < rome.value < 1e6
+
+
+def test_a_job_just_over_the_card_is_not_flatly_refused():
+    job = {"model": "llama-3.1-8b", "gpu": "8x4090", "cp": 8, "seq_len": 32768, "finetune": "qlora"}
+    needed = gm.estimate(**job, memory_gib=1).device_gib
+    assert gm.estimate(**job, memory_gib=0.99 * needed).verdict.startswith("Probably does not fit")
+    assert gm.estimate(**job, memory_gib=0.5 * needed).verdict.startswith("Does not fit")

@@ -254,6 +254,9 @@ def decision(answer: Answer, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
     if not answer.fits:
         fix = f" The mildest fix is {change_words(_surest_first(answer)[0], naming)}." if answer.changes else ""
+        if answer.device_gib_low <= capacity_gib(answer):
+            least = number(answer.device_gib_low)
+            return "Probably does not fit", f"it needs {memory_words(answer)}, but perhaps only {least}.{fix}"
         return "Does not fit", f"it needs {memory_words(answer)}.{fix}"
     if not may_not_fit(answer.step):
         return limit(answer)

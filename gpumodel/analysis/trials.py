@@ -11,7 +11,7 @@ from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
-from gpumodel.inputs.runnable import usual_precision
+from gpumodel.inputs.runnable import TRAINERS, usual_precision
 
 FAST_LOADER = {"loader_samples_per_s": None}
 LEAST_CP_TOKENS = 2048  # on each GPU. With fewer, activations are not what fills its memory
@@ -169,6 +169,10 @@ def bases(scenario: Scenario) -> list[list[Settings]]:
     short_of_qlora: list[list[Settings]] = [[small, half, half | small], [{"finetune": "lora"}]]
     qlora: Settings = {"finetune": "qlora", **({"base_bits": 4} if run.base_bits else {})}
     groups = [*short_of_qlora * (run.finetune == "full"), [qlora]]
+    if scenario.model.experts > 1:  # they hold most of the weights, and most of the adapters
+        can_quantize = run.framework in TRAINERS or "framework" not in scenario.stated
+        smallest = qlora | ({"quantize_experts": True} if can_quantize else {})
+        groups += [[smallest]] * can_quantize + [[smallest | {"lora_on_experts": False}]]
     return [new for group in groups if (new := _new(scenario, group))]
 
 

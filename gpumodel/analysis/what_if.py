@@ -26,7 +26,7 @@ KINDS = {
     "same": (),
     "rounding": ("precision", "optimizer", "grad_bits"),
     "batch": (),  # a step has more samples
-    "method": ("finetune", "seq_len", "local_steps", "compression"),
+    "method": ("finetune", "quantize_experts", "lora_on_experts", "seq_len", "local_steps", "compression"),
     "hardware": (*settings_of(Cluster), "loader_samples_per_s"),
 }
 """What a change alters besides the speed, the mildest first, and the settings that do so."""

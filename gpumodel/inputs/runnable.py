@@ -121,7 +121,7 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
-    yield shape.linear_share > 0, "cp: neither a ring nor Ulysses runs linear-attention layers. Use cp=1."
+    yield shape.linear_share > 0, "cp: accelerate refuses linear-attention layers, so it is not estimated. Use cp=1."
     ulysses = uses_ulysses(shape, run)
     yield (
         ulysses & (_divides_heads(shape, run) == 0),
@@ -163,6 +163,14 @@ def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims
 def _impossible_stages(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
     yield run.pp == 1, "virtual_stages: it interleaves a pipeline. Give pp too, or use virtual_stages=1."
     yield run.pipeline == "sequential", "virtual_stages: stages that take turns gain nothing by it. Use pipeline=1f1b."
+    yield (
+        run.framework == "deepspeed",
+        "virtual_stages: DeepSpeed has no interleaved 1F1B, and its DualPipeV is not modelled. Use virtual_stages=1.",
+    )
+    yield (
+        (run.framework == "megatron") & (run.grad_accum < run.pp),
+        "virtual_stages: Megatron interleaves only with a micro-batch for each stage. Raise grad_accum to pp or more.",
+    )
     yield (
         run.pp * run.virtual_stages > shape.layers + 2,  # the embedding and the head may each be a stage
         f"virtual_stages: the {_one(shape.layers)}layers cannot fill {_one(run.pp * run.virtual_stages)}stages "

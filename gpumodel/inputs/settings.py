@@ -31,6 +31,7 @@ _UNITS = {  # by the end of a setting's name. Case matters: Gb/s is an eighth of
     "_w": ("W",),
 }
 YES, NO = "yes|y|true|on", "no|n|false|off"
+_ROLLOUT_METHODS = "(dr)?grpo|gspo|dapo|ppo|rloo|rl(hf|vr)?"
 
 
 def squeezed(text: str) -> str:
@@ -103,6 +104,11 @@ class Setting:
         for choice in self.choices:
             if squeezed(choice) == word or (choice in others and re.fullmatch(others[choice], word)):
                 return choice
+        if name in ("objective", "finetune") and re.fullmatch(_ROLLOUT_METHODS, word):
+            raise InputError(
+                f"{name}: {shown(value)} is reinforcement learning, which generates its own samples. Such a job is "
+                "not modelled. `gpumodel infer` times its rollouts."
+            )
         raise InputError(f"{name}: {shown(value)} is not known. Use one of {', '.join(self.choices)}.")
 
     def _check_number(self, name: str, value: Any) -> float:
@@ -112,6 +118,9 @@ class Setting:
                 number = float(without_unit(name, value))
             except ValueError:  # "2k" tokens could be 2,000 or 2,048, so only huge counts take a suffix
                 number = parse_count(_shortened(value)) if self.most > 1e12 else None
+                if number is None and name.endswith("_len") and (short := re.fullmatch(r"(\d{1,5}) ?[kK]", value)):
+                    either = f"{int(short[1]) * 1024} or {int(short[1]) * 1000}"
+                    raise InputError(f"{name}: {shown(value)} could be {either}. Give the whole number.") from None
         if (
             not isinstance(number, numbers.Real)
             or isinstance(number, bool)

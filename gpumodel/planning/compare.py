@@ -226,7 +226,7 @@ def compare(
     """
     refuse_unknown(settings, SETTINGS | PRICES | BATCH)
     if (tokens is None) == (samples is None):
-        raise InputError("tokens: give either it, such as 10B, or samples, as the size of the job.")
+        raise InputError("tokens: give the size of the job, either as tokens, such as 10B, or as samples.")
     given = {"tokens": tokens, "samples": samples, "jobs_per_year": jobs_per_year, "budget_usd": budget_usd}
     work = {name: one_value(name, as_typed(name, value), WORK) for name, value in given.items() if value is not None}
     shared = {"model": model, "training": training, "search": search, "job": as_job(job), **settings}
