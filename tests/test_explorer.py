@@ -17,11 +17,11 @@ from gpumodel.readers.models import TRACES
 from gpumodel.reports.words import duration, number
 from gpumodel.views import answers
 from gpumodel.views.answers import suggested
-from gpumodel.views.elements import words
 from gpumodel.views.examples import BOUND, EXAMPLES, MACHINE, START, TABS
 from gpumodel.views.machines import grown
 from gpumodel.views.page import File
 from gpumodel.views.state import CARD_SETTINGS
+from gpumodel.views.static import words
 from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO
 
 NO_HOST = {name: value for name, value in START.items() if name != "host"}

@@ -21,9 +21,9 @@ from gpumodel.planning.prices import listed_price
 from gpumodel.reports.words import publisher
 from gpumodel.views import buying, display
 from gpumodel.views.display import Live, choice
-from gpumodel.views.elements import words
 from gpumodel.views.lessons import common, published, two_boxes
 from gpumodel.views.page import File
+from gpumodel.views.static import words
 
 
 def cells(number):

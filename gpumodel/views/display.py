@@ -14,10 +14,10 @@ from IPython.display import display
 
 from gpumodel.errors import InputError
 from gpumodel.views import static, theme
-from gpumodel.views.elements import words
 from gpumodel.views.page import Content, Page
 from gpumodel.views.screens import Field, problem_html, screen
 from gpumodel.views.selectors import choose, options_of, selector
+from gpumodel.views.static import words
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 
