@@ -41,7 +41,7 @@ def combined(*log_errors: Array) -> Array:
 
 
 def _link_ends(step: Step) -> tuple[Array, Array]:
-    """Communication time at the ends of the links' ranges, over its estimate. Activations may use other links."""
+    """The factors on communication time at the ends of the bandwidth's range. Activations may use other links."""
     sent, count = step.communication, step.micro_batches
     slow, fast = sent.link.speed.middle / sent.link.speed.low, sent.link.speed.middle / sent.link.speed.high
     activations_s = count * (sent.forward.seconds + sent.backward.seconds)
@@ -141,7 +141,7 @@ def range_around(middle: float, moves: Sequence[float]) -> tuple[float, float]:
 
 
 def cluster_rate(step: Step) -> Array:
-    """Tokens a second on all GPUs together."""
+    """Tokens per second on all GPUs together."""
     return step.samples_per_gpu * step.inputs.dims.gpus * step.inputs.recipe.seq_len / step.schedule.step_s
 
 

@@ -56,7 +56,7 @@ def least_of(values: Iterable[T]) -> T:
 
 
 def any_of(conditions: Iterable[Array]) -> Array:
-    """Where at least one holds. Those that hold nowhere are skipped, which keeps a plain False plain."""
+    """The elementwise `or` of conditions. Those that are false everywhere are skipped, to avoid making arrays."""
     return functools.reduce(np.logical_or, filter(anywhere, conditions), False)
 
 

@@ -1,6 +1,6 @@
 """A mixture of experts: a router sends each token through a few of a layer's many MLPs.
 
-The arithmetic is the same however the experts are run. What differs is the host's work: 128 experts take a few kernel
+The arithmetic is the same however the experts are run. What differs is the CPU's time: 128 experts take a few kernel
 launches if they are grouped, and well over a thousand in a Python loop.
 """
 
@@ -12,18 +12,18 @@ from gpumodel.core.op import Op, Split, Weight, amended, elementwise, linear
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 
-MERGE_LAUNCHES = 30  # peft puts a parametrization on the weights and takes it off again, in the time of so many
+MERGE_LAUNCHES = 30  # peft adds a parametrization to the weights and removes it, which costs this many launches
 
 
 def expert_batches(shape: Shape, tokens: Number) -> tuple[Number, Number]:
-    """The rows that each expert takes, if all take an equal share, and the experts that have any."""
+    """How many tokens each expert gets under even routing, and how many experts get any."""
     routed = tokens * shape.active_experts
     busy = minimum(shape.experts, maximum(routed, 1))
     return routed / busy, busy
 
 
 def mixture_of_experts(mlp: list[Op], shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
-    """A layer's router and experts, given the operators of the experts as so many separate MLPs."""
+    """A layer's router and experts, given the operators of the experts as separate MLPs."""
     size = recipe.value_bytes
     router = linear(
         "router",
@@ -49,7 +49,7 @@ def _grouped(op: Op, recipe: Recipe) -> Op:
 
 
 def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
-    """Tokens are copied to their experts, and the results are weighed and added up. This is one expert's part."""
+    """Tokens are copied to their experts, and the results are weighted and summed. This is one expert's part."""
     size, (rows, busy) = recipe.value_bytes, expert_batches(shape, tokens)
     elements, kernel = rows * shape.hidden, recipe.experts_kernel
     launches: Number
@@ -71,7 +71,7 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         backward_ratio=2 if kernel is ExpertsKernel.LOOP else 0.6,  # the kernels that sort have no gradient
         waits=kernel is ExpertsKernel.LOOP and not recipe.fused,  # to learn which tokens those are
         grouped=kernel is not ExpertsKernel.LOOP,
-        # The experts' outputs, for the router's gradient. Fused code weighs each token inside the activation instead
+        # The experts' outputs, for the router's gradient. Fused code scales each token inside the activation instead
         saved_bytes=0 if recipe.fused else size * elements,
         saved_output=size * elements if saves_inputs else 0,
         readers=((Projection.GATE_UP, 1),),

@@ -105,7 +105,7 @@ def serving_inputs(scenario: Scenario, run: Inference) -> ServingInputs:
 
 
 def _rates(name: str, tokens: Array, one: Pass, spread: Array) -> dict[str, Array]:
-    """Tokens a second with the 80% range, which stops at the roofline."""
+    """Tokens per second with the 80% range, which stops at the roofline."""
     rate = tokens / one.seconds()
     slow, fast = (np.log(one.seconds(one.link.middle / end) / one.seconds()) for end in (one.link.low, one.link.high))
     high = minimum(rate * combined(np.log(spread), fast), tokens / one.rated_s)
