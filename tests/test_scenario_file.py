@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumodel as gm
+from gpumodel.views.controls import checked
 from gpumodel.views.scenario_file import SCENARIO_FILE, Saved, parse_scenario, read_scenario, scenario_text
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "scenario_v1.json"
@@ -82,3 +83,10 @@ def test_any_settings_are_read_or_refused_in_a_line(changes):
         assert "\n" not in str(refusal)
     else:
         assert parse_scenario(scenario_text(saved).encode(), "again") == saved
+
+
+@pytest.mark.parametrize(("layers", "name"), [(32, "llama-2-7b"), (16, "changed llama-2-7b")])
+def test_a_preset_that_a_file_spells_out_keeps_its_name(layers, name):
+    shape = {"layers": layers, "hidden": 4096, "heads": 32, "head_dim": 128, "ffn": 11008, "vocab": 32000}
+    model = {"name": "llama-2-7b", "family": "llama", "max_seq_len": 2048, "tied_embeddings": False, **shape}
+    assert checked("model", parsed(settings={"model": model, "gpu": "RTX 4090"}).settings["model"]).name == name

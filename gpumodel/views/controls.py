@@ -11,6 +11,7 @@ import traitlets
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError
+from gpumodel.inputs.as_numbers import shape_of
 from gpumodel.inputs.cluster import FABRIC_PEERS, link_name
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.gpu import GPU, listed_gpus
@@ -113,9 +114,11 @@ def _one_point(record: Any) -> Any:
 
 def _truly_named(model: str | Model) -> str | Model:
     """A preset or a size whose figures were changed must not pass for the original."""
-    if isinstance(model, Model) and (model.name in preset_names() or parse_count(model.name)):
-        return dataclasses.replace(model, name=f"changed {model.name}")
-    return model
+    if not isinstance(model, Model) or not (model.name in preset_names() or parse_count(model.name)):
+        return model
+    if model.name in preset_names() and shape_of(model) == shape_of(read_model(model.name)):
+        return model  # an older file spells out the preset's defaults
+    return dataclasses.replace(model, name=f"changed {model.name}")
 
 
 class Control(traitlets.HasTraits):
