@@ -120,7 +120,7 @@ def case_of(settings):
     return {
         **{name: getattr(run, name) for name in ("tp", "pp", "micro_batch", "grad_accum", "seq_len", "local_steps")},
         "library": "trainer" if launch.trainer else "deepspeed" if launch.deepspeed else "pytorch",
-        "attention": "sdpa" if run.attention == "flash" else "eager",
+        "attention": "eager" if run.attention == "eager" else "sdpa",
         "exact": EXACT.items() <= settings.items(),
         "loads": settings in LOADING,
         "steps": 4 if launch.powersgd else 2,  # the last is watched. PowerSGD starts in the third
