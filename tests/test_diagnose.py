@@ -144,7 +144,22 @@ def test_a_token_rate_counts_the_tokens_that_ran():
     assert gm.diagnose(**job, measured_tokens_per_s_per_gpu=rate).speed_ratio == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("typed", "seconds"), [("14.5s/it", 14.5), ("2it/s", 0.5), ("2 it/s", 0.5), ("340 ms", 0.34)])
+@pytest.mark.parametrize(
+    ("typed", "seconds"),
+    {
+        "14.5s/it": 14.5,
+        "2it/s": 0.5,
+        "2 it/s": 0.5,
+        "4 steps/s": 0.25,
+        "340 ms": 0.34,
+        "340ms/step": 0.34,
+        "25 sec": 25,
+        "3 seconds per step": 3,
+        "1:05": 65,
+        "1m 5s": 65,
+        "1.5 min": 90,
+    }.items(),
+)
 def test_a_time_as_a_progress_bar_prints_it(typed, seconds):
     assert gm.diagnose(**JOB, measured_step_time_s=typed).measured_step_time_s == seconds
     rig = gm.rig(f"model,gpu,measured_step_time_s\ngpt2,4090,{typed}\n")

@@ -27,7 +27,7 @@ _UNITS = {  # by the end of a setting's name. Case matters: Gb/s is an eighth of
     "_gbps_per_node": ("Gbit/s", "Gb/s", "Gbps"),
     "_gib": ("GiB",),
     "_tflops": ("TFLOPS", "TFLOP/s"),
-    "_time_s": ("s", "s/it", "s/step"),
+    "_time_s": ("s",),
     "_w": ("W",),
 }
 YES, NO = "yes|y|true|on", "no|n|false|off"
@@ -40,16 +40,15 @@ def squeezed(text: str) -> str:
 
 
 def parse_count(text: str) -> float | None:
-    """'8B', '124 M' or '7e9' as a number; None for other text."""
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(e\+?\d{1,2})? ?([kmbt]?)", text.strip().lower())
+    """'8B', '124 M', '7 billion' or '7e9' as a number; None for other text."""
+    short = re.sub(r"(?<=[mbt])r?illion$", "", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})(e\+?\d{1,2})? ?([kmbt]?)", short)
     return round(float(match[1] + (match[2] or "")) * _SUFFIXES.get(match[3], 1), 3) if match else None
 
 
-def _shortened(text: str) -> str:
-    """'2,097,152' as '2097152', and '10 billion' as '10 b'."""
-    if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text.strip()):  # a single comma could be a decimal one
-        return text.replace(",", "")
-    return re.sub(r"(?<=[mbt])r?illion$", "", text.strip().lower())
+def _ungrouped(text: str) -> str:
+    """'2,097,152' as '2097152'. A single comma stays, since it could be a decimal one."""
+    return text.replace(",", "") if re.fullmatch(r"\d{1,3}(,\d{3}){2,}", text.strip()) else text
 
 
 @functools.cache
@@ -57,11 +56,23 @@ def _units_of(name: str) -> tuple[str, ...]:
     return next((units for end, units in _UNITS.items() if name.endswith(end)), ())
 
 
+def _in_seconds(text: str) -> str:
+    """A step's time as logs print it and people type it: '1.9s/it', '2 it/s', '340 ms', '1 min 5 s' or '1:05'."""
+    typed, figure = text.strip().lower(), r"(\d{1,9}(?:\.\d{1,9})?(?:e[+-]?\d{1,2})?|\.\d{1,9})"
+    if rate := re.fullmatch(rf"{figure} ?(?:it|iter|step)s?/s(?:ec)?", typed):
+        return repr(float(rate[1]) and 1 / float(rate[1]))
+    typed = re.sub(r" ?(/|per) ?(it|iter|iteration|step)$", "", typed)
+    if found := re.fullmatch(rf"{figure} ?ms", typed):
+        return repr(float(found[1]) / 1e3)
+    clock = re.fullmatch(r"(\d{1,3}):([0-5]\d)", typed)
+    found = clock or re.fullmatch(rf"(?:{figure} ?m(?:in|inute)?s? ?)?(?:{figure} ?s(?:ecs?|econds?)?)?", typed)
+    return repr(60 * float(found[1] or 0) + float(found[2] or 0)) if found and typed else text
+
+
 def without_unit(name: str, text: str) -> str:
     """'5 GB/s' as '5', if that is the unit of the setting `name`. Any other text stays as it is."""
-    if name.endswith("_time_s") and (found := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?) ?(ms|it/s)", text)):
-        figure = float(found[1])  # as logs and progress bars print a step
-        return repr(figure / 1e3 if found[2] == "ms" else figure and 1 / figure)
+    if name.endswith("_time_s"):
+        return _in_seconds(text)
     for unit in _units_of(name):
         if text.endswith(unit):
             return text.removesuffix(unit).rstrip()
@@ -117,7 +128,7 @@ class Setting:
             try:
                 number = float(without_unit(name, value))
             except ValueError:  # "2k" tokens could be 2,000 or 2,048, so only huge counts take a suffix
-                number = parse_count(_shortened(value)) if self.most > 1e12 else None
+                number = parse_count(_ungrouped(value)) if self.most > 1e12 else None
                 if number is None and name.endswith("_len") and (short := re.fullmatch(r"(\d{1,5}) ?[kK]", value)):
                     either = f"{int(short[1]) * 1024} or {int(short[1]) * 1000}"
                     raise InputError(f"{name}: {shown(value)} could be {either}. Give the whole number.") from None

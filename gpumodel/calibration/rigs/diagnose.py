@@ -30,7 +30,7 @@ from gpumodel.jobs.notes import job_notes
 from gpumodel.reports import palette
 from gpumodel.reports.notes import Naming, Note, flag, keyword, sentences
 from gpumodel.reports.render import render
-from gpumodel.reports.words import duration, number, wrapped
+from gpumodel.reports.words import duration, listed, number, wrapped
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
 SHOWN = 3  # causes in a short answer
@@ -271,10 +271,10 @@ def _memory(found: Diagnosis) -> str:
         )
     capped = mean is None and scenario.job is not None and scenario.job.capped
     length = " if samples reach the cap" if capped else " even at the samples' mean length" * (mean is not None)
-    return (
-        f"As described, the job does not fit: it needs {needs}{length}. So {'they are shorter, ' * capped}the cards or "
-        "a setting differ, or the driver spills into the host's memory, as on Windows, which is very slow."
-    )
+    reasons = ["they are shorter"] * capped + ["the cards differ", "a setting differs"]
+    if found.status == "slow":
+        reasons.append("the driver spills into the host's memory, as on Windows, which is very slow")
+    return f"As described, the job does not fit: it needs {needs}{length}. Since it ran, {listed(reasons, 'or')}."
 
 
 def _figures(found: Diagnosis) -> dict[str, str]:
