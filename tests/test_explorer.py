@@ -17,8 +17,9 @@ from gpumodel.readers.models import TRACES
 from gpumodel.reports.words import duration, number
 from gpumodel.views import answers
 from gpumodel.views.answers import suggested
+from gpumodel.views.bound import Bound
 from gpumodel.views.examples import BOUND, EXAMPLES, MACHINE, START, TABS
-from gpumodel.views.machines import grown
+from gpumodel.views.machines import grown, scaling_rows
 from gpumodel.views.page import File
 from gpumodel.views.state import CARD_SETTINGS
 from gpumodel.views.static import words
@@ -313,3 +314,46 @@ def test_every_tab_upload_and_download_works_without_pandas_and_scipy():
     table = "model,micro_batch,measured_step_time_s\ngpt2,8,0.12"
     texts = [NCCL.read_text(), TOPO.read_text(), table, JOB_CONFIG, JOB_LOG]
     subprocess.run([sys.executable, "-c", WITHOUT_PANDAS, *texts], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_a_refusal_names_the_control_and_no_flag(view):
+    view.page.act("set", "micro_batch", "1.5")
+    assert words(view.page.problem).startswith("Micro-batch: 1.5 is not allowed")
+    view.page.act("model", "", [File("job.yml", b"a: 1")])
+    assert "training config" in view.page.problem and "--job" not in view.page.problem
+
+
+@pytest.mark.parametrize("on_site", [True, False])
+def test_the_site_says_where_a_command_that_it_names_is_to_be_had(view, monkeypatch, on_site):
+    monkeypatch.setattr("gpumodel.views.screens.ON_SITE", on_site)
+    view.page.act("type", "objective", "grpo")
+    assert "gpumodel infer" in view.page.problem and ("installed package" in view.page.problem) == on_site
+
+
+def test_a_models_size_may_be_spelled_out(view):
+    view.page.act("type", "model", "7 billion")
+    assert view.answer.step_time_s == gm.estimate(**START | {"model": "7B"}).step_time_s
+
+
+def test_the_keyboard_reaches_the_settings_before_the_tabs_own_buttons(view):
+    html = view.page.channel.html
+    assert html.index('role="tab"') < html.index('aria-label="Settings"') < html.index('role="tabpanel"')
+    assert not re.search(r'tabindex="[1-9]', html)
+
+
+def test_the_table_of_added_gpus_gives_the_waiting_that_the_headline_gives(view):
+    heading, *rows = scaling_rows(view.scenario)
+    own = dict(zip(heading, next(row for row in rows if row[0] == "8"), strict=True))
+    assert f"wait for {own['Time waiting']}" in headline(view)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 2])
+def test_the_line_of_your_batch_does_not_run_through_the_crossovers_label(micro_batch):
+    figure = Bound(
+        gm.estimate("llama-3.2-1b", gpu="2x3090", strategy="fsdp", checkpointing="full", micro_batch=micro_batch)
+    ).figure()
+    crossover, batch = (
+        next(note for note in figure["layout"]["annotations"] if text in note["text"]) for text in ("crossover", "your")
+    )
+    is_near = abs(batch["x"] - crossover["x"]) < 0.16 * figure["layout"]["xaxis"]["range"][1]
+    assert not is_near or crossover["xanchor"] == ("left" if batch["x"] < crossover["x"] else "right")

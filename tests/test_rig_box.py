@@ -191,3 +191,18 @@ def test_the_slowest_link_is_marked(gpus, link, marked):
     labels = list(ElementTree.fromstring(topology_svg(host)).itertext())
     assert sum(label.startswith("GPU") for label in labels) == gpus
     assert ("slowest shared link" in labels) == bool(marked)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [("1,9 s/it", 1.9), ("1,900 ms", 1.9), ("2m", 120), ("25,5", 25.5)])
+def test_a_step_time_is_taken_as_people_type_it_and_a_typo_keeps_the_last_one(view, typed, seconds):
+    view.page.act("fill", "measured_step_time_s", typed)
+    view.page.act("fill", "measured_step_time_s", "1.9 sit")
+    assert "is not a step time" in view.page.problem
+    assert view.runs.diagnoses[0].measured_step_time_s == seconds
+
+
+@pytest.mark.parametrize(("slower", "blamed"), [(0.3, False), (1, False), (10, True)])
+def test_spilled_memory_is_suspected_only_of_a_slow_run(slower, blamed):
+    job = {"model": "llama-3-8b", "gpu": "RTX 4090"}
+    said = " ".join(str(gm.diagnose(**job, measured_step_time_s=slower * gm.estimate(**job).step_time_s)).split())
+    assert "does not fit" in said and ("spills" in said) == blamed

@@ -59,7 +59,7 @@ def _suggestions(answer: Estimate) -> list[tuple[str, str, str, str]]:
     """Each one's words and effect, its cost, and the last part of that: a change of hardware speaks for itself."""
     rows = []
     for said, change in suggested(answer).items():
-        effect = "room to spare" if change is answer.sure_fit else words.change_effect(answer, change)
+        effect = "fits with room to spare" if change is answer.sure_fit else words.change_effect(answer, change)
         cost = words.change_cost(change)
         rows.append((said, effect, cost, "" if change.kind == "hardware" else cost.rpartition(", ")[2]))
     return rows

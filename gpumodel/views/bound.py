@@ -59,7 +59,8 @@ class Bound:
             name, parts = limit(answer)
             return Headline("Not communication-bound:", "one GPU sends nothing.", f"{name}: {parts}", "compute")
         share = answer.exposed_comm_s / answer.step_time_s
-        waits = f"the GPUs wait for {min(max(share, 0.01), 0.99):.0%} of each step."
+        still = "still " * (share >= 0.1 and not answer.step.communication_bound)
+        waits = f"the GPUs {still}wait for {min(max(share, 0.01), 0.99):.0%} of each step."
         waits = waits if share >= 0.005 else "the GPUs hardly wait."
         size = self.batch * self.tokens
         unsure = found.value and (found.low or 0) < size < (found.high or math.inf)
@@ -70,7 +71,7 @@ class Bound:
         starts = (
             f"Communication takes over below about {self._amount(self.even)}."
             if self.even
-            else "No micro-batch changes that."
+            else "Compute takes longer than communication at every micro-batch."
         )
         return Headline(verdict, waits, starts, "compute")
 
@@ -150,7 +151,8 @@ class Bound:
             "name": "crossover",
             "marker": {"size": 15, "symbol": "circle-open-dot", "color": INK},
         }
-        crowded = height < 0.25 * top or 0 < self.batch * self.each - at < 0.16 * x[-1]
+        to_batch = (self.batch * self.each - at) / x[-1]  # its line must not run through the words
+        crowded = to_batch > 0 if abs(to_batch) < 0.2 else height < 0.25 * top
         words = label("crossover<i>, 80% range</i>", at, 0.02 * top, INK, "right" if crowded else "left", "bottom")
         return [drop, span, ring], [words] if at > 0.18 * x[-1] else []
 

@@ -49,6 +49,10 @@ class Snapshot(NamedTuple):
     rival: dict[str, Any] | None
 
 
+def _now(name: str, value: Any) -> str:
+    return f"{labelled(name)} is " + ("no longer set" if value is None else f"now {label_of(name, value)}")
+
+
 class Explorer(State, View):
     """The state, on a page. As an `app` the page has a heading, and no stand-in for a saved notebook."""
 
@@ -153,7 +157,7 @@ class Explorer(State, View):
         before, after = snapshot.saved, self.saved
         covered = {asked, *SIZE} if "machines" in before.settings | after.settings else {asked}
         names = [n for n in LABELS if before.settings.get(n) != after.settings.get(n) and n not in covered]
-        now = [f"{labelled(name)} is now {label_of(name, self.controls[name].value)}" for name in names]
+        now = [_now(name, self.controls[name].value) for name in names]
         said = {
             f"{len(names)} settings have changed.": len(names) > MOST_NAMED,
             f"{listed(now or [''])}.": 0 < len(names) <= MOST_NAMED,

@@ -87,7 +87,7 @@ def machines_headline(answer: Estimate, machines: Bars) -> Headline:
     if scenario.cluster.machines and answer.without_slowest:
         return _joining_headline(answer, answer.without_slowest.scenario)
     others = [bar.pieces[0][0] for bar in machines.bars if bar.name]
-    yours = f"As set, it gets {number(rates(answer)[0])} {unit}/s per GPU."
+    yours = f"Your settings give {number(rates(answer)[0])} {unit}/s per GPU."
     if len(others) < 2:
         return _growth_headline(scenario)._replace(detail=yours)
     spread = max(others) / min(others)
@@ -223,12 +223,11 @@ def _hover(name: str, answer: Estimate, speed: float) -> str:
 def scaling_rows(scenario: Scenario) -> list[list[str]]:
     """A heading, and a row for each size of the user's own cluster."""
     answers = {} if scenario.cluster.machines else grown(scenario)
-    rows = [["GPUs", "Nodes", "Speed-up", "Efficiency", "Step", "Whole job", "Fits"]]
+    rows = [["GPUs", "Nodes", "Speed-up", "Time waiting", "Step", "Whole job", "Fits"]]
     for gpus, answer in answers.items():
         speed_up = cluster_rate(answer.step) / cluster_rate(next(iter(answers.values())).step)
         times = [duration(answer.step_time_s), duration(DAY_S * answer.days) if answer.days else ""]
         sizes = [str(gpus), str(answer.scenario.cluster.nodes)]
-        rows.append(
-            [*sizes, f"{speed_up:.2f}x", f"{answer.scaling_efficiency:.0%}", *times, "yes" if answer.fits else "no"]
-        )
+        waiting = f"{answer.exposed_comm_s / answer.step_time_s:.0%}"
+        rows.append([*sizes, f"{speed_up:.2f}x", waiting, *times, "yes" if answer.fits else "no"])
     return rows if answers else []

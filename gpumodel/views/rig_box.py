@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ from gpumodel.views.display import cell_id
 from gpumodel.views.examples import START
 from gpumodel.views.labels import LABELS, label_of, labelled
 from gpumodel.views.page import Action, File, Page
-from gpumodel.views.screens import Field, Headline, screen
+from gpumodel.views.screens import Field, Headline, refusal_words, screen
 from gpumodel.views.state import CARD_SETTINGS, State, settings_in, with_rig
 
 MOST_DIAGNOSED = 3  # of the runs in tables, the latest
@@ -92,6 +93,15 @@ def _reading_words(reading: Reading) -> str:
     figures = [f"{duration(run[STEP_TIME])} per step" for run in runs[:3]] + ["..."] * (len(runs) > 3)
     figures += [f"{reading['bus_gb_s']:g} GB/s"] if reading.get("bus_gb_s") else []
     return ", ".join([reading_title(reading), *figures])
+
+
+def _step_time(text: str) -> float:
+    """In seconds. Here '2m' is two minutes, and not two million as in a count."""
+    plain = re.sub(r"\d+,[\d.]+", lambda figure: str(as_typed(STEP_TIME, figure[0])), text)  # 1,9 s and 1,900 ms
+    try:
+        return MEASURES[STEP_TIME].check(STEP_TIME, plain)
+    except InputError:
+        raise InputError(f"{shown(text)} is not a step time. Type one such as 1.9 s, 850 ms or 2 it/s.") from None
 
 
 def _range_of(answer: Estimate) -> list[float]:
@@ -201,7 +211,7 @@ class RunPanel:
             typed[name] = text.strip()
             held = held._replace(rig=held.rig and rig(held.rig, gpu=text.strip()))
         elif text.strip():
-            typed[name] = (MEASURES | SETTINGS)[name].check(name, as_typed(name, text))
+            typed[name] = _step_time(text) if name == STEP_TIME else SETTINGS[name].check(name, as_typed(name, text))
         self.hold(held._replace(typed=typed))
 
     def _keep_run(self) -> None:
@@ -256,7 +266,7 @@ class RunPanel:
             found = () if self.lacking() else self.diagnoses
             expected = found[0].expected if found else self._expected()
         except InputError as refusal:
-            return Headline("This run cannot be judged yet.", "", str(refusal), "bad"), [], ()
+            return Headline("This run cannot be judged yet.", "", refusal_words(refusal), "bad"), [], ()
         if not found or expected is None:
             return self._waiting_headline(expected), _range_of(expected) if expected else [], ()
         run, times = found[0], [*_range_of(expected), found[0].measured_step_time_s]

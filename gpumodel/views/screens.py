@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import re
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError
+from gpumodel.paths import ON_SITE
 from gpumodel.reports.render import render
-from gpumodel.views.labels import labelled
+from gpumodel.views.labels import LABELS, labelled
 
 
 class Field(NamedTuple):
@@ -79,8 +81,15 @@ def field_html(field: Field, action: str = "set") -> str:
     return screen("field", f=field, action=action)
 
 
+def refusal_words(refusal: InputError) -> str:
+    """For a page, where a setting goes by its control's label, there are no flags, and the site has no commands."""
+    words = re.sub(r"^\w+(?=: )", lambda name: labelled(name[0]) if name[0] in LABELS else name[0], str(refusal))
+    words = re.sub(r" \(--[a-z][^()]*\)", "", words)
+    return re.sub(r"`gpumodel [^`]*`", r"\g<0> (in the installed package)", words) if ON_SITE else words
+
+
 def problem_html(error: Exception) -> str:
     """Refused input, or a fault of the program, to show where the answer would have been."""
     if isinstance(error, InputError):
-        return screen("problem", message=str(error), trace="")
+        return screen("problem", message=refusal_words(error), trace="")
     return screen("problem", message=repr(error), trace="".join(traceback.format_exception(error)))

@@ -160,7 +160,7 @@ def test_a_measurement_replaces_the_slider_and_a_later_slider_says_that_it_wins(
     paste(app, NCCL.read_text())
     tab(app, BOUND)
     shows(app, **job, rig=rig)
-    expect(app.get_by_role("status").first).to_contain_text("Bus bandwidth is now")
+    expect(app.get_by_role("status").first).to_contain_text("Bus bandwidth is no longer set")
     type_into(app, "Bus bandwidth, GB/s", "15")
     shows(app, **job, rig=rig, bus_gb_s=15)
     press(app, "Use the rig's bus bandwidth")
