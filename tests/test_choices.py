@@ -7,8 +7,8 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.recipe import ParallelDims
-from gpumodel.inputs.families import FAMILIES, Family
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES, Strategy
+from gpumodel.inputs.model import FAMILIES, Family
 from gpumodel.inputs.runnable import LACKS
 from gpumodel.inputs.settings import settings_of
 

@@ -54,7 +54,7 @@ def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
     if scenario.global_batch_tokens is not None:
         yield from _batch_notes(scenario)
     yield from learning_notes(scenario)
-    yield from _link_warnings(scenario.cluster, inputs.fabric)
+    yield from _link_warnings(scenario.cluster)
     if anywhere(inputs.fabric.bus_bytes_per_s):
         yield from _measured_bus_notes(scenario.cluster, inputs.fabric)
     if scenario.rig is not None:
@@ -204,7 +204,7 @@ def learning_notes(scenario: Scenario) -> Caveats:
     yield (run.compression == "powersgd") & (scenario.dims.replicas > 1), Note("warning", "powersgd", powersgd)
 
 
-def _link_warnings(cluster: Cluster, fabric: Fabric) -> Caveats:
+def _link_warnings(cluster: Cluster) -> Caveats:
     gpu, many = cluster.gpu, cluster.gpus_per_node > 2
     if cluster.host == "desktop" and cluster.intra_link is None:
         words = "a desktop board has x8 lanes for two cards only; more cards get x4 or less, and are timed so."

@@ -271,7 +271,7 @@ def changed(record: T, settings: Mapping[str, Any]) -> T:
     if not changes:
         return record
     new = object.__new__(type(old))  # as dataclasses.replace would, but without checking every other setting again
-    vars(new).update(vars(old), **changes, _changes=changes)
+    vars(new).update(vars(old), **changes, _changes=changes)  # so a settings class must have no cached property
     new.__post_init__()
     if hasattr(old, "_given"):
         vars(new)["_given"] = frozenset(name for name in (*old._given, *changes) if changes.get(name, True) is not None)

@@ -13,7 +13,7 @@ import tomllib
 from typing import Any
 
 from gpumodel.errors import InputError, shown
-from gpumodel.inputs.families import FAMILIES
+from gpumodel.inputs.model import FAMILIES
 from gpumodel.paths import DATA
 
 Settings = dict[str, Any]
