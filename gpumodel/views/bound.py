@@ -103,7 +103,7 @@ class Bound:
             gap = {"fill": "tonexty", "fillcolor": faint(COMMUNICATION, 0.16)}
             shaded = [line("", x, compute, GREY, width=0), line("", x, np.maximum(compute, comm), GREY, width=0) | gap]
             traces = [*shaded, line("communication", x, comm, COMMUNICATION, hover), *traces]
-            side = "top" if above and comm[-1] > 0.12 * top else "bottom"
+            side = "top" if above and comm[-1] > 0.25 * top else "bottom"  # under a low line is the crossover
             notes.append(label("<b>communication</b>", x[-1], comm[-3], COMMUNICATION, "right", side))
         for more_traces, more_notes in (
             self._mark_crossover(x, comm, top),
@@ -133,7 +133,8 @@ class Bound:
             if seconds:
                 traces.append(_dot(at, seconds * scale, color))
                 under = seconds < max(times.values()) and seconds * scale > 0.08 * top
-                side = "right" if color == COMPUTE and not under and at > 0.12 * x[-1] else "left"
+                compute_in_the_way = color == COMPUTE or 0 < (self.even or 0) * self.each - at < 0.15 * x[-1]
+                side = "right" if compute_in_the_way and not under and at > 0.12 * x[-1] else "left"
                 notes.append(label(duration(seconds), at, seconds * scale, color, side, "top" if under else "bottom"))
         return traces, notes
 
