@@ -9,6 +9,7 @@ import zlib
 import pytest
 
 from gpumodel import InputError
+from gpumodel.views.examples import RUN, TABS
 from gpumodel.views.explorer import app
 from gpumodel.views.scenario_file import content_of, fragment_of
 from tests.rig_inputs import FIXTURES, JOB, RIG
@@ -102,3 +103,22 @@ def test_a_link_names_no_file(tmp_path):
     for state in (scenario(JOB | {"model": str(config)}), scenario(JOB, rig=rig_with(run))):
         with pytest.raises(InputError, match="is not known"):
             explorer.state = state
+
+
+@pytest.mark.parametrize("tab", TABS)
+def test_a_link_opens_the_question_that_it_was_copied_from(tab):
+    sender, reader = app(), app()
+    sender.page.act("set", "micro_batch", "2")
+    sender.page.act("fill", "measured_step_time_s", "9.5 s/it")
+    sender.page.act("tab", tab)
+    reader.page.act("link", "", sender.fragment())
+    assert (reader.page.problem, reader.tab, reader.state) == ("", tab, sender.state)
+    assert [run.measured_step_time_s for run in reader.runs.diagnoses] == [9.5] * (tab == RUN)
+
+
+@pytest.mark.parametrize("fragment", ["tab=run&step=1", f"tab=run&step=soon&{STORED}", f"tab=run&{STORED[:-9]}"])
+def test_a_link_that_is_cut_short_or_has_a_bad_step_time_changes_nothing(fragment):
+    reader = app()
+    reader.page.act("link", "", fragment)
+    assert reader.page.problem and "bug report" not in reader.page.problem
+    assert (reader.tab, reader.state) == (TABS[0], app().state)

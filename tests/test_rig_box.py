@@ -206,3 +206,13 @@ def test_spilled_memory_is_suspected_only_of_a_slow_run(slower, blamed):
     job = {"model": "llama-3-8b", "gpu": "RTX 4090"}
     said = " ".join(str(gm.diagnose(**job, measured_step_time_s=slower * gm.estimate(**job).step_time_s)).split())
     assert "does not fit" in said and ("spills" in said) == blamed
+
+
+def test_a_log_takes_the_place_of_a_step_time_that_was_typed_before_it(view):
+    view.page.act("fill", "measured_step_time_s", "1234")
+    drop(view, **{"job.yml": JOB_CONFIG})
+    assert view.runs.diagnoses[0].measured_step_time_s == 1234
+    drop(view, **{"train.log": JOB_LOG})
+    logged = app()
+    drop(logged, **{"job.yml": JOB_CONFIG, "train.log": JOB_LOG})
+    assert verdict(view.runs) == verdict(logged.runs)

@@ -161,6 +161,8 @@ class Control(traitlets.HasTraits):
         own = checked("model", model)
         if isinstance(own, str):
             return own
+        if own.name in preset_names():
+            own = dataclasses.replace(own, name=f"uploaded {own.name}")
         offered = {getattr(value, "name", value): value for value in self._listed.values()}
         names = [own.name, *(f"{own.name} {number}" for number in range(2, len(offered) + 2))]
         renamed = (dataclasses.replace(own, name=name) for name in names)

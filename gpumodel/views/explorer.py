@@ -33,12 +33,21 @@ from gpumodel.views.examples import (
 from gpumodel.views.labels import GROUPS, LABELS, MAIN, label_of, labelled
 from gpumodel.views.machines import host_settings
 from gpumodel.views.page import Action, Content, File, Page
-from gpumodel.views.rig_box import Held, RunTab, model_in, says
-from gpumodel.views.scenario_file import SCENARIO_FILE, Saved, parse_scenario, read_scenario, scenario_text
+from gpumodel.views.rig_box import STEP_TIME, Held, RunTab, model_in, says
+from gpumodel.views.scenario_file import (
+    SCENARIO_FILE,
+    Saved,
+    content_of,
+    fragment_of,
+    parse_scenario,
+    read_scenario,
+    scenario_text,
+)
 from gpumodel.views.screens import Field, field_html, problem_html, screen
 from gpumodel.views.state import CARD_SETTINGS, State, changed, in_effect, scenario_of, settings_in
 
 MOST_NAMED = 4  # of the settings that an action replaces
+_LINKED_TABS = {MACHINE: "machine", RUN: "run"}
 
 
 class Snapshot(NamedTuple):
@@ -74,6 +83,7 @@ class Explorer(State, View):
             "work": self._set_work,
             "pin": lambda *_: self._toggle_pin(),
             "use_rig": lambda _, on: self.load(self.saved._replace(use_rig=on)),
+            "link": lambda _, fragment: self._follow(fragment),
             "open": lambda _, files: self._open(files[0]),
             "model": lambda _, files: self.set(model=self.controls["model"].named_apart(model_in(files[0]))),
             **self.runs.actions,
@@ -126,7 +136,22 @@ class Explorer(State, View):
             return share.results_csv(self.answer, self.pinned)
         return share.report(self.answer, self.pinned, self.saved.work)
 
+    def fragment(self) -> str:
+        """What follows the # in a link to what is on screen. A job's files stay out, and so the time of their run."""
+        held = self.runs.held
+        step = held.typed.get(STEP_TIME) if self.tab == RUN and not held.job else None
+        place = [f"tab={_LINKED_TABS[self.tab]}"] if self.tab in _LINKED_TABS else []
+        return "&".join([*place, *([f"step={step}"] if step else []), fragment_of(self.state)])
+
     # What the reader does
+
+    def _follow(self, fragment: str) -> None:
+        """The scenario comes last, so that its checksum tells if the link was cut short."""
+        *parts, scenario = fragment.split("&", 2)
+        place = dict(part.partition("=")[::2] for part in parts)
+        self._open(File("The link", content_of(scenario)))
+        self.runs.actions["fill"](STEP_TIME, place.get("step", ""))
+        self.tab = next((tab for tab, name in _LINKED_TABS.items() if name == place.get("tab")), BOUND)
 
     def _undoable(self, kind: str, action: Action) -> Action:
         """The action, which changes nothing if it is refused, and otherwise says what else it replaced."""
@@ -139,7 +164,7 @@ class Explorer(State, View):
                 self._restore(before)
                 raise
             if before != (self.saved, self.runs.held, self._rival):
-                opens_page = kind in ("open", "example") and before.saved == Saved(START)
+                opens_page = kind in ("open", "link", "example") and before.saved == Saved(START)
                 self.notice = "" if opens_page else self._replaced(before, name, kind == "pin")
                 if not (self.page.moving and self._dragged == name):
                     self._history.append(before)

@@ -87,6 +87,12 @@ def _joined(held: Held, files: Sequence[Named]) -> Held:
     return held._replace(job_files=tuple(files), job=read_job(*files), typed={}, applied={}, overruled={})
 
 
+def _times_a_run(files: Sequence[Named]) -> bool:
+    with contextlib.suppress(InputError):  # some files can be read only with the job's others
+        return bool(files) and read_job(*files).is_timed
+    return False
+
+
 def _reading_words(reading: Reading) -> str:
     """One of a rig's readings, in enough words to tell it from the others."""
     runs = [reading["shared"] | run for run in reading.get("runs", ())]
@@ -186,6 +192,8 @@ class RunPanel:
         kinds = {source: _kind(source) for source in (Named(label(name), content) for name, content in files)}
         jobs, tables, models, machine = ([one for one in kinds if kinds[one] == kind] for kind in _KINDS)
         held = _joined(self.held, jobs) if jobs else self.held
+        if _times_a_run(jobs):  # the newer time counts
+            held = held._replace(typed={name: value for name, value in held.typed.items() if name != STEP_TIME})
         if machine:
             held = held._replace(rig=rig(*filter(None, [held.rig]), *machine, gpu=held.typed.get("gpu")))
         if models:

@@ -9,8 +9,6 @@ from comm.base_comm import BaseComm
 
 from gpumodel.errors import InputError
 from gpumodel.views.explorer import app
-from gpumodel.views.page import File
-from gpumodel.views.scenario_file import content_of, fragment_of
 
 Answer = tuple[str, list[bytes]]
 """JSON for web/explorer.js, and the file to download if there is one."""
@@ -39,7 +37,7 @@ class Bridge:
     def open_link(self, fragment: str) -> Answer:
         """A link is opened as a scenario file is, so the page shows a refusal in its usual place."""
         if fragment:
-            self.page.act("open", "", lambda: [File("The link", content_of(fragment))])
+            self.page.act("link", "", fragment)
         return self._answer(refused=bool(fragment and self.page.problem))
 
     def receive(self, message: str, *buffers: Any) -> Answer:
@@ -49,7 +47,7 @@ class Bridge:
 
     def _answer(self, **answer: Any) -> Answer:
         try:
-            answer["link"] = {"fragment": fragment_of(self.explorer.state)}
+            answer["link"] = {"fragment": self.explorer.fragment()}
         except InputError as error:
             answer["link"] = {"problem": str(error)}
         messages, buffers = self.comm.messages, self.comm.buffers
