@@ -291,7 +291,8 @@ def _waits(step: Step) -> Iterator[str]:
         f"There, {embedding:.3f} is the embedding's share of the weights that are sent, and {number(parts)} counts the "
         f"{number(parts - 2)} layers, the embedding and the head."
     )
-    yield f"A transfer and a pass slow each other down, so only {sent.overlap:.2f} of their overlap is gained (fitted)."
+    gained = f"only {sent.overlap:.2f} of their overlap is gained"
+    yield f"A transfer and a pass slow each other down, so {gained}, as in a benchmark on an RTX 4090."
     for name, transfer_s, pass_s, wait_s in (
         ("each forward pass", sent.gather.seconds, schedule.forward_s - sent.forward.seconds, schedule.gather_wait_s),
         (
