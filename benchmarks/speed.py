@@ -134,7 +134,7 @@ def main():
     for name, value, target, met in (
         ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 1,500", sweep_ratio >= 1500),
         ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
-        ("Estimate: time, over the peer's", estimate_ratio, "at most 1.5", estimate_ratio <= 1.5),
+        ("Estimate: time, over the peer's", estimate_ratio, "at most 1", estimate_ratio <= 1),
         ("Widest plan, 8 GPUs: CPU time, s", plan_8_s, "under 3", plan_8_s < 3),
         ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
         ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),

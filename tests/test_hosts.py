@@ -176,6 +176,7 @@ def test_dual_rome_shows_both_outcomes_until_its_numa_nodes_are_given():
     assert (slow.bus_gb_s, fast.bus_gb_s) == pytest.approx((1.3, 14.5), rel=0.2)
     assert "NPS4" in said(cpu="2x EPYC 7402")
     assert answer(cpu="2x EPYC 7402", numa_nodes=8).other_hosts == []
+    assert "nps4" in {note.topic for note in answer("4x4090", cpu="EPYC 7402", numa_nodes=4).typed_notes}
 
 
 def test_an_unnamed_machine_gets_three_typical_ones_that_can_be_asked_for():

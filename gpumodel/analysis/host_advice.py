@@ -162,6 +162,9 @@ def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
         if fabric.gpus_per_uplink > 1:
             layout += f", {fabric.gpus_per_uplink:.0f} cards behind each switch"
         yield Note("assumed", "cpu", f"Host: {family.name}, {layout}, {'with' if fabric.p2p else 'without'} P2P.")
+    if fabric.host_memory == HostMemory.NPS4 and not fabric.p2p:
+        words = "the speed with four NUMA nodes per socket rests on two labs' dual-socket servers alone."
+        yield Note("extrapolated", "nps4", words)
     if family is not None and family.borrows_from and not fabric.p2p:
         words = f"the figures for {family.name} are borrowed from {family.borrows_from}, so the range is wide."
         yield Note("extrapolated", "borrowed_cpu", words)
