@@ -131,6 +131,14 @@ def test_scaling_shows_three_kinds_of_card_beside_the_users():
     assert names == {"ideal", "you", "RTX 3090", "RTX 4090", "RTX 6000 Ada", "H100 SXM"}
 
 
+@pytest.mark.parametrize("machine", [{"host": "cvgl-n2"}, {"cpu": "2x EPYC 7402"}, {"bus_gb_s": 1.3}])
+def test_other_pcie_cards_are_drawn_in_the_same_machine(machine):
+    """At 1.3 GB/s a step is nearly all communication, so the card hardly matters."""
+    curves = {trace["name"]: trace for trace in scaling_figure(Scenario.of(**JOB | machine))["data"]}
+    on_eight = [curves[name]["y"][curves[name]["x"].index(8)] for name in ("RTX 4090", "RTX 6000 Ada")]
+    assert on_eight[1] == pytest.approx(on_eight[0], rel=0.05)
+
+
 def widths(answer):
     """Of the parts of the time bar, and of the memory bar."""
     bars = answer._repr_html_().split("Each GPU")

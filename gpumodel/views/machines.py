@@ -17,6 +17,7 @@ from gpumodel.analysis.scenario import DAY_S, Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, USUAL_NODE, Cluster
+from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.hosts import MeasuredHost, measured_hosts
 from gpumodel.reports.words import duration, number
 from gpumodel.views.screens import BarRow, Bars, Headline
@@ -152,14 +153,18 @@ def _growth_headline(scenario: Scenario) -> Headline:
 
 
 def _series(scenario: Scenario) -> Iterator[tuple[str, str, Scenario]]:
-    """The user's cards keep their host and rig. Other cards get their usual host, and any network that is stated."""
+    """The user's cards keep their host and rig. Other PCIe cards go in the same machine, on the same network."""
     own, size = scenario.cluster, _node_size(scenario)
     cards = own.machines.cards if own.machines else [own.gpu]
     for gpu in cards:
         yield gpu.name, INK, scenario.replace(gpu=gpu) if own.machines else scenario
+    host = {} if own.link in FABRIC_PEERS else {name: getattr(own, name) for name in HOST_SETTINGS}
+    if host and own.nodes == 1 and own.gpus_per_node == size:
+        host["bus_gb_s"] = own.bus_gb_s
     for name, color in OTHER_CARDS.items():
         if not own.machines and name != own.gpu.name:
-            cluster = Cluster(name, size, inter_gbps_per_node=own.inter_gbps_per_node, rdma=own.rdma)
+            machine = {} if GPU.named(name).is_module else host
+            cluster = Cluster(name, size, inter_gbps_per_node=own.inter_gbps_per_node, rdma=own.rdma, **machine)
             yield name, color, dataclasses.replace(scenario, given=cluster, rig=None)
 
 
