@@ -1,5 +1,6 @@
 """A strategy, a framework or a family is one row of a table, and a half-added one fails at once."""
 
+import dataclasses
 import inspect
 
 import pytest
@@ -37,7 +38,7 @@ def test_a_new_strategy_is_timed_from_its_row(monkeypatch):
     """ZeRO-1 inside each node: the optimizer's state is split among a node's 4 GPUs, and not among all 8."""
     job = {"model": "gpt2", "gpu": "4090", "gpus_per_node": 4, "nodes": 2, "strategy": "zero1"}
     before = gm.estimate(**job).step.memory.phases["loss"].optimizer
-    monkeypatch.setitem(STRATEGIES, "zero1", STRATEGIES["zero1"]._replace(hybrid=True))
+    monkeypatch.setitem(STRATEGIES, "zero1", dataclasses.replace(STRATEGIES["zero1"], hybrid=True))
     assert gm.estimate(**job).step.memory.phases["loss"].optimizer == 2 * before
 
 

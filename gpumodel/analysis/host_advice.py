@@ -18,7 +18,7 @@ from gpumodel.reports.words import lined_up, number
 
 Settings = dict[str, Any]
 
-MATTERS = 1.15  # other machines are shown if the fastest of them is this much faster than the slowest
+MATTERS = 1.15  # the machine matters if the fastest of them is this much faster than the slowest
 NEWER_SERVER = {"cpu": "EPYC Genoa", "host": "direct", "intra_link": "pcie5x16", "gpus_per_uplink": 1}
 
 

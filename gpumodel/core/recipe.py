@@ -215,8 +215,28 @@ class Stage(enum.IntEnum):
     WEIGHTS = 3  # FSDP
 
 
+class Staged:
+    """What follows from a stage."""
+
+    stage: Stage
+
+    @property
+    def shards_optimizer(self) -> bool:
+        return self.stage >= Stage.OPTIMIZER
+
+    @property
+    def shards_grads(self) -> bool:
+        """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once per step."""
+        return self.stage >= Stage.GRADIENTS
+
+    @property
+    def shards_weights(self) -> bool:
+        """Each layer's weights are gathered before it runs, and its gradients are reduce-scattered."""
+        return self.stage >= Stage.WEIGHTS
+
+
 @dataclasses.dataclass
-class Sharding:
+class Sharding(Staged):
     """The data-parallel settings: what is sharded, and how weights and gradients are sent."""
 
     stage: Stage
@@ -234,15 +254,3 @@ class Sharding:
     powersgd: bool
     powersgd_rank: Number
     local_steps: Number
-
-    @property
-    def shards_optimizer(self) -> bool:
-        return self.stage >= Stage.OPTIMIZER
-
-    @property
-    def shards_grads(self) -> bool:
-        return self.stage >= Stage.GRADIENTS
-
-    @property
-    def shards_weights(self) -> bool:
-        return self.stage >= Stage.WEIGHTS

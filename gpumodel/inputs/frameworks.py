@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpumodel.core.recipe import Stage
+from gpumodel.core.recipe import Stage, Staged
 
 
 class Framework(NamedTuple):
@@ -107,26 +108,13 @@ FRAMEWORKS = {
 # The data-parallel strategies: their names, and what each shards. core/strategies.py has what each sends.
 
 
-class Strategy(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Strategy(Staged):
     label: str
     spellings: str  # a pattern for what other tools call it, without case or punctuation
     replicates: bool  # several GPUs, or groups of them, each take a part of the batch
     stage: Stage  # what it shards
     hybrid: bool  # shards inside a node, and replicates across nodes
-
-    @property
-    def shards_optimizer(self) -> bool:
-        return self.stage >= Stage.OPTIMIZER
-
-    @property
-    def shards_grads(self) -> bool:
-        """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once per step."""
-        return self.stage >= Stage.GRADIENTS
-
-    @property
-    def shards_weights(self) -> bool:
-        """Each layer's weights are gathered before it runs, and its gradients are reduce-scattered."""
-        return self.stage == Stage.WEIGHTS
 
     @property
     def gathers_updates(self) -> bool:

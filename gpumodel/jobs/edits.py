@@ -20,7 +20,7 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.jobs.documents import Document, flattened, typed
-from gpumodel.jobs.facts import LAUNCHER, TRAINER, JobFile, checked
+from gpumodel.jobs.facts import ADAPTER_SETTINGS, LAUNCHER, TRAINER, JobFile, checked
 from gpumodel.jobs.job import SHARDING, Job
 from gpumodel.jobs.tools import holds, read_config, tests_in, tools
 from gpumodel.readers.models import read_model
@@ -31,15 +31,6 @@ IN_CONFIGS = frozenset(settings_of(Training)) - {"mean_seq_len", "loader_samples
 # A change to one of the first may make the tool change the second: ZeRO means DeepSpeed, which keeps fp32 weights
 LEADING = ("finetune", "strategy", "offload", "framework", "kernels", "loss", "objective")
 FOLLOWING = ("framework", "precision", "overlap", "reshard", "grad_bits", "kernels", "loss")
-FOLLOWING_FINETUNE = (
-    "lora_rank",
-    "lora_targets",
-    "train_embeddings",
-    "base_bits",
-    "upcast",
-    "lora_on_experts",
-    "quantize_experts",
-)
 _FORCED = ("finetune", "strategy", "framework", "objective")  # facts by the same names
 
 
@@ -155,7 +146,7 @@ def _single(settings: Settings) -> dict[str, Any]:
 def _following(job: Job, chosen: Settings) -> dict[str, Any]:
     leading = _single({name: chosen[name] for name in LEADING if name in chosen})
     settings = _edited(job, leading, force=True).settings
-    return {name: settings.get(name) for name in (*FOLLOWING, *FOLLOWING_FINETUNE)}
+    return {name: settings.get(name) for name in (*FOLLOWING, *ADAPTER_SETTINGS)}
 
 
 def _in_effect(job: Job) -> dict[str, Any]:
@@ -168,7 +159,7 @@ def _in_effect(job: Job) -> dict[str, Any]:
 def _faults(job: Job, edited: Job, chosen: Settings, gpus: int) -> set[str]:
     """The settings that the edited configs get wrong or change unasked, and the conflicts that they meet."""
     old, new = _in_effect(_edited(job, {})), _in_effect(edited)
-    wanted = {name: value for name, value in old.items() if name not in FOLLOWING + FOLLOWING_FINETUNE} | dict(chosen)
+    wanted = {name: value for name, value in old.items() if name not in FOLLOWING + ADAPTER_SETTINGS} | dict(chosen)
     faults = {name for name in in_configs(job, wanted) if new[name] != wanted[name]}
     faults |= {one.reason for one in edited.unmodelled}
     facts = edited.facts | new | {"gpus": gpus, "old.framework": old["framework"]}

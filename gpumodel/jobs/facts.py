@@ -61,7 +61,7 @@ _MADE_OF = {  # a setting is stated if one of these facts is
     "offload": ("offload_optimizer", "offload_params"),
     "gpus_per_node": ("gpus", "samples_per_step", "shards"),
 }
-_OF_ADAPTERS = (
+ADAPTER_SETTINGS = (  # they follow `finetune`, and mean nothing when every weight is trained
     "lora_rank",
     "lora_targets",
     "train_embeddings",
@@ -173,7 +173,7 @@ def settings_from(facts: Facts) -> dict[str, Any]:
     ):
         if chosen := [value for fact, value in pair.items() if facts.get(fact)]:
             settings[name] = chosen[0] if len(chosen) == 1 else "both"
-    unused = [*_OF_ADAPTERS] if settings.get("finetune") == "full" else []
+    unused = [*ADAPTER_SETTINGS] if settings.get("finetune") == "full" else []
     unused += ["loss"] if settings.get("loss") == settings.get("kernels") else []
     return {name: settings[name] for name in SETTINGS if name in settings and name not in unused}
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpumodel.analysis.answer import cluster_words, rates
 from gpumodel.analysis.estimate import Estimate
+from gpumodel.analysis.host_advice import MATTERS
 from gpumodel.analysis.scenario import DAY_S, Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate
 from gpumodel.errors import InputError
@@ -93,7 +94,7 @@ def machines_headline(answer: Estimate, machines: Bars) -> Headline:
         return _growth_headline(scenario)._replace(detail=yours)
     spread = max(others) / min(others)
     detail = f"{yours} In the measured machines your GPUs would get {number(min(others))} to {number(max(others))}."
-    if spread < 1.15:
+    if spread < MATTERS:
         return Headline("The machine hardly matters:", "this job is about as fast in all of them.", detail, "compute")
     rest = f"the best runs this job {spread:.{int(spread < 10)}f} times as fast as the worst."
     return Headline("The machine matters:", rest, detail, "communication")
