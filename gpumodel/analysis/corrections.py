@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from gpumodel.core.arrays import GB, GIB
-from gpumodel.core.kernels import Timed
 from gpumodel.core.op import Op
 from gpumodel.core.operators import forward_flops
+from gpumodel.core.roofline import Timed
 from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
@@ -166,10 +166,7 @@ def _group(op: Op) -> str:
 
 def _forward_runs(timed: Timed) -> tuple[float, float, float]:
     """An operator's forward runs in a micro-batch: the usual ones, those recomputed, and DPO's reference model's."""
-    if not timed.forward.seconds:
-        return float(timed.runs), 0.0, 0.0
-    recomputed = (timed.backward_s - timed.runs * timed.backward.seconds) / timed.forward.seconds
-    return float(timed.runs), float(recomputed), float(timed.forward_s / timed.forward.seconds - timed.runs)
+    return float(timed.runs), float(timed.runs * timed.again), float(timed.runs * (timed.forwards - 1))
 
 
 def _flops(timed: Timed) -> tuple[float, float, float]:

@@ -22,7 +22,7 @@ from gpumodel.core.parallel import ring_width, ulysses_width
 from gpumodel.core.roofline import matmul_flops_per_s
 from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
-from gpumodel.core.strategies import dense_and_experts, model_parallel
+from gpumodel.core.strategies import model_parallel
 from gpumodel.reports.words import Report, count, data_size, duration, lined_up, number, wrapped
 
 _SENT = {

@@ -108,9 +108,9 @@ def training_runs(table: str = "training") -> TrainingRuns:
 
 
 @functools.cache
-def timed_runs(table: str = "training") -> TrainingRuns:
+def timed_runs(*tables: str) -> TrainingRuns:
     rates = ("measured_tokens_per_s_per_gpu", "measured_samples_per_s_per_gpu")
-    return TrainingRuns([row for row in measured_rows(table) if any(row[rate] for rate in rates)])
+    return TrainingRuns([row for table in tables for row in measured_rows(table) if any(row[rate] for rate in rates)])
 
 
 @functools.cache

@@ -18,7 +18,8 @@ What one GPU has to do: FLOPs, bytes and kernel launches
 How long that takes
     constants.py      the fitted constants, and a measured machine's factors
     roofline.py       the time of one operator on one card
-    kernels.py        the time of all of them, and of the optimizer
+    host.py           the CPU's time to launch kernels, and the cost of offloading
+    kernels.py        the time of all operators, and of the optimizer
     links.py          the bus bandwidth of a group of GPUs, over PCIe, NVLink or the network
     collectives.py    the time of an all-reduce or an all-gather
     strategies.py     what DDP, ZeRO, FSDP and model parallelism send, and when

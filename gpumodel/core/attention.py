@@ -315,7 +315,7 @@ def _delta_kernels(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
     saved = size * tokens * (shape.linear_qkv_width + shape.linear_heads * CHUNK)
     costs = flops, forward, 5 / 2 * flops, backward, launches
     sides = CHUNK, shape.linear_head_dim, shape.linear_head_dim
-    return [Op("delta rule", "matmul", *costs, sides=sides, part="attention", saved_bytes=saved)]
+    return [Op("delta rule", "matmul", *costs, from_python=True, sides=sides, part="attention", saved_bytes=saved)]
 
 
 def _delta_loop(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:

@@ -70,7 +70,7 @@ def _dispatch(shape: Shape, recipe: Recipe, tokens: Number) -> Op:
         launches=launches,
         backward_ratio=2 if kernel is ExpertsKernel.LOOP else 0.6,  # the kernels that sort have no gradient
         waits=kernel is ExpertsKernel.LOOP and not recipe.fused,  # to learn which tokens those are
-        grouped=kernel is not ExpertsKernel.LOOP,
+        grouped=kernel is not ExpertsKernel.LOOP and not recipe.megatron,  # which has fused kernels for this
         # The experts' outputs, for the router's gradient. Fused code scales each token inside the activation instead
         saved_bytes=0 if recipe.fused else size * elements,
         saved_output=size * elements if saves_inputs else 0,

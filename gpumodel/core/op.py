@@ -22,7 +22,7 @@ class Split(enum.Enum):
     """How tensor parallelism divides an operator among GPUs."""
 
     EVENLY = enum.auto()  # by attention heads, or by the columns of the linear layer before it
-    BY_TOKENS = enum.auto()  # sequence parallelism. The output is then gathered, so each GPU saves all of it
+    BY_TOKENS = enum.auto()  # sequence parallelism. The output is then gathered
     BY_COLUMNS = enum.auto()  # column-parallel: each GPU computes some of the outputs
     BY_ROWS = enum.auto()  # row-parallel: each GPU reads some of the inputs, and the results are all-reduced
     NOT_AT_ALL = enum.auto()
@@ -52,6 +52,7 @@ class Op:
     launches: Number = 1  # kernels in the forward pass
     backward_ratio: Number = 2  # kernels in the backward pass for each one in the forward pass
     launch_cost: Number = 1  # the CPU time of each forward launch, as a multiple of the usual time
+    from_python: bool = False  # Python launches its kernels in both passes, through Triton or ctypes
     looped: bool = False  # a loop in C++ launches its kernels, with no Python and no autograd between them
     grouped: bool = False  # it takes the tokens of all experts at once, by their indices
     waits: bool = False  # the host reads a result back, and so waits until the GPU has caught up

@@ -47,7 +47,7 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
 @grouped_by(
     shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss "
     "gated_attention latent",
-    recipe="value_bytes autocast fp8 flash delta_loop fused compiled native eager_loss stops_early "
+    recipe="value_bytes autocast fp8 flash delta_loop fused compiled native megatron eager_loss stops_early "
     "lora lora_targets trains_head casts_adapters quantized int8 "
     "experts_kernel expert_targets merges_adapters adapts_by_name plain_experts",
 )
@@ -187,10 +187,8 @@ def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[
     """Each pass dequantises every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
     _, params, tensors = _linear_sizes([op for op in ops if _is_quantized(op, recipe)], recipe)
     moved = params * (recipe.frozen_bytes + recipe.value_bytes)
-    return [
-        *ops,
-        Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, launches=3 * tensors, part="casts"),
-    ]
+    kernels = {"launches": 3 * tensors, "backward_ratio": 1, "from_python": True}
+    return [*ops, Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, part="casts", **kernels)]
 
 
 def with_int8_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
@@ -239,6 +237,6 @@ def _tensor_slice(op: Op, recipe: Recipe) -> Op:
         sizes = {name: getattr(op, name) / tp for name in ("flops", "backward_flops", "masked_flops", "saved_bytes")}
         return amended(op, **sizes, sides=sides, bytes=moved, backward_bytes=moved * (op.backward_bytes / op.bytes))
     sizes = {name: getattr(op, name) / tp for name in _SIZES if anywhere(getattr(op, name))}
-    if op.split is Split.BY_TOKENS:
-        sizes.pop("saved_output", None)
+    if op.split is Split.BY_TOKENS:  # the next layer saves the gathered output. Megatron gathers it again instead
+        sizes["saved_output"] = op.saved_output / where(recipe.megatron, tp, 1)
     return amended(op, **sizes)

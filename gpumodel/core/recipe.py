@@ -139,11 +139,13 @@ class Recipe:
     # Kernels
     flash: bool = True  # attention stores no scores
     sdpa: bool = False  # attention is PyTorch's SDPA, which computes every score when it is given a mask
+    tuned_attention: bool = False  # FlashAttention-3 or 4, or cuDNN, which are written for Hopper and Blackwell
     padded: bool = False  # the samples of a micro-batch differ in length
     delta_loop: bool = False  # linear attention is a loop in PyTorch, rather than flash-linear-attention's kernels
     fused: bool = True  # norms and activations are one kernel each
     compiled: bool = False
     native: bool = False  # hand-picked kernels are launched from C++
+    megatron: bool = False  # the layers are those of Megatron and Transformer Engine
     any_code: bool = False  # nothing is known of how the model is written
     eager_loss: bool = False
     loss_tensors: Number = 0  # how many tensors as large as the logits the loss holds at its peak

@@ -87,7 +87,8 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
     linear = matmul
     if device.linear is not device.matmul:
         linear = speed * matmul_flops_per_s(device, device.linear, constants, power)
-    attention = matmul * constants.attention_efficiency * where(untuned, constants.untuned_attention, 1)
+    untuned_attention = where(recipe.tuned_attention, untuned * device.amd, untuned)  # the tuned kernels are NVIDIA's
+    attention = matmul * constants.attention_efficiency * where(untuned_attention, constants.untuned_attention, 1)
     rates = {
         "linear": linear,
         "matmul": matmul,
@@ -112,6 +113,19 @@ class Cost:
     compute_s: Number  # equal to `seconds` if it is compute-bound, and otherwise 0
 
 
+class Timed(NamedTuple):
+    """One operator's times, on one GPU and in one micro-batch."""
+
+    op: Op
+    runs: Number
+    forwards: Number  # forward passes for each run. DPO's reference model makes a second one
+    again: Number  # how much of a forward pass checkpointing repeats
+    forward: Cost  # of one run
+    backward: Cost
+    forward_s: Number  # of all its runs
+    backward_s: Number  # with what checkpointing recomputes
+
+
 def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
     """The forward and the backward pass."""
     start_s = op.launches * constants.kernel_us * 1e-6
@@ -123,7 +137,7 @@ def cost(op: Op, roof: Roof, constants: Constants) -> tuple[Cost, Cost]:
         forward_s, backward_s = op.bytes * s_per_byte, op.backward_bytes * s_per_byte
         backward_start_s = op.backward_ratio * start_s
         return Cost(0, forward_s, start_s + forward_s, 0), Cost(0, backward_s, backward_start_s + backward_s, 0)
-    s_per_flop = _padding(op, constants) / roof.flops_per_s[op.kind]
+    s_per_flop = padding_of(op, constants) / roof.flops_per_s[op.kind]
     backward_s_per_flop = s_per_flop / constants.attention_backward if op.kind == "attention" else s_per_flop
     backward_s, backward_start_s = op.backward_flops * backward_s_per_flop, op.backward_ratio * start_s
     forward = _longer(op.flops * s_per_flop, op.bytes / bytes_per_s, start_s)
@@ -141,7 +155,7 @@ def _longer(arithmetic_s: Number, traffic_s: Number, start_s: Number) -> Cost:
     return Cost(arithmetic_s, traffic_s, seconds, seconds * (arithmetic_s > traffic_s))
 
 
-def _padding(op: Op, constants: Constants) -> Number:
+def padding_of(op: Op, constants: Constants) -> Number:
     """The FLOPs executed, divided by those needed. A matmul works in whole tiles, which short sides do not fill."""
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]

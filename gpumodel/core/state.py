@@ -194,29 +194,42 @@ def _optimized_params(recipe: Recipe, sharding: Sharding, params: Params) -> Num
 class OptimizerStep(NamedTuple):
     """What the GPU does once in each step."""
 
-    bytes: Number
-    flops: Number
+    params: Number  # how many it updates
+    # For each of those
+    update_bytes: Number
+    clipping_bytes: Number
+    copy_bytes: Number  # gradients are widened to fp32, or copied into DDP's buckets and back
+    compression_bytes: Number
+    muon_flops: Number
+
+    @property
+    def bytes(self) -> Number:
+        return self.params * (self.update_bytes + self.clipping_bytes + self.copy_bytes + self.compression_bytes)
+
+    @property
+    def flops(self) -> Number:
+        return self.params * self.muon_flops
 
 
 @grouped_by(recipe="steps foreach widens_grads muon offload_optimizer cpu_step", sharding="stage copies_grads powersgd")
 def optimizer_step(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> OptimizerStep:
-    own, replicated = _optimized_params(recipe, sharding, params), recipe.dims.replicas > 1
-    moved = flops = 0.0  # for each parameter
+    replicated = recipe.dims.replicas > 1
+    update = clipping = copies = compression = flops = 0.0
     if recipe.steps and not (recipe.offload_optimizer and recipe.cpu_step):
         # A fused step reads each gradient, and reads and writes each weight and its state
-        moved = recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes
+        update = recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes
         if recipe.foreach:
-            moved = moved * FOREACH_ADAM.tensors / FUSED_ADAM.tensors
-        moved = moved + recipe.grad_bytes * CLIPPING.tensors
+            update = update * FOREACH_ADAM.tensors / FUSED_ADAM.tensors
+        clipping = recipe.grad_bytes * CLIPPING.tensors
         if recipe.widens_grads:
-            moved = moved + CAST
+            copies = CAST
         if sharding.copies_grads:
-            moved = moved + recipe.grad_bytes * where(replicated, BUCKET_COPIES.tensors, 0)
+            copies = copies + recipe.grad_bytes * where(replicated, BUCKET_COPIES.tensors, 0)
         if recipe.muon:  # its cost grows with a matrix's shorter side
             flops = NEWTON_SCHULZ_FLOPS * where(recipe.lora, minimum(recipe.lora_rank, shape.hidden), shape.hidden)
     if sharding.powersgd:
-        moved = moved + recipe.grad_bytes * where(replicated, POWERSGD_HOOK.tensors, 0)
-    return OptimizerStep(own * moved, own * flops)
+        compression = recipe.grad_bytes * where(replicated, POWERSGD_HOOK.tensors, 0)
+    return OptimizerStep(_optimized_params(recipe, sharding, params), update, clipping, copies, compression, flops)
 
 
 class Offload(NamedTuple):

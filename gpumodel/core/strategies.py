@@ -108,13 +108,28 @@ def payload_of(workload: Workload) -> Payload:
     )
 
 
-def dense_and_experts(inputs: StepInputs) -> tuple[Payload, Payload]:
+def _dense_and_experts(inputs: StepInputs) -> tuple[Payload, Payload]:
     """Under expert parallelism: the weights that all replicas have, and the experts that only 1/ep of them have."""
     whole, own, others = payload_of(inputs.workload), payload_of(inputs.workload.own), inputs.dims.expert_replicas - 1
     sizes = ("weights", "regathered_weights", "updated_weights", "grads")
     experts = {name: (getattr(whole, name) - getattr(own, name)) / maximum(1, others) for name in sizes}
     dense = {name: getattr(own, name) - experts[name] for name in sizes}
     return whole._replace(**dense), whole._replace(**experts)
+
+
+def data_parallel(
+    inputs: StepInputs, constants: Constants, among_all: Link
+) -> Iterator[tuple[Payload, Link, Transfers]]:
+    """What is sent among the GPUs that shard the model. Under expert parallelism the experts follow, on their link."""
+    dims, sharding = inputs.dims, inputs.sharding
+    link = group_link(inputs, dims.shard_group, constants) if anywhere(dims.shards != among_all.ranks) else among_all
+    sent_share = _powersgd_share(inputs) if anywhere(sharding.powersgd) else 1
+    parts = [(payload_of(inputs.workload), link)]
+    if anywhere(dims.ep > 1):
+        dense, experts = _dense_and_experts(inputs)
+        parts = [(dense, link), (experts, group_link(inputs, dims.expert_shard_group, constants))]
+    for payload, own_link in parts:
+        yield payload, own_link, _data_parallel(payload, sharding, own_link, sent_share)
 
 
 def _trained_matrices(inputs: StepInputs) -> Iterator[tuple[Number, Number, Number]]:
@@ -203,9 +218,9 @@ def model_parallel(inputs: StepInputs, constants: Constants) -> Iterator[tuple[s
     ]
     for name, used, group, strategy in kinds:
         if anywhere(used):
-            links = [_link(inputs, group, constants)]
+            links = [group_link(inputs, group, constants)]
             if strategy in (ulysses, expert_parallel):
-                links.append(_link(inputs, Group(fabric.nodes, fabric.gpus_per_node), constants))
+                links.append(group_link(inputs, Group(fabric.nodes, fabric.gpus_per_node), constants))
             forward, backward = (one.times(where(used, 1, 0)) for one in strategy(inputs, *links))
             yield name, links[0], forward.times(inputs.recipe.forward_passes), backward
 
@@ -244,35 +259,25 @@ class Communication:
         return Transfer(seconds, sent)
 
 
-def _link(inputs: StepInputs, group: Group, constants: Constants) -> Link:
+def group_link(inputs: StepInputs, group: Group, constants: Constants) -> Link:
     return link_of(inputs.fabric, *group, constants, inputs.factors, inputs.uncertainty)
 
 
 def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
-    def link(group: Group) -> Link:
-        return _link(inputs, group, constants)
-
     overlap = minimum(1, constants.hidden_share * inputs.factors.overlap)
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
-    sent = Communication(link(Group(inputs.fabric.gpus_per_node * inputs.fabric.nodes, 1)))
+    sent = Communication(group_link(inputs, Group(inputs.fabric.gpus_per_node * inputs.fabric.nodes, 1), constants))
     if anywhere(dims.replicas > 1):
-        payload = payload_of(inputs.workload)
-        among_shards = link(dims.shard_group) if anywhere(dims.shards != sent.link.ranks) else sent.link
-        sent_share = _powersgd_share(inputs) if anywhere(sharding.powersgd) else 1
-        if anywhere(dims.ep > 1):
-            dense, experts = dense_and_experts(inputs)
-            among_holders = link(dims.expert_shard_group)
-            of_all = _data_parallel(dense, sharding, among_shards, sent_share)
-            of_experts = _data_parallel(experts, sharding, among_holders, sent_share)
-            transfers = Transfers(*map(Transfer.plus, of_all, of_experts))
-        else:
-            transfers = _data_parallel(payload, sharding, among_shards, sent_share)
+        (payload, _, transfers), *of_experts = data_parallel(inputs, constants, sent.link)
+        for _, _, more in of_experts:
+            transfers = Transfers(*map(Transfer.plus, transfers, more))
         gather, sent.regather, sent.reduce, sent.update = transfers
         sent.gather = gather.times(recipe.forward_passes)
         sent.reductions = where(sharding.syncs_each_micro_batch, recipe.grad_accum, 1)
         if anywhere(dims.replicas > dims.shards):
             # With local steps the nodes send as much as under HSDP, but only once every `period` steps
-            across, period = hsdp(payload, dims.shards, link(dims.copy_group)), sharding.local_steps
+            across = hsdp(payload_of(inputs.workload), dims.shards, group_link(inputs, dims.copy_group, constants))
+            period = sharding.local_steps
             sent.reduce = sent.reduce.plus(across.times(where(period > 1, 0, 1)))
             sent.exchange = across.times(where(period > 1, 1 / period, 0))
         sent.overlap = where(sharding.overlap, overlap, 0)

@@ -349,11 +349,13 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
         fp8=precision == "fp8",
         flash=run.attention != "eager",
         sdpa=(run.attention or framework.attention) == "sdpa",
+        tuned_attention=(run.attention or framework.attention) in ("flash3", "sdpa"),
         padded=run.mean_seq_len is not None and run.micro_batch * (2 if run.objective == "dpo" else 1) > 1,
         delta_loop=run.linear_attention == "eager",
         fused=run.kernels != "eager",
         compiled=run.kernels == "compiled",
         native=native,
+        megatron=framework.megatron_models,
         any_code=framework.any_code,
         eager_loss=loss == "eager" or unchunked,
         loss_tensors=2 if unchunked else LOSS_TENSORS[loss],
@@ -399,7 +401,7 @@ def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed
     elsewhere = ExpertsKernel[(run.experts_kernel or framework.experts_kernel_elsewhere).upper()]
     kernel = where(one_kernel, there, elsewhere)
     grouped = kernel == ExpertsKernel.GROUPED
-    kernel = where(grouped, where(one_kernel & (not framework.loops_experts), kernel, ExpertsKernel.CPP_LOOP), kernel)
+    kernel = where(grouped, where(one_kernel & (not framework.megatron_models), kernel, ExpertsKernel.CPP_LOOP), kernel)
     stock = grouped & (not framework.own_experts)  # transformers' stacked weights, which are no linear layers
     mlp = Projection.GATE_UP | Projection.DOWN
     targets = recipe.lora_targets & mlp

@@ -19,6 +19,7 @@ class Framework(NamedTuple):
     native: bool = False  # launches hand-picked kernels from C++
     # The model's code
     transformers_models: bool = False  # its models are those of Hugging Face transformers
+    megatron_models: bool = False  # its models are Megatron's, whose grouped matmul loops over the experts on any card
     attention: str = "flash"  # its kernel, unless one is named
     dropout: bool = False  # it runs the dropout of a family that has some by default
     fp32_adapters: bool = False  # even beside bf16 weights
@@ -27,7 +28,6 @@ class Framework(NamedTuple):
     # A mixture's experts
     experts_kernel: str = "grouped"  # its default where PyTorch's grouped matmul is one kernel
     experts_kernel_elsewhere: str = "grouped"
-    loops_experts: bool = False  # on any card, its grouped matmul launches one matmul for each expert
     own_experts: bool = False  # its own code adapts and quantises grouped experts, rather than peft and bitsandbytes
     # The engine, which holds and sends the state
     master_weights: bool = False  # mixed precision is 16-bit weights with an fp32 copy in the optimizer, not autocast
@@ -67,6 +67,7 @@ FRAMEWORKS = {
         attention="flash",
         defaults={"finetune": "qlora", "checkpointing": "offloaded", "optimizer": "adamw8bit", "kernels": "fused"},
         fp32_adapters=True,
+        recomputes_whole_layer=True,
         experts_kernel_elsewhere="fused",
         own_experts=True,
     ),
@@ -90,7 +91,8 @@ FRAMEWORKS = {
         overlaps_from_stage=float("inf"),
         recomputes_whole_layer=True,
         unchunked_loss=True,
-        loops_experts=True,
+        megatron_models=True,
+        attention="flash3",
         own_experts=True,
         dropout=True,
     ),

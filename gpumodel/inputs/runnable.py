@@ -200,7 +200,11 @@ def impossible_for_trace(trace: Trace, run: Training) -> Refusals:
         f"finetune: {run.finetune} cannot be added to a traced model. Trace it with peft's adapters in, as "
         "docs/models.md shows, or for a rough answer name a similar model whose shape is known, such as qwen3-32b.",
     )
-    for name, traced in (("kernels", ["eager"]), ("loss", ["eager", None]), ("attention", ["flash", "sdpa", None])):
+    for name, traced in (
+        ("kernels", ["eager"]),
+        ("loss", ["eager", None]),
+        ("attention", ["flash", "flash3", "sdpa", None]),
+    ):
         yield (
             getattr(run, name) not in traced,
             f"{name}: {getattr(run, name)} cannot apply, since a trace runs the module's own kernels. Leave it out.",

@@ -31,7 +31,10 @@ _OPTIMIZER_NAMES = {
     "adamw8bit": "(paged)?adamw?(bnb|torch)?8bit",
     "lion": "(paged)?lion(32bit)?",
 }
-_ATTENTION_NAMES = {"flash": "flash(attention|attn)?v?[234]?|fa[234]|flex(attention)?"}
+_ATTENTION_NAMES = {
+    "flash": "flash(attention|attn)?v?2?|fa2|flex(attention)?",
+    "flash3": "flash(attention|attn)?v?[34]|fa[34]|cudnn",
+}
 _LINEAR_NAMES = {"fused": "fla|flashlinearattention", "eager": "(py)?torch|fallback"}
 _KERNEL_NAMES = {"fused": "liger(kernel)?|unsloth", "compiled": "(torch)?compile|inductor"}
 _LOSS_NAMES = {**_KERNEL_NAMES, "fused": "liger(kernel)?|unsloth|chunked|cce|cutcrossentropy"}
@@ -125,8 +128,8 @@ class Training:
     )
     attention: str | None = choice(
         None,
-        "flash skips masked scores; sdpa does not under a window or padding. Default: flash, or hf-trainer's sdpa",
-        ("flash", "sdpa", "eager"),
+        "The kernel. flash3 is FlashAttention-3 or 4, or cuDNN. sdpa skips no masked scores. Default: the framework's",
+        ("flash", "flash3", "sdpa", "eager"),
         _ATTENTION_NAMES,
     )
     linear_attention: str = choice(

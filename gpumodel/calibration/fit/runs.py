@@ -50,7 +50,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
     Those speeds are not kept. The hosts' join the benchmarked hosts, which together set the default host.
     """
-    runs = timed_runs()
+    runs = timed_runs("training")
     weights = source_weights(runs.rows, without)
     shared = [_machines(row, inputs) for row, inputs in zip(runs.rows, runs.all_inputs, strict=True)]
     unknowns = []
@@ -84,7 +84,7 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
 
 def fit_experts(constants: Constants, without: str | None) -> Constants:
-    """The speed of grouped and fused experts, from current.csv. Those runs set no other constant but its range."""
+    """The speed of grouped and fused experts, from current.csv. Those runs set no other constant but the ranges."""
     runs = timed_runs("current")
     weights = source_weights(runs.rows, without)
 
@@ -118,9 +118,7 @@ def fit_memory(constants: Constants, without: str | None) -> Constants:
 
 
 def fit_ranges(constants: Constants, folds: Folds, without: str | None) -> Constants:
-    constants = _fit_time(constants, folds, without, timed_runs(), names_of("ranges"))
-    constants = _fit_time(constants, folds, without, timed_runs("current"), names_of("experts ranges"))
-    return _fit_memory(constants, folds, without)
+    return _fit_memory(_fit_time(constants, folds, without), folds, without)
 
 
 def _fit_memory(constants: Constants, folds: Folds, without: str | None) -> Constants:
@@ -135,18 +133,17 @@ def _fit_memory(constants: Constants, folds: Folds, without: str | None) -> Cons
     return solve(constants, names, residuals).constants
 
 
-def _fit_time(
-    constants: Constants, folds: Folds, without: str | None, runs: TrainingRuns, names: list[str]
-) -> Constants:
+def _fit_time(constants: Constants, folds: Folds, without: str | None) -> Constants:
     """The spreads of GPU time and of link time, carried through each run's schedule."""
-    left_out, spreads = by_row(runs.rows, folds), names_of("ranges") + names_of("experts ranges")
+    runs, names = timed_runs("training", "current"), names_of("ranges")
+    left_out = by_row(runs.rows, folds)
     # One GPU, one node and several nodes: the range is to hold in each
     sizes = [(inputs.dims.gpus > 1, inputs.fabric.nodes > 1) for inputs in runs.all_inputs]
     weights = grouped_weights(runs.rows, sizes, without)
 
     def residuals(trial: Constants) -> Array:
         def ends(inputs: Array, rows: Array) -> dict[str, Array]:
-            step = step_of(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in spreads}))
+            step = step_of(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in names}))
             rate = step.samples_per_gpu / step.schedule.step_s
             return dict(zip(("low", "high"), (rate * end for end in rate_range(step)), strict=True))
 

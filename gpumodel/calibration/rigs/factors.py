@@ -60,8 +60,8 @@ def _spreads(all_inputs: Sequence[StepInputs], constants: Constants) -> Array:
     spreads = Factors(
         kernel_speed=1.15,
         attention_speed=1.3,
-        memory_speed=1.25,
-        host_overhead=constants.launch_spread,
+        memory_speed=1.4,
+        host_overhead=1.4,
         link_speed=constants.bus_slow if nvlink else (constants.host_slow * constants.host_fast) ** 0.5,
         network_speed=2.5,
         bus_speed=constants.bus_slow,
