@@ -19,7 +19,7 @@ from gpumodel.core.roofline import Device
 from gpumodel.core.schedule import Schedule
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.strategies import Communication
+from gpumodel.core.strategies import Communication, communication_of
 from gpumodel.core.tables import picked
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.gpu import GPU
@@ -73,34 +73,54 @@ class PipelineStage(NamedTuple):
     loads: list[Array]  # for each kind, this stage's work over that of the kind's fullest stage; 0 if it is not here
 
 
-def _with_layers(inputs: StepInputs, layers: Array) -> StepInputs:
+class _KindStep(Step):
+    """The step of one kind of card. What it sends does not depend on the card, so it may take that from another."""
+
+    def __init__(self, inputs: StepInputs, constants: Constants, sends_as: Step | None = None) -> None:
+        super().__init__(inputs, constants)
+        self._sends_as = sends_as
+
+    @functools.cached_property
+    def communication(self) -> Communication:
+        return self._sends_as.communication if self._sends_as else communication_of(self.inputs, self.constants)
+
+
+def _at_batch(step: Step, micro_batch: Array, grad_accum: Array) -> Step:
+    """The same card at another batch. It keeps the operators and the communication that this does not change."""
+    old = step.inputs
+    resized, recounted = anywhere(micro_batch != old.recipe.micro_batch), anywhere(grad_accum != old.recipe.grad_accum)
+    if not resized and not recounted:
+        return step
+    inputs = old.with_batch(micro_batch, grad_accum)
+    if not resized:
+        inputs.workload.ops = old.ops
+    sends_activations = anywhere(old.dims.gpus_per_sample * old.dims.ep > 1)
+    return _KindStep(inputs, step.constants, None if recounted or sends_activations else step)
+
+
+def _with_layers(step: Step, layers: Array) -> Step:
     """As if every stage had so many layers."""
-    shape = inputs.shape
+    inputs, shape = step.inputs, step.inputs.shape
     layer_params = shape.layer_params * layers * inputs.dims.pp / shape.layers
     params = shape.params - shape.layer_params + layer_params
     deeper = dataclasses.replace(shape, layers=layers * inputs.dims.pp, layer_params=layer_params, params=params)
     changed = dataclasses.replace(inputs, shape=deeper)
     changed.workload.ops = inputs.ops  # those of one layer
-    return changed
+    return Step(changed, step.constants)
 
 
-def _rooms(steps: Sequence[Step], units: Array, with_units: Callable[[StepInputs, Array], StepInputs]) -> list[Array]:
+def _rooms(steps: Sequence[Step], units: Array, with_units: Callable[[Step, Array], Step]) -> list[Array]:
     """The most samples or layers that fit on each kind of card. Each phase of a step grows in a straight line."""
     rooms, lines = [], dict[tuple[int, bool], list[Memory]]()
     for step in steps:
         inputs, constants = step.inputs, step.constants
         if (key := (id(inputs.recipe), anywhere(inputs.device.shared_memory))) not in lines:  # else they hold the same
-            lines[key] = [Step(with_units(inputs, units + more), constants).memory for more in (0, 1)]
+            lines[key] = [with_units(step, units + more).memory for more in (0, 1)]
         one, two = lines[key]
         most = one.allocated_bytes + (step.capacity_bytes - one.needed_bytes) / (1 + constants.allocator_slack)
         sizes = zip(map(sum, one.phases.values()), map(sum, two.phases.values()), strict=True)
         rooms.append(least_of(units + (most - first) / maximum(1, second - first) for first, second in sizes))
     return rooms
-
-
-def _with_samples(inputs: StepInputs, micro_batch: Array) -> StepInputs:
-    same = not anywhere(micro_batch != inputs.recipe.micro_batch)
-    return inputs if same else inputs.with_batch(micro_batch, inputs.recipe.grad_accum)
 
 
 def _passes_s(step: Step) -> Array:
@@ -132,7 +152,15 @@ class MixedStep(Step):
     @functools.cached_property
     def unbalanced(self) -> list[Step]:
         """For each of machines.kinds, its step if every card took an equal share."""
-        return [Step(self.inputs.of_kind(index), self.constants) for index in range(len(self._kinds))]
+        first, *others = map(self.inputs.of_kind, range(len(self._kinds)))
+        step = Step(first, self.constants)
+        return [step, *(_KindStep(one, self.constants, step if one.fabric is first.fabric else None) for one in others)]
+
+    @functools.cached_property
+    def _sample_rooms(self) -> list[Array]:
+        """For each of machines.kinds, the largest micro-batch that fits."""
+        recipe = self.inputs.recipe
+        return _rooms(self.unbalanced, recipe.micro_batch, lambda step, size: _at_batch(step, size, recipe.grad_accum))
 
     @functools.cached_property
     def _partition(self) -> tuple[list[Share], list[PipelineStage]]:
@@ -188,7 +216,7 @@ class MixedStep(Step):
             return bool(self.fits)
         if self._fullest_of(self.unbalanced).fits:
             return True
-        rooms = [room // 1 for room in _rooms(self.unbalanced, size, _with_samples)]
+        rooms = [room // 1 for room in self._sample_rooms]
         held = sum(len(kind.ranks) * room for kind, room in zip(self._kinds, rooms, strict=True))
         return min(rooms) >= 1 and bool(inputs.by_count or held >= size * inputs.machines.gpus)
 
@@ -196,7 +224,7 @@ class MixedStep(Step):
         """Faster cards run more micro-batches where that is allowed, and otherwise larger ones."""
         inputs, recipe, by_count = self.inputs, self.inputs.recipe, self.inputs.by_count
         unit = where(by_count, 1, recipe.grad_accum)  # the samples in a step that one unit stands for
-        rooms, workers = _rooms(self.unbalanced, recipe.micro_batch, _with_samples), []
+        rooms, workers = self._sample_rooms, []
         for kind, step, room in zip(self._kinds, self.unbalanced, rooms, strict=True):
             unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
             fixed_s = step.kernels.optimizer_s
@@ -212,12 +240,8 @@ class MixedStep(Step):
             size = minimum(recipe.micro_batch, maximum(1, room // 1))
             count = where(by_count, maximum(1, up(most / size)), recipe.grad_accum)
             mean = most * unit / count
-            timed = held = Step(old.timed.inputs.with_batch(mean, count), self.constants)
-            if not anywhere(mean != recipe.micro_batch):
-                timed.inputs.workload.ops = old.timed.inputs.ops
-            if anywhere(up(mean) != mean):
-                held = Step(timed.inputs.with_batch(up(mean), count), self.constants)
-            shares.append(Share(units * unit, timed, held))
+            timed = _at_batch(old.timed, mean, count)
+            shares.append(Share(units * unit, timed, _at_batch(timed, up(mean), count)))
         # Small batches use a card less well, and extra micro-batches cost launches: balancing may gain nothing
         time_s = operator.attrgetter("schedule.step_s") if inputs.whole else _work_s
         before, after = (most_of(time_s(share.timed) for share in one) for one in (equal, shares))
@@ -253,7 +277,7 @@ class MixedStep(Step):
             ]
             fullest = most_of(work)
             sizes = maximum(0.01, fullest - head / pp), maximum(1, most_of(own))
-            found.append(Share(share.samples, *(Step(_with_layers(step.inputs, one), self.constants) for one in sizes)))
+            found.append(Share(share.samples, *(_with_layers(step, one) for one in sizes)))
             loads.append([one / maximum(1, fullest) for one in work])
         return found, [PipelineStage(one, list(load)) for one, *load in zip(counts_by_stage, *loads, strict=True)]
 
