@@ -267,7 +267,8 @@ def _timed(search: Search) -> tuple[list[Mix], Array]:
     blocks = list(search.blocks(ready_made=True))
     ready_made, all_mixes, parts = bool(blocks), list[Mix](), []
     blocks = blocks or list(search.blocks(ready_made=False))
-    for mixes, points in with_progress(blocks, "Searching"):
+    is_long = sum(len(mixes) * len(points) for mixes, points in blocks) > AT_ONCE  # a progress bar is slow to import
+    for mixes, points in with_progress(blocks, "Searching") if is_long else blocks:
         parts.append(_timed_block(search, mixes, points, ready_made))
         parts[-1]["mix"] += len(all_mixes)
         all_mixes += mixes
