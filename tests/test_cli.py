@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -158,6 +159,13 @@ def test_help_opens_with_an_example_and_is_short(run, capsys, command):
 @pytest.mark.parametrize("command", ["estimate", "explain", "crossover", "sweep", "compare", "infer", "model", "spec"])
 def test_the_example_runs(run, command):
     assert run(EXAMPLES[command].partition(">")[0]).out
+
+
+def test_every_command_has_an_example_for_its_help(run, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        run("--help")
+    listed = re.findall(r"^    (\w+)  ", capsys.readouterr().out, re.MULTILINE)
+    assert {"", *listed} == EXAMPLES.keys()
 
 
 def test_the_long_help_explains_every_setting(run, capsys):

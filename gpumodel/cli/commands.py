@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
+import functools
 import io
 import os
 import sys
@@ -19,20 +19,37 @@ from gpumodel.inputs.other_names import meant_by, setting_suggestion
 MODULES = (steps, rig, plan, look_up, lab)
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        import importlib.metadata  # it is slow to import
+
+        print(importlib.metadata.version("gpumodel"))
+        parser.exit()
+
+
+def _parsers(only: str | None = None) -> tuple[Parser, Mapping[str, Parser]]:
+    """The main parser and each command's. Together they have over a thousand flags, so `only` one may get its own."""
     parser = Parser(prog="gpumodel", description="Estimate a training step's time, memory and communication.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("gpumodel"))
+    parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     parser.set_defaults(run=lambda _: parser.parse_args(["--help"]))
-    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND [--help]")
+    kind: Any = functools.partial(Parser, only=only)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND [--help]", parser_class=kind)
     for module in MODULES:
         module.register(commands)
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
-        near = suggestion(arguments[0], commands.choices) or " See --help."
-        raise InputError(f"{shown(arguments[0])} is not a command.{near}")
+    return parser, commands.choices
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    name = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    parser, commands = _parsers(only=name)
+    if name is not None and name not in commands:
+        near = suggestion(name, commands) or " See --help."
+        raise InputError(f"{shown(name)} is not a command.{near}")
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
-        command = commands.choices.get(args.command, parser)
-        remedy = _remedy(unknown[0], command, commands.choices)
+        parser, commands = _parsers()
+        command = commands.get(args.command, parser)
+        remedy = _remedy(unknown[0], command, commands)
         raise InputError(f"{shown(unknown[0])} is not an option of `{command.prog}`.{remedy}")
     return args
 

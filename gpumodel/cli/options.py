@@ -40,6 +40,8 @@ def add_flags(
     parser: Parser, settings: Mapping[str, Setting], title: str = "", rare: bool = False, **keywords: Any
 ) -> None:
     """A flag for each setting. Values stay text: the settings check themselves. --help only names `rare` ones."""
+    if not parser.in_use:
+        return
     group = parser.add_argument_group(title) if title else parser
     for name, declared in settings.items():
         metavar = {bool: "yes|no", int: "N", float: "X"}.get(declared.kind, "NAME")
@@ -154,6 +156,7 @@ EXAMPLES = {
     "plan": "plan --model llama-3-8b --gpu 8x4090 --global-batch-tokens 1M",
     "compare": "compare 4x4090 8x3090 --model gpt2 --tokens 20B",
     "infer": "infer --model llama-3-8b --gpu 4090 --prompt-tokens 2000",
+    "hosts": "hosts --gpu 8x4090",
     "gpus": "gpus 4090",
     "model": "model llama-3-8b",
     "claims": "claims 3",
@@ -172,11 +175,13 @@ class _HelpAll(argparse.Action):
 
 
 class Parser(argparse.ArgumentParser):
-    """Refuses with one line, and takes no abbreviation for a flag."""
+    """Refuses with one line, and takes no abbreviation for a flag. `only` is the command that runs, if it is known."""
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, only: str | None = None, **keywords: Any) -> None:
         layout = functools.partial(argparse.HelpFormatter, max_help_position=30, width=WIDTH)
         super().__init__(allow_abbrev=False, formatter_class=layout, **keywords)
+        self.command = self.prog.removeprefix("gpumodel").strip()
+        self.in_use = only in (None, self.command)
         self.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
         self.rare: dict[str, list[tuple[argparse.Action, str | None]]] = {}  # by title, each with its help
 
@@ -198,7 +203,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
     def format_help(self) -> str:
-        example = f"example: gpumodel {EXAMPLES[self.prog.removeprefix('gpumodel').strip()]}\n"
+        example = f"example: gpumodel {EXAMPLES[self.command]}\n"
         more = ["", "more flags, which --help-all explains:"] if self.rare else []
         for title, flags in self.rare.items():
             text = f"{title}: {' '.join(flag.option_strings[0] for flag, _ in flags)}"
