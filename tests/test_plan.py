@@ -11,7 +11,7 @@ from gpumodel.analysis.caveats import learning_notes
 from gpumodel.analysis.scenario import RESULTS, SETTINGS
 from gpumodel.analysis.uncertainty import surely_faster
 from gpumodel.cli import main
-from gpumodel.planning.plan import plan_notes
+from gpumodel.planning.recommendation import plan_notes
 from gpumodel.views.buying import plan_speeds
 
 BATCH = 2**19

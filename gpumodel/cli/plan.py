@@ -12,9 +12,11 @@ from gpumodel.errors import InputError
 from gpumodel.inference.infer import INFERENCE_SETTINGS, served_text
 from gpumodel.inference.settings import Inference
 from gpumodel.inputs.settings import settings_of
-from gpumodel.planning.compare import WORK, compare, comparison_text
-from gpumodel.planning.plan import BATCH, plan, plans_text
+from gpumodel.planning.compare import WORK, compare
+from gpumodel.planning.comparison import comparison_text
+from gpumodel.planning.plan import BATCH, plan
 from gpumodel.planning.prices import PRICES
+from gpumodel.planning.recommendation import plans_text
 from gpumodel.planning.search import ON_REQUEST
 from gpumodel.reports.notes import flag
 

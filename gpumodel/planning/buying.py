@@ -11,9 +11,9 @@ from gpumodel.analysis.scenario import DAY_S
 from gpumodel.analysis.uncertainty import lead_margin
 from gpumodel.inputs.gpu import GPU
 from gpumodel.planning import power
-from gpumodel.planning.plan import Plans, host_doubt, label, nothing_fits, plan_notes
 from gpumodel.planning.prices import HOURS_PER_YEAR, LISTED, USUAL_RAM_GIB, Costs, Price, Prices, listed_price
 from gpumodel.planning.ranking import Plan
+from gpumodel.planning.recommendation import Plans, host_doubt, label, nothing_fits, plan_notes
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.notes import Naming, keyword, sentences
 from gpumodel.reports.words import duration, money, number

@@ -36,6 +36,7 @@ SEARCHED = ("strategy", *DEGREES, "micro_batch", "grad_accum", "checkpointing", 
 WHERE_THEY_APPLY = ("loss", "balance")  # for a language model; on mixed GPUs
 # These change what is learned, or need other code
 ON_REQUEST = ("precision", "finetune", "optimizer", "kernels", "local_steps", "compression")
+SEARCHABLE = (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST)
 POINT = (*DEGREES, "micro_batch", "grad_accum")
 TRIED = {  # where that is not every choice
     "optimizer": ("adamw", "adamw8bit"),
@@ -182,9 +183,7 @@ class Search:
         gpus = self.scenario.cluster.gpus
         sides = [(layout, gpus // (layout[0] * layout[1] * layout[-1])) for layout in self.layouts()]  # tp, pp and cp
         points = np.array([(*layout, *batch) for layout, side_by_side in sides for batch in self.batches(side_by_side)])
-        others = [
-            name for name in (*SEARCHED, *WHERE_THEY_APPLY, *ON_REQUEST) if name in self.free and name not in POINT
-        ]
+        others = [name for name in SEARCHABLE if name in self.free and name not in POINT]
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
             scenario = self.scenario.replace(**outer, **_varying(self.scenario, DEGREES, points.T))

@@ -10,11 +10,12 @@ from typing import Any
 from gpumodel.core.arrays import Array
 from gpumodel.inference.infer import Served
 from gpumodel.inputs.cluster import Cluster, with_counts
-from gpumodel.planning.compare import Comparison, compare, comparison_html, error_bars
-from gpumodel.planning.plan import DETAILED_PLANS, Plans, label, plans_html, shown_plans
+from gpumodel.planning.compare import compare
+from gpumodel.planning.comparison import Comparison, comparison_html, error_bars
 from gpumodel.planning.power import all_cards
 from gpumodel.planning.prices import listed_price
 from gpumodel.planning.ranking import Plan
+from gpumodel.planning.recommendation import DETAILED_PLANS, Plans, label, plans_html, shown_plans
 from gpumodel.planning.rigs import read_rigs
 from gpumodel.views.display import Live, live, slider
 from gpumodel.views.theme import BLUE, GREEN, INK, SERIES, Figure, blank, faint, figure
