@@ -6,8 +6,8 @@ import json
 import pytest
 
 import gpumodel as gm
-from gpumodel.calibration.rigs.hardware import expected_rates
-from gpumodel.calibration.rigs.nccl import transports_in
+from gpumodel.calibration.rigs.nccl_output import transports_in
+from gpumodel.calibration.rigs.probe_reading import expected_rates
 from gpumodel.calibration.rigs.rig import with_probe
 from gpumodel.cli import main
 from gpumodel.core.constants import Factors

@@ -20,7 +20,8 @@ import numpy as np
 
 from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.calibration.rigs.hardware import modelled_speed, probed
+from gpumodel.calibration.rigs.hardware import modelled_speed
+from gpumodel.calibration.rigs.probe_reading import probed
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_text
 from gpumodel.calibration.rigs.runs import Cells, Run, runs_on
 from gpumodel.core.arrays import GB, Array

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
 
-from gpumodel.calibration.rigs.nccl import transports_in
+from gpumodel.calibration.rigs.nccl_output import transports_in
 from gpumodel.core.arrays import GB, GIB
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Reading

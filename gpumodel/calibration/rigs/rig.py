@@ -11,8 +11,10 @@ from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.calibration.rigs.factors import up_to_date, with_edits, with_factors
-from gpumodel.calibration.rigs.hardware import hardware_of, stands_for_nccl
-from gpumodel.calibration.rigs.nccl import TYPE_BYTES, json_as_lines, looks_like_nccl, read_nccl
+from gpumodel.calibration.rigs.hardware import hardware_of
+from gpumodel.calibration.rigs.nccl import read_nccl
+from gpumodel.calibration.rigs.nccl_output import TYPE_BYTES, json_as_lines, looks_like_nccl
+from gpumodel.calibration.rigs.probe_reading import stands_for_nccl
 from gpumodel.calibration.rigs.rig_file import hardware_settings, rig_from_dict, write_rig
 from gpumodel.calibration.rigs.runs import MEASURES, read_run, read_runs, runs_on, stored_runs
 from gpumodel.calibration.rigs.summary import rig_html, rig_summary

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpumodel.calibration.rigs.causes import Discrepancy, causes_of
 from gpumodel.calibration.rigs.diagnose import RunCheck, as_it_ran, checks
 from gpumodel.calibration.rigs.factors import UNCERTAIN
-from gpumodel.calibration.rigs.hardware import (
+from gpumodel.calibration.rigs.probe_reading import (
     expected_rates,
     factors_of,
     link_gb_s,
