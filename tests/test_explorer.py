@@ -22,7 +22,7 @@ from gpumodel.views.examples import BOUND, EXAMPLES, MACHINE, START, TABS
 from gpumodel.views.machines import grown, scaling_rows
 from gpumodel.views.page import File
 from gpumodel.views.state import CARD_SETTINGS
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 from tests.rig_inputs import JOB_CONFIG, JOB_LOG, NCCL, TOPO
 
 NO_HOST = {name: value for name, value in START.items() if name != "host"}

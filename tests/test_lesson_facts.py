@@ -23,7 +23,7 @@ from gpumodel.views import buying, display
 from gpumodel.views.display import Live, choice
 from gpumodel.views.lessons import common, published, two_boxes
 from gpumodel.views.page import File
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 
 
 def cells(number):

@@ -8,7 +8,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.views import static
 from gpumodel.views.lessons import cite, common, fit, links, published, roofline, small_jobs, two_boxes
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 from tests.browser import hosts_picture
 
 NETWORK = gm.Model("small network", family="mlp", inputs=7, hidden=256, layers=3, vocab=1)

@@ -17,7 +17,7 @@ from gpumodel.views import static, theme
 from gpumodel.views.page import Content, Page
 from gpumodel.views.screens import Field, problem_html, screen
 from gpumodel.views.selectors import choose, options_of, selector
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 
 WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 

@@ -33,7 +33,8 @@ from gpumodel.views.examples import (
 from gpumodel.views.labels import GROUPS, LABELS, MAIN, label_of, labelled
 from gpumodel.views.machines import host_settings
 from gpumodel.views.page import Action, Content, File, Page
-from gpumodel.views.rig_box import STEP_TIME, Held, RunTab, model_in, says
+from gpumodel.views.rig_box import STEP_TIME, Held, model_in, says
+from gpumodel.views.run_tab import RunTab
 from gpumodel.views.scenario_file import (
     SCENARIO_FILE,
     Saved,

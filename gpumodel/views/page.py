@@ -18,7 +18,7 @@ from gpumodel.paths import ON_SITE
 from gpumodel.readers.text import MAX_FILE_BYTES, check_size
 from gpumodel.views import static, theme
 from gpumodel.views.screens import problem_html
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 
 NO_ANSWER = (
     "No answer from Python: it is busy, or its server has stopped. What you see does not follow your last change, "

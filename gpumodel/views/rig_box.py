@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,23 +17,21 @@ from gpumodel.calibration.rigs.rig_file import rig_text
 from gpumodel.calibration.rigs.runs import MEASURES
 from gpumodel.calibration.rigs.summary import reading_title
 from gpumodel.errors import InputError, shown
-from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
+from gpumodel.inputs.cluster import with_counts
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Reading, Rig
-from gpumodel.inputs.settings import settings_of
 from gpumodel.jobs import Job, is_job, read_job
 from gpumodel.readers.models import parse_model, read_model
 from gpumodel.readers.text import MAX_JSON_BYTES, Named, as_text, check_size, label
 from gpumodel.reports.notes import Naming, keyword
-from gpumodel.reports.words import duration, listed
+from gpumodel.reports.words import duration
 from gpumodel.views.controls import as_typed
 from gpumodel.views.display import cell_id
-from gpumodel.views.examples import START
-from gpumodel.views.labels import LABELS, label_of, labelled
+from gpumodel.views.labels import label_of
 from gpumodel.views.page import Action, File, Page
 from gpumodel.views.screens import Field, Headline, refusal_words, screen
-from gpumodel.views.state import CARD_SETTINGS, State, settings_in, with_rig
+from gpumodel.views.state import settings_in
 
 MOST_DIAGNOSED = 3  # of the runs in tables, the latest
 STEP_TIME = "measured_step_time_s"
@@ -302,91 +299,6 @@ class RunPanel:
             pastes=self._pastes,
             problem=problem,
         )
-
-
-class RunTab(RunPanel):
-    """In the explorer, a job sets the controls, and from then on they describe the run."""
-
-    naming = staticmethod(labelled)
-
-    def __init__(self, state: State) -> None:
-        super().__init__()
-        self._state = state
-
-    def hold(self, held: Held) -> None:
-        before, self.held, saved = self.held, held, self._state.saved
-        if held.rig is not before.rig:
-            saved = with_rig(saved, held.rig)
-        new_model = "model" in held.typed and held.typed["model"] is not before.typed.get("model")
-        if new_model:
-            model = self._state.controls["model"].named_apart(held.typed["model"])
-            saved = saved._replace(settings=saved.settings | {"model": model})
-        if held.job and (held.job is not before.job or new_model or held.refusal):
-            try:
-                saved = saved._replace(settings=self._take_job(held.job, saved.settings))
-            except InputError as refusal:  # its files stay, since one more, or a setting, may be all that it needs
-                self.held = held._replace(refusal=str(refusal))
-        self._state.load(saved)
-
-    def overrule(self, settings: Mapping[str, Any]) -> None:
-        """A job that is not modelled is tried again with each control that moves, as its refusal suggests."""
-        if self.held.job and self.held.refusal:
-            self.hold(self.held._replace(overruled={**self.held.overruled, **settings}))
-
-    def _take_job(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
-        """A control that the user has moved since the job's earlier files stays, unless the new ones tell of it."""
-        filled = {name: value for name, value in self._fillers(job, controls).items() if name not in self._told(job)}
-        earlier, applied = self.held.applied, settings_in(Scenario.of(job=job, **filled | dict(self.held.overruled)))
-        self.held = self.held._replace(applied=applied, refusal="")
-        moved = [name for name in LABELS if earlier and controls.get(name) != earlier.get(name) == applied.get(name)]
-        return applied | {name: controls.get(name) for name in moved}
-
-    def _told(self, job: Job) -> set[str]:
-        """The settings in which the files outrank the controls."""
-        told = {name for name in job.settings if name not in job.assumed or name in COUNTS}
-        if "model" in self.held.typed or "model" not in self._named():
-            told.discard("model")
-        return told | {"machines"} if told & {*SIZE} else told
-
-    def _fillers(self, job: Job, controls: Mapping[str, Any]) -> dict[str, Any]:
-        """The controls that fill in what the files omit: the model and the cluster, and for a log alone all others.
-
-        The opening example is not the user's. Only its card is taken, and its count for a job that is sharded.
-        """
-        names = {*controls}
-        if controls == START or any(file.tool for file in job.files):
-            names &= {"model", *settings_of(Cluster)}
-        if all(controls.get(name) == START.get(name) for name in ("host", *CARD_SETTINGS)):
-            names -= {"host"} if job.settings.get("strategy", "ddp") != "ddp" else {"host", *COUNTS}
-        return {name: controls[name] for name in names}
-
-    def run_scenario(self) -> Scenario:
-        settings, held = self._state.settings, self.held
-        if held.job and held.refusal:
-            raise InputError(held.refusal)
-        from_job = frozenset(name for name, value in held.applied.items() if settings.get(name) == value)
-        told = held.job.settings.keys() if held.job else set()
-        return dataclasses.replace(self._state.scenario, job=held.job, from_job=from_job & told)
-
-    def _typed_settings(self) -> dict[str, Any]:
-        return {}
-
-    def lacking(self) -> list[str]:
-        """The model is never guessed: the user must have chosen it, if the job does not name one that is known."""
-        job, model = self.held.job, self._state.settings["model"]
-        chosen = model != (self.held.applied.get("model") if job and "model" in job.settings else START["model"])
-        return ["model"] if job and not self.held.refusal and "model" not in self._named() and not chosen else []
-
-    def _expected(self) -> Estimate | None:
-        return None if self.lacking() else Estimate(self.run_scenario())
-
-    def _guesses(self) -> str:
-        job, words = self.held.job, {"gpu": "which GPU it ran on", "gpus_per_node": "how many GPUs it had"}
-        unsaid = [said for name, said in words.items() if job and name not in self._named()]
-        return f"No file says {listed(unsaid, 'or')}: check that under GPUs." if unsaid else ""
-
-    def _fields(self) -> list[str]:
-        return [STEP_TIME, *self.lacking()]
 
 
 class RigBox(RunPanel, Page):

@@ -9,7 +9,7 @@ from gpumodel.views.examples import START, TABS
 from gpumodel.views.explorer import app
 from gpumodel.views.machines import OTHER_CARDS
 from gpumodel.views.scenario_file import Saved
-from gpumodel.views.static import words
+from gpumodel.views.svg import words
 
 LARGE = {"micro_batch": 1024, "grad_accum": 512, "nodes": 4}  # their products pass 32 bits
 LARGE["gpu"] = "RTX 3090"  # which few machines were measured with, so that the second tab is quick
