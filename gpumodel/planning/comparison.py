@@ -16,8 +16,8 @@ from gpumodel.planning.buying import Entry, close_to, days_words, least, roughly
 from gpumodel.planning.prices import HOST_USD_PER_CARD, LISTED, PRICES
 from gpumodel.planning.ranking import lead_words
 from gpumodel.planning.recommendation import choices_words, label
-from gpumodel.reports import palette
 from gpumodel.reports.notes import Naming, flag, keyword, settings_words
+from gpumodel.reports.palette import SERIES
 from gpumodel.reports.render import render
 from gpumodel.reports.words import WIDTH, Rows, count, lined_up, listed, money, number, wrapped
 
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 PLAIN = {"strategy": "ddp", "offload": "none"}  # autocast's fp32 weights, on any number of GPUs
 NAMED_CARDS = 7  # of those that are left out for one reason, in a short answer
 RIGS_ABREAST = 3  # in the detailed table, in a terminal
-COLORS = (palette.BLUE, palette.ORANGE, palette.GREEN, palette.VERMILION, palette.PURPLE, palette.SKY, palette.GREY)
 
 
 class Comparison(Sequence[dict[str, Any]]):
@@ -90,7 +89,7 @@ class Comparison(Sequence[dict[str, Any]]):
     def figure(self) -> dict[str, Any]:
         """Cost against time, as a plotly figure's dict. Each rig is there twice: owned and rented."""
         ways, traces = {"own_usd": ("owned", "circle"), "rent_usd": ("rented", "diamond-open")}, []
-        for row, color in zip(self, itertools.cycle(COLORS)):
+        for row, color in zip(self, itertools.cycle(SERIES)):
             traces += [
                 {
                     "name": f"{html.escape(row['name'])}, {word}",

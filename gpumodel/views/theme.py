@@ -12,16 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.reports.palette import BLUE, COLORS, GREEN, GREY, ORANGE, PURPLE, SKY, VERMILION
+from gpumodel.reports.palette import BLUE, COLORS, GREEN, GREY, INK, ORANGE, PURPLE, SERIES, SKY, VERMILION
 
 # Figures take their colours from here
-__all__ = ["BLUE", "COLORS", "GREEN", "GREY", "ORANGE", "PURPLE", "SKY", "VERMILION"]
+__all__ = ["BLUE", "COLORS", "GREEN", "GREY", "INK", "ORANGE", "PURPLE", "SERIES", "SKY", "VERMILION"]
 
 Figure = dict[str, Any]
 
-SERIES = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY, GREY)
-
-INK = "#767676"  # readable on white and on black; in a live figure, text of this colour takes the page's text colour
 GRID = "rgba(128,128,128,0.25)"
 HEIGHT = 380
 FONT = '-apple-system, "Segoe UI", Roboto, Inter, "Noto Sans", "DejaVu Sans Condensed", system-ui, sans-serif'

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.rig import Reading
-from gpumodel.reports import palette
+from gpumodel.reports.palette import BLUE, GREEN, GREY, INK, VERMILION
 from gpumodel.reports.render import render
 
 P2P_STATES = {"OK", "CNS", "GNS", "TNS", "NS", "U", "DR"}  # the cells of `topo -p2p`, which looks much like `topo -m`
@@ -179,7 +179,6 @@ def _unknowns(host: dict[str, int | str], nvlink_groups: Groups, has_nics: bool)
 
 # The drawing, as text and as a picture, with the slowest shared link marked
 
-_INK = "#767676"  # legible on a light page and on a dark one
 MARK = "slowest shared link"
 _STEP, _CPU_Y, _SWITCH_Y, _GPU_Y, _HALF = 76.0, 56.0, 116.0, 176.0, 13.0  # pixels
 Branches = list[list[int]]  # of one CPU: the GPUs below each switch, or a GPU alone
@@ -220,8 +219,8 @@ def topology_text(host: Reading) -> list[str]:
     return lines + [marked(f"NVLink: {named(gpus)}", host["slowest_kind"] == "nvlink") for gpus in _nvlink_groups(host)]
 
 
-def _link(points: list[tuple[float, float]], slowest: bool, color: str = palette.GREY) -> tuple[Any, str, float]:
-    return (points, palette.VERMILION, 5) if slowest else (points, color, 1.5)
+def _link(points: list[tuple[float, float]], slowest: bool, color: str = GREY) -> tuple[Any, str, float]:
+    return (points, VERMILION, 5) if slowest else (points, color, 1.5)
 
 
 def topology_svg(host: Reading) -> str:
@@ -232,27 +231,27 @@ def topology_svg(host: Reading) -> str:
     def middle(gpus: Sequence[int]) -> float:
         return sum(x_of[gpu] for gpu in gpus) / len(gpus)
 
-    links, labels, parts = [], [], [(x_of[gpu], _GPU_Y, f"GPU {gpu}", palette.BLUE, 32) for gpu in order]
+    links, labels, parts = [], [], [(x_of[gpu], _GPU_Y, f"GPU {gpu}", BLUE, 32) for gpu in order]
     tops = [middle([gpu for branch in branches for gpu in branch]) for branches in cpus]
     for number, (top, branches) in enumerate(zip(tops, cpus, strict=True)):
-        parts.append((top, _CPU_Y, f"NUMA {number}" if len(cpus) > 1 else "CPU", _INK, 29))
+        parts.append((top, _CPU_Y, f"NUMA {number}" if len(cpus) > 1 else "CPU", INK, 29))
         for branch in branches:
             x, switched = middle(branch), len(branch) > 1
             links.append(_link([(top, _CPU_Y), (x, _SWITCH_Y if switched else _GPU_Y)], _is_slowest(host, branch)))
             if switched:
-                parts.append((x, _SWITCH_Y, "PCIe switch", _INK, 42))
+                parts.append((x, _SWITCH_Y, "PCIe switch", INK, 42))
                 links += [_link([(x, _SWITCH_Y), (x_of[gpu], _GPU_Y - _HALF)], False) for gpu in branch]
     links.append(_link([(tops[0], _CPU_Y), (tops[-1], _CPU_Y)], host["slowest_kind"] == "sockets" and len(cpus) > 1))
     for number, gpus in enumerate(_nvlink_groups(host)):
         y, xs = _GPU_Y + 26 + 8 * (number % 2), [x_of[gpu] for gpu in gpus]
         corners = [[(min(xs), _GPU_Y), (min(xs), y), (x, y), (x, _GPU_Y)] for x in xs]
-        links += [_link(points, host["slowest_kind"] == "nvlink", palette.GREEN) for points in corners]
+        links += [_link(points, host["slowest_kind"] == "nvlink", GREEN) for points in corners]
         labels.append((middle(gpus), y + 16, "NVLink", "middle"))
     if host["slowest_kind"] != "none":
         links.append(_link([(6, 16), (36, 16)], True))
         labels.append((44, 20, MARK, "start"))
     width, height = max(200.0, _STEP * len(order)), _GPU_Y + (56 if _nvlink_groups(host) else 20)
-    return render("topology.svg", width=width, height=height, links=links, parts=parts, labels=labels, ink=_INK)
+    return render("topology.svg", width=width, height=height, links=links, parts=parts, labels=labels, ink=INK)
 
 
 def topology_url(host: Reading) -> str:
