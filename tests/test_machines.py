@@ -12,6 +12,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.scenario import RESULTS
 from gpumodel.cli import main
+from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import Worker, partition
 
 BOXES = "2x3090; 4x4090"
@@ -219,3 +220,20 @@ def test_a_memory_verdict_names_the_card_whose_capacity_it_gives(machines):
     answer = gm.estimate("llama-3-8b", finetune="lora", machines=machines)
     assert answer.step.fullest_gpu.name == "RTX 3070"
     assert "of the RTX 3070's 8" in " ".join(repr(answer).split())
+
+
+@pytest.mark.parametrize("machines", [BOXES, "4x3090; 4x4090"])
+@pytest.mark.parametrize("settings", [{}, {"strategy": "fsdp"}, {"tp": 2}, {"local_steps": 8}, {"grad_accum": 6}])
+def test_what_each_kind_of_card_reuses_is_what_it_would_work_out(machines, settings):
+    mixed = gm.estimate(**JOB, **settings, machines=machines, micro_batch=4, balance="speed").step
+    for step in (one for share in mixed.shares for one in (share.timed, share.held)):
+        fresh = Step(dataclasses.replace(step.inputs, workload=None), step.constants)
+        assert step.results() == fresh.results()
+
+
+@pytest.mark.parametrize("balance", ["equal", "speed"])
+def test_offloading_frees_nothing_on_a_card_that_shares_the_hosts_memory(balance):
+    job = {"strategy": "fsdp", "offload": "both", "checkpointing": "offloaded", "balance": balance}
+    answer = gm.estimate("llama-3.1-70b", machines="1xDGX Spark; 1xH100 SXM", **job)
+    assert {cards.gpu: cards.fits for cards in answer.cards} == {"DGX Spark": False, "H100 SXM": True}
+    assert not answer.fits

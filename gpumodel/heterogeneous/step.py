@@ -301,7 +301,7 @@ class MixedStep(Step):
         )
 
     def _fullest_of(self, held: Sequence[Step]) -> Step:
-        if all(one.inputs.recipe is self.inputs.recipe and one.inputs.shape is self.inputs.shape for one in held):
+        if all(one.inputs.workload is held[0].inputs.workload for one in held):
             return self._step(_largest([-one.capacity_bytes for one in held]), held)  # all hold the same
         return self._step(_largest([one.memory.needed_bytes / one.capacity_bytes for one in held]), held)
 
