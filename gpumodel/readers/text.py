@@ -35,14 +35,11 @@ def check_size(size: int, limit: int, name: str) -> None:
 
 def as_text(data: bytes) -> str:
     """Bytes as text with \\n newlines: in the encoding of their byte-order mark, or else UTF-8 or Windows-1252."""
+    from bs4 import UnicodeDammit
+
     if not data.strip(b"\0\xbb\xbf\xef\xfe\xff"):  # empty, but for a byte-order mark
         return ""
-    if data.isascii():  # most files are, and importing bs4 takes a tenth of a second
-        text = data.decode()
-    else:
-        from bs4 import UnicodeDammit
-
-        text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
