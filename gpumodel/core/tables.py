@@ -127,9 +127,15 @@ def _taken(rows: Array, axis: int, record: Any, varying: Any, choices: Sequence[
         return record.take(rows, axis)
     fields = dict(record._asdict() if isinstance(record, tuple) else vars(record))  # type: ignore[attr-defined]
     for name, own in varying.items():
-        fields[name] = value = _taken(rows[:1] if name in choices else rows, axis, fields[name], own)
-        if name in choices and value.size == 1:
-            fields[name] = _types_of(type(record))[name](int(value.item()))
+        value = fields[name]
+        if own is True and value.ndim == 1:  # a table's column. Plain numbers are much faster than short arrays
+            same = name in choices or len(rows) == 1 or len(set(value[rows].tolist())) == 1
+            value = value.item(rows[0]) if same else value[rows]
+        else:
+            value = _taken(rows[:1] if name in choices else rows, axis, value, own)
+            value = value.item() if name in choices and value.size == 1 else value
+        is_choice = name in choices and type(value) is not ndarray
+        fields[name] = _types_of(type(record))[name](int(value)) if is_choice else value
     return type(record)(**fields)
 
 
@@ -156,7 +162,7 @@ def _scattered(parts: Sequence[Array], groups: Sequence[Array], axis: int, size:
     joined = np.ones(_shape_of(frozenset([part.shape for part in parts if type(part) is ndarray]), axis, size))
     after = (slice(None),) * (-1 - axis)
     for part, rows in zip(parts, groups, strict=True):
-        joined[..., rows, *after] = part
+        joined[rows if joined.ndim == 1 else (..., rows, *after)] = part
     return joined
 
 
