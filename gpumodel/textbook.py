@@ -38,7 +38,7 @@ class TextbookStep:
     flops_per_s: float  # the card's rated speed at matrix multiplication
     memory_bytes_per_s: float  # the card's memory bandwidth
     gpus: float = 1  # N
-    bus_bytes_per_s: float = float("inf")  # how fast each GPU can send: the "busbw" of nccl-tests
+    bus_bytes_per_s: float | None = None  # how fast each GPU can send: the "busbw" of nccl-tests
     strategy: Literal["ddp", "zero1", "zero2", "fsdp"] = "ddp"
     micro_batches: float = 1  # gradient accumulation
     checkpointing: bool = False
@@ -46,6 +46,16 @@ class TextbookStep:
     grad_bytes: float = 2  # bytes per gradient value. PyTorch's DDP with autocast sends 4
     active_params: float | None = None  # the parameters that one token uses, which in a mixture of experts is not all
     lora_params: float = 0  # with LoRA only these train, and the model's own weights are frozen
+
+    def __post_init__(self) -> None:
+        if self.strategy not in ("ddp", "zero1", "zero2", "fsdp"):
+            raise ValueError(f"strategy: {self.strategy!r} is not known. Use ddp, zero1, zero2 or fsdp.")
+        for name, value in vars(self).items():
+            least = 1 if name in ("gpus", "micro_batches") else 1e-9 if name.endswith("_per_s") else 0
+            too_low = isinstance(value, int | float) and not value >= least  # written so, it catches NaN too
+            if too_low or (isinstance(value, str) and name != "strategy"):
+                wanted = "True or False" if name == "checkpointing" else f"a number of at least {least}"
+                raise ValueError(f"{name}: {value!r} is not allowed. Use {wanted}.")
 
     @property
     def trained_params(self) -> float:
@@ -96,16 +106,16 @@ class TextbookStep:
             reductions = self.micro_batches if self.strategy == "zero2" else 1
             return reductions * reduce_scatter + all_gather_bytes(self.trained_params * self.weight_bytes, self.gpus)
 
-        if self.strategy == "fsdp":
-            # Each GPU holds 1/N of every layer, and gathers the rest for the forward pass and again for the backward
-            # pass. That is ZeRO-3 (Rajbhandari et al. 2020). Accumulation does not help, since it repeats all of this.
-            gather = all_gather_bytes(self.params * self.weight_bytes, self.gpus)
-            return self.micro_batches * (2 * gather + reduce_scatter)
-        raise ValueError(f"strategy: {self.strategy!r} is not known. Use ddp, zero1, zero2 or fsdp.")
+        # Under FSDP each GPU holds 1/N of every layer, and gathers the rest for the forward pass and again for the
+        # backward pass. That is ZeRO-3 (Rajbhandari et al. 2020). Accumulation does not help, since it repeats it all.
+        gather = all_gather_bytes(self.params * self.weight_bytes, self.gpus)
+        return self.micro_batches * (2 * gather + reduce_scatter)
 
     @property
     def communication_s(self) -> float:
-        return self.sent_bytes / self.bus_bytes_per_s
+        if self.gpus > 1 and self.bus_bytes_per_s is None:
+            raise ValueError("bus_bytes_per_s: it is needed to time several GPUs.")
+        return self.sent_bytes / (self.bus_bytes_per_s or 1)
 
     @property
     def step_s(self) -> float:
@@ -114,10 +124,8 @@ class TextbookStep:
 
     @property
     def state_bytes(self) -> float:
-        """What each GPU holds before any activations: 2 + 2 + 12 = 16 bytes per parameter, unless they are sharded.
-
-        In mixed precision, Adam keeps three fp32 values for each weight that trains: a master copy and two moments.
-        """
+        """What each GPU holds before any activations: 2 + 2 + 12 = 16 bytes per parameter, unless they are sharded."""
+        # Whatever is sent, this is the usual recipe: bf16, and in fp32 a master copy and Adam's two moments.
         weights, gradients, optimizer = 2 * self.params, 2 * self.trained_params, 12 * self.trained_params
         return {
             "ddp": weights + gradients + optimizer,
@@ -136,6 +144,6 @@ class TextbookStep:
 
         P has cancelled. A larger model sends more and computes more, in the same proportion, so the crossover depends
         only on the hardware: it is the card's FLOP/s divided by the bus bandwidth. For DDP the 6 on the right becomes
-        2 x grad_bytes, and T counts the tokens of all micro-batches together.
+        2 x grad_bytes, and accumulation divides T by the number of micro-batches.
         """
         return self.communication_s * self.flops_per_s / (self.micro_batches * self.flops_per_token)

@@ -22,7 +22,7 @@ from gpumodel.paths import DATA
 
 ROOT = Path(__file__).resolve().parents[1]
 # Targets that are not met, and what is
-MISSED = {"Inference: decode": 0.14, "After two of its own runs": 0.072, CURRENT: 0.42}
+MISSED = {"Inference: decode": 0.14, "After two of its own runs": 0.072, CURRENT: 0.28}
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +82,7 @@ def test_ranges_hold_four_runs_in_five_without_being_wide(found):
     for group in ("Throughput, all rows", "One GPU", "Several GeForce cards", "Several nodes", "Peak memory"):
         assert 0.75 <= summary.loc[group, "inside"] <= 0.88, group
     assert summary.loc["One GPU", "width"] <= 1.9
-    assert 0.65 <= summary.loc[CURRENT, "inside"] <= 0.9  # the target of 0.7 is not met
+    assert 0.7 <= summary.loc[CURRENT, "inside"] <= 0.9
 
 
 def test_fit_is_right(found):

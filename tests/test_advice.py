@@ -151,10 +151,10 @@ def test_a_job_at_the_cards_limit_may_not_fit():
     needed_gib = gm.estimate("gpt2", gpu="4090", micro_batch=8).step.memory.needed_bytes / 2**30
     tight, roomy = (gm.estimate("gpt2", gpu="4090", micro_batch=8, memory_gib=needed_gib * x) for x in (1.01, 3))
     assert tight.fits
-    assert tight.verdict.startswith("May not fit")
+    assert tight.verdict.partition(":")[0].endswith("-bound, and may not fit")
     assert tight.sure_fit.scenario.training != tight.scenario.training
     assert not may_not_fit(tight.sure_fit.step)
-    assert not roomy.verdict.startswith("May not fit")
+    assert "may not fit" not in roomy.verdict.partition(":")[0]
 
 
 @pytest.mark.parametrize(
@@ -314,4 +314,4 @@ def test_a_need_just_above_the_card_does_not_read_as_equal_to_it():
 def test_the_mildest_fix_is_a_sure_one_where_there_is_one():
     answer = gm.estimate("llama-3-8b", finetune="lora", machines="1x3090; 1x3070")
     sure = next(change for change in answer.changes if change.kind == "same" and not may_not_fit(change.step))
-    assert f"The mildest fix is {change_words(sure)}." in " ".join(repr(answer).split())
+    assert f"The fix that changes least is {change_words(sure)}." in " ".join(repr(answer).split())

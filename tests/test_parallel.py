@@ -123,7 +123,7 @@ def test_the_parts_and_the_corrections_add_up(settings):
     answer = gm.estimate(**settings)
     assert sum(getattr(answer, part) for part in PARTS) == pytest.approx(answer.step_time_s)
     assert answer.textbook_s + sum(answer.corrections.values()) == pytest.approx(answer.step_time_s)
-    assert answer.corrections.get("hidden by the host", 0) <= 1e-9
+    assert answer.corrections.get("sent during CPU waits", 0) <= 1e-9
     assert "nan" not in answer.explain()
 
 

@@ -13,7 +13,7 @@ from scenarios import scenarios
 
 import gpumodel as gm
 from gpumodel import textbook
-from gpumodel.analysis.corrections import compute_time_s, corrections_of, textbook_of
+from gpumodel.analysis.corrections import corrections_of, textbook_of
 from gpumodel.cli import main
 from gpumodel.textbook import TextbookStep
 
@@ -87,19 +87,20 @@ def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
             "pipeline bubble": run.pp > 1,
             "ring beside attention": run.cp > 1,
             **dict.fromkeys(
-                ["exact bytes", "hidden by overlap", "no overlap", "imperfect overlap"], step.inputs.dims.replicas > 1
+                ["exact bytes", "hidden by overlap", "no overlap", "nothing to hide behind", "imperfect overlap"],
+                step.inputs.dims.replicas > 1,
             ),
             **dict.fromkeys(["latency", "other links"], answer.comm_s > 0),
-            "hidden by the host": run.tp * run.pp * run.cp * run.ep > 1 or run.loader_samples_per_s is not None,
+            "sent during CPU waits": run.tp * run.pp * run.cp * run.ep > 1 or run.loader_samples_per_s is not None,
         }
         assert all(possible.get(name, True) for name in terms), (settings, terms)
         signed = {"exact FLOPs", "recomputation", "matmul rate", "memory-bound matmuls", "exact bytes", "other links"}
-        signed |= {"slowest card", "hidden by overlap", "hidden by the host", "ring beside attention"}
+        signed |= {"slowest card", "hidden by overlap", "sent during CPU waits", "ring beside attention"}
         assert all(seconds > 0 for name, seconds in terms.items() if name not in signed), (settings, terms)
         # Each group is complete by itself, so the overlap cannot hide a term that another group lacks
         page, groups, own = textbook_of(step.slowest), corrections_of(step), step.slowest
         compute_s = max(page.compute_s, page.memory_s) + sum(one.seconds for one in groups.compute)
-        assert compute_s == pytest.approx(compute_time_s(own)), settings
+        assert compute_s == pytest.approx(own.compute_time_s), settings
         assert page.communication_s + sum(one.seconds for one in groups.communication) == pytest.approx(own.comm_s)
         seen |= terms.keys()
     assert seen >= {*possible, "attention", "elementwise traffic", "optimizer", "launches"}
@@ -125,7 +126,7 @@ def walked(text):
     """The first total of a crossover's walk, its moves, and its last total."""
     table = text.split("\n\n")[1]
     first, last = (re.search(rf"\n +{name} +([\d,.]+)", table)[1] for name in ("textbook", "crossover"))
-    moves = re.findall(r"s +([+-][\d,.]+) ", table)
+    moves = re.findall(r"\d [um]?s +([+-][\d,.]+) ", table)
     return [float(figure.replace(",", "")) for figure in (first, *moves, last)]
 
 
@@ -142,8 +143,12 @@ def walked(text):
 def test_the_walk_from_the_textbooks_crossover_ends_at_the_full_one(job):
     found = gm.crossover(**job)
     *terms, last = walked(found.explain())
-    assert sum(terms) == pytest.approx(found.value, rel=2e-3)
-    assert last == pytest.approx(found.value, abs=0.5)
+    # The textbook counts a ResNet's images, and the tokens of both of a DPO sample's sequences
+    per_sample = 1 if job["model"] == "resnet-50" else found.scenario.tokens_per_sample
+    assert sum(terms) == pytest.approx(found.micro_batch * per_sample, rel=2e-3)
+    assert last == pytest.approx(found.micro_batch * per_sample, abs=0.5)
+    first = re.search(r"\n +crossover .* = ([\d,.]+) ", found.explain())[1]
+    assert terms[0] == pytest.approx(float(first.replace(",", "")), rel=5e-3)
 
 
 def test_the_commands_begin_with_the_textbook(capsys):
@@ -165,3 +170,40 @@ def test_the_manuals_worked_example_is_current():
     figures = [found.value, moves["elementwise traffic"], moves["optimizer"], moves["attention"]]
     assert figures == pytest.approx([4600, 4200, 3300, 600], rel=0.1)
     assert gm.crossover(**DDP, kernels="compiled").value > found.value
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"checkpointing": "none"},
+        {"gpus": 0.5},
+        {"tokens": -1},
+        {"params": "8B"},
+        {"strategy": "zero3"},
+        {"bus_bytes_per_s": 0},
+        {"bus_bytes_per_s": float("nan")},
+        {"bus_bytes_per_s": None},
+    ],
+    ids=str,
+)
+def test_the_textbook_names_a_wrong_input(wrong):
+    with pytest.raises(ValueError, match=f"^{next(iter(wrong))}: "):
+        _ = TextbookStep(**{"params": 8e9, "tokens": 1, **CARD, "gpus": 8, "bus_bytes_per_s": 1e9, **wrong}).step_s
+
+
+def test_a_job_without_a_crossover_says_what_outlasts_its_communication():
+    """The bytes of DDP at 15 GB/s, and a little latency."""
+    reason = gm.crossover(**DDP, grad_accum=8).reason
+    compute_ms, sending_ms = map(float, re.findall(r"([\d.]+) ms", reason))
+    assert compute_ms > sending_ms == pytest.approx(2 * 7 / 8 * 4 * 1.1 / 15 * 1e3, rel=0.03)
+
+
+def test_a_crossover_of_images_is_said_in_samples():
+    found = gm.crossover("resnet-50", gpu="8x4090")
+    assert f"under {found.micro_batch:.3g} samples per GPU" in found.verdict
+    assert "token" not in found.verdict
+
+
+def test_a_crossover_with_split_samples_gives_the_length_too():
+    job = {"model": "llama-3.1-8b", "gpu": "8x4090", "seq_len": 131072, "finetune": "lora", "strategy": "fsdp", "cp": 8}
+    assert f"under {gm.crossover(**job, over='seq_len').value:,.0f} tokens per sample" in gm.crossover(**job).verdict

@@ -234,8 +234,7 @@ def limit(answer: Answer) -> tuple[str, str]:
             shares.append(f"{names[part]} {share:.0%}")
     parts = f"{listed(shares)}."
     if answer.bottleneck == "communication":
-        compute_s = answer.compute_s + answer.memory_s + answer.overhead_s
-        times = f"Communication needs {duration(answer.comm_s)}, and compute {duration(compute_s)}."
+        times = f"Communication needs {duration(answer.comm_s)}, and compute {duration(step.compute_time_s)}."
         return "Communication-bound", f"{parts} {times}"
     if answer.bottleneck == "overhead" and largest != "overhead_s":  # the shares alone would not show it
         parts += f" The host needs {duration(step.host_s)}, the GPU {duration(step.gpu_s)}."
@@ -253,16 +252,21 @@ def limit_words(answer: Answer) -> str:
 def decision(answer: Answer, naming: Naming = keyword) -> tuple[str, str]:
     """The answer's first words, and what follows them."""
     if not answer.fits:
-        fix = f" The mildest fix is {change_words(_surest_first(answer)[0], naming)}." if answer.changes else ""
+        mildest = answer.changes and change_words(_surest_first(answer)[0], naming)
+        fix = f" The fix that changes least is {mildest}." if mildest else ""
         if answer.device_gib_low <= capacity_gib(answer):
             least = number(answer.device_gib_low)
-            return "Probably does not fit", f"it needs {memory_words(answer)}, but perhaps only {least}.{fix}"
+            return (
+                "Probably does not fit",
+                f"it needs {memory_words(answer)}, although the low end of its range is {least}.{fix}",
+            )
         return "Does not fit", f"it needs {memory_words(answer)}.{fix}"
+    name, parts = limit(answer)
     if not may_not_fit(answer.step):
-        return limit(answer)
-    safer, needs = answer.sure_fit, f"it needs {memory_words(answer)}, and perhaps {number(answer.device_gib_high)}."
+        return name, parts
+    safer, needs = answer.sure_fit, f"It needs {memory_words(answer)}, and perhaps {number(answer.device_gib_high)}."
     room = f" There is room with {change_words(safer, naming)} (speed {gain(safer.gain)})." if safer else ""
-    return "May not fit", f"{needs}{room} {limit_words(answer)}"
+    return f"{name.replace(', and', ',')}, and may not fit", f"{parts} {needs}{room}"
 
 
 def change_words(change: Change, naming: Naming = keyword) -> str:
@@ -397,6 +401,9 @@ def _figures(answer: Answer, details: bool) -> Iterator[tuple[str, str]]:
     if answer.cards:
         speed += f"; {number(rates(answer)[0] * scenario.cluster.gpus)} in total"
     yield "speed", if_it_fit + speed
+    if not answer.fits:
+        name = limit(answer)[0]
+        yield "limit", f"{if_it_fit}{name[0].lower()}{name[1:]}, with a step of {duration(answer.step_time_s)}"
     if answer.days and not answer.fits:
         yield "time", if_it_fit + length_words(answer)
     span = f"80% range {number(answer.device_gib_low)} to {number(answer.device_gib_high)}"

@@ -6,6 +6,7 @@ One group of terms corrects G, one corrects C, and one corrects how much of the 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
@@ -13,7 +14,7 @@ from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.op import Op
 from gpumodel.core.operators import forward_flops
 from gpumodel.core.roofline import Timed
-from gpumodel.core.schedule import ring_hidden_s
+from gpumodel.core.schedule import Schedule, ring_hidden_s, schedule_of
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.words import count, data_size, duration, number
@@ -77,14 +78,14 @@ def textbook_of(step: Step) -> TextbookStep:
 def textbook_lines(step: Step) -> list[TextbookLine]:
     """Each formula of gpumodel/textbook.py, with this step's numbers in it."""
     page, unit = textbook_of(step), "samples" if counts_samples(step) else "tokens"
-    rate, bus = f"{number(page.flops_per_s / 1e12)} TFLOP/s", f"{number(page.bus_bytes_per_s / GB)} GB/s"
+    rate, bus = f"{number(page.flops_per_s / 1e12)} TFLOP/s", f"{number(step.communication.link.bytes_per_s / GB)} GB/s"
     repeats = f"{page.micro_batches:g} micro-batches x " if page.micro_batches != 1 else ""
     active = f"{count(page.active_params or 0)} {'uses of weights' if counts_samples(step) else 'parameters'}"
     each = f"{page.passes} passes x 2 FLOPs x {active}"
     read = f"{page.passes} passes x {count(page.params)} x {page.weight_bytes:g} bytes"
     times = [page.compute_s, page.memory_s, *[page.communication_s] * (page.gpus > 1)]
     lines = [
-        ("compute", f"{repeats}{number(page.tokens)} {unit} x {each} / {rate}", duration(page.compute_s)),
+        ("arithmetic", f"{repeats}{number(page.tokens)} {unit} x {each} / {rate}", duration(page.compute_s)),
         ("memory traffic", f"{repeats}{read} / {number(page.memory_bytes_per_s / GB)} GB/s", duration(page.memory_s)),
     ]
     if page.gpus > 1:
@@ -117,8 +118,8 @@ def _state_formula(page: TextbookStep) -> str:
         "ddp": f"{weights} + (2 + 12) x {trained} bytes",
         "zero1": f"{weights} + (2 + 12 / {page.gpus}) x {trained} bytes",
         "zero2": f"{weights} + (2 + 12) / {page.gpus} x {trained} bytes",
-        "fsdp": f"({weights} + (2 + 12) x {trained}) / {page.gpus} bytes",
-    }[page.strategy] + ", with Adam in mixed precision"
+        "fsdp": f"({weights} + (2 + 12) x {trained}) bytes / {page.gpus}",
+    }[page.strategy] + " in the usual recipe"
 
 
 def corrections_of(step: Step) -> Corrections:
@@ -139,15 +140,11 @@ def corrections_of(step: Step) -> Corrections:
 
 def _mixed_gpu_terms(step: Step) -> Iterator[Correction]:
     mean_s, slowest_s = textbook_of(step).step_s, textbook_of(step.slowest).step_s
-    why = f"by the same formulas it takes {duration(slowest_s)}, and all others wait for it"
+    own_s = _gpu_s(textbook_of(step.slowest))
+    why = f"it computes for {duration(own_s)}, its step takes {duration(slowest_s)}, and all others wait for it"
     yield Correction("slowest card", slowest_s - mean_s, why)
     all_s, own_s = (one.schedule.step_s - one.times()["bubble_s"] for one in (step, step.slowest))
     yield Correction("other cards", all_s - own_s, "with its communication, another kind of card finishes later still")
-
-
-def compute_time_s(step: Step) -> float:
-    """All that the GPU and its host do. A step is communication-bound if communication takes longer."""
-    return float(step.free.step_s - step.free.bubble_s)
 
 
 def _gpu_s(page: TextbookStep) -> float:
@@ -198,15 +195,16 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     again = page.compute_s * rated * page.checkpointing / page.passes
     usual = page.compute_s * rated - again
     counted = f"{_tflop(plain)} of matmuls, not {number(usual / 1e12)}"
-    lookup = ": embeddings are only looked up" if plain < usual and step.inputs.shape.embedding_params else ""
-    yield Correction("exact FLOPs", (plain - usual) / rated, counted + lookup)
+    causes = ["embeddings are only looked up"] * bool(plain < usual and step.inputs.shape.embedding_params)
+    causes += ["8-bit FLOPs count half"] * bool(step.inputs.recipe.int8)
+    yield Correction("exact FLOPs", (plain - usual) / rated, f"{counted}: {'; '.join(causes)}".removesuffix(": "))
     why = f"checkpointing repeats {_tflop(recomputed)} of matmuls, not {number(again / 1e12)}"
     yield Correction("recomputation", (recomputed - again) / rated, why)
     yield Correction("reference model", reference / rated, f"DPO runs one more forward pass, of {_tflop(reference)}")
 
     flops = plain + recomputed + reference
     large_s = repeats * sum(sum(_flops(one)) / kernels.roof.flops_per_s[one.op.kind] for one in matmuls)
-    why = f"large matmuls run at {number(flops / large_s / 1e12) if flops else 0} TFLOP/s, not {number(rated / 1e12)}"
+    why = f"large matmuls average {number(flops / large_s / 1e12) if flops else 0} TFLOP/s, not {number(rated / 1e12)}"
     yield Correction("matmul rate", large_s - flops / rated, why)
     memory_s, before_s = repeats * sum(map(_waits_for_memory_s, matmuls)), _gpu_s(page) - page.compute_s
     small_s = seconds("matmul") - large_s - memory_s
@@ -218,7 +216,7 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     yield Correction("elementwise traffic", seconds("elementwise"), "norms, activations and the loss only move memory")
     yield Correction("other arithmetic", seconds("other"), "it does not run on the tensor cores")
     yield Correction("casts and copies", seconds("casts"), "weights are cast or dequantised, and gradients accumulated")
-    yield Correction("optimizer", kernels.optimizer_s, "it reads and writes each weight, gradient and state")
+    yield Correction("optimizer", kernels.optimizer_s, "its update, and the passes over the gradients before that")
 
 
 def _host_terms(step: Step) -> Iterator[Correction]:
@@ -226,9 +224,9 @@ def _host_terms(step: Step) -> Iterator[Correction]:
     kernels, free, repeats = step.kernels, step.free, step.micro_batches
     passes_s = repeats * (free.forward_s + free.backward_s)
     launches_s = repeats * (kernels.launch_forward_s + kernels.launch_backward_s)
-    waits_s = passes_s - repeats * (kernels.forward_s + kernels.backward_s)
+    idle_s = passes_s - repeats * (kernels.forward_s + kernels.backward_s)
     yield Correction(
-        "launches", waits_s, f"the CPU needs {duration(launches_s)} to launch the kernels, and falls behind"
+        "launches", idle_s, f"the CPU needs {duration(launches_s)} to launch the kernels, and falls behind"
     )
     yield Correction("offloaded optimizer", kernels.offload_s, "its step runs on the CPU, or its state crosses PCIe")
     copies_s = free.busy_s - passes_s - kernels.optimizer_s - kernels.offload_s
@@ -246,7 +244,7 @@ def without_latency(step: Step) -> Step:
 
 def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     """These add up to comm_s, less the textbook's."""
-    repeats, bus = step.micro_batches, page.bus_bytes_per_s
+    repeats, bus = step.micro_batches, step.communication.link.bytes_per_s
     bare = without_latency(step).communication
     total, activations = bare.total(repeats), bare.forward.plus(bare.backward).times(repeats)
     sent, wire_s = total.bytes - activations.bytes, total.seconds - activations.seconds
@@ -254,9 +252,15 @@ def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]
     yield Correction("exact bytes", (sent - page.sent_bytes) / bus, why)
     why = f"these GPUs' own links give {number(sent / wire_s / GB) if wire_s else 0} GB/s, not {number(bus / GB)}"
     yield Correction("other links", wire_s - sent / bus, why)
-    why = f"splitting the model or its samples sends {data_size(activations.bytes)} of them"
+    why = f"splitting the model or its samples sends {data_size(activations.bytes)} of activations"
     yield Correction("activations sent", activations.seconds, why)
     yield Correction("latency", step.comm_s - total.seconds, "each collective takes time to start, and for each hop")
+
+
+def waits_s(step: Step, schedule: Schedule) -> float:
+    """How long all passes of a step wait for weights and gradients."""
+    count = step.micro_batches
+    return count * schedule.gather_wait_s + (count - 1) * schedule.backward_wait_s + schedule.last_wait_s
 
 
 def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
@@ -265,7 +269,7 @@ def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     activations_s = step.micro_batches * (sent.forward.seconds + sent.backward.seconds)
     state_s = step.comm_s - activations_s
     before_s, ideal_s = min(_gpu_s(page), page.communication_s), min(free.busy_s, state_s)
-    why = f"with these terms, perfect overlap hides {duration(ideal_s)} and not {duration(before_s)}"
+    why = f"perfect overlap now hides {duration(ideal_s)}, where it hid {duration(before_s)}"
     yield Correction("hidden by overlap", before_s - ideal_s, why)
 
     possible_s = min(free.busy_s, state_s - sent.update.seconds - sent.exchange.seconds) if sent.overlap else 0.0
@@ -276,10 +280,15 @@ def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     )
     yield Correction("no overlap", ideal_s - possible_s, why)
 
-    waits_s = step.micro_batches * schedule.gather_wait_s + (step.micro_batches - 1) * schedule.backward_wait_s
-    hidden_s = state_s - (waits_s + schedule.last_wait_s + sent.update.seconds + sent.exchange.seconds)
-    why = f"only {duration(max(0, hidden_s))} of {duration(possible_s)} is hidden: see the schedule"
-    yield Correction("imperfect overlap", possible_s - hidden_s, why)
+    perfect = dataclasses.replace(sent, overlap=float(sent.overlap > 0), hideable=1.0)
+    beside_s, hidden_s = (
+        state_s - waits_s(step, one) - sent.update.seconds - sent.exchange.seconds
+        for one in (schedule_of(step.inputs, step.kernels, perfect), schedule)
+    )
+    why = f"a transfer overlaps only with its own pass, which hides at most {duration(max(0, beside_s))}"
+    yield Correction("nothing to hide behind", possible_s - beside_s, why)
+    why = f"only {duration(max(0, hidden_s))} of that is hidden: see the schedule"
+    yield Correction("imperfect overlap", beside_s - hidden_s, why)
 
     longer_s = step.micro_batches * (schedule.forward_s + schedule.backward_s - free.forward_s - free.backward_s)
     lanes_s = schedule.busy_s - free.busy_s - longer_s - (state_s - hidden_s)
@@ -287,4 +296,4 @@ def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     ring_s = step.micro_batches * sum(ring_hidden_s(step.inputs, step.kernels, sent))
     yield Correction("ring beside attention", -ring_s, "the next keys and values travel while attention runs")
     idle_s = activations_s - ring_s - longer_s + schedule.busy_s - free.busy_s - step.times()["exposed_comm_s"]
-    yield Correction("hidden by the host", -idle_s, "data is sent while the GPU waits for launches or its data loader")
+    yield Correction("sent during CPU waits", -idle_s, "the GPU would wait for launches or its data loader anyway")

@@ -1,111 +1,38 @@
-"""Where communication stops, or starts, being the bottleneck."""
+"""What `crossover` returns: a break-even, in words."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from gpumodel.analysis import caveats, roots, uncertainty
+from gpumodel.analysis import uncertainty
 from gpumodel.analysis.answer import EFFICIENT
+from gpumodel.analysis.break_even import (
+    AXES,
+    BreakEven,
+    days_of,
+    fewest_nodes,
+    find,
+    most_nodes,
+    moved_to,
+    step_at,
+    tokens_of_sample,
+)
 from gpumodel.analysis.corrections import textbook_of
 from gpumodel.analysis.explain import crossover_explanation, explanation
 from gpumodel.analysis.host_advice import other_hosts, other_hosts_heading
 from gpumodel.analysis.scenario import DAY_S, Scenario
-from gpumodel.core.arrays import GIB, Array, where
+from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
-from gpumodel.core.step_inputs import StepInputs
-from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inputs.settings import Setting
 from gpumodel.jobs.notes import job_naming, job_notes
-from gpumodel.reports.notes import Naming, Note, keyword, sentences
+from gpumodel.reports.notes import Naming, keyword, sentences
 from gpumodel.reports.words import apart, count, counted, duration, lined_up, number, wrapped
 
-AXES = {  # what is searched, from and to
-    "tokens_per_gpu": (1, 1e9),
-    "seq_len": (16, 1e7),
-    "grad_accum": (1, 1e6),
-    "local_steps": (1, 1e5),
-    "bus_gb_s": (1e-3, 1e5),
-    "inter_gbps_per_node": (1e-2, 1e6),
-    "nodes": (1, 4096),
-}
-_WHOLE = ("seq_len", "local_steps", "nodes")
 
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Crossover:
-    """The break-even and its 80% range. Where there is none, `value` is None and `reason` says why.
-
-    An end of the range is None if it lies beyond the search. For nodes, `value` is the most that still meet the goal.
-    """
-
-    scenario: Scenario
-    over: str
-    efficiency: float | None
-    value: float | None = None
-    low: float | None = None
-    high: float | None = None
-    value_90: float | None = None  # the value at which scaling efficiency is 90%
-    cause: str | None = None  # of there being none
-    range_from_links: bool = False  # and not from the GPU's speed
-
-    @functools.cached_property
-    def step(self) -> Step | None:
-        """At `value`."""
-        return None if self.value is None else step_at(self.scenario, self.over, self.value)
-
-    @functools.cached_property
-    def whole_step(self) -> Step | None:
-        """At the first batch past `value` that can be run."""
-        if self.value is None or self.over not in ("tokens_per_gpu", "grad_accum"):
-            return self.step
-        whole = math.ceil(self.micro_batch or self.value)
-        moved = (
-            self.scenario.replace(micro_batch=whole) if self.micro_batch else self.scenario.replace(grad_accum=whole)
-        )
-        return step_of(moved.unchecked_inputs())
-
-    @property
-    def fits(self) -> bool | None:
-        """At the first whole micro-batch past `value`."""
-        return None if self.whole_step is None else bool(self.whole_step.fits)
-
-    @property
-    def micro_batch(self) -> float | None:
-        """A crossover over tokens per GPU, in samples."""
-        return self.value / tokens_of_sample(self.scenario) if self.value and self.over == "tokens_per_gpu" else None
-
-    @property
-    def scaling_efficiency(self) -> float | None:
-        """At `value`. It is well below 1, since not all communication can be hidden behind compute."""
-        return None if self.step is None else float(self.step.free.step_s / self.step.schedule.step_s)
-
-    @property
-    def days(self) -> float | None:
-        """How long it takes to train on `tokens` at `value`."""
-        return None if self.step is None else _days(self.scenario, self.step)
-
-    @property
-    def rdma(self) -> bool | None:
-        """The transport that was held fixed while solving for the network."""
-        return bool(self.scenario.step_inputs().fabric.rdma) if self.over == "inter_gbps_per_node" else None
-
-    @functools.cached_property
-    def typed_notes(self) -> tuple[Note, ...]:
-        """Those of the step at `value`. For nodes they are the next count's, which is the one that misses the goal."""
-        if self.value is None:
-            return ()
-        moved, inputs = _at(
-            self.scenario, self.over, self.value + (self.over == "nodes") * _fewest_nodes(self.scenario)
-        )
-        notes = caveats.notes_of(moved, step_of(inputs), self.range_from_links)
-        return tuple(note for note in notes if note.topic not in ("smaller_micro_batch", "rounded_batch"))
+class Crossover(BreakEven):
+    """The break-even and its 80% range. Where there is none, `value` is None and `reason` says why."""
 
     @property
     def reason(self) -> str | None:
@@ -124,9 +51,9 @@ class Crossover:
         asked = step_of(self.scenario.step_inputs())
         if self.step is None or self.value is None:
             return explanation(self.scenario, asked)
-        moved = _at(self.scenario, self.over, self.value)[0]
+        moved = moved_to(self.scenario, self.over, self.value)[0]
         in_tokens = self.over == "tokens_per_gpu" and self.efficiency is None and textbook_of(asked).compute_s > 0
-        return crossover_explanation(moved, asked, self.step, self.value if in_tokens else None)
+        return crossover_explanation(moved, asked, self.step, in_tokens)
 
     def to_dict(self) -> dict[str, Any]:
         names = ["over", "value", "low", "high", "micro_batch", "scaling_efficiency", "value_90"]
@@ -138,148 +65,24 @@ class Crossover:
 
 
 def solve(scenario: Scenario, over: str, efficiency: float | None = None) -> Crossover:
-    """Over nodes the global batch stays fixed, and over the network its transport does."""
-    over = Setting(str, "", tuple(AXES)).check("over", over)
-    if efficiency is not None:
-        efficiency = Setting(float, "", least=0.01, most=0.999).check("efficiency", efficiency)
-    if several := [*scenario.arrays(), *["efficiency"] * isinstance(efficiency, np.ndarray)]:
-        raise InputError(f"{', '.join(several)}: a crossover is of one scenario. Give single values.")
-    scenario.step_inputs()
-    cluster = scenario.cluster
-    if over == "nodes" and cluster.machines:
-        raise InputError("over: nodes adds identical nodes, and these have mixed GPUs. Sweep over machines instead.")
-    if over == "grad_accum" and scenario.global_batch_tokens is not None:
-        raise InputError("global_batch_tokens: it sets grad_accum, which is what is solved for. Leave it out.")
-    if over == "seq_len" and (scenario.model.trace or scenario.unit != "tokens" or scenario.global_batch_tokens):
-        raise InputError(
-            "over: seq_len needs a language model's shape, and no global_batch_tokens. Use tokens_per_gpu."
-        )
-    if over != "nodes" and cluster.gpus == 1:
-        return Crossover(scenario, over, efficiency, cause="one_gpu")
-    if over in ("inter_gbps_per_node", "local_steps") and cluster.nodes == 1:
-        return Crossover(scenario, over, efficiency, cause="one_node")
-
-    values = _values(scenario, over)
-    step = step_at(scenario, over, values)
-    margins = (_margin(step, efficiency, *trial) for trial in uncertainty.scales(step).trials())
-    middle, *others = (_break_even(values, margin, over) for margin in margins)
-    efficient = _break_even(values, _margin(step, EFFICIENT, 1, 1), over)
-    found = Crossover(scenario, over, efficiency, value_90=efficient if 0 < efficient < math.inf else None)
-    if not 0 < middle < math.inf:
-        always_met = (middle == 0) != (over == "nodes")
-        return dataclasses.replace(found, cause="always_met" if always_met else _why_never(scenario, over))
-    first = AXES[over][0]
-    moves = [math.log(max(other, first) / middle) for other in others]
-    ends = uncertainty.range_around(middle, moves)
-    low, high = (None if end == math.inf else max(first, round(end) if over in _WHOLE else end) for end in ends)
-    from_links = bool(uncertainty.combined(*moves[2:]) >= uncertainty.combined(*moves[:2]))
-    return dataclasses.replace(found, value=middle, low=low, high=high, range_from_links=from_links)
-
-
-def tokens_of_sample(scenario: Scenario) -> Array:
-    """On one GPU."""
-    return scenario.seq_len / scenario.dims.cp
-
-
-def _fewest_nodes(scenario: Scenario) -> int:
-    """The smallest count of nodes that holds whole replicas."""
-    dims = scenario.dims
-    split = int(dims.model_parallel) * math.lcm(int(dims.cp), int(dims.expert_replicas))
-    return split // math.gcd(split, scenario.cluster.gpus_per_node)
-
-
-def _most_nodes(scenario: Scenario) -> int:
-    """The largest count of nodes at which the global batch has a sample for every replica."""
-    nodes = scenario.at_fixed_batch().samples_per_replica * scenario.cluster.nodes
-    return int(min(AXES["nodes"][1], round(nodes, 6)))
-
-
-def _values(scenario: Scenario, over: str) -> Array:
-    if over == "nodes":  # one count beyond the most, to tell whether the most is the crossover
-        each = _fewest_nodes(scenario)
-        return np.arange(each, _most_nodes(scenario) + each + 1, each)
-    values = np.geomspace(*AXES[over], roots.POINTS)
-    return np.unique(values.round()) if over in _WHOLE else values
-
-
-def _at(scenario: Scenario, over: str, value: Array) -> tuple[Scenario, StepInputs]:
-    """The scenario with `over` at `value`. A batch need not be whole, so only the step's inputs can hold it."""
-    run, inputs = scenario.training, scenario.unchecked_inputs()
-    if over == "tokens_per_gpu":
-        size, accumulation = value / tokens_of_sample(scenario), run.grad_accum
-        if scenario.global_batch_tokens is not None:
-            accumulation = np.maximum(1, run.micro_batch * run.grad_accum / size)
-        return scenario, inputs.with_batch(size, accumulation)
-    if over == "grad_accum":
-        return scenario, inputs.with_batch(run.micro_batch, value)
-    if over == "seq_len":
-        moved = scenario.replace(seq_len=value, mean_seq_len=None)
-        return moved, moved.unchecked_inputs()
-    if over == "nodes":
-        moved = scenario.at_fixed_batch().replace(nodes=value)
-        inputs = moved.unchecked_inputs()
-        if scenario.cluster.nodes == 1 and scenario.given.bus_gb_s is not None:
-            inputs.fabric.bus_nodes = 1  # one node's figure must not hide the network
-        samples = moved.samples_per_replica
-        return moved, inputs.with_batch(
-            where(samples < 1, samples, inputs.recipe.micro_batch), inputs.recipe.grad_accum
-        )
-    transport = {"rdma": bool(inputs.fabric.rdma)} if over == "inter_gbps_per_node" else {}
-    moved = scenario.replace(**{over: value}, **transport)
-    return moved, moved.step_inputs()
-
-
-def step_at(scenario: Scenario, over: str, value: Array) -> Step:
-    """The step with `over` at `value`, which may be an array."""
-    return step_of(_at(scenario, over, value)[1])
-
-
-def _margin(step: Step, efficiency: float | None, gpu: Array, link: Array) -> Array:
-    """Positive where the goal is met."""
-    if efficiency is None:
-        return 1 - step.comm_over_compute(gpu, link)
-    return step.scaled(gpu, 0.0).step_s / step.scaled(gpu, link).step_s - efficiency
-
-
-def _break_even(values: Array, margin: Array, over: str) -> float:
-    """Where the margin changes sign: 0 if that lies below all values, and infinity if above."""
-    if over == "nodes":  # more of them do worse
-        missed = np.flatnonzero(np.broadcast_to(margin, values.shape) < 0)
-        return math.inf if missed.size == 0 else 0.0 if missed[0] == 0 else float(values[missed[0] - 1])
-    found = roots.last_crossing(values, margin)
-    return float(np.ceil(found)) if over in _WHOLE else found
-
-
-def _why_never(scenario: Scenario, over: str) -> str:
-    """Why no value meets the goal."""
-    fabric = scenario.step_inputs().fabric
-    if over == "inter_gbps_per_node" and fabric.bus_bytes_per_s and fabric.bus_nodes > 1:
-        return "measured_network"
-    return {
-        "tokens_per_gpu": "activations",
-        "seq_len": "activations",
-        "grad_accum": "each_micro_batch",
-        "local_steps": "inside_nodes",
-        "bus_gb_s": "network",
-        "inter_gbps_per_node": "inside_nodes",
-        "nodes": "fewest_nodes",
-    }[over]
-
-
-def _days(scenario: Scenario, step: Step) -> float | None:
-    rate = step.results()["tokens_per_s_per_gpu"] * step.inputs.dims.gpus
-    return None if scenario.tokens is None else float(scenario.tokens / rate / DAY_S)
+    return Crossover(**vars(find(scenario, over, efficiency)))
 
 
 def _goal(found: Crossover) -> str:
     return "communication-bound" if found.efficiency is None else f"below {found.efficiency:.0%} scaling efficiency"
 
 
+def _each(found: Crossover) -> float:
+    """How much of the axis is spoken of as one. A batch of images is counted in samples, and not in tokens."""
+    in_samples = found.over == "tokens_per_gpu" and found.scenario.unit != "tokens"
+    return float(tokens_of_sample(found.scenario)) if in_samples else 1.0
+
+
 def _amount(found: Crossover, value: float) -> str:
-    """A value of the axis, with its unit. A sample without a length counts as one token."""
-    unit = "sample" if found.scenario.seq_len == 1 else "token"
+    """A value of the axis, with its unit."""
+    unit, each = "token" if found.scenario.unit == "tokens" else "sample", _each(found)
     return {
-        "tokens_per_gpu": f"{counted(value, unit)} per GPU per micro-batch",
+        "tokens_per_gpu": f"{counted(value / each, unit)} per GPU per micro-batch",
         "seq_len": f"{counted(value, 'token')} per sample",
         "grad_accum": f"{counted(value, 'micro-batch', 'micro-batches')} per step",
         "local_steps": f"{counted(value, 'step')} between the nodes' exchanges",
@@ -289,13 +92,24 @@ def _amount(found: Crossover, value: float) -> str:
     }[found.over]
 
 
+def _floor_words(found: Crossover) -> str:
+    """Why even the smallest batch is not communication-bound, although the textbook always finds a crossover."""
+    if found.over != "tokens_per_gpu" or found.efficiency is not None:
+        return ""
+    step = step_at(found.scenario, found.over, AXES[found.over][0])
+    return (
+        f" Even with the smallest batch, launching kernels, reading weights and the optimizer take "
+        f"{duration(step.compute_time_s)}, and communication only {duration(step.comm_s)}."
+    )
+
+
 def reason(found: Crossover, naming: Naming = keyword) -> str | None:
     if found.cause is None:
         return None
     scenario, goal, (first, last) = found.scenario, _goal(found), AXES[found.over]
-    span = f"from {first:g} to {_amount(found, last)}"
-    if found.over == "nodes" and _most_nodes(scenario) < last:
-        span = f"up to {_amount(found, _most_nodes(scenario))}, which is as far as its global batch can be split. "
+    span = f"from {number(first / _each(found))} to {_amount(found, last)}"
+    if found.over == "nodes" and most_nodes(scenario) < last:
+        span = f"up to {_amount(found, most_nodes(scenario))}, which is as far as its global batch can be split. "
         span += f"Give a larger one as {naming('global_batch_tokens', None)}"
     sharding, stays = scenario.step_inputs().sharding, f"The job stays {goal} {span}:"
     split = " with ".join(name for name in ("tp", "pp", "ep", "cp") if getattr(scenario.training, name) > 1)
@@ -306,7 +120,7 @@ def reason(found: Crossover, naming: Naming = keyword) -> str | None:
     return {
         "one_gpu": "One GPU sends nothing.",
         "one_node": f"One node uses no network. Give {naming('nodes', 2)} or more.",
-        "always_met": f"The job is never {goal}, {span}.",
+        "always_met": f"The job is never {goal}, {span}.{_floor_words(found)}",
         "fewest_nodes": f"The job is {goal} even on the fewest nodes.",
         "measured_network": "The measured bus crosses the present network, so it cannot tell what a faster one would "
         f"give. Ask again without {naming('bus_gb_s', None)} or the rig.",
@@ -339,7 +153,8 @@ def _fit_words(found: Crossover, step: Step, naming: Naming) -> str:
         return f"There it {fits}: {memory}."
     scenario = found.scenario
     whole = job_naming(scenario.job, naming)("micro_batch", math.ceil(found.micro_batch))
-    samples = f"{counted(found.micro_batch, 'sample')} of {scenario.seq_len:.0f}, so it takes " * (scenario.seq_len > 1)
+    samples = f"{counted(found.micro_batch, 'sample')} of {scenario.seq_len:.0f}, so it takes "
+    samples *= scenario.unit == "tokens"
     words = f"That is {samples}{whole} or more, which {fits}: {memory}."
     if (
         scenario.global_batch_tokens is not None
@@ -362,7 +177,7 @@ def _efficiency_words(found: Crossover) -> Iterator[str]:
         yield f"{_there(found)}, scaling efficiency is {found.scaling_efficiency:.0%}."
     if found.efficiency == EFFICIENT:
         return
-    if found.over == "nodes" and found.value_90 == _fewest_nodes(found.scenario):
+    if found.over == "nodes" and found.value_90 == fewest_nodes(found.scenario):
         yield f"Efficiency is below {EFFICIENT:.0%} from {_amount(found, 2 * found.value_90)} on."
     elif found.value_90 is not None:
         reach = f"stays above {EFFICIENT:.0%} up to" if found.over == "nodes" else f"reaches {EFFICIENT:.0%} at"
@@ -380,13 +195,26 @@ def _other_transport(found: Crossover, naming: Naming) -> str:
     return f"With {naming('rdma', other.rdma)} it needs {_amount(other, other.value)}." if other.value else ""
 
 
+def _by_length(found: Crossover, naming: Naming) -> str:
+    """Under context parallelism a fraction of a sample is not a shorter sample, which has less attention per token."""
+    scenario = found.scenario
+    if found.over != "tokens_per_gpu" or scenario.training.cp == 1 or scenario.global_batch_tokens is not None:
+        return ""
+    length = solve(scenario, "seq_len", found.efficiency)
+    if length.value is None:
+        return ""
+    amount = f"{_goal(found)} under {_amount(length, length.value)}"
+    return f"That holds at this length only. With shorter samples it is {amount} ({naming('over', 'seq_len')})."
+
+
 def verdict(found: Crossover, naming: Naming = keyword) -> str:
     if found.value is None or found.whole_step is None:
         said = [f"No crossover. {reason(found, naming)}", _other_transport(found, naming)]
     else:
         side = "above" if found.over == "nodes" else "under"
-        said = [f"The job is {_goal(found)} {side} {_amount(found, found.value)} ({range_words(found)})."]
+        said = [f"The job is {_goal(found)} {side} {_amount(found, found.value)} ({range_words(found, _each(found))})."]
         said += [_other_transport(found, naming), _fit_words(found, found.whole_step, naming)]
+        said.append(_by_length(found, naming))
     said += _efficiency_words(found)
     if found.days is not None:
         said.append(f"{_there(found)}, {count(found.scenario.tokens)} tokens take {duration(found.days * DAY_S)}.")
@@ -400,8 +228,8 @@ def _notes(found: Crossover, naming: Naming) -> list[str]:
 
 def _nodes_table(found: Crossover) -> str:
     """The speed-up as nodes are doubled, to a little past the crossover."""
-    scenario, each = found.scenario, _fewest_nodes(found.scenario)
-    last = min(_most_nodes(scenario), max(4 * each, 2 * (found.value or 16)))
+    scenario, each = found.scenario, fewest_nodes(found.scenario)
+    last = min(most_nodes(scenario), max(4 * each, 2 * (found.value or 16)))
     counts = {each * 2**power for power in range(13)} | {found.value or each, (found.value or 0) + each}
     steps = {int(nodes): step_at(scenario, "nodes", nodes) for nodes in sorted(counts) if nodes <= last}
     timed = scenario.tokens is not None
@@ -411,7 +239,7 @@ def _nodes_table(found: Crossover) -> str:
         rate = results[f"{scenario.unit}_per_s_per_gpu"] * step.inputs.dims.gpus
         remarks = ["communication-bound"] * bool(step.communication_bound) + ["does not fit"] * (not step.fits)
         row = ["", str(nodes), f"{speed_up:.2f}x", f"{results['scaling_efficiency']:.0%}", number(rate)]
-        rows.append([*row, *[duration(DAY_S * (_days(scenario, step) or 0))] * timed, ", ".join(remarks)])
+        rows.append([*row, *[duration(DAY_S * (days_of(scenario, step) or 0))] * timed, ", ".join(remarks)])
     batch = f"{count(scenario.at_fixed_batch().global_batch_tokens)} tokens"
     if scenario.unit != "tokens":
         batch = counted(scenario.global_batch, "sample")

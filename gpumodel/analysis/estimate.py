@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gpumodel.analysis import answer as words
 from gpumodel.analysis.answer import Answer, estimate_text, share_rows, verdict, without_slowest
+from gpumodel.analysis.break_even import tokens_of_sample
 from gpumodel.analysis.corrections import corrections_of, textbook_of
 from gpumodel.analysis.crossover import Crossover, range_words, reason
 from gpumodel.analysis.explain import explanation
@@ -132,7 +133,7 @@ def _crossover_tile(found: Crossover, naming: Naming) -> Tile:
         return Tile("Crossover batch", "None", "", reason(found, naming) or "")
     scenario = found.scenario
     tokens = f"{number(found.value)} tokens per GPU; " if scenario.unit == "tokens" else ""
-    span, fits = range_words(found, scenario.seq_len), "that fits" if found.fits else "too big to fit"
+    span, fits = range_words(found, tokens_of_sample(scenario)), "that fits" if found.fits else "too big to fit"
     return Tile("Communication-bound below a micro-batch of", number(found.micro_batch), "", f"{span}; {tokens}{fits}")
 
 

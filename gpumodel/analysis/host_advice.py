@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import GB
-from gpumodel.core.constants import Constants
-from gpumodel.core.links import UNLIMITED, Fabric, HostMemory, network_speed, p2p_limits, shm_limits
+from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import FABRIC_PEERS, Cluster
@@ -30,10 +29,6 @@ class HardwareChange(Settings):
         self.words = words
 
 
-def _on_pcie(fabric: Fabric) -> bool:
-    return bool(fabric.gpus_per_node > max(1, fabric.nvlink_gpus))
-
-
 def _p2p_remedy(cluster: Cluster) -> str | None:
     """What makes NCCL use P2P on these cards."""
     if cluster.linked.p2p:
@@ -44,7 +39,7 @@ def _p2p_remedy(cluster: Cluster) -> str | None:
 def host_remedies(scenario: Scenario, fabric: Fabric) -> Iterator[HardwareChange]:
     """The changes to the machine that apply to it, each with its name. Whether they help is for the search to find."""
     cluster, family = scenario.cluster, scenario.cluster.cpu_family
-    if not _on_pcie(fabric):
+    if not fabric.on_pcie:
         return
     unmeasured: Settings = {} if cluster.bus_gb_s is None else {"bus_gb_s": None}
     if not fabric.p2p and (remedy := _p2p_remedy(cluster)):
@@ -85,7 +80,7 @@ class OtherHost(NamedTuple):
 
 def _candidates(scenario: Scenario, fabric: Fabric) -> dict[str, Settings]:
     cluster = scenario.cluster
-    if not _on_pcie(fabric) or fabric.bus_bytes_per_s or fabric.p2p or scenario.rig is not None:
+    if not fabric.on_pcie or fabric.bus_bytes_per_s or fabric.p2p or scenario.rig is not None:
         return {}
     if fabric.host_memory == HostMemory.UNKNOWN:
         found: dict[str, Settings] = {
@@ -144,7 +139,7 @@ def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
         yield Note("assumed", "host", lambda name: f"{lead} {name('intra_link', 'pcie4x16')} or the like instead.")
     elif cluster.host in KINDS and _is_of_its_kind(cluster, cluster.host):
         yield Note("detail", "host", f"Host: {KINDS[cluster.host].description}.")
-    if not _on_pcie(fabric) or cluster.bus_gb_s is not None:
+    if not fabric.on_pcie or cluster.bus_gb_s is not None:
         return
     family = cluster.cpu_family
     if cluster.sockets is not None and fabric.sockets < min(cluster.sockets, cluster.gpus_per_node):
@@ -180,70 +175,3 @@ def _is_of_its_kind(cluster: Cluster, kind: str) -> bool:
     """Whether the other settings leave a kind of machine as it is described."""
     kept = all(cluster.stated(name) == value for name, value in KINDS[kind].settings.items())
     return kept and (kind in ("desktop", "risers", "nvswitch") or cluster.pcie[1] == cluster.linked.pcie_lanes)
-
-
-def bus_derivation(scenario: Scenario, step: Step) -> list[str]:
-    """Where the bus bandwidth of all the GPUs together comes from, line by line."""
-    fabric, constants, cluster = step.inputs.fabric, step.constants, scenario.cluster
-    lines = []
-    if fabric.bus_bytes_per_s:
-        where = "given" if cluster.bus_gb_s is not None else f"measured on {cluster.host}"
-        lines.append(f"the bus bandwidth {where}: {_gb_s(fabric.bus_bytes_per_s)}")
-    elif _on_pcie(fabric) or fabric.gpus_per_node == 1:
-        lines += _pcie_lines(cluster, step)
-    else:
-        used = min(1, (fabric.gpus_per_node - 1) / fabric.nvlink_peers) * fabric.nvlink_bytes_per_s
-        share = constants.nvlink_efficiency
-        lines.append(f"{cluster.link}: {share:.2f} (fitted) x {_gb_s(used)} rated = {_gb_s(share * used)}")
-    bus = step.communication.link.speed.middle
-    if fabric.nodes > 1:
-        wire, transport = fabric.network_bytes_per_s, "RDMA" if fabric.rdma else "TCP"
-        lines.append(f"the network carries {number(8 * wire / GB)} Gbit/s / 8 = {_gb_s(wire)}, by {transport}")
-        if not fabric.bus_bytes_per_s:
-            gets = network_speed(fabric, 1, constants, step.inputs.factors, step.inputs.uncertainty).middle
-            lines.append(f"NCCL gets {gets / wire:.2f} (fitted) of that = {_gb_s(gets)}")
-    measured = " and the rig's measured factor" if scenario.rig is not None else ""
-    return [*lines, f"bus bandwidth = the lowest limit{measured} = {_gb_s(bus)}"]
-
-
-def _pcie_lines(cluster: Cluster, step: Step) -> Iterator[str]:
-    fabric, (generation, lanes) = step.inputs.fabric, cluster.pcie
-    wire, direct = fabric.pcie_bytes_per_s, fabric.p2p or fabric.gpus_per_node == 1
-    yield f"PCIe {generation:.0f}.0 x{lanes:.0f} carries {lanes:.0f} x {_gb_s(wire / lanes)} = {_gb_s(wire)} each way"
-    limits = (p2p_limits if direct else shm_limits)(fabric, step.constants)
-    for name, (meaning, formula) in _limit_formulas(fabric, step.constants, direct).items():
-        if limits[name].middle < UNLIMITED:
-            yield f"{meaning}: {formula}".removesuffix(": ") + f" = {_gb_s(limits[name].middle)}"
-
-
-def _limit_formulas(fabric: Fabric, fit: Constants, direct: bool) -> dict[str, tuple[str, str]]:
-    """What each limit of core/links.py is, and its formula with the numbers put in."""
-    wire, across = _gb_s(fabric.pcie_bytes_per_s), bool(fabric.sockets > 1)
-    if direct:
-        through_intel = bool(fabric.intel and fabric.gpus_per_uplink < fabric.gpus_per_node)
-        intel = f" x {fit.intel_p2p:.3f} through an Intel CPU" * through_intel
-        between = f"{fit.socket_p2p:.3f} x {_gb_s(fabric.socket_bytes_per_s)} of sixteen of the CPU's lanes"
-        return {
-            "lanes": ("a card's lanes", f"{wire} x {fit.p2p_efficiency:.3f} with P2P{intel}"),
-            "sockets": ("the link between the sockets", between),
-        }
-    lanes = (
-        f"{wire} x {fit.shm_efficiency:.3f} through host memory" + f" x {fit.socket_shm:.3f} across sockets" * across
-    )
-    sharing = min(fabric.gpus_per_uplink, fabric.gpus_per_node)
-    rome = f"{number(fit.rome_gb_s)} GB/s in one socket" + f" x {fit.socket_rome:.3f} across sockets" * across
-    middle = f"{wire} x {fit.host_efficiency:.4f} for two cards"
-    middle += f" / ({fabric.gpus_per_node:.0f}/2)^{fit.host_crowding:.3f} for more" * bool(fabric.gpus_per_node > 2)
-    middle += f" x (16/{fabric.pcie_lanes:.0f})^0.5 for fewer lanes" * bool(fabric.pcie_lanes != 16)
-    return {
-        "lanes": ("a card's lanes", lanes),
-        "uplink": ("a switch's uplink", f"{wire} x {fit.uplink_efficiency:.3f} / {sharing:.0f} cards that share it"),
-        "cpu": {
-            HostMemory.UNKNOWN: ("the middle of all measured machines, for an unknown CPU", middle),
-            HostMemory.NPS4: ("the memory of an EPYC with four NUMA nodes per socket", ""),
-        }.get(fabric.host_memory, ("the memory of an EPYC Rome or Milan", rome)),
-    }
-
-
-def _gb_s(bytes_per_s: float) -> str:
-    return f"{number(bytes_per_s / GB)} GB/s"

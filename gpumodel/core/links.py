@@ -52,6 +52,11 @@ class Fabric:
     bus_gpus_per_node: Number  # the cluster on which it was measured
     bus_nodes: Number
 
+    @property
+    def on_pcie(self) -> bool:
+        """Whether traffic among a node's cards crosses PCIe, since NVLink does not join them all."""
+        return self.gpus_per_node > maximum(1, self.nvlink_gpus)
+
 
 class Speed(NamedTuple):
     """Bus bandwidth in bytes per second, with its 80% range."""

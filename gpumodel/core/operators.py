@@ -187,8 +187,8 @@ def with_quantized_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[
     """Each pass dequantises every frozen matrix to 16 bits, with two kernels for its scales and one for its weights."""
     _, params, tensors = _linear_sizes([op for op in ops if _is_quantized(op, recipe)], recipe)
     moved = params * (recipe.frozen_bytes + recipe.value_bytes)
-    kernels = {"launches": 3 * tensors, "backward_ratio": 1, "from_python": True}
-    return [*ops, Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, part="casts", **kernels)]
+    unpacking = Op("unpacking weights", "elementwise", bytes=moved, backward_bytes=moved, part="casts")
+    return [*ops, amended(unpacking, launches=3 * tensors, backward_ratio=1, from_python=True)]
 
 
 def with_int8_weights(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:

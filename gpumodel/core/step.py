@@ -117,6 +117,11 @@ class Step:
     def comm_s(self) -> Number:
         return self.sent.seconds
 
+    @property
+    def compute_time_s(self) -> Number:
+        """All that the GPU and its host do: the step without communication or a pipeline's bubble."""
+        return self.free.step_s - self.free.bubble_s
+
     def comm_over_compute(self, gpu: Number = 1.0, link: Number = 1.0) -> Number:
         """Communication time x `link`, divided by compute time x `gpu`. Compute is all that the GPU and its host do."""
         free = self.scaled(gpu, 0.0) if anywhere(gpu != 1) else self.free
@@ -155,7 +160,7 @@ class Step:
         compute_s = self.micro_batches * self.kernels.compute_s + self.kernels.optimizer_compute_s
         slower_s = schedule.step_s - free.step_s
         exposed_s = minimum(schedule.busy_s - free.busy_s, slower_s)
-        overhead_s = free.step_s - free.bubble_s - self.gpu_s
+        overhead_s = self.compute_time_s - self.gpu_s
         return {
             "step_time_s": schedule.step_s,
             "compute_s": compute_s,

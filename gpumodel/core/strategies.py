@@ -56,7 +56,7 @@ def zero(payload: Payload, sharding: Sharding, link: Link) -> Transfers:
     """Stage 1 shards the optimizer's state, and stage 2 the gradients too.
 
     Each GPU updates its own 1/N of the weights, and then gathers the rest. It needs only that part of the gradients,
-    but DeepSpeed and nanotron all-reduce them as DDP does.
+    which is what Megatron sends. DeepSpeed all-reduces them as DDP does.
     """
     reduce = (
         all_gather(payload.grads, link, payload.units) if sharding.scatters else ddp(payload, sharding, link).reduce

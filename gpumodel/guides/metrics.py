@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.analysis import crossover, uncertainty
+from gpumodel.analysis import break_even, crossover, uncertainty
 from gpumodel.analysis.uncertainty import Scales, likeness, range_around, ratio_moves
 from gpumodel.core.arrays import GB, GIB, Array
 from gpumodel.errors import InputError, shown, suggestion
@@ -86,7 +86,7 @@ def _crossover_tokens(subject: Subject) -> Trials:
     found = crossover.solve(subject.scenario, "tokens_per_gpu")
     if found.value is None:
         raise MissingError(f"a crossover. {found.reason}")
-    return _ranged(found.value, found.low or found.value, found.high or crossover.AXES["tokens_per_gpu"][1])
+    return _ranged(found.value, found.low or found.value, found.high or break_even.AXES["tokens_per_gpu"][1])
 
 
 def _compute_bound_tp(subject: Subject, gpu: Array, link: Array) -> Array:

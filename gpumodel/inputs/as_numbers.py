@@ -443,7 +443,7 @@ def sharding_of(run: Training, recipe: Recipe) -> Sharding:
         kept_params=engine.kept_params,
         gathers_each_matrix=engine.gathers_each_matrix,
         reduces_each_matrix=engine.reduces_each_matrix and recipe.dims.pp == 1,  # a pipeline's layers are Megatron's
-        scatters=strategy.shards_weights or (strategy.shards_optimizer and engine.native),
+        scatters=strategy.shards_weights or (strategy.shards_optimizer and engine.scatters_grads),
         syncs_each_micro_batch=each_micro_batch if run.sync is None else run.sync == "micro_batch",
         wire_grad_bytes=wire_grad_bytes if run.grad_bits is None else run.grad_bits / 8,
         copies_grads=not strategy.shards_optimizer and not engine.flat_grads,

@@ -36,6 +36,7 @@ class Framework(NamedTuple):
     fp32_grads: bool = False  # with bf16 weights
     flat_grads: bool = False  # gradients live in one buffer, which is never freed and is sent as it is
     widens_grads: bool = False  # the optimizer's step makes an fp32 copy of its 16-bit gradients
+    scatters_grads: bool = False  # under ZeRO-1 and 2 it reduce-scatters gradients, where DeepSpeed all-reduces them
     defers_sync: bool = False  # all micro-batches but the last run under no_sync, with FSDP too
     bucket_values: float = 0  # of a bucket of fixed size that gradients are sent in. To overlap, ZeRO-1 and 2 take two
     overlaps_from_stage: float = 0  # the first ZeRO stage at which transfers run beside the passes
@@ -88,6 +89,7 @@ FRAMEWORKS = {
     "megatron": _OWN_ENGINE._replace(
         label="Megatron-LM",
         fp32_grads=True,
+        scatters_grads=True,
         overlaps_from_stage=float("inf"),
         recomputes_whole_layer=True,
         unchunked_loss=True,
@@ -99,6 +101,7 @@ FRAMEWORKS = {
     "custom-cuda": _OWN_ENGINE._replace(
         label="hand-written CUDA",
         native=True,
+        scatters_grads=True,
         experts_kernel="fused",
         experts_kernel_elsewhere="fused",
         own_experts=True,

@@ -19,7 +19,7 @@ def number(value: float) -> str:
     digits = 2 - math.floor(math.log10(abs(value)))
     return (
         f"{round(value, 0 if value % 1 == 0 and value < 1e5 else digits):,.0f}"
-        if round(abs(value)) >= 100
+        if round(abs(value), 1) >= 100
         else f"{value:.3g}"
     )
 
@@ -38,6 +38,10 @@ def duration(seconds: float) -> str:
 def data_size(size_bytes: float) -> str:
     """40.3 GB, 38 MB."""
     return f"{number(size_bytes / 1e9)} GB" if size_bytes >= 1e8 else f"{number(size_bytes / 1e6)} MB"
+
+
+def gb_s(bytes_per_s: float) -> str:
+    return f"{number(bytes_per_s / 1e9)} GB/s"
 
 
 def money(usd: float) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.answer import limit
-from gpumodel.analysis.crossover import solve, step_at, tokens_of_sample
+from gpumodel.analysis.break_even import step_at, tokens_of_sample
+from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.core.arrays import GB, Array
 from gpumodel.readers.saved import rounded
@@ -18,7 +19,7 @@ from gpumodel.views.screens import Headline
 from gpumodel.views.theme import COLORS, GREY, INK, Figure, faint, label, line, plain_figure
 
 COMPUTE, COMMUNICATION = COLORS["compute"], COLORS["communication"]
-_POINTS = 80
+_POINTS = 120
 _BUS_ENDS = 1e-3, 1e5  # GB/s, for a crossover that lies beyond every bus
 
 
@@ -45,7 +46,7 @@ class Bound:
     def _curves(self) -> list[Array]:
         """At each of `batches`: compute, communication and the step in seconds, and the share of memory in use."""
         step = step_at(self.answer.scenario, "tokens_per_gpu", self.batches * self.tokens)
-        compute_s, fill = step.free.step_s - step.free.bubble_s, step.memory.device_bytes / step.capacity_bytes
+        compute_s, fill = step.compute_time_s, step.memory.device_bytes / step.capacity_bytes
         return list(np.broadcast_arrays(compute_s, step.comm_s, step.schedule.step_s, fill))
 
     @property

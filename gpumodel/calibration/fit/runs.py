@@ -14,7 +14,6 @@ from gpumodel.calibration.fit.solver import UNSEEN, Unknowns, names_of, pinball,
 from gpumodel.calibration.published import (
     Folds,
     Row,
-    TrainingRuns,
     by_row,
     family_of,
     grouped_weights,
@@ -40,7 +39,7 @@ FELT = 1.1  # a run implies its host's bandwidth only if half of the default's w
 def _machines(row: Row, inputs: StepInputs) -> dict[str, str]:
     """What this run shares with others of its source: a code base, an unknown PCIe host, a TCP network."""
     links, machine = inputs.fabric, f"{row['source']} {row['gpu']}"
-    unknown_host = max(1, links.nvlink_gpus) < links.gpus_per_node and not links.bus_bytes_per_s
+    unknown_host = links.on_pcie and not links.bus_bytes_per_s
     over_tcp = links.nodes > 1 and not links.rdma and not links.bus_bytes_per_s
     return {"speed": row["source"], "host": machine if unknown_host else "", "network": machine if over_tcp else ""}
 
@@ -150,7 +149,7 @@ def _fit_time(constants: Constants, folds: Folds, without: str | None) -> Consta
         low, high = (end / runs.samples_per_s for end in runs.batch.map(ends).values())
         return pinball(low, high, weights)
 
-    return solve(constants, names, residuals).constants
+    return solve(constants, names, residuals, tolerance=1e-5).constants  # this loss is very flat near its least
 
 
 # Inference's own constants and ranges, from inference.csv, on top of training's.

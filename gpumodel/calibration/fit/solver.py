@@ -58,7 +58,11 @@ def pinball(low: Array, high: Array, weights: Array, unseen: float = UNSEEN) -> 
 
 
 def solve(
-    constants: Constants, names: Sequence[str], residuals: Callable[..., Array], unknowns: Sequence[Unknowns] = ()
+    constants: Constants,
+    names: Sequence[str],
+    residuals: Callable[..., Array],
+    unknowns: Sequence[Unknowns] = (),
+    tolerance: float = 1e-4,
 ) -> Solution:
     """Fit `names`. `residuals` gets constants, then each kind of unknown's logs for each row.
 
@@ -101,6 +105,6 @@ def solve(
 
     first = np.clip(np.log([getattr(constants, name) for name in names]), least + 1e-6, most - 1e-6)
     bounds = np.append(least, extra - _FURTHEST), np.append(most, extra + _FURTHEST)
-    fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=1e-4)
+    fit = least_squares(misses, np.append(first, extra), slopes, bounds=bounds, ftol=tolerance)
     values = dict(zip(names, np.exp(fit.x[:count]).tolist(), strict=True))
     return Solution(constants.replace(**values), for_rows(fit.x))
