@@ -295,7 +295,7 @@ class Validation:
         }
 
     def _summary_rows(self) -> list[list[str]]:
-        rows = [["Sources left out, and weighed equally", *(title for title, _ in _COLUMNS.values())]]
+        rows = [["Group of runs", *(title for title, _ in _COLUMNS.values())]]
         for name, row in self.summary().iterrows():
             cells = ("" if math.isnan(row[key]) else format(row[key], form) for key, (_, form) in _COLUMNS.items())
             rows.append([str(name), *cells])
