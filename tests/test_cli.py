@@ -238,3 +238,9 @@ def test_ctrl_c_while_numpy_loads_ends_the_command_quietly():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (130, "")
+
+
+@pytest.mark.parametrize("flag", ["--ep", "--cp"])
+def test_a_training_flag_given_to_infer_is_placed(flag, capsys):
+    assert main(["infer", "--model", "gpt2", "--gpu", "4090", flag, "2"]) == 2
+    assert "belongs to `gpumodel estimate`" in capsys.readouterr().err

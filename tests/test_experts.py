@@ -147,3 +147,47 @@ def test_quantising_the_experts_is_a_remedy_where_the_framework_can(framework, o
     answer = gm.estimate(MODEL, gpu="4090", finetune="qlora", framework=framework)
     on_the_card = [one for one in answer.changes if one.kind == "method" and "offload" not in one.settings]
     assert any(one.settings.get("quantize_experts") for one in on_the_card) == offered
+
+
+@pytest.mark.parametrize("path", ["shared_expert.", "mlp.shared_experts.", "mlp.", "", "mlp.experts."])
+def test_a_path_that_leads_past_the_experts_gives_them_no_adapters(path):
+    names = [f"{path}{name}_proj" for name in ("gate", "up", "down")]
+    job = {"model": "qwen3-next-80b-a3b", "gpu": "B200", "finetune": "lora"}
+    shared = 48 * 16 * 3 * (2048 + 512)
+    for given in ({"lora_targets": ",".join(names)}, {"job": f"sequence_len: 8\nlora_target_modules: {names}\n"}):
+        trained = gm.estimate(**job, **given).step.inputs.trained_params
+        assert (trained == pytest.approx(shared)) == (path not in ("", "mlp.experts."))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "bits"),
+    [
+        ("Qwen/Qwen3-30B-A3B-GPTQ-Int4", {"finetune": "lora"}, 4.127),
+        ("Qwen/Qwen3-30B-A3B-GPTQ-Int8", {"finetune": "lora"}, 8),
+        (None, {"job": "base_model: nvidia/Qwen3-30B-A3B-NVFP4\nadapter: lora\nuse_sonicmoe: true\n"}, 4.5),
+        (MODEL, {"finetune": "qlora", "framework": "hf-trainer", "experts_kernel": "fused"}, 16),
+    ],
+)
+def test_the_checkpoint_and_not_the_kernel_decides_the_experts_bits(name, settings, bits):
+    few, many = (gm.estimate(name, gpu="B200", lora_on_experts=False, ffn=ffn, **settings) for ffn in (FFN, 2 * FFN))
+    more = many.step.inputs.workload.state.weights - few.step.inputs.workload.state.weights
+    assert more == pytest.approx(EXPERT_PARAMS * bits / 8)
+
+
+def test_a_30b_mixture_on_one_card_is_offered_quantised_experts_without_adapters():
+    answer = gm.estimate(MODEL, gpu="4090", finetune="qlora", checkpointing="full", loss="fused")
+    assert {"quantize_experts": True, "lora_on_experts": False} in [one.settings for one in answer.changes]
+    job = AXOLOTL.replace("meta-llama/Meta-Llama-3-8B", MODEL)
+    why = " ".join(gm.plan(job=job, gpu="4090").why.split())
+    assert all(key in why for key in ("quantize_moe_experts: true", "lora_target_linear: false", "o_proj]"))
+    plans = gm.plan(MODEL, gpu="4090", framework="unsloth")
+    assert {plan.settings["offload"] for plan in plans} == {"none"}
+    assert "lora_on_experts=no" in plans.why.replace("False", "no")
+
+
+def test_a_tool_that_shards_only_16_bit_weights_is_offered_that():
+    job = f"model_name_or_path: {MODEL}\nstage: sft\nquantization_bit: 4\nper_device_train_batch_size: 1\nbf16: true\n"
+    answer = gm.estimate(job=job, gpu="8x4090")
+    assert {"finetune": "lora", "strategy": "fsdp"}.items() <= answer.changes[0].settings.items()
+    assert "give its FSDP config" in " ".join(answer.notes)
+    assert gm.estimate(job=[job, "distributed_type: FSDP\nnum_processes: 8\n"], gpu="4090").fits

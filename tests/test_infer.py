@@ -262,3 +262,20 @@ def test_a_quantised_checkpoint_is_served_as_it_is_stored(ending, bits, gpu):
     expected = ((8.03e9 - outer) * bits / 8 + 2 * outer) / 2**30
     assert gm.infer(name, gpu=gpu).weights_gib == pytest.approx(expected, rel=0.01)
     assert gm.infer(name, gpu=gpu, weight_format="fp16").weights_gib == pytest.approx(2 * 8.03e9 / 2**30, rel=0.01)
+
+
+def test_gpt_oss_is_served_with_mxfp4_experts_and_trained_in_16_bits():
+    experts, params = 24 * 32 * 3 * 2880 * 2880, 20_914_757_184
+    served = gm.infer("openai/gpt-oss-20b", gpu="4090")
+    assert served.fits
+    assert served.weights_gib == pytest.approx((experts * 4.25 / 8 + (params - experts) * 2) / 2**30)
+    assert gm.infer("unsloth/gpt-oss-20b-BF16", gpu="4090").weights_gib == pytest.approx(2 * params / 2**30)
+    trained = gm.estimate("gpt-oss-20b", gpu="B200", precision="bf16").step.inputs.workload.state
+    assert trained.weights == pytest.approx(2 * params)
+
+
+@pytest.mark.parametrize(("gpu", "each_us"), [("H200", 0), ("RTX PRO 6000", 2 * 7)])
+def test_transformers_groups_the_experts_and_loops_in_cpp_on_other_cards(gpu, each_us):
+    job = {"gpu": gpu, "engine": "hf-transformers", "prompt_tokens": 64, "ffn": 8}  # the host is the limit
+    few, many = (64 / gm.infer("qwen3-30b-a3b", experts=count, **job).prefill_tokens_per_s for count in (8, 128))
+    assert many - few == pytest.approx(48 * 120 * each_us * 1e-6, abs=1e-6)

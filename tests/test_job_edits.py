@@ -93,3 +93,33 @@ def test_the_edited_file_is_the_job_that_was_timed(job):
                     found
                 )
     assert offered >= 10
+
+
+@pytest.mark.parametrize(
+    ("job", "attention"),
+    [
+        (FULL + "attn_implementation: flash_attention_2", "flash"),
+        (FULL + "attn_implementation: flash_attention_3", "flash3"),
+        (FULL + "attn_implementation: flex_attention", "flash"),
+        (TRL + "attn_implementation: kernels-community/vllm-flash-attn3", "flash3"),
+        (LLAMA_FACTORY + "flash_attn: fa3", "flash3"),
+        (SWIFT + " --attn_impl flash_attention_4\n", "flash3"),
+    ],
+    ids=range(6),
+)
+def test_each_flash_attention_is_read(job, attention):
+    assert gm.read_job(job + "\n")["settings"]["attention"] == attention
+
+
+@pytest.mark.parametrize(("gpu", "advised"), [("H200", True), ("RTX PRO 6000", False)])
+def test_flash_attention_3_is_advised_where_it_is_faster(gpu, advised):
+    job = AXOLOTL.replace("2048", "32768") + "flash_attention: true\n"
+    assert ("flash_attention_3" in repr(gm.estimate(job=job, gpu=gpu, loss="fused"))) == advised
+
+
+def test_flash_attention_alone_is_refused_for_heads_that_it_cannot_take():
+    job = FULL.replace("Qwen/Qwen3-8B", "google/gemma-4-12B-it") + "attn_implementation: flash_attention_2\n"
+    with pytest.raises(gm.InputError, match="gemma4_hybrid_attn_impl"):
+        gm.estimate(job=job, gpu="B200")
+    hybrid = gm.estimate(job=job + "gemma4_hybrid_attn_impl: true\n", gpu="B200")
+    assert hybrid.step_time_s == gm.estimate(job=job, gpu="B200", attention="flash").step_time_s

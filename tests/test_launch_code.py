@@ -104,3 +104,20 @@ def test_code_for_another_framework_says_so_first(settings, deepspeed):
     code, config = printed(**settings)
     assert f"framework={settings['framework']}" in code.splitlines()[0]
     assert ("train_step" in code, config is not None) == (True, deepspeed)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "attention", "plain", "masked"),
+    [
+        ("4090", "flash", "sdpa", "flash_attention_2"),
+        ("4090", "flash3", "sdpa", "flash_attention_2"),
+        ("H200", "flash", "flash_attention_2", "flash_attention_2"),
+        ("H200", "flash3", "sdpa", "flash_attention_3"),
+        ("B200", "flash3", "sdpa", "flash_attention_4"),
+        ("B200", "sdpa", "sdpa", "sdpa"),
+    ],
+)
+def test_the_code_names_the_attention_that_was_timed(gpu, attention, plain, masked):
+    for mean_seq_len, name in ((None, plain), (100, masked)):
+        assert f'attn_implementation="{name}"' in printed(gpu=gpu, attention=attention, mean_seq_len=mean_seq_len)[0]
+    assert ("hybrid" in printed(model="gemma-4-12b", gpu=gpu, attention=attention)[0]) == (attention != "sdpa")

@@ -156,6 +156,10 @@ def test_a_sweep_gives_each_points_own_estimate(strategy):
         ({"virtual_stages": 2}, "Give pp too"),
         ({"virtual_stages": 2, "pp": 2, "framework": "deepspeed"}, "DeepSpeed has no interleaved"),
         ({"virtual_stages": 2, "pp": 4, "grad_accum": 2, "framework": "megatron"}, "Raise grad_accum to pp"),
+        ({"virtual_stages": 2, "pp": 4, "grad_accum": 6, "framework": "megatron"}, "in groups of pp"),
+        ({"virtual_stages": 2, "pp": 4, "grad_accum": 9}, "cannot cut 9 micro-batches"),
+        ({"virtual_stages": 2, "pp": 4, "grad_accum": 8, "strategy": "zero1"}, "DeepSpeed has no interleaved"),
+        (QWEN | {"ep": 8, "cp": 8, "strategy": "fsdp", "framework": "deepspeed"}, "ZeRO-3 cannot run it"),
         ({"seq_len": "128K"}, "131072 or 128000"),
         ({"objective": "GRPO"}, "infer` times its rollouts"),
         ({"finetune": "grpo"}, "infer` times its rollouts"),
@@ -231,3 +235,48 @@ def test_a_job_just_over_the_card_is_not_flatly_refused():
     needed = gm.estimate(**job, memory_gib=1).device_gib
     assert gm.estimate(**job, memory_gib=0.99 * needed).verdict.startswith("Probably does not fit")
     assert gm.estimate(**job, memory_gib=0.5 * needed).verdict.startswith("Does not fit")
+
+
+@pytest.mark.parametrize(("framework", "samples"), [("megatron", 64), ("pytorch", 18)])
+def test_a_plan_interleaves_only_what_the_schedule_takes(framework, samples):
+    job = {"gpu": "8xH200", "pp": 4, "virtual_stages": 2, "tp": 1, "framework": framework}
+    counts = {plan.choices["grad_accum"] for plan in gm.plan("llama-3-8b", **job, global_batch_samples=samples)}
+    assert counts and counts <= ({4, 8, 16, 32} if framework == "megatron" else {1, 3})
+
+
+def test_a_mix_that_no_library_has_is_named():
+    for framework, named in (("hf-trainer", True), ("unsloth", False)):
+        notes = gm.estimate(**LLAMA, cp=8, objective="dpo", framework=framework).notes
+        assert any("no library runs" in note for note in notes) == named
+    text = gm.plan(**QWEN, finetune="lora", ep=8, global_batch_samples=8, offload="none").recommended.launch_settings()
+    assert "expert_parallel_size: 8" in text and "DistributedConfig" not in text
+
+
+LONG = "base_model: llama-3.1-8b\nsequence_len: 131072\nsample_packing: true\nadapter: lora\nflash_attention: true\n"
+
+
+def test_a_job_is_offered_its_tools_key_for_cp():
+    plans = gm.plan(job=LONG, gpu="8x4090", strategy="fsdp", offload="none")
+    assert plans.why.startswith("Recommended") and "context_parallel_size: " in plans.why
+    assert {plan.choices["micro_batch"] for plan in plans} == {1}
+    assert not gm.plan(job=LONG.replace("flash", "sdp"), gpu="8x4090", strategy="fsdp", offload="none")
+
+
+def test_rigs_are_ranked_with_cp_whatever_the_jobs_own_degree():
+    job = {"job": LONG + "context_parallel_size: 8\n", "offload": "none", "checkpointing": "full"}
+    for given in (job, {"model": "llama-3.1-8b", "seq_len": 131072, "finetune": "lora", "global_batch_samples": 8}):
+        eight, one = gm.compare(rigs=["8x4090", "1xH200"], tokens="100M", **given).entries
+        assert eight.plan.choices["cp"] > 1 == one.plan.choices["cp"]
+
+
+def test_a_jobs_own_ep_takes_no_setting_up():
+    job = "base_model: qwen3-30b-a3b\nsequence_len: 4096\nadapter: lora\nexpert_parallel_size: 4\n"
+    plans = gm.plan(job=job, gpu="4xH200", offload="none", strategy="ddp")
+    assert plans.why.startswith("Recommended") and plans.recommended.choices["ep"] == 4
+    assert "no library" not in repr(plans)
+
+
+def test_an_answer_says_that_cp_is_not_modelled_for_linear_attention():
+    job = {"model": "qwen3.5-9b", "gpu": "8x4090", "seq_len": 131072, "finetune": "lora"}
+    for answer in (gm.estimate(**job), gm.plan(**job, global_batch_samples=8)):
+        assert any("not modelled for linear-attention" in note for note in answer.notes)

@@ -358,3 +358,12 @@ def test_so_does_its_name(ending, bits):
 def test_a_nan_is_refused_as_a_number():
     with pytest.raises(gm.InputError, match=r"attention_dropout: NaN is not supported.*Use a number from 0 to 1"):
         model_of({"model_type": "llama", "attention_dropout": float("nan")}, "m", "m")
+
+
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [({"quant_method": "mxfp4"}, "mxfp4"), ({"quant_algo": "NVFP4"}, "nvfp4"), ({"quant_method": "fp8"}, "fp8")],
+)
+def test_a_checkpoint_in_floats_says_its_format(stored, name):
+    model = model_of({"model_type": "gpt_oss", "quantization_config": stored}, "m", "m")
+    assert (model.stored_format, model.stored_bits) == (name, 4 * (name == "nvfp4"))

@@ -8,6 +8,7 @@ from typing import Any
 from gpumodel.analysis import uncertainty
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.scenario import Scenario
+from gpumodel.analysis.trials import LONG_SAMPLE
 from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric, HostMemory
@@ -21,6 +22,7 @@ from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
+from gpumodel.jobs.edits import brought_along
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
 
@@ -156,6 +158,7 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
             yield True, _unavailable(framework, setting, value)
         else:  # a degree of parallelism
             yield value > 1, _unavailable(framework, setting, None)
+    yield from ((where, _gap(names)) for where, names in scenario.gaps() if anywhere(where))
     if longest is not None:
         beyond = "is beyond the limit that the model was built for."
         note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
@@ -168,6 +171,27 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
 def _unavailable(framework: str, setting: str, value: str | None) -> Note:
     timed = "It is timed as other frameworks run it."
     return Note("warning", "unavailable", lambda name: f"{framework} cannot run {name(setting, value)}. {timed}")
+
+
+def _gap(names: tuple[str, ...]) -> Note:
+    def words(name: Naming) -> str:
+        return f"no library runs this mix of {names_words(names, name)} as it stands. It is timed as if one did."
+
+    return Note("warning", "not_ready_made", words)
+
+
+def unmodelled_remedies(scenario: Scenario) -> Iterator[Note]:
+    """For a job that does not fit: what may help, but cannot be timed or written into its config."""
+    run, model = scenario.training, scenario.model
+    if scenario.dims.replicas == 1:
+        return
+    if model.linear_layers and scenario.seq_len >= LONG_SAMPLE:
+        words = "Splitting each sample over the GPUs may fit, but is not modelled for linear-attention layers."
+        yield Note("assumed", "no_cp", words)
+    shards_with_deepspeed = brought_along(scenario, {"strategy": "fsdp"}).get("framework") == "deepspeed"
+    if run.finetune == "qlora" and not model.stored_bits and shards_with_deepspeed:
+        words = "FSDP can shard 4-bit weights if accelerate starts the job. To time that, give its FSDP config too."
+        yield Note("assumed", "needs_launcher", words)
 
 
 def _batch_notes(scenario: Scenario) -> Caveats:
@@ -310,6 +334,8 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
             yield Note("detail", "unequal_nodes", words)
     if step.inputs.shape.routed:
         yield from _expert_notes(scenario, step.inputs)
+    if not step.fits:
+        yield from unmodelled_remedies(scenario)
     yield from host_notes(cluster, step.inputs.fabric)
     if ram_gib := offloaded_bytes(step.inputs) / GIB:
         words = f"Offloading needs at least {number(ram_gib)} GiB of RAM in each host, which is not checked."

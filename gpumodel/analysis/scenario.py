@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum
+from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum, where
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
@@ -48,6 +48,7 @@ WORK = {
 }
 """What `estimate`, `sweep` and `crossover` take beside the settings."""
 
+NVFP4_BYTES = 4.5 / 8  # an 8-bit scale for each 16 weights
 DAY_S = 86400
 DAYS = ("days", "days_low", "days_high")
 RESULTS = (
@@ -316,7 +317,9 @@ class Scenario:
     def unchecked_inputs(self) -> StepInputs:
         cluster, run = self.cluster, self.training
         shape, recipe = shape_of(self.model, run.framework), recipe_of(run, self.precision, self.seq_len, self.dims)
-        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed, self.model.experts_by_name)
+        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed, self.model)
+        if self.model.stored_format == "nvfp4":
+            recipe.frozen_bytes = where(recipe.frozen_bytes < 1, NVFP4_BYTES, recipe.frozen_bytes)
         recipe.ulysses = runnable.uses_ulysses(shape, run)
         inputs = StepInputs(
             shape=shape,
@@ -352,5 +355,11 @@ class Scenario:
             )
             unknown = bits not in (4, 8) and self.training.base_bits is None
             yield unknown, f"base_bits: {stored}, which is not modelled. Give 4 or 8 for the nearest job that is."
+        if self.job and self.job.facts.get("narrow_heads") and "attention" in self.from_job:
+            yield (
+                runnable.wide_heads(inputs.shape),
+                "attention: the job names FlashAttention, which cannot run this model's heads of over 256. Set sdpa "
+                "there, or axolotl's gemma4_hybrid_attn_impl: true.",
+            )
         if self.global_batch_tokens is not None:
             yield from runnable.impossible_batch(self.samples_per_replica, self.training, self.dims)

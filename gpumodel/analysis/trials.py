@@ -11,10 +11,12 @@ from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
-from gpumodel.inputs.runnable import TRAINERS, usual_precision
+from gpumodel.inputs.runnable import TRAINERS, usual_precision, wide_heads
+from gpumodel.inputs.training import ATTENTION
 
 FAST_LOADER = {"loader_samples_per_s": None}
 LEAST_CP_TOKENS = 2048  # on each GPU. With fewer, activations are not what fills its memory
+LONG_SAMPLE = 16_384  # tokens. Shorter ones fit on one GPU, and splitting them only adds communication
 MOST_CP = 64
 
 
@@ -42,12 +44,19 @@ def by_speed(scenario: Scenario) -> list[Settings]:
 
 
 def _better_attention(scenario: Scenario) -> list[Settings]:
-    """SDPA comes with PyTorch, so FlashAttention is worth installing only where it does less."""
+    """SDPA comes with PyTorch, so FlashAttention-2 is worth installing only where it does less."""
     inputs = scenario.step_inputs()
     trials = [{"attention": "sdpa"}] * (not inputs.recipe.flash)
     if inputs.recipe.sdpa or not inputs.recipe.flash:
         trials += [{"attention": "flash"}] * flash_beats_sdpa(inputs.shape, inputs.recipe)
     return trials + [{"linear_attention": "fused"}] * inputs.recipe.delta_loop
+
+
+def _tuned_attention(scenario: Scenario) -> list[Settings]:
+    """Only on the cards that those kernels were written for. A config's edit names FlashAttention-3, for Hopper."""
+    inputs, hopper = scenario.step_inputs(), scenario.cluster.gpu.architecture == "Hopper"
+    runs = inputs.device.hopper_class and inputs.recipe.value_bytes == 2 and (hopper or scenario.job is None)
+    return [{"attention": "flash3"}] * bool(runs and not wide_heads(inputs.shape))
 
 
 def less_compute(scenario: Scenario) -> Iterator[Settings]:
@@ -60,6 +69,7 @@ def less_compute(scenario: Scenario) -> Iterator[Settings]:
     yield from _new(scenario, [_accumulating(scenario, run.grad_accum * 8)])
     yield from by_speed(scenario)
     yield from _new(scenario, [{"kernels": "compiled"}, {"kernels": "fused"}, *_better_attention(scenario)])
+    yield from _new(scenario, _tuned_attention(scenario))
     yield from _new(scenario, [{"offload": "none"}, FAST_LOADER, {"pipeline": "1f1b"}])
     if scenario.precision in ("fp32", "tf32"):
         yield {"precision": usual_precision(scenario.cluster.gpu)}
@@ -172,7 +182,10 @@ def bases(scenario: Scenario) -> list[list[Settings]]:
     if scenario.model.experts > 1:  # they hold most of the weights, and most of the adapters
         can_quantize = run.framework in TRAINERS or "framework" not in scenario.stated
         smallest = qlora | ({"quantize_experts": True} if can_quantize else {})
-        groups += [[smallest]] * can_quantize + [[smallest | {"lora_on_experts": False}]]
+        spared: Settings = {"lora_on_experts": False}
+        if scenario.job:  # a config has no key for that alone: peft finds the experts by the MLP's names
+            spared["lora_targets"] = ATTENTION
+        groups += [[smallest]] * can_quantize + [[smallest | spared]]
     return [new for group in groups if (new := _new(scenario, group))]
 
 

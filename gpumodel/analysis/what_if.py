@@ -22,11 +22,12 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs.edits import config_edits
 from gpumodel.reports.notes import Note
 
+_SENDING_LESS = ("local_steps", "compression")
 KINDS = {
     "same": (),
     "rounding": ("precision", "optimizer", "grad_bits"),
     "batch": (),  # a step has more samples
-    "method": ("finetune", "quantize_experts", "lora_on_experts", "seq_len", "local_steps", "compression"),
+    "method": ("finetune", "lora_targets", "quantize_experts", "lora_on_experts", "seq_len", *_SENDING_LESS),
     "hardware": (*settings_of(Cluster), "loader_samples_per_s"),
 }
 """What a change alters besides the speed, the mildest first, and the settings that do so."""
@@ -161,6 +162,8 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
         if not milder or alone != milder:
             alone += first_fit(starts) or split_samples(starts)
         found += alone
+    if not found and scenario.job and scenario.training.finetune == "qlora":  # some tools shard only 16-bit weights
+        found = first_fit([{"finetune": "lora"} | place for place in places])
     found = found or first_fit(trials.shorter(scenario))
     # Where LoRA fits as it stands, quantising the base too is needless
     found = [trial for trial in found if trial.get("finetune") != "qlora" or trial | {"finetune": "lora"} not in found]

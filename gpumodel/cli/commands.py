@@ -61,7 +61,7 @@ def _remedy(word: str, command: Parser, commands: Mapping[str, Parser]) -> str:
         return " Put --job before each config or log. Tables are for `gpumodel predict` and `gpumodel rig`."
     others = [f"`{other.prog}`" for other in commands.values() if flag in other.flags()]
     near = setting_suggestion(flag, command.flags()) if flag.startswith("--") else ""
-    if others and not (near and meant_by(flag)):
+    if others and not any(f"--{name.replace('_', '-')}" in command.flags() for name in meant_by(flag)):
         return f" It belongs to {' and '.join(others[:2])}."
     return near or " See --help."
 

@@ -67,9 +67,9 @@ def parsed(settings: dict[str, Any], **objects: Any) -> tuple[Scenario, Inferenc
 def _stored_format(scenario: Scenario) -> str | None:
     """That of a quantised checkpoint. A card without FP8 unpacks such weights to 16 bits."""
     model = scenario.model
-    if model.stored_fp8:
-        return "fp8" if scenario.cluster.gpu.fp8_tflops else "fp8-a16"
-    return f"int{model.stored_bits}" if model.stored_bits else None
+    if model.stored_format == "fp8" and not scenario.cluster.gpu.fp8_tflops:
+        return "fp8-a16"
+    return model.stored_format or (f"int{model.stored_bits}" if model.stored_bits else None)
 
 
 def _or_one(value: Array) -> Array:
@@ -247,11 +247,13 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
         yield Note("assumed", "stored_format", f"The checkpoint is quantised, and is served as {run.weight_format}.")
     if run.weight_bits is None and (weights.bits % 8 or weights.guessed):
         lead = f"The size of {shown(run.weight_format)} is a guess:" if weights.guessed else "Assumed"
-        bits = f"{number(weights.bits)} bits per weight in the layers, and {number(weights.outer_bits)}"
+        spared = anywhere(inputs.dense_bytes != inputs.serving.linear_bytes)
+        part, rest = ("experts", "rest") if spared else ("layers", "embedding and head")
+        bits = f"{number(weights.bits)} bits per weight in the {part}, and {number(weights.outer_bits)} in the {rest}"
         yield Note(
             "assumed",
             "guessed_bits" if weights.guessed else "bits",
-            lambda name: f"{lead} {bits} in the embedding and head; {name('weight_bits', None)} sets it.",
+            lambda name: f"{lead} {bits}; {name('weight_bits', None)} sets it.",
         )
     if anywhere(dims.tp > 1) and not scenario.arrays():
         yield from (note for note in host_notes(cluster, inputs.fabric) if note.kind != "detail")

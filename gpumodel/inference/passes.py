@@ -10,6 +10,7 @@ from gpumodel.core.arrays import GIB, Number, ceil, maximum, minimum, where
 from gpumodel.core.attention import CONVOLUTION_TAPS
 from gpumodel.core.collectives import all_reduce, send
 from gpumodel.core.constants import Constants, Factors
+from gpumodel.core.host import LOOPED_LAUNCH_US
 from gpumodel.core.links import Fabric, Speed, link_of
 from gpumodel.core.op import Op, amended, linear
 from gpumodel.core.operators import operators, runs
@@ -43,6 +44,17 @@ class ServingInputs:
     def chunks(self) -> Number:
         """The parts in which the prompts go through the model."""
         return maximum(1, ceil(self.prompt_recipe.tokens / self.serving.chunk_tokens))
+
+    @property
+    def dense_bytes(self) -> Number:
+        """A weight in the layers that is not an expert's."""
+        return where(self.shape.routed, self.serving.beside_experts_bytes, self.serving.linear_bytes)
+
+    def layer_bytes(self, experts: Number) -> Number:
+        """The layers' weights, with so many experts in each."""
+        shape, routed = self.shape, minimum(self.shape.expert_params, self.shape.layer_params)
+        dense_bytes = (shape.layer_params - routed) * self.dense_bytes
+        return dense_bytes + routed * experts / shape.experts * self.serving.linear_bytes
 
     @cached_property
     def chunk_ops(self) -> list[Op]:
@@ -95,7 +107,9 @@ def _token_ops(inputs: ServingInputs, tokens: Number) -> list[Op]:
     """Training's operators that work on each token alone: all but attention itself, the head and the loss."""
     shape, serving, recipe = inputs.shape, inputs.serving, _recipe(inputs.serving, 1, tokens)
     ops = [
-        _with_weight_bytes(op, recipe, serving.linear_bytes) if op.kind == "linear" else op
+        _with_weight_bytes(op, recipe, serving.linear_bytes if op.part == "experts" else inputs.dense_bytes)
+        if op.kind == "linear"
+        else op
         for op in operators(shape, recipe)
         if op.kind != "attention" and op.part != "head"
     ]
@@ -105,15 +119,21 @@ def _token_ops(inputs: ServingInputs, tokens: Number) -> list[Op]:
 
 
 def _with_grouped_experts(ops: list[Op], inputs: ServingInputs, tokens: Number, constants: Constants) -> list[Op]:
-    """An engine runs all experts in one kernel, whose tiles the few rows of each expert do not fill."""
+    """An engine runs all experts in one kernel, whose tiles the few rows of each expert do not fill.
+
+    So does transformers on Hopper and datacenter Blackwell. Elsewhere PyTorch's two grouped matmuls loop in C++.
+    """
     routed = tokens * inputs.shape.active_experts
     busy = minimum(inputs.shape.experts, routed)
-    together = where(inputs.serving.eager, 1, busy)
+    device, shape = inputs.device, inputs.shape
+    loops = inputs.serving.eager * where(device.amd, True, (device.hopper_class + device.cut_down) == 0)
+    launches = 2 * busy * LOOPED_LAUNCH_US / constants.launch_us
+    loop = Op("the loop over the experts", "elementwise", launches=launches, count=loops * shape.routed_share)
     padding = where(routed > busy, 1 + constants.expert_tile_rows * busy / routed, 1)
-    return [
-        amended(op, launches=op.launches / together, flops=op.flops * padding) if op.part == "experts" else op
-        for op in ops
-    ]
+    grouped = (
+        amended(op, launches=op.launches / busy, flops=op.flops * padding) if op.part == "experts" else op for op in ops
+    )
+    return [*grouped, loop]
 
 
 def _head(inputs: ServingInputs) -> Op:
@@ -164,7 +184,7 @@ def _rated_s(inputs: ServingInputs, tokens: Number, cache_bytes: Number = 0) -> 
     """The roofline: every active weight of the layers multiplies every token; they, the head and the cache are read."""
     shape, serving = inputs.shape, inputs.serving
     active = shape.layer_params - (shape.params - shape.active_params)
-    read = active * serving.linear_bytes + shape.hidden * shape.vocab * serving.outer_bytes + cache_bytes
+    read = inputs.layer_bytes(shape.active_experts) + shape.hidden * shape.vocab * serving.outer_bytes + cache_bytes
     return maximum(2 * active * tokens / inputs.most_flops_per_s, read / inputs.device.bytes_per_s) / serving.dims.tp
 
 
@@ -244,7 +264,7 @@ def serving_memory(inputs: ServingInputs) -> dict[str, Number]:
     """Of the fullest GPU, at the end of generation."""
     shape, serving, dims = inputs.shape, inputs.serving, inputs.serving.dims
     share = ceil(shape.layers / dims.pp) / shape.layers
-    layers, outer = shape.layer_params * serving.linear_bytes, (shape.params - shape.layer_params) * serving.outer_bytes
+    layers, outer = inputs.layer_bytes(shape.experts), (shape.params - shape.layer_params) * serving.outer_bytes
     weights = maximum(layers * share, (layers + outer) / dims.pp) / dims.tp  # the end cards take fewer layers
     length = serving.prompt_tokens + serving.new_tokens
     cache = _cache_bytes(inputs, length) * share / dims.tp

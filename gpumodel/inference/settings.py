@@ -59,6 +59,7 @@ class WeightFormat(NamedTuple):
     gguf: bool = False
     listed: bool = True
     guessed: bool = False  # its size is only read off its name
+    experts_only: bool = False  # in a mixture, as in gpt-oss, the other weights keep 16 bits
 
 
 def _gguf_format(name: str, stem: str, digit: int) -> WeightFormat:
@@ -85,7 +86,7 @@ def format_named(name: object) -> WeightFormat:
     if word in ("int8", "8", "8bit"):
         return WeightFormat(8)
     if fp4 := next((bits for label, bits in _FP4_BITS.items() if label in word), None):
-        return WeightFormat(fp4)
+        return WeightFormat(fp4, experts_only="mxfp4" in word)
     return _grouped_format(str(name)[:80].lower(), known=re.match(r"(int|gptq|awq|exl[23]|\dbit|4$)", word) is not None)
 
 
@@ -173,6 +174,7 @@ class Serving:
     new_tokens: Number
     dims: ParallelDims
     linear_bytes: Number  # a weight in the layers
+    beside_experts_bytes: Number  # one in a mixture's layers that is not an expert's
     outer_bytes: Number  # a weight of the embedding or the head
     kv_bytes: Number
     unpacks: bool  # weights are turned into 16 bits for each matmul
@@ -197,6 +199,7 @@ def serving_of(run: Inference, pp: Number) -> Serving:
         new_tokens=run.new_tokens,
         dims=ParallelDims(tp=run.tp, pp=pp),
         linear_bytes=size,
+        beside_experts_bytes=2 if weights.experts_only and run.weight_bits is None and not engine.gguf else size,
         outer_bytes=size if whole_file else weights.outer_bits / 8,
         kv_bytes=(kv_bits if run.kv_bits is None else run.kv_bits) / 8,
         unpacks=quantized & (not engine.block_scaled),

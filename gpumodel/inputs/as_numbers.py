@@ -387,10 +387,10 @@ def recipe_of(run: Training, precision: str, seq_len: Number, dims: ParallelDims
     )
 
 
-def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: bool, by_name: bool) -> Recipe:
+def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed: bool, model: Model) -> Recipe:
     """`recipe` with the way that the framework runs, adapts and quantises experts, where the model is `routed`.
 
-    Unless peft finds the experts `by_name`, they get adapters only if those are asked for.
+    Unless peft finds the experts by name, they get adapters only if those are asked for.
     """
     if not anywhere(routed):
         return recipe
@@ -406,14 +406,16 @@ def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed
     mlp = Projection.GATE_UP | Projection.DOWN
     targets = recipe.lora_targets & mlp
     adapted = run.lora_on_experts
-    if adapted is None and not (by_name or framework.own_experts):
+    if adapted is None and not (model.experts_by_name or framework.own_experts):
         adapted = False
     if adapted is not None:
         targets = (targets or mlp) if adapted else Projection.NONE
     if targets & Projection.GATE_UP:  # gate and up are one tensor, except in a loop
         targets = where(kernel == ExpertsKernel.LOOP, targets, targets | Projection.GATE_UP)
     merges = routed & stock & (recipe.lora and adapted is not False)
-    plain = stock if run.quantize_experts is None else not run.quantize_experts
+    # bitsandbytes passes stacked weights by, whatever kernel runs them. A quantised checkpoint's are quantised already
+    passed_by = (kernel != ExpertsKernel.LOOP) & (not (framework.own_experts or model.stored_bits))
+    plain = passed_by if run.quantize_experts is None else not run.quantize_experts
     return dataclasses.replace(
         recipe,
         experts_kernel=where(routed, kernel, ExpertsKernel.LOOP),

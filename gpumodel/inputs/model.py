@@ -68,6 +68,7 @@ TRACED = Family("traced", "samples", 1, 1)  # no choice of the user's: a trace m
 
 # A model's shape, as a user gives it.
 
+FLOAT_FORMATS = ("mxfp4", "nvfp4", "fp8")  # of checkpoints. Only NVFP4 stays quantised in training
 FEWEST_PARAMS = 1000  # a smaller count has lost its unit, unless it is that of an MLP or of a user's own operators
 
 _NEEDS = {  # settings that mean nothing without another
@@ -158,7 +159,7 @@ class Model:
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
     stored_bits: int = dataclasses.field(default=0, compare=False)  # of a quantised checkpoint's weights, or 0
-    stored_fp8: bool = dataclasses.field(default=False, compare=False)  # served so, but trained in 16 bits
+    stored_format: str = dataclasses.field(default="", compare=False)  # one of FLOAT_FORMATS, if its weights are so
     unstated: str = dataclasses.field(default="", compare=False)  # the sizes that its config.json left to defaults
 
     def __post_init__(self) -> None:
@@ -170,8 +171,9 @@ class Model:
         if not isinstance(self.operators, list | tuple) or not all(isinstance(op, Operator) for op in self.operators):
             raise InputError(f"operators: {shown(self.operators)} is not allowed. Use a list of gpumodel.Operator.")
         values["operators"] = tuple(self.operators)
-        if self.unstated not in ("", "layers", "hidden", "layers hidden"):
-            raise InputError(f"unstated: {shown(self.unstated)} is not allowed. Leave it out.")
+        for name, allowed in (("unstated", ("layers", "hidden", "layers hidden")), ("stored_format", FLOAT_FORMATS)):
+            if values[name] not in ("", *allowed):
+                raise InputError(f"{name}: {shown(values[name])} is not allowed. Leave it out.")
         if self.trace is not None:
             self._check_traced()
             values["family"] = TRACED.kind

@@ -14,7 +14,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere
+from gpumodel.core.arrays import Array, anywhere, maximum
+from gpumodel.core.attention import WIDEST_FLASH_HEAD
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.shape import Shape
 from gpumodel.core.trace import Trace
@@ -41,6 +42,11 @@ LACKS: dict[str, dict[str, tuple[str, ...]]] = {  # the choices that a framework
 def usual_precision(gpu: GPU) -> str:
     """Cards from before Ampere have no bf16."""
     return "fp16-mixed" if gpu.bf16_tflops is None else "bf16-mixed"
+
+
+def wide_heads(shape: Shape) -> Array:
+    """Whether FlashAttention cannot run some layers, as with Gemma 4's full ones."""
+    return shape.kind == "transformer" and shape.global_width > WIDEST_FLASH_HEAD * shape.heads
 
 
 def refuse(refusals: Iterable[tuple[Array, str]]) -> None:
@@ -121,7 +127,7 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
-    yield shape.linear_share > 0, "cp: accelerate refuses linear-attention layers, so it is not estimated. Use cp=1."
+    yield shape.linear_share > 0, "cp: it is not modelled for linear-attention layers. Use cp=1."
     ulysses = uses_ulysses(shape, run)
     yield (
         ulysses & (_divides_heads(shape, run) == 0),
@@ -157,6 +163,10 @@ def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims
         dims.shards % dims.expert_replicas != 0,
         f"ep: {_one(ep)}does not divide the {_one(dims.shards)}replicas in a node. Lower it, or use fsdp.",
     )
+    yield (
+        (run.cp > 1) & (on_deepspeed(run) and STRATEGIES[run.strategy].shards_weights),
+        "ep: DeepSpeed's ZeRO-3 cannot run it together with cp. Use one of the two, or zero2.",
+    )
     yield run.compression != "none", "ep: PowerSGD would mix different experts' gradients. Use compression=none."
 
 
@@ -164,12 +174,18 @@ def _impossible_stages(model: Model, shape: Shape, run: Training, dims: Parallel
     yield run.pp == 1, "virtual_stages: it interleaves a pipeline. Give pp too, or use virtual_stages=1."
     yield run.pipeline == "sequential", "virtual_stages: stages that take turns gain nothing by it. Use pipeline=1f1b."
     yield (
-        run.framework == "deepspeed",
-        "virtual_stages: DeepSpeed has no interleaved 1F1B, and its DualPipeV is not modelled. Use virtual_stages=1.",
+        on_deepspeed(run),
+        "virtual_stages: DeepSpeed has no interleaved 1F1B, and these settings run on it. Use virtual_stages=1, or "
+        "framework=megatron.",
     )
     yield (
-        (run.framework == "megatron") & (run.grad_accum < run.pp),
-        "virtual_stages: Megatron interleaves only with a micro-batch for each stage. Raise grad_accum to pp or more.",
+        (run.framework == "megatron") & (run.grad_accum % run.pp != 0),
+        "virtual_stages: Megatron interleaves micro-batches in groups of pp. Raise grad_accum to pp or a multiple.",
+    )
+    yield (
+        (run.framework in LAUNCHED) & (run.grad_accum % maximum(1, run.grad_accum // run.pp) != 0),
+        f"virtual_stages: PyTorch cannot cut {_one(run.grad_accum)}micro-batches into equal rounds for "
+        f"{_one(run.pp)}stages. Make grad_accum a multiple of pp.",
     )
     yield (
         run.pp * run.virtual_stages > shape.layers + 2,  # the embedding and the head may each be a stage
@@ -281,8 +297,13 @@ def gaps(
     # DeepSpeed refuses this. PyTorch's schedules keep a stage's whole weights and gradients, which undoes the sharding
     yield pp & replicated & strategy.shards_grads, ("strategy", "pp")
     yield pp & offloads, ("offload", "pp")
-    yield (dims.cp > 1) & (run.objective == "dpo"), ("objective", "cp")  # its loss needs a whole answer's sum
-    yield (dims.ep > 1) & (run.finetune != "full"), ("finetune", "ep")  # peft's adapters are not divided with them
+    unsloth = run.framework == "unsloth"
+    # DPO's loss needs a whole answer's sum, which only Unsloth gathers
+    yield (dims.cp > 1) & (run.objective == "dpo" and not unsloth), ("objective", "cp")
+    # axolotl divides adapters with the experts, but not bitsandbytes' weights. Unsloth leaves it all to transformers
+    yield (dims.ep > 1) & bool(run.quantize_experts), ("quantize_experts", "ep")
+    yield (dims.ep > 1) & (run.finetune != "full" and unsloth), ("finetune", "ep", "framework")
+    yield (dims.replicas == 1) & (offloads and unsloth), ("offload", "framework")  # its FSDP needs several GPUs
     # Only what is sharded can be offloaded
     least_stage = {"none": 0, "optimizer": 1, "params": 3, "both": 3}[run.offload]
     yield replicated & (strategy.stage < least_stage), ("offload", "strategy")
@@ -296,7 +317,6 @@ def gaps(
     if on_deepspeed(run):
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")
-        yield dims.virtual_stages > 1, ("virtual_stages", "framework")
         yield (dims.cp > 1) & pp, ("cp", "pp")
         if run.precision == "bf16":  # only ZeRO does without fp32 master weights, and when offloading only with Adam
             yield pp | (replicated & (strategy.stage == 0)), ("precision", "strategy", "pp")

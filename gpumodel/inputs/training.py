@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from gpumodel.core.arrays import Array
@@ -44,6 +45,7 @@ _OBJECTIVE_NAMES = {"standard": "sft|pt|pretrain(ing)?"}
 _EMBEDDING_NAMES = {"embedding": "embedtokens", "head": "lmhead", "both": YES}
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+ATTENTION = "+".join(PROJECTIONS[:4])  # as lora_targets
 _TARGET_NAMES = {  # other names, in transformers' models and in the tools' configs
     **dict.fromkeys(("all", "alllinear", "linear"), PROJECTIONS),
     **dict.fromkeys(("attention", "attn", "selfattn"), PROJECTIONS[:4]),
@@ -66,12 +68,24 @@ _TARGET_NAMES = {  # other names, in transformers' models and in the tools' conf
 }
 
 
+def _modules(given: Any) -> Iterator[tuple[Any, str, str]]:
+    """Each module as it was given, the path before its name, and that name as _TARGET_NAMES has it."""
+    words = given if isinstance(given, list | tuple | set) else re.findall(r"[^\s,;+|\[\]'\"]+", str(given))
+    for word in words or [""]:
+        path, _, name = str(word).lower().rpartition(".")
+        yield word, path, re.sub(r"[\W_]|proj$", "", name)
+
+
+def spares_experts(targets: Any) -> bool:
+    """Whether the MLP is named only by paths that lead past the experts, as in shared_expert.up_proj."""
+    paths = [path for _, path, key in _modules(targets) if {*_TARGET_NAMES.get(key, ())} & {*PROJECTIONS[4:]}]
+    return bool(paths) and all(re.search(r"(mlp|shared_experts?)$", path) for path in paths)
+
+
 def target_names(given: Any) -> str:
     """The standard form of lora_targets: 'q_proj, v_proj', or a list of those two, is 'q+v'."""
-    words = given if isinstance(given, list | tuple | set) else re.findall(r"[^\s,;+|\[\]'\"]+", str(given))
     found: set[str] = set()
-    for word in words or [""]:
-        key = re.sub(r"[\W_]|proj$", "", str(word).lower().rpartition(".")[2])
+    for word, _, key in _modules(given):
         if key not in _TARGET_NAMES:
             each = "+".join(PROJECTIONS)
             raise InputError(f"lora_targets: {shown(word)} is not known. Use all, attention, mlp or {each}.")
@@ -150,7 +164,7 @@ class Training:
     base_bits: Array = setting(None, int, "Bits of a frozen weight. Default: 4 for qlora, else 16", choices=(4, 8, 16))
     upcast: bool | None = setting(None, bool, "Frozen weights that are not quantised are held in fp32. Default: no")
     lora_on_experts: bool | None = setting(
-        None, bool, "Whether a mixture's experts get adapters. Default: if lora_targets names the MLP"
+        None, bool, "Experts get peft's target_parameters, or no adapters. Default: what lora_targets finds"
     )
     quantize_experts: bool | None = setting(
         None, bool, "Whether the experts are quantised too. Default: yes, but bitsandbytes leaves grouped ones"
@@ -166,4 +180,6 @@ class Training:
     def __post_init__(self) -> None:
         check_settings(self)
         if self.lora_targets is not Training.lora_targets:
+            if self.lora_on_experts is None and spares_experts(self.lora_targets):
+                vars(self)["lora_on_experts"] = False
             vars(self)["lora_targets"] = target_names(self.lora_targets)

@@ -18,7 +18,7 @@ from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.settings import settings_of
-from gpumodel.inputs.training import Training
+from gpumodel.inputs.training import ATTENTION, Training
 from gpumodel.jobs.documents import Document, flattened, typed
 from gpumodel.jobs.facts import ADAPTER_SETTINGS, LAUNCHER, TRAINER, JobFile, checked
 from gpumodel.jobs.job import SHARDING, Job
@@ -153,6 +153,8 @@ def _in_effect(job: Job) -> dict[str, Any]:
     """Every training setting, with the defaults written out."""
     settings = {name: job.settings.get(name, getattr(Training, name)) for name in IN_CONFIGS}
     bits = settings["base_bits"] or (4 if settings["finetune"] == "qlora" else 16)
+    if settings["lora_on_experts"] is None and settings["lora_targets"] == ATTENTION:
+        settings["lora_on_experts"] = False
     return settings | {"loss": settings["loss"] or settings["kernels"], "base_bits": bits}
 
 
@@ -244,7 +246,7 @@ def _parsed(edit: str) -> Document:
 
 
 def _merged(document: Document, edit: Document) -> Document:
-    """None switches a key off if it is there. Sections are merged, and lists are joined."""
+    """None switches a key off if it is there. Sections are merged, and lists of plugins are joined."""
     merged = dict(document)
     for name, value in edit.items():
         key = f"fsdp_{name}" if f"fsdp_{name}" in document else name  # FSDP's keys have two spellings
@@ -252,7 +254,7 @@ def _merged(document: Document, edit: Document) -> Document:
         if isinstance(value, dict):
             section = _merged(old if isinstance(old, dict) else {}, value)
             merged |= {key: section} if section else {}
-        elif isinstance(value, list) and isinstance(old, list):
+        elif key == "plugins" and isinstance(old, list):
             merged[key] = old + [item for item in value if item not in old]
         elif value is None and old:
             merged[key] = False if old is True else None

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gpumodel.errors import InputError, refused_in
+from gpumodel.inputs.training import spares_experts
 from gpumodel.jobs.documents import Document, flattened, without_comments
 from gpumodel.jobs.facts import JobFile, Unmodelled, checked, parse_facts
 from gpumodel.paths import DATA
@@ -198,6 +199,8 @@ def _read_key(file: JobFile, key: str, rule: str | dict[str, str]) -> None:
     elif word(value) not in ("auto", "none", "gpu"):
         try:
             file.stated[rule] = checked(rule, value, key)
+            if rule == "lora_targets" and isinstance(value, list) and spares_experts(value):
+                file.stated["lora_on_experts"] = False
         except InputError:
             if rule not in _OPEN_ENDED:
                 raise

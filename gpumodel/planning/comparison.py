@@ -140,7 +140,7 @@ def _with_custom_code(entries: Sequence[Entry], naming: Naming) -> Iterator[str]
     for entry in entries:
         if plan := entry.plans.ranking.best_by_hand:
             times.append(f"{days_words(entry.results['days_with_custom_code'])} on {entry.name} ({label(plan)})")
-            splits |= entry.plans.ranking.by_hand
+            splits |= {name for name in entry.plans.ranking.by_hand if plan.choices[name] > 1}
     if times:
         how = naming("search", ",".join(sorted(splits)))
         yield f"With custom code that splits the model, it would take {listed(times)}. To rank by that, give {how}."

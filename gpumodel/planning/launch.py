@@ -20,7 +20,7 @@ from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.machines import size_of
-from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed
+from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed, wide_heads
 from gpumodel.reports.render import render
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
@@ -65,8 +65,7 @@ class Launch:
         self.recipe, self.sharding = inputs.recipe, inputs.sharding
         self.mixed_step = MixedStep(inputs, fitted()) if self.cluster.machines else None
         self.transformer = inputs.shape.kind == "transformer"
-        needs_flash = not self.recipe.sdpa and flash_beats_sdpa(inputs.shape, self.recipe)
-        self.attention = "eager" if not self.recipe.flash else "flash_attention_2" if needs_flash else "sdpa"
+        self.shape, self.device = inputs.shape, inputs.device
         self.deepspeed = on_deepspeed(self.run)
         self.trainer = self.run.framework in TRAINERS
 
@@ -74,6 +73,24 @@ class Launch:
     def missing(self) -> list[str]:
         """The settings of a mix that the library lacks, if there is one."""
         return next((list(names) for found, names in self.scenario.gaps() if found), [])
+
+    @property
+    def attention(self) -> str:
+        """transformers' name for the kernel. Without a mask SDPA runs cuDNN where that is faster, and else Flash 2."""
+        recipe = self.recipe
+        if not recipe.flash:
+            return "eager"
+        if recipe.sdpa or recipe.value_bytes == 4 or wide_heads(self.shape):
+            return "sdpa"
+        masked, has_tuned = flash_beats_sdpa(self.shape, recipe), self.device.hopper_class and not self.device.amd
+        if has_tuned and recipe.tuned_attention:
+            return f"flash_attention_{3 if self.cluster.gpu.architecture == 'Hopper' else 4}" if masked else "sdpa"
+        return "flash_attention_2" if masked or has_tuned else "sdpa"
+
+    @property
+    def hybrid_attention(self) -> bool:
+        """Whether FlashAttention was timed in just the layers whose heads it can take."""
+        return bool(self.recipe.flash and not self.recipe.sdpa and wide_heads(self.shape))
 
     # Number formats
 
@@ -310,7 +327,10 @@ def _keywords(arguments: Mapping[str, Any]) -> str:
 def _other_libraries_keys(launch: Launch) -> Iterator[str]:
     """For the kinds of parallelism that the printed scripts do not have."""
     cp, ep, virtual = launch.run.cp, launch.run.ep, launch.run.virtual_stages
-    if cp > 1 and launch.recipe.ulysses:
+    if cp > 1 and launch.run.framework == "unsloth":
+        kind = "ulysses" if launch.recipe.ulysses else "ring"
+        yield f"#   Unsloth's context_parallel_size={cp} and context_parallel_backend=\"{kind}\", in TRL's config"
+    elif cp > 1 and launch.recipe.ulysses:
         yield f"#   Ulysses: axolotl's context_parallel_size: {cp}, ms-swift's --sequence_parallel_size {cp},"
         yield f"#     accelerate's ParallelismConfig(sp_size={cp}) with DeepSpeed,"
         yield f'#     or Megatron\'s TransformerConfig(context_parallel_size={cp}, cp_comm_type="a2a")'
@@ -318,8 +338,9 @@ def _other_libraries_keys(launch: Launch) -> Iterator[str]:
         yield f"#   Ring attention: accelerate's ParallelismConfig(cp_size={cp}) with FSDP2,"
         yield f"#     or Megatron's TransformerConfig(context_parallel_size={cp})"
     if ep > 1:
-        yield f"#   Expert parallelism: transformers' DistributedConfig(ep_size={ep}),"
-        yield f"#     axolotl's expert_parallel_size: {ep},"
+        yield f"#   Expert parallelism: axolotl's expert_parallel_size: {ep}, with its ExpertParallelPlugin and DeepEP,"
+        if not launch.lora:  # it does not divide peft's adapters
+            yield f"#     transformers' DistributedConfig(ep_size={ep}),"
         yield f"#     or Megatron's TransformerConfig(expert_model_parallel_size={ep})"
     if virtual > 1:
         yield f"#   Interleaving: PyTorch's ScheduleInterleaved1F1B with {virtual} stages on each rank,"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpumodel.analysis.scenario import SETTINGS, WORK, ModelLike, Scenario
+from gpumodel.analysis.trials import LONG_SAMPLE
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import Cluster
@@ -19,13 +20,13 @@ from gpumodel.inputs.runnable import LAUNCHED
 from gpumodel.inputs.settings import Setting, settings_of, stated
 from gpumodel.inputs.training import DEGREES, Training
 from gpumodel.jobs import JobLike, as_job
+from gpumodel.jobs.edits import config_edits, in_configs
 from gpumodel.planning.launch import can_chunk_loss
 from gpumodel.planning.ranking import Ranking
 from gpumodel.planning.recommendation import Plans
 from gpumodel.planning.search import ON_REQUEST, SEARCHABLE, SEARCHED, WHERE_THEY_APPLY, Search
 
 USUAL_BATCH_SAMPLES = 256
-LONG_SAMPLE = 16_384  # tokens. Shorter ones fit on one GPU, and splitting them only adds communication
 BATCH = {
     "global_batch_tokens": WORK["global_batch_tokens"],
     "global_batch_samples": Setting(int, f"The same in samples. Default: {USUAL_BATCH_SAMPLES}", most=1e7),
@@ -79,12 +80,19 @@ def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> fro
     helps = {
         "virtual_stages": run.pp > 1 or "pp" in asked or run.framework not in LAUNCHED,  # where pipelines are wanted
         "ep": scenario.model.experts > 1,
-        "cp": scenario.seq_len >= LONG_SAMPLE,
+        "cp": scenario.seq_len >= LONG_SAMPLE or run.cp > 1,
     }
     free -= {name for name, useful in helps.items() if not useful and name not in asked}
     if can_chunk_loss(scenario) and (run.loss or run.kernels) != "fused" and "kernels" not in asked:
         free.add("loss")
     return frozenset(free - given)
+
+
+def _for_these_gpus(scenario: Scenario) -> Scenario:
+    """Without the degrees of a job's file that were meant for another number of GPUs, where an edit removes them."""
+    run, gpus = scenario.training, scenario.cluster.gpus
+    undone = {name: 1 for name in ("tp", "cp", "ep") if name in scenario.from_job and gpus % getattr(run, name)}
+    return scenario.replace(**undone) if undone and config_edits(scenario, undone) else scenario
 
 
 def _flat(scenario: Scenario, model: ModelLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,18 +137,21 @@ def plan(
     `job` is a training config: it gives the global batch and the rest, but its choices are searched all the same.
     `exact_batch=False` also admits plans up to 5% over the batch when some meet it exactly.
     `by_speed=True` recommends the fastest plan, as `compare` does, and not the simplest that is nearly as fast.
+    It may use cp, which takes one key in axolotl, ms-swift or accelerate.
     """
     scenario = Scenario.of(model, cluster, training, as_rig(rig), job=as_job(job), **settings)
     typed = {name: one_value(name, value, SETTINGS) for name, value in settings.items() if value is not None}
     samples, asked = _samples(scenario, global_batch_tokens, global_batch_samples), _asked(search)
     free = _free(scenario, typed | (stated(training) if training else {}), asked)
+    scenario = _for_these_gpus(scenario)
     splits = free & {*DEGREES} if scenario.training.framework in LAUNCHED else frozenset()  # Megatron has them all
+    by_key = in_configs(scenario.job, DEGREES) if scenario.job else {"cp"} if by_speed else set()
     batch = samples or max(USUAL_BATCH_SAMPLES, scenario.cluster.gpus)
     found = Search(scenario, free, batch, by_speed or scenario.training.checkpointing == "offloaded")
     ranking = Ranking(
         found,
         fixed=_flat(scenario, model, settings),
-        by_hand=splits.difference(asked),
+        by_hand=splits.difference(asked, by_key),
         exact=exact_batch and samples is not None,
         batch_assumed=samples is None,
         by_speed=by_speed,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis import answer as words
-from gpumodel.analysis.caveats import learning_notes
+from gpumodel.analysis.caveats import learning_notes, unmodelled_remedies
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
 from gpumodel.errors import InputError
@@ -172,8 +172,17 @@ def _why(plans: Plans, naming: Naming) -> Iterator[str]:
     yield f"  {_how(best, plans.scenario, naming)}"
     if not best.surely_fits:
         yield "It may not fit: try it before you buy."
+        yield from _without_expert_adapters(plans, best, naming)
     yield from _rivals(plans.ranking, best, naming)
     yield from _without_slowest(plans, best, naming)
+
+
+def _without_expert_adapters(plans: Plans, best: Plan, naming: Naming) -> Iterator[str]:
+    if best.step.inputs.recipe.expert_targets and "lora_on_experts" not in plans.scenario.stated:
+        other = plans.ranking.fixing(lora_on_experts=False).best_printed
+        if other and other.surely_fits and plans.scenario.job is None:
+            way = f"{naming('lora_on_experts', False)}, which changes what is learned"
+            yield f"With {way}, it surely fits and is {as_fast(other.speed_over(best))}."
 
 
 def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
@@ -232,9 +241,8 @@ def plan_notes(plans: Plans) -> Iterator[Note]:
     """Of the recommended plan. A comparison repeats these."""
     best, wanted = plans.recommended, plans.search.samples
     if best is None:
+        yield from unmodelled_remedies(plans.scenario)
         return
-    if not best.scenario.ready_made() and not best.scenario.unavailable():
-        yield Note("warning", "not_ready_made", "no library runs this mix of the settings that you gave as it stands.")
     if best.choices["checkpointing"] == "offloaded" and "checkpointing" in plans.search.free:
         yield Note("assumed", "offloaded_checkpoints", "This plan keeps its activation checkpoints in the host's RAM.")
     if best.global_batch_samples != wanted:
@@ -283,6 +291,9 @@ def _table(plans: Plans, count: int) -> list[list[str]]:
     """Searched settings that do not vary are left out."""
     best, shown = plans.recommended, shown_plans(plans, count)
     asked = [name for name in ON_REQUEST[:4] if len({plan.choices.get(name) for plan in shown}) > 1]
+    alike = [(label(plan), plan.choices["micro_batch"], plan.choices["checkpointing"]) for plan in shown]
+    if len(set(alike)) < len(shown) and len({plan.choices["offload"] for plan in shown}) > 1:
+        asked.append("offload")
     rows = [["", "plan", "batch", "checkpoint", *asked, f"{shown[0].unit}/s per GPU", "step", "GiB"]]
     for plan in shown:
         run, (middle, low, high) = plan.scenario.training, map(number, words.rates(plan))

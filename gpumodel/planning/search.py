@@ -79,7 +79,7 @@ def effort(scenario: Scenario, start: Scenario) -> Array:
     second_library = on_deepspeed(run) != on_deepspeed(start.training)
     offloads = run.offload != "none" or run.checkpointing == "offloaded"
     chunked_loss = run.loss == "fused" and (run.kernels != "fused" or start.training.loss not in (None, "fused"))
-    splits = sum(getattr(run, name) > 1 for name in DEGREES)
+    splits = sum(getattr(run, name) > 1 for name in DEGREES if not (start.job and getattr(start.training, name) > 1))
     return 64 * learns_less + 8 * splits + 4 * offloads + 2 * second_library + chunked_loss
 
 
@@ -111,7 +111,7 @@ class Search:
         scenario, run, gpus = self.scenario, self.scenario.training, self.scenario.cluster.gpus
         shape = shape_of(scenario.model)
         kv_heads, layers = (round(shape.kv_heads), shape.layers) if shape.kind == "transformer" else (1, 1)
-        free = self.free - in_configs(scenario.job, DEGREES) if scenario.job else self.free  # no edit sets these
+        free = self.free - in_configs(scenario.job, ("tp", "pp", "virtual_stages")) if scenario.job else self.free
         tps = divisors(math.gcd(kv_heads, scenario.cluster.gpus_per_node)) if "tp" in free else [run.tp]
         pps = [pp for pp in divisors(gpus) if pp <= layers] if "pp" in free else [run.pp]
         pairs = [(tp, pp) for tp in tps for pp in pps if gpus % (tp * pp * run.cp) == 0]
@@ -119,7 +119,8 @@ class Search:
         if "strategy" not in self.free:  # sharding among one replica is not the strategy that was asked for
             pairs = [pair for pair in pairs if (math.prod(pair) < gpus) == STRATEGIES[run.strategy].replicates] or pairs
         tp, pp = pairs[0] if pairs else (run.tp, run.pp)
-        scenario.replace(tp=tp, pp=pp).step_inputs()  # refuses fixed settings that contradict each other
+        batch = {"grad_accum": pp} if "grad_accum" in self.free else {}  # which any pipeline's schedule takes
+        scenario.replace(tp=tp, pp=pp, **batch).step_inputs()  # refuses fixed settings that contradict each other
         if shape.heads % tp:
             raise InputError(f"tp: {tp} does not divide the {shape.heads:.0f} attention heads. Use a divisor.")
         return [(tp, pp, *rest) for tp, pp in pairs for rest in self._further_degrees(free, tp, pp)]
@@ -134,7 +135,7 @@ class Search:
         if "ep" in free and tp == run.tp:
             eps = divisors(math.gcd(int(shape.experts), replicas))
         if "cp" in free and (tp, pp) == (run.tp, run.pp):
-            cps = [cp for cp in divisors(replicas) if cp == 1 or scenario.seq_len >= cp * LEAST_CP_TOKENS]
+            cps = [cp for cp in divisors(replicas) if cp in (1, run.cp) or scenario.seq_len >= cp * LEAST_CP_TOKENS]
         return itertools.product(stages, eps, cps)
 
     def batches(self, replicas: int) -> list[tuple[int, int]]:
@@ -186,7 +187,7 @@ class Search:
         others = [name for name in SEARCHABLE if name in self.free and name not in POINT]
         inner = self.mixes([name for name in others if name not in ("offload", "strategy")])
         for outer in self.mixes(["offload", "strategy"]):
-            scenario = self.scenario.replace(**outer, **_varying(self.scenario, DEGREES, points.T))
+            scenario = self.scenario.replace(**outer, **_varying(self.scenario, POINT, points.T))
             kept = points[self._distinct(scenario) & _runs(scenario, scenario.unchecked_inputs(), ready_made)]
             mixes = [outer | mix for mix in inner if self._worth_timing(outer | mix)]
             if ready_made and self.scenario.job:  # only what its own tool can run
@@ -219,6 +220,18 @@ def _runs(scenario: Scenario, inputs: StepInputs, ready_made: bool) -> Array:
     return possible & scenario.ready_made() if ready_made else possible
 
 
+def _has_edits(start: Scenario, mix: Mix, numbers: dict[str, Array], ready_made: bool) -> Array:
+    """Where a job's tool runs a mix at these points' cp and ep. All micro-batches above 1 are alike to it."""
+    run, columns = start.training, np.hstack([numbers["cp"], numbers["ep"], np.minimum(2, numbers["micro_batch"])])
+    kinds, places = np.unique(columns, axis=0, return_inverse=True)
+    found = [
+        ((cp, ep) == (run.cp, run.ep) and (cp == 1 or not ready_made))
+        or config_edits(start, mix | {"cp": cp, "ep": ep, "micro_batch": size}) is not None
+        for cp, ep, size in kinds.tolist()
+    ]
+    return np.array(found)[places.reshape(-1, 1)]
+
+
 def _frees_little(step: Step, mix: Mix, search: Search) -> tuple[Array, Array]:
     """Where offloading is pointless, and where it is hardly worth setting up.
 
@@ -243,6 +256,8 @@ def _timed_block(search: Search, mixes: list[Mix], points: Array, ready_made: bo
     found, runs = np.empty((len(points), len(mixes)), CANDIDATE), np.empty((len(points), len(mixes)), bool)
     for index, scenario in enumerate(scenarios):
         runs[:, [index]] = _runs(scenario, inputs[index], ready_made) & search.needs_what_it_offloads(scenario)
+        if search.scenario.job:
+            runs[:, [index]] &= _has_edits(search.scenario, mixes[index], numbers, ready_made)
         found["effort"][:, [index]] = effort(scenario, search.scenario)
     step = step_of(stack(inputs))
     pointless, frees_little = _frees_little(step.fullest, mixes[0], search)
@@ -271,6 +286,8 @@ def _timed(search: Search) -> tuple[list[Mix], Array]:
         parts.append(_timed_block(search, mixes, points, ready_made))
         parts[-1]["mix"] += len(all_mixes)
         all_mixes += mixes
+    if not sum(map(len, parts)):
+        raise InputError("global_batch_samples: no split of this batch runs with these settings. Change it, or them.")
     found = np.concatenate(parts)
     return all_mixes, found[np.lexsort((found["effort"], -found["samples_per_s_per_gpu"]))]
 

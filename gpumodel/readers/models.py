@@ -15,7 +15,7 @@ from typing import Any, get_args
 
 from gpumodel.core.trace import Precision, Trace
 from gpumodel.errors import InputError, printable, refused_in, shown, suggestion
-from gpumodel.inputs.model import FEWEST_PARAMS, Model, Operator, presets
+from gpumodel.inputs.model import FEWEST_PARAMS, FLOAT_FORMATS, Model, Operator, presets
 from gpumodel.inputs.settings import parse_count, squeezed
 from gpumodel.paths import DATA, ON_SITE
 from gpumodel.readers.architectures import Keys, NoShape, Settings, architectures, shape_settings
@@ -82,12 +82,19 @@ def model_of(config: dict[str, Any], name: str, source: str) -> Model:
         if config.get("format") == TRACE_FILE.format:
             return saved_model(config)
         stored = config.get("quantization_config")
-        fp8 = isinstance(stored, dict) and "fp8" in str(stored.get("quant_method"))
-        return _as_stored(_shape_or_trace(config, name), stored_bits(config), fp8)
+        keys = ("quant_method", "quant_algo", "format") if isinstance(stored, dict) else ()
+        method = " ".join(str(stored[key]) for key in keys if stored and key in stored)
+        return _as_stored(_shape_or_trace(config, name), stored_bits(config), method.lower())
 
 
-def _as_stored(model: Model, bits: int, fp8: bool) -> Model:
-    return dataclasses.replace(model, stored_bits=bits, stored_fp8=fp8) if bits or fp8 else model
+def _as_stored(model: Model, bits: int, words: str) -> Model:
+    """`words` may name a format. Any that they name takes the place of a preset's own."""
+    named = next((name for name in FLOAT_FORMATS if name in words), "")
+    if not (bits or named or re.search(r"(bf|fp?)16", words)):
+        return model
+    return dataclasses.replace(
+        model, stored_bits=4 if named == "nvfp4" else bits * (named != "mxfp4"), stored_format=named
+    )
 
 
 def _shape_or_trace(config: dict[str, Any], name: str) -> Model:
@@ -243,7 +250,7 @@ def preset_named(name: str) -> Model | None:
         keys += [_key("-".join(words[:end] + ending)) for ending in (rest, unversioned)]
     found = map(_names_as_typed().get, keys)
     preset = next(map(_preset, filter(None, found)), None)
-    return preset and _as_stored(preset, bits_in_name(name), "fp8" in words)
+    return preset and _as_stored(preset, bits_in_name(name), last)
 
 
 def read_model(source: object, hub: bool = True, files: bool = True) -> Model:

@@ -15,6 +15,7 @@ SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "
 SIZES |= {"head_dim": 16, "vocab_size": 16, "use_cache": False}
 SHAPE = {"hidden": 32, "ffn": 48, "heads": 2, "vocab": 16, "gpu": "H100 SXM", "seq_len": 32, "lora_rank": 8}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+PAST_EXPERTS = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
 NO_KERNEL = ("_unsafe_view", "empty", "empty_like", "split", "set_", "promote_types")
 
 
@@ -53,8 +54,9 @@ def dispatched(model, autocast):
             {"target_modules": ATTENTION, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
             {"lora_on_experts": True},
         ),
+        ({"target_modules": ["q_proj", *PAST_EXPERTS]}, {"lora_targets": ",".join(["q_proj", *PAST_EXPERTS])}),
     ],
-    ids=["all-linear", "attention", "target_parameters"],
+    ids=["all-linear", "attention", "target_parameters", "paths"],
 )
 def test_adapters_on_experts_are_pefts(lora, settings):
     trained = sum(weight.numel() for weight in module(2, 4, **lora).parameters() if weight.requires_grad)

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import itertools
 import json
+import sys
+import types
 
 import pytest
 import torch
@@ -125,6 +127,34 @@ def test_trl_takes_each_edit_and_does_what_was_timed(keys):
     ids=range(4),
 )
 def test_axolotls_schema_takes_each_edit(job):
+    jobs = list(offered(job))
+    assert len(jobs) > 10
+    for config, timed in jobs:
+        run = as_axolotl_reads(config)
+        assert (run.adapter or "full") == timed.finetune
+        assert bool(run.deepspeed) == (timed.framework == "deepspeed")
+        assert bool(run.lora_mlp_kernel or run.liger_rms_norm) == (timed.kernels == "fused")
+        assert not run.adapter or (run.lora_r == timed.lora_rank and run.lora_alpha)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "value"),
+    [
+        ({"cp": 4}, "context_parallel_size", 4),
+        ({"cp": 4, "micro_batch": 2}, "context_parallel_size", None),
+        ({"attention": "flash3"}, "attn_implementation", "flash_attention_3"),
+        ({"quantize_experts": True}, "quantize_moe_experts", None),
+        ({"quantize_experts": True, "lora_targets": "attention"}, "quantize_moe_experts", True),
+    ],
+)
+def test_axolotl_takes_the_edits_for_long_samples_and_experts_that_are_offered(settings, key, value, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ring_flash_attn", types.ModuleType("ring_flash_attn"))  # it needs CUDA
+    job = AXOLOTL + "lora_alpha: 16\nflash_attention: true\n"
+    edits = config_edits(gm.estimate("qwen3-30b-a3b", job=job, gpu="4x4090").scenario, settings)
+    assert (edits and getattr(as_axolotl_reads(edited(job, edits)), key)) == value
+
+
+def as_axolotl_reads(config):
     schema = pytest.importorskip("axolotl.utils.schemas.config", reason="`make oracle` installs axolotl")
     liger = pytest.importorskip("axolotl.integrations.liger.args")
 
@@ -133,11 +163,4 @@ def test_axolotls_schema_takes_each_edit(job):
 
     needed = {"learning_rate": 1e-4, "datasets": [{"path": "mine"}], "env_capabilities": {"torch_version": "2.13.0"}}
     needed["capabilities"] = {"bf16": True, "tf32": True, "n_gpu": 4, "compute_capability": "sm_89"}
-    jobs = list(offered(job))
-    assert len(jobs) > 10
-    for config, timed in jobs:
-        run = WithLiger(**copy.deepcopy(config | needed))
-        assert (run.adapter or "full") == timed.finetune
-        assert bool(run.deepspeed) == (timed.framework == "deepspeed")
-        assert bool(run.lora_mlp_kernel or run.liger_rms_norm) == (timed.kernels == "fused")
-        assert not run.adapter or (run.lora_r == timed.lora_rank and run.lora_alpha)
+    return WithLiger(**copy.deepcopy(config | needed))

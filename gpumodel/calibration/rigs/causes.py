@@ -46,7 +46,12 @@ OFTEN_MISTAKEN: dict[str, tuple[dict[Any, str], str]] = {  # a setting's values 
         "`torch.is_autocast_enabled()` inside the forward pass, and `torch.backends.cuda.matmul.allow_tf32`",
     ),
     "attention": (
-        {"eager": "Eager attention", "flash": "Fused attention", "sdpa": "SDPA, which skips nothing under a mask"},
+        {
+            "eager": "Eager attention",
+            "flash": "Fused attention at FlashAttention-2's speed",
+            "flash3": "Attention runs on FlashAttention-3 or 4, or cuDNN",
+            "sdpa": "SDPA, which skips nothing under a mask",
+        },
         "`model.config._attn_implementation`, or the attention kernels' names in a trace",
     ),
     "linear_attention": ({"eager": "Linear attention runs on its slow fallback"}, '`python -c "import fla"`'),
