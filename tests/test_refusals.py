@@ -116,7 +116,7 @@ def test_values_as_people_write_them_are_no_error():
         ("strategy", "fsdp", ["FSDP2", "ZeRO stage 3"]),
         ("strategy", "zero2", ["ZeRO stage 2"]),
         ("attention", "flash", ["Flash Attention 2", "flash_attn", "FA2"]),
-        ("attention", "flash3", ["flash_attention_3", "FA4", "cuDNN"]),
+        ("attention", "flash3", ["FA3", "flash_attention_3", "FA4", "flash_attention_4", "cuDNN"]),
         ("attention", "sdpa", ["SDPA"]),
         ("optimizer", "adamw", ["adamw_torch_fused"]),
         ("checkpointing", "full", ["yes", "TRUE", True]),
