@@ -259,7 +259,8 @@ def test_a_job_is_offered_its_tools_key_for_cp():
     plans = gm.plan(job=LONG, gpu="8x4090", strategy="fsdp", offload="none")
     assert plans.why.startswith("Recommended") and "context_parallel_size: " in plans.why
     assert {plan.choices["micro_batch"] for plan in plans} == {1}
-    assert not gm.plan(job=LONG.replace("flash", "sdp"), gpu="8x4090", strategy="fsdp", offload="none")
+    with_sdpa = gm.plan(job=LONG.replace("flash", "sdp"), gpu="8x4090", strategy="fsdp", offload="none")
+    assert {plan.choices["cp"] for plan in with_sdpa} == {1}  # axolotl's schema refuses any other
 
 
 def test_rigs_are_ranked_with_cp_whatever_the_jobs_own_degree():
@@ -271,7 +272,7 @@ def test_rigs_are_ranked_with_cp_whatever_the_jobs_own_degree():
 
 def test_a_jobs_own_ep_takes_no_setting_up():
     job = "base_model: qwen3-30b-a3b\nsequence_len: 4096\nadapter: lora\nexpert_parallel_size: 4\n"
-    plans = gm.plan(job=job, gpu="4xH200", offload="none", strategy="ddp")
+    plans = gm.plan(job=job, gpu="4xL40S", offload="none", strategy="ddp")
     assert plans.why.startswith("Recommended") and plans.recommended.choices["ep"] == 4
     assert "no library" not in repr(plans)
 

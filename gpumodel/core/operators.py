@@ -49,7 +49,7 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
     "gated_attention latent",
     recipe="value_bytes autocast fp8 flash delta_loop fused compiled native megatron eager_loss stops_early "
     "lora lora_targets trains_head casts_adapters quantized int8 "
-    "experts_kernel expert_targets merges_adapters adapts_by_name plain_experts",
+    "experts_kernel clamped_swiglu expert_targets merges_adapters adapts_by_name plain_experts",
 )
 def _whole_model_ops(shape: Shape, recipe: Recipe) -> list[Op]:
     if shape.trace is not None:

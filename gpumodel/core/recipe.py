@@ -150,6 +150,7 @@ class Recipe:
     eager_loss: bool = False
     loss_tensors: Number = 0  # how many tensors as large as the logits the loss holds at its peak
     experts_kernel: ExpertsKernel = ExpertsKernel.LOOP
+    clamped_swiglu: bool = False  # the experts' activation is gpt-oss's, and no kernel fuses it
     # Activation checkpointing
     full_recompute: bool = False
     stops_early: bool = False  # recomputing ends at the last tensor that the backward pass needs

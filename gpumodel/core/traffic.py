@@ -111,9 +111,14 @@ DELTA_SLICES = passes(NOTHING, 5.5 * (FILL + PAIR))  # a slice's gradient is pad
 # The MLP's activation function. A tensor here is tokens x ffn
 ACTIVATION = passes(MAP, PAIR)
 GATE_PRODUCT = passes(PAIR, 2 * PAIR)
+JOINED_GRADIENTS = passes(NOTHING, 2 * MAP)  # where gate and up are the halves of one tensor
 FUSED_GATED_ACTIVATION = passes(PAIR, Traffic(reads=3, writes=2))
 # 0.5 * x * (1 + tanh(c * (x + 0.044715 * x^3))), one kernel for each operation
 UNFUSED_GELU = passes(6 * MAP + 2 * PAIR, 5 * MAP + 6 * PAIR)
+# gpt-oss in transformers: gate and up are clamped, and then (up + 1) * gate * sigmoid(1.702 * gate). Backward, each
+# clamp makes masks, and the interleaved halves are padded and added. Each routed token also gathers its expert's biases
+CLAMPED_SWIGLU = passes(5 * MAP + 2 * PAIR, MAP + 6 * PAIR + 5.5 * MAP + 4 * PAIR)
+GATHERED_BIASES = passes(3 * (FILL + PAIR), 3 * SUM)._replace(launches=4)
 
 # Each routed token is gathered, weighted by the router, and added into the output
 DISPATCH = passes(MAP + MAP + PAIR, MAP + (MAP + PAIR + SUM) + (FILL + PAIR))

@@ -13,7 +13,7 @@ from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
 from gpumodel.core.attention import Tokens, attention_ops, tokens_of
 from gpumodel.core.experts import expert_batches, mixture_of_experts
 from gpumodel.core.op import KernelList, Op, Part, Split, Weight, elementwise, in_share, linear
-from gpumodel.core.recipe import Projection, Recipe
+from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
 
@@ -130,7 +130,7 @@ def _mlp(
         launches=1 if recipe.fused else len(names),
         weights=tuple([Weight(hidden, ffn, held, one, active) for one in names]),
     )
-    kernels, saved = _activation(shape, recipe)
+    kernels, saved = _activation(shape, recipe, of_experts=part == "experts")
     elements = rows * ffn
     activation = elementwise(
         name.removesuffix("MLP") + "activation",
@@ -157,9 +157,11 @@ def _mlp(
     return [up, activation, down]
 
 
-def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
+def _activation(shape: Shape, recipe: Recipe, of_experts: bool = False) -> tuple[KernelList, int]:
     """The activation function's kernels, and the bytes that it saves per element, not counting its output."""
     size = recipe.value_bytes
+    if of_experts and recipe.clamped_swiglu:
+        return [(size, traffic.CLAMPED_SWIGLU), (size, traffic.GATHERED_BIASES)], 6 * size
     if recipe.fused and shape.gated:
         return [(size, traffic.FUSED_GATED_ACTIVATION)], 2 * size  # both inputs
     kernels: KernelList = [(size, traffic.ACTIVATION)]
@@ -172,6 +174,8 @@ def _activation(shape: Shape, recipe: Recipe) -> tuple[KernelList, int]:
     if shape.gated:
         kernels.append((size, traffic.GATE_PRODUCT))
         saved += 2 * size  # both factors of the product
+        if of_experts and recipe.experts_kernel is not ExpertsKernel.LOOP:
+            kernels.append((size, traffic.JOINED_GRADIENTS))
     return kernels, saved
 
 

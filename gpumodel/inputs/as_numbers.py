@@ -416,9 +416,11 @@ def with_experts(recipe: Recipe, run: Training, gpu: GPU, precision: str, routed
     # bitsandbytes passes stacked weights by, whatever kernel runs them. A quantised checkpoint's are quantised already
     passed_by = (kernel != ExpertsKernel.LOOP) & (not (framework.own_experts or model.stored_bits))
     plain = passed_by if run.quantize_experts is None else not run.quantize_experts
+    unfused = (kernel != ExpertsKernel.FUSED) & (not (framework.own_experts or recipe.compiled))  # Liger leaves it too
     return dataclasses.replace(
         recipe,
         experts_kernel=where(routed, kernel, ExpertsKernel.LOOP),
+        clamped_swiglu=routed & unfused & model.clamped_swiglu,
         expert_targets=targets if recipe.lora else Projection.NONE,
         merges_adapters=merges,
         adapts_by_name=merges & (adapted is None),

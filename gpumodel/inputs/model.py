@@ -122,6 +122,7 @@ class Model:
     experts: Array = setting(1, int, "Experts in each layer", most=1e5)
     active_experts: Array = setting(None, int, "Experts that each token uses. Default: 2", most=1e5)
     experts_by_name: bool = setting(True, bool, "peft finds the experts from the names in target_modules")
+    clamped_swiglu: bool = setting(False, bool, "The experts have biases and a clamped SwiGLU (gpt-oss)")
     decoder_layers: Array = setting(None, int, "For t5, the decoder's blocks. Default: layers", most=1e5)
     inputs: Array = setting(None, int, "Features of a sample (mlp) or a patch (vit); the embedding's width if narrower")
     max_seq_len: Array = setting(None, int, "The longest sequence that it was built for")

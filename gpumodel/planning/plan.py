@@ -91,7 +91,8 @@ def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> fro
 def _for_these_gpus(scenario: Scenario) -> Scenario:
     """Without the degrees of a job's file that were meant for another number of GPUs, where an edit removes them."""
     run, gpus = scenario.training, scenario.cluster.gpus
-    undone = {name: 1 for name in ("tp", "cp", "ep") if name in scenario.from_job and gpus % getattr(run, name)}
+    degrees = scenario.from_job.intersection(("tp", "cp", "ep"))
+    undone = {name: 1 for name in sorted(degrees) if gpus % getattr(run, name)}
     return scenario.replace(**undone) if undone and config_edits(scenario, undone) else scenario
 
 

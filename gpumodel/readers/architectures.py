@@ -237,6 +237,7 @@ def _experts(keys: Keys, model: Settings) -> Settings:
         "experts": keys.count("num_experts"),
         "active_experts": keys.count("num_experts_per_tok"),
         "experts_by_name": keys.flag("experts_by_name", True),
+        "clamped_swiglu": keys.flag("clamped_swiglu"),
         "ffn": ffn,
         "shared_ffn": plain if keys.flag("enable_moe_block") else shared,
         **({"dense_layers": dense, "dense_ffn": plain} if dense else {}),

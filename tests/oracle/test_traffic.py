@@ -13,7 +13,7 @@ from gpumodel.readers.models import model_of
 from tests.oracle.references import config_of, tiny
 
 BATCH, LENGTH = 32, 48  # many more tokens than a weight has rows, so that traffic over weights is negligible
-MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product")
+MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "_scaled_dot_product")
 NO_KERNEL = ("_unsafe_view", "empty", "detach")
 WRITES_ONLY = ("zeros_like", "new_zeros", "ones_like", "fill_", "zero_")
 
@@ -56,6 +56,22 @@ def test_elementwise_traffic(kind, precision, attention):
     elementwise = [op for op in inputs.ops if op.kind == "elementwise"]
     counted = sum(runs(op, inputs.shape) * (op.bytes + op.backward_bytes) for op in elementwise)
     assert counted == pytest.approx(traced(tiny(kind), precision, attention), rel=0.1)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_traffic_of_each_token_that_goes_to_an_expert(kind):
+    """It is what two more active experts add. gpt-oss moves over twice as much as the others."""
+    sizes = tiny(kind, num_key_value_heads=4, head_dim=32, num_local_experts=4, experts_implementation="grouped_mm")
+    sizes |= {"intermediate_size": 128} | ({"moe_intermediate_size": 128} if kind == "qwen3_moe" else {})
+    few, many = (sizes | {"num_experts_per_tok": count} for count in (1, 3))
+
+    def counted(keys):
+        inputs = inputs_of(keys, precision="bf16", attention="eager")
+        elementwise = [op for op in inputs.ops if op.kind == "elementwise"]
+        return sum(runs(op, inputs.shape) * (op.bytes + op.backward_bytes) for op in elementwise)
+
+    real = traced(many, "bf16", "eager") - traced(few, "bf16", "eager")
+    assert counted(many) - counted(few) == pytest.approx(real, rel=0.1)
 
 
 def test_peft_casts_each_adapters_input_to_fp32_and_back():
