@@ -30,6 +30,8 @@ PLAN_960 = f"{SEARCH} --model llama-3.1-70b --gpu 120x8x4090 --global-batch-toke
 model = gm.Model(MODEL, **SHAPE)
 cluster = gm.Cluster("A100 SXM 80GB", gpus_per_node=8)
 training = gm.Training(strategy="fsdp", seq_len=1024, micro_batch=2)
+# More jobs than gpumodel keeps the counts of, so that each is counted anew
+new_jobs = itertools.cycle([gm.Training(strategy="fsdp", seq_len=600 + more, micro_batch=2) for more in range(1000)])
 
 
 def sweep():
@@ -38,6 +40,11 @@ def sweep():
 
 
 def estimate():
+    return gm.estimate(model, cluster, next(new_jobs))
+
+
+def estimate_again():
+    """As when only the host or a link changes: the job's FLOPs and bytes are kept, and only timed again."""
     return gm.estimate(model, cluster, training)
 
 
@@ -119,10 +126,10 @@ def main():
     memory = peak_mib()  # before anything else is loaded
     peer = peer_estimate()
     # In turns, so that a machine whose speed drifts slows both alike. Each ratio is the median of the rounds' own
-    calls = (peer, estimate, estimate_with_ranges)
+    calls = (peer, estimate, estimate_again, estimate_with_ranges)
     rounds = np.array([[*(seconds(one, 100) for one in calls), seconds(sweep)] for _ in range(3 * ROUNDS)])
-    peer_s, estimate_s, ranges_s, sweep_s = np.median(rounds, axis=0)
-    _, estimate_ratio, ranges_ratio, sweep_over_peer = np.median(rounds / rounds[:, :1], axis=0)
+    peer_s, estimate_s, _, ranges_s, sweep_s = np.median(rounds, axis=0)
+    _, estimate_ratio, again_ratio, ranges_ratio, sweep_over_peer = np.median(rounds / rounds[:, :1], axis=0)
     sweep_ratio, update_ms = POINTS / sweep_over_peer, 1e3 * explorer_update_s()
     mixed_ms = 1e3 * explorer_update_s(machines="4x3090; 4x4090", balance="speed")
 
@@ -134,7 +141,8 @@ def main():
     for name, value, target, met in (
         ("Sweep: scenarios a second, over the peer's", sweep_ratio, "at least 1,500", sweep_ratio >= 1500),
         ("Sweep: peak memory of the process, MiB", memory, "under 600", memory < 600),
-        ("Estimate: time, over the peer's", estimate_ratio, "at most 1", estimate_ratio <= 1),
+        ("Estimate, new job: time, over the peer's", estimate_ratio, "at most 1", estimate_ratio <= 1),
+        ("Estimate, same job: time, over the peer's", again_ratio, "at most 1", again_ratio <= 1),
         ("Widest plan, 8 GPUs: CPU time, s", plan_8_s, "under 3", plan_8_s < 3),
         ("Widest plan, 960 GPUs: CPU time, s", plan_960_s, "under 10", plan_960_s < 10),
         ("Widest plan, 960 GPUs: peak memory, MiB", plan_mib, "under 570", plan_mib < 570),

@@ -9,7 +9,7 @@ import pytest
 
 import gpumodel as gm
 from gpumodel.analysis import roots
-from gpumodel.analysis.answer import change_words, estimate_text, shown_changes
+from gpumodel.analysis.answer_text import change_words, estimate_text, shown_changes
 from gpumodel.analysis.uncertainty import lead_margin, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import KINDS, helpful_changes, tried
 from gpumodel.core.constants import Factors

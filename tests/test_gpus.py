@@ -3,7 +3,7 @@
 import pytest
 
 import gpumodel as gm
-from gpumodel.inputs.as_numbers import device_of
+from gpumodel.inputs.as_numbers.hardware import device_of
 from gpumodel.inputs.gpu import listed_gpus
 from gpumodel.planning.prices import listed_price
 from tests.scenarios import step_of

@@ -8,7 +8,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.catalogue import model_figures
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.inputs.as_numbers import shape_of, with_assumed_shape
+from gpumodel.inputs.as_numbers.model import shape_of, with_assumed_shape
 from gpumodel.inputs.model import presets
 from gpumodel.readers.models import read_model
 from tests.scenarios import MLP, step_of

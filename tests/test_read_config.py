@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import gpumodel as gm
 from gpumodel.analysis.catalogue import model_figures
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.model import presets
 from gpumodel.readers.architectures import architectures
 from gpumodel.readers.models import model_of, read_config, read_hub_config, read_model

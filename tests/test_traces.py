@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import gpumodel as gm
 from gpumodel.analysis.catalogue import model_figures
 from gpumodel.calibration.validate import unfitted_errors
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.readers.models import TRACES, model_of, parse_model, read_model
 from gpumodel.views.scenario_file import Saved, parse_scenario, scenario_text
 

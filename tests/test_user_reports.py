@@ -7,7 +7,7 @@ import pytest
 import gpumodel as gm
 from gpumodel.analysis.catalogue import model_figures, model_report
 from gpumodel.core.collectives import all_gather, all_reduce
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.readers.models import model_of, read_model
 from tests.scenarios import step_of
 

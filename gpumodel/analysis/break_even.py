@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from gpumodel.analysis import caveats, roots, uncertainty
-from gpumodel.analysis.answer import EFFICIENT
+from gpumodel.analysis.answer_text import EFFICIENT
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.arrays import Array, where
 from gpumodel.core.step import Step

@@ -9,7 +9,7 @@ from gpumodel.analysis.caveats import shape_notes
 from gpumodel.core.operators import forward_flops, operators, runs
 from gpumodel.core.recipe import Recipe
 from gpumodel.errors import InputError
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.hosts import MeasuredHost, measured_hosts

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpumodel.analysis import uncertainty
-from gpumodel.analysis.answer import EFFICIENT
+from gpumodel.analysis.answer_text import EFFICIENT
 from gpumodel.analysis.break_even import (
     AXES,
     BreakEven,

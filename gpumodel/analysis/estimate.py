@@ -6,8 +6,9 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpumodel.analysis import answer as words
-from gpumodel.analysis.answer import Answer, estimate_text, share_rows, verdict, without_slowest
+from gpumodel.analysis import answer_text as words
+from gpumodel.analysis.answer import Answer
+from gpumodel.analysis.answer_text import estimate_text, share_rows, verdict, without_slowest
 from gpumodel.analysis.break_even import tokens_of_sample
 from gpumodel.analysis.corrections import corrections_of, textbook_of
 from gpumodel.analysis.crossover import Crossover, range_words, reason

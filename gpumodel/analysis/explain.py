@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from gpumodel.analysis.answer import PARTS, title
+from gpumodel.analysis.answer_text import PARTS, title
 from gpumodel.analysis.corrections import corrections_of, counts_samples, textbook_lines, textbook_of, waits_s
 from gpumodel.analysis.explain_communication import bus_derivation, transfer_lines
 from gpumodel.analysis.explain_compute import card_rates, launch_lines, operator_table, optimizer_lines

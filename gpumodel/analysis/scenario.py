@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum, where
+from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step import MixedInputs
 from gpumodel.inputs import runnable
-from gpumodel.inputs.as_numbers import device_of, fabric_of, recipe_of, shape_of, sharding_of, with_experts
+from gpumodel.inputs.as_numbers.hardware import device_of, fabric_of
+from gpumodel.inputs.as_numbers.training import workload_for
 from gpumodel.inputs.cluster import COUNTS, SIZE, Cluster, with_counts
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.gpu import FIGURES, GPU
@@ -48,7 +49,6 @@ WORK = {
 }
 """What `estimate`, `sweep` and `crossover` take beside the settings."""
 
-NVFP4_BYTES = 4.5 / 8  # an 8-bit scale for each 16 weights
 DAY_S = 86400
 DAYS = ("days", "days_low", "days_high")
 RESULTS = (
@@ -315,19 +315,10 @@ class Scenario:
         return inputs
 
     def unchecked_inputs(self) -> StepInputs:
-        cluster, run = self.cluster, self.training
-        shape, recipe = shape_of(self.model, run.framework), recipe_of(run, self.precision, self.seq_len, self.dims)
-        recipe = with_experts(recipe, run, cluster.gpu, self.precision, shape.routed, self.model)
-        if self.model.stored_format == "nvfp4":
-            recipe.frozen_bytes = where(recipe.frozen_bytes < 1, NVFP4_BYTES, recipe.frozen_bytes)
-        recipe.ulysses = runnable.uses_ulysses(shape, run)
-        inputs = StepInputs(
-            shape=shape,
-            recipe=recipe,
-            sharding=sharding_of(run, recipe),
-            device=device_of(cluster.gpu, self.precision.removesuffix("-mixed"), cluster.power_limit_w),
-            fabric=fabric_of(cluster),
-        )
+        cluster, run, form = self.cluster, self.training, self.precision.removesuffix("-mixed")
+        work = workload_for(self.model, run, cluster.gpu, self.precision, self.seq_len, self.dims)
+        device = device_of(cluster.gpu, form, cluster.power_limit_w)
+        inputs = StepInputs(work.shape, work.recipe, work.sharding, device, fabric_of(cluster), workload=work)
         if self.rig is not None:
             inputs.factors, inputs.uncertainty = self.rig.factors_for(cluster), self.rig.uncertainty_for(cluster)
             if self.given.bus_gb_s is None:
@@ -335,11 +326,10 @@ class Scenario:
                 inputs.fabric.bus_nodes = self.rig.bus_nodes
         if not cluster.machines:
             return inputs
-        form, kinds = self.precision.removesuffix("-mixed"), cluster.machines.kinds
         return MixedInputs(
             **vars(inputs),
             machines=cluster.machines,
-            devices=[device_of(kind.gpu, form, cluster.power_limit_w) for kind in kinds],
+            devices=[device_of(kind.gpu, form, cluster.power_limit_w) for kind in cluster.machines.kinds],
             balanced=run.balance == "speed",
             in_nodes=self._in_nodes & (cluster.nodes > 1),
         )

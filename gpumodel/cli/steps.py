@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from gpumodel.analysis.answer import estimate_text
+from gpumodel.analysis.answer_text import estimate_text
 from gpumodel.analysis.break_even import AXES as CROSSOVER_AXES
 from gpumodel.analysis.crossover import crossover_text, solve
 from gpumodel.analysis.estimate import Estimate

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import ExpertsKernel, Recipe, Sharding
-from gpumodel.core.roofline import Device
 from gpumodel.core.shape import Shape
 from gpumodel.core.tables import grouped_by
 from gpumodel.core.traffic import (
@@ -109,9 +108,8 @@ class ModelState(NamedTuple):
 @grouped_by(
     recipe="lora dpo native offload_optimizer offload_params",
     sharding="stage reshard syncs_each_micro_batch copies_grads powersgd",
-    device="shared_memory",
 )
-def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, device: Device) -> ModelState:
+def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, shared_memory: bool) -> ModelState:
     """The state on the first pipeline stage, which has a full share of the layers, and the embedding."""
     dims, layers_here, root_params = recipe.dims, stage_layers(shape, recipe), shape.params - shape.layer_params
     own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is about half, and on the last stage
@@ -121,9 +119,8 @@ def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, d
 
     def kept(sharded: bool, offloaded: bool) -> Number:
         """The share of a tensor that stays on this GPU."""
-        if offloaded and not device.shared_memory:
-            return 0
-        return 1 / dims.shards if sharded else 1
+        share = 1 / dims.shards if sharded else 1
+        return where(shared_memory, share, 0) if offloaded else share
 
     weights = params.stored.layers * layer_share + params.stored.root * root_share
     if recipe.lora:

@@ -41,12 +41,12 @@ def _checkpoint_bytes(shape: Shape, recipe: Recipe) -> Number:
 class Workload:
     """One GPU's FLOPs, bytes and launches. They do not depend on any fitted constant, so a fit computes them once."""
 
-    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
-        self.shape, self.recipe, self.sharding, self.device = shape, recipe, sharding, device
+    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, shared_memory: bool) -> None:
+        self.shape, self.recipe, self.sharding, self.shared_memory = shape, recipe, sharding, shared_memory
 
     def is_of(self, inputs: StepInputs) -> bool:
         same_job = self.shape is inputs.shape and self.recipe is inputs.recipe and self.sharding is inputs.sharding
-        return same_job and self.device.shared_memory is inputs.device.shared_memory
+        return same_job and self.shared_memory is inputs.device.shared_memory
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -60,7 +60,7 @@ class Workload:
 
     @cached_property
     def state(self) -> ModelState:
-        return state_of(self.shape, self.recipe, self.sharding, self.params, self.device)
+        return state_of(self.shape, self.recipe, self.sharding, self.params, self.shared_memory)
 
     @cached_property
     def weight_traffic(self) -> list[Op]:
@@ -83,7 +83,7 @@ class Workload:
     def at_longest(self) -> Workload:
         longest = self.recipe.seq_len * self.recipe.longest_over_mean
         recipe = dataclasses.replace(self.recipe, seq_len=longest, longest_over_mean=1)
-        return type(self)(self.shape, recipe, self.sharding, self.device)
+        return type(self)(self.shape, recipe, self.sharding, self.shared_memory)
 
     @property
     def own(self) -> Workload:
@@ -94,11 +94,11 @@ class Workload:
 class ExpertParallelWorkload(Workload):
     """A GPU holds unsharded state only for its own experts. Sharded state is still 1/N of the whole model's."""
 
-    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, device: Device) -> None:
-        super().__init__(shape, recipe, sharding, device)
+    def __init__(self, shape: Shape, recipe: Recipe, sharding: Sharding, shared_memory: bool) -> None:
+        super().__init__(shape, recipe, sharding, shared_memory)
         plain = dataclasses.replace(recipe, dims=dataclasses.replace(recipe.dims, ep=1))
-        self._whole = Workload(shape, plain, sharding, device)
-        self._own = Workload(with_own_experts(shape, recipe), plain, sharding, device)
+        self._whole = Workload(shape, plain, sharding, shared_memory)
+        self._own = Workload(with_own_experts(shape, recipe), plain, sharding, shared_memory)
 
     @property
     def own(self) -> Workload:
@@ -132,6 +132,11 @@ class ExpertParallelWorkload(Workload):
         return picked(self.sharding.shards_optimizer, [self._own.offload, self._whole.offload])
 
 
+def workload_of(shape: Shape, recipe: Recipe, sharding: Sharding, shared_memory: bool) -> Workload:
+    kind = ExpertParallelWorkload if anywhere(recipe.dims.ep > 1) else Workload
+    return kind(shape, recipe, sharding, shared_memory)
+
+
 @dataclasses.dataclass
 class StepInputs:
     """All that a step depends on. Change it with dataclasses.replace, which reuses the workload if it is the same."""
@@ -147,8 +152,7 @@ class StepInputs:
 
     def __post_init__(self) -> None:
         if self.workload is None or not self.workload.is_of(self):
-            kind = ExpertParallelWorkload if anywhere(self.recipe.dims.ep > 1) else Workload
-            self.workload = kind(self.shape, self.recipe, self.sharding, self.device)
+            self.workload = workload_of(self.shape, self.recipe, self.sharding, self.device.shared_memory)
 
     @property
     def ops(self) -> list[Op]:

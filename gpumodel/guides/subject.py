@@ -16,7 +16,7 @@ from gpumodel.core.step import Step
 from gpumodel.errors import InputError, shown
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inference.infer import INFERENCE_SETTINGS, Served, infer
-from gpumodel.inputs.as_numbers import FORMAT_BITS
+from gpumodel.inputs.as_numbers.hardware import FORMAT_BITS
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, SIZE, Cluster
 from gpumodel.inputs.gpu import FIGURES, GPU
 from gpumodel.inputs.hosts import KINDS

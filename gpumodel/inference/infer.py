@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpumodel.analysis.answer import cluster_words, readable
+from gpumodel.analysis.answer import readable
+from gpumodel.analysis.answer_text import cluster_words
 from gpumodel.analysis.caveats import UNEVEN_HEADS, shape_notes
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.predict import Rows, answered_table
@@ -23,7 +24,8 @@ from gpumodel.core.step import Bottleneck
 from gpumodel.errors import InputError, shown
 from gpumodel.inference.passes import Pass, ServingInputs, decode, prefill, serving_memory
 from gpumodel.inference.settings import Inference, engine_named, engine_of, format_named, serving_of
-from gpumodel.inputs.as_numbers import device_of, shape_of
+from gpumodel.inputs.as_numbers.hardware import device_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.cluster import Cluster, fabric, with_counts
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.gpu import GPU

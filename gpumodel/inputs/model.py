@@ -159,8 +159,8 @@ class Model:
     operators: tuple[Operator, ...] = ()
     trace: Trace | None = None  # from gpumodel.trace, in place of a shape
     text_part: bool = dataclasses.field(default=False, compare=False)  # of a model that also takes images or sound
-    stored_bits: int = dataclasses.field(default=0, compare=False)  # of a quantised checkpoint's weights, or 0
-    stored_format: str = dataclasses.field(default="", compare=False)  # one of FLOAT_FORMATS, if its weights are so
+    stored_bits: int = 0  # of a quantised checkpoint's weights, or 0
+    stored_format: str = ""  # one of FLOAT_FORMATS, if its weights are so
     unstated: str = dataclasses.field(default="", compare=False)  # the sizes that its config.json left to defaults
 
     def __post_init__(self) -> None:

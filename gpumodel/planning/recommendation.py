@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpumodel.analysis import answer as words
+from gpumodel.analysis import answer_text as words
 from gpumodel.analysis.caveats import learning_notes, unmodelled_remedies
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster

@@ -25,7 +25,7 @@ from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.training import DEGREES

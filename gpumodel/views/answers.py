@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.analysis import answer as words
+from gpumodel.analysis import answer_text as words
 from gpumodel.analysis.estimate import Estimate, answer_html, memory_bar, notes_html, time_bar
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import may_not_fit

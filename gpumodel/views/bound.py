@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis.answer import limit
+from gpumodel.analysis.answer_text import limit
 from gpumodel.analysis.break_even import step_at, tokens_of_sample
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate

@@ -11,7 +11,7 @@ import traitlets
 
 from gpumodel.analysis.scenario import SETTINGS
 from gpumodel.errors import InputError
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.cluster import FABRIC_PEERS, link_name
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.gpu import GPU, listed_gpus

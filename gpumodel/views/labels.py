@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpumodel.analysis.scenario import SETTINGS
-from gpumodel.inputs.as_numbers import shape_of
+from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.hosts import measured_hosts
 from gpumodel.inputs.model import Model

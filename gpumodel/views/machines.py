@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.analysis.answer import cluster_words, rates
+from gpumodel.analysis.answer_text import cluster_words, rates
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.host_advice import MATTERS
 from gpumodel.analysis.scenario import DAY_S, Scenario

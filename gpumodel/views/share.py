@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from gpumodel.analysis.answer import cluster_words, rates, title
+from gpumodel.analysis.answer_text import cluster_words, rates, title
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate, answer_html
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario

@@ -20,7 +20,7 @@ from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Device, cost, roof
 from gpumodel.core.tables import stack
-from gpumodel.inputs.as_numbers import device_of
+from gpumodel.inputs.as_numbers.hardware import device_of
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.hosts import MeasuredHost, cards_per_uplink, host_measurements, is_firsthand

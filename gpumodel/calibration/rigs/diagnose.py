@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpumodel.analysis import answer
+from gpumodel.analysis import answer_text
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import rate_range
@@ -70,7 +70,7 @@ class Diagnosis:
 
     @property
     def scenario(self) -> str:
-        return answer.title(self.expected.scenario)
+        return answer_text.title(self.expected.scenario)
 
     @property
     def verdict(self) -> str:
@@ -78,7 +78,7 @@ class Diagnosis:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        limit, parts = answer.limit(self.expected)
+        limit, parts = answer_text.limit(self.expected)
         return (f"As described, the job is {limit.lower()}: {parts}", *_notes(self, keyword, details=True))
 
     def to_dict(self) -> dict[str, Any]:
@@ -279,8 +279,8 @@ def _memory(found: Diagnosis) -> str:
 
 def _figures(found: Diagnosis) -> dict[str, str]:
     expected = found.expected
-    memory = f" It needs {number(expected.device_gib)} of {number(answer.capacity_gib(expected))} GiB per GPU."
-    return {"job": found.scenario, "expected": answer.limit_words(expected) + memory * expected.fits}
+    memory = f" It needs {number(expected.device_gib)} of {number(answer_text.capacity_gib(expected))} GiB per GPU."
+    return {"job": found.scenario, "expected": answer_text.limit_words(expected) + memory * expected.fits}
 
 
 def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
@@ -291,11 +291,11 @@ def _notes(found: Diagnosis, naming: Naming, details: bool) -> list[str]:
 def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
     """Each change's gain and words. A run that is not as expected needs its cause first."""
     expected = found.expected
-    changes = answer.shown_changes(expected)[:SHOWN] if expected.fits and not found.causes and found.normal else []
+    changes = answer_text.shown_changes(expected)[:SHOWN] if expected.fits and not found.causes and found.normal else []
     return [
-        (answer.change_effect(expected, change), answer.change_words(change, naming) + (cost and f" ({cost})"))
+        (answer_text.change_effect(expected, change), answer_text.change_words(change, naming) + (cost and f" ({cost})"))
         for change in changes
-        for cost in [answer.change_cost(change)]
+        for cost in [answer_text.change_cost(change)]
     ]
 
 

@@ -11,7 +11,7 @@ from gpumodel.core.constants import Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import cost, roof
-from gpumodel.inputs.as_numbers import device_of
+from gpumodel.inputs.as_numbers.hardware import device_of
 from gpumodel.inputs.cluster import (
     pcie_bytes_per_s,
 )

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.core.arrays import Array
-from gpumodel.inputs.as_numbers import FORMAT_BITS, device_of
+from gpumodel.inputs.as_numbers.hardware import FORMAT_BITS, device_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.reports.words import duration, number
 from gpumodel.views.display import Live, choice, live, slider
