@@ -26,6 +26,7 @@ from gpumodel.calibration.published import (
 from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import pcie_speed
+from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.heterogeneous.step import step_of
 
@@ -140,9 +141,15 @@ def _fit_time(constants: Constants, folds: Folds, without: str | None) -> Consta
     sizes = [(inputs.dims.gpus > 1, inputs.fabric.nodes > 1) for inputs in runs.all_inputs]
     weights = grouped_weights(runs.rows, sizes, without)
 
+    middles: dict[int, Step] = {}  # for each group of rows. No spread changes the kernels' times or the estimate
+
     def residuals(trial: Constants) -> Array:
-        def ends(inputs: Array, rows: Array) -> dict[str, Array]:
-            step = step_of(inputs, left_out(rows).replace(**{name: getattr(trial, name) for name in names}))
+        def ends(inputs: StepInputs, rows: Array) -> dict[str, Array]:
+            if rows[0] not in middles:
+                middles[rows[0]] = step_of(inputs, left_out(rows))
+            middle = middles[rows[0]]
+            step = step_of(inputs, middle.constants.replace(**{name: getattr(trial, name) for name in names}))
+            step.kernels, step.schedule = middle.kernels, middle.schedule
             rate = step.samples_per_gpu / step.schedule.step_s
             return dict(zip(("low", "high"), (rate * end for end in rate_range(step)), strict=True))
 

@@ -292,11 +292,11 @@ def _advice(found: Diagnosis, naming: Naming) -> list[tuple[str, str]]:
     """Each change's gain and words. A run that is not as expected needs its cause first."""
     expected = found.expected
     changes = answer_text.shown_changes(expected)[:SHOWN] if expected.fits and not found.causes and found.normal else []
-    return [
-        (answer_text.change_effect(expected, change), answer_text.change_words(change, naming) + (cost and f" ({cost})"))
-        for change in changes
-        for cost in [answer_text.change_cost(change)]
-    ]
+    rows = []
+    for change in changes:
+        words, cost = answer_text.change_words(change, naming), answer_text.change_cost(change)
+        rows.append((answer_text.change_effect(expected, change), f"{words} ({cost})" if cost else words))
+    return rows
 
 
 def diagnosis_text(found: Diagnosis, naming: Naming = keyword, details: bool = False) -> str:
