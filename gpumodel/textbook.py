@@ -12,6 +12,7 @@ an amount divided by a rate, and the slowest sets the time. For Llama 3 8B on ei
 """
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal
 
 
@@ -52,9 +53,9 @@ class TextbookStep:
             raise ValueError(f"strategy: {self.strategy!r} is not known. Use ddp, zero1, zero2 or fsdp.")
         for name, value in vars(self).items():
             least = 1 if name in ("gpus", "micro_batches") else 1e-9 if name.endswith("_per_s") else 0
-            too_low = isinstance(value, int | float) and not value >= least  # written so, it catches NaN too
-            if too_low or (isinstance(value, str) and name != "strategy"):
-                wanted = "True or False" if name == "checkpointing" else f"a number of at least {least}"
+            exempt = name == "strategy" or (value is None and name in ("bus_bytes_per_s", "active_params"))
+            if not exempt and not (isinstance(value, Real) and float(value) >= least):  # NaN fails this too
+                wanted = "True or False" if name == "checkpointing" else f"one number of at least {least}"
                 raise ValueError(f"{name}: {value!r} is not allowed. Use {wanted}.")
 
     @property
@@ -98,7 +99,6 @@ class TextbookStep:
         if self.strategy == "ddp":
             # Every GPU has the whole model. They average their gradients once, after the last micro-batch.
             return all_reduce_bytes(gradients, self.gpus)
-
         reduce_scatter = all_gather_bytes(gradients, self.gpus)
         if self.strategy in ("zero1", "zero2"):
             # Each GPU updates 1/N of the weights, so it needs only that part of the gradients. Then the new weights
@@ -125,7 +125,7 @@ class TextbookStep:
     @property
     def state_bytes(self) -> float:
         """What each GPU holds before any activations: 2 + 2 + 12 = 16 bytes per parameter, unless they are sharded."""
-        # Whatever is sent, this is the usual recipe: bf16, and in fp32 a master copy and Adam's two moments.
+        # This assumes bf16 weights and gradients, whatever is sent, and in fp32 a master copy and Adam's two moments.
         weights, gradients, optimizer = 2 * self.params, 2 * self.trained_params, 12 * self.trained_params
         return {
             "ddp": weights + gradients + optimizer,
@@ -136,14 +136,15 @@ class TextbookStep:
 
     @property
     def crossover_tokens(self) -> float:
-        """The T at which compute takes as long as communication. Below it, the step is communication-bound.
+        """The T at which compute takes as long as communication. Below it, communication takes longer.
 
         Set compute_s = communication_s, and solve for T. For FSDP in bf16:
 
             6 P T / FLOP/s = 6 P (N-1)/N / bus,   so   T = (N-1)/N x FLOP/s / bus
 
         P has cancelled. A larger model sends more and computes more, in the same proportion, so the crossover depends
-        only on the hardware: it is the card's FLOP/s divided by the bus bandwidth. For DDP the 6 on the right becomes
+        only on the hardware: it is nearly the card's FLOP/s over the bus bandwidth. For DDP the 6 on the right becomes
         2 x grad_bytes, and accumulation divides T by the number of micro-batches.
         """
-        return self.communication_s * self.flops_per_s / (self.micro_batches * self.flops_per_token)
+        seconds_per_token = self.micro_batches * self.flops_per_token / self.flops_per_s
+        return self.communication_s / seconds_per_token if seconds_per_token else float("inf")

@@ -16,6 +16,7 @@ JOBS = [
     {"model": "llama-3-8b", "gpu": "4x4090", "pp": 4, "pipeline": "sequential", "grad_accum": 2},
     {"model": "llama-3-8b", "gpu": "4x8xH100 SXM", "strategy": "hsdp", "grad_accum": 2, "cp": 4, "cp_kind": "ring"},
     {"model": "llama-3-70b", "gpu": "8x8xH100 SXM", "strategy": "zero1", "tp": 4, "pp": 4, "framework": "megatron"},
+    {"model": "tinyllama-1.1b", "gpu": "2xL4", "power_limit_w": 50, "mean_seq_len": 300, "finetune": "lora"},
     {"model": "mixtral-8x7b", "gpu": "4x8xH100 SXM", "strategy": "fsdp", "ep": 8},
     {"model": "llama-3-8b", "gpu": "2x4x4090", "strategy": "zero2", "offload": "optimizer", "local_steps": 30},
 ]
@@ -59,7 +60,7 @@ def test_each_transfers_bytes_and_time_follow_from_their_lines(sections):
 
 def test_the_schedule_follows_from_its_lines(sections):
     lines = re.findall(
-        r"\n +(?:forward|backward|\w* ?optimizer|bubble|wait in .*?|all these waits) += (.*) = (.*)", sections[5]
+        r"\n +(?:forward|backward|\w* ?optimizer|bubble|wait in .*?|all these waits|step) += (.*) = (.*)", sections[5]
     )
     assert len(lines) >= 3
     for formula, result in lines:
@@ -76,3 +77,23 @@ def test_the_launches_follow_from_the_calls(sections):
             worked_out(waits[way]) if waits else 0
         )
         assert by_hand == pytest.approx(worked_out(totals[way]), rel=0.02)
+
+
+def test_the_matmul_rate_follows_from_its_factors(sections):
+    formula, rate = re.search(r"Large matmuls: (.*?) = (\S+) TFLOP/s", sections[2]).groups()
+    factors = re.findall(r"(?:^| x )([\d,.]+)", formula)
+    assert worked_out(" x ".join(factors)) == pytest.approx(worked_out(rate), rel=0.01)
+
+
+def test_the_slowest_card_is_a_correction_even_where_communication_takes_longer():
+    """2,048 tokens cost 6P FLOPs each. A 3090 does 71.2 TFLOP/s, and the mean of these six cards 133.9."""
+    found = gm.estimate("tinyllama-1.1b", machines="2x3090; 4x4090", precision="bf16", inter_gbps_per_node=10)
+    assert found.bottleneck == "communication"
+    flops = 6 * 1.1e9 * 2048
+    assert found.corrections["slowest card"] == pytest.approx(flops / 71.2e12 - flops / 133.9e12, rel=0.01)
+
+
+@pytest.mark.parametrize(("strategy", "share"), [("ddp", 0), ("fsdp", 128256 * 4096 / 8.03e9)])
+def test_a_frozen_embedding_holds_up_only_fsdp(strategy, share):
+    text = " ".join(gm.estimate("llama-3-8b", gpu="4x4090", finetune="lora", strategy=strategy).explain().split())
+    assert f"which is {share:.3f} of what is sent" in text

@@ -14,7 +14,8 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(ROOT.glob("gpumodel/**/*.py"))
 }
-ORDER = ["paths", "errors", "textbook", "core", "inputs", "reports", "tracing", "readers", "heterogeneous", "jobs"]
+ORDER = ["paths", "errors", "textbook", "vectorized", "core", "inputs", "reports", "tracing", "readers"]
+ORDER += ["heterogeneous", "jobs"]
 ORDER += ["analysis", "inference", "calibration", "planning", "guides", "api", "views", "cli", "__main__"]
 
 
@@ -45,8 +46,9 @@ def test_each_folder_imports_only_from_those_before_it():
 
 
 def test_the_model_needs_numpy_alone():
-    used = {name for path in ROOT.glob("gpumodel/core/*.py") for name in imported_names(path)}
-    outside = {name.partition(".")[0] for name in used if not name.startswith("gpumodel.core")}
+    own = ("gpumodel.core", "gpumodel.vectorized")
+    used = {name for module, path in MODULES.items() if module.startswith(own) for name in imported_names(path)}
+    outside = {name.partition(".")[0] for name in used if not name.startswith(own)}
     assert outside - sys.stdlib_module_names == {"numpy"}
 
 

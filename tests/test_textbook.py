@@ -207,3 +207,9 @@ def test_a_crossover_of_images_is_said_in_samples():
 def test_a_crossover_with_split_samples_gives_the_length_too():
     job = {"model": "llama-3.1-8b", "gpu": "8x4090", "seq_len": 131072, "finetune": "lora", "strategy": "fsdp", "cp": 8}
     assert f"under {gm.crossover(**job, over='seq_len').value:,.0f} tokens per sample" in gm.crossover(**job).verdict
+
+
+@pytest.mark.parametrize("tokens", [None, "2048", float("nan"), -1, [1, 2]])
+def test_what_is_not_one_number_is_refused_by_name(tokens):
+    with pytest.raises(ValueError, match=r"^tokens: .* is not allowed"):
+        TextbookStep(1e9, tokens, **CARD)

@@ -12,12 +12,12 @@ from gpumodel.analysis.host_advice import OtherHost, other_hosts
 from gpumodel.analysis.scenario import DAYS, RESULTS, Scenario
 from gpumodel.analysis.uncertainty import range_ends
 from gpumodel.analysis.what_if import Change, helpful_changes, sure_fit, tried
-from gpumodel.core.arrays import Array
 from gpumodel.core.step import BOTTLENECKS
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.shares import Cards, cards_of, fewer_machines
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.notes import Note
+from gpumodel.vectorized.arrays import Array
 
 
 def readable(results: dict[str, Array], bottleneck: str) -> dict[str, Any]:

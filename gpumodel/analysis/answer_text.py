@@ -10,7 +10,6 @@ from gpumodel.analysis.scenario import DAY_S, DAYS, Scenario
 from gpumodel.analysis.trials import FAST_LOADER
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, surely_faster
 from gpumodel.analysis.what_if import Change, tried
-from gpumodel.core.arrays import GIB
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import MixedStep
@@ -19,6 +18,7 @@ from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.notes import edit_words, job_notes
 from gpumodel.reports.notes import Naming, Note, flag, keyword, sentences
 from gpumodel.reports.words import apart, count, data_size, duration, gain, lined_up, listed, number, wrapped
+from gpumodel.vectorized.arrays import GIB
 
 PARTS = {  # of a step
     "compute_s": "arithmetic",

@@ -11,13 +11,13 @@ import numpy as np
 from gpumodel.analysis import caveats, roots, uncertainty
 from gpumodel.analysis.answer_text import EFFICIENT
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import Array, where
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.settings import Setting
 from gpumodel.reports.notes import Note
+from gpumodel.vectorized.arrays import Array, where
 
 AXES = {  # what is searched, from and to
     "tokens_per_gpu": (1, 1e9),
@@ -77,7 +77,7 @@ class BreakEven:
     @property
     def scaling_efficiency(self) -> float | None:
         """At `value`. It is well below 1, since not all communication can be hidden behind compute."""
-        return None if self.step is None else float(self.step.free.step_s / self.step.schedule.step_s)
+        return None if self.step is None else float(self.step.without_communication.step_s / self.step.schedule.step_s)
 
     @property
     def days(self) -> float | None:

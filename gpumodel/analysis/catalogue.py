@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from gpumodel.analysis.caveats import shape_notes
 from gpumodel.core.operators import forward_flops, operators, runs
 from gpumodel.core.recipe import Recipe
+from gpumodel.core.shape import Shape
 from gpumodel.errors import InputError
 from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.cluster import Cluster
@@ -43,7 +44,7 @@ def model_figures(model: Model, seq_len: int) -> dict[str, int]:
         "params": shape.params,
         "active_params": shape.active_params,
         "forward_flops": forward_flops(shape, seq_len),
-        "kv_bytes_per_token": shape.kv_bytes_per_token,
+        "kv_bytes_per_token": _kv_bytes_per_token(shape),
         "seq_len": seq_len,
     }
     if model.trace is not None:
@@ -139,3 +140,9 @@ def hosts_text(gpu: str | None = None) -> str:
         "job on that machine. --json has each source's address."
     )
     return f"{lined_up(rows)}\n\n{wrapped(about)}"
+
+
+def _kv_bytes_per_token(shape: Shape) -> float:
+    """The size of the KV cache per token, in 16 bits. Only causal attention has one."""
+    width = sum(kind.share * kind.cache_width for kind in shape.attention_kinds)
+    return 2 * width * shape.layers * shape.attentions * shape.causal

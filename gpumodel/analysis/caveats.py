@@ -9,7 +9,6 @@ from gpumodel.analysis import uncertainty
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import LONG_SAMPLE
-from gpumodel.core.arrays import GB, GIB, Array, anywhere
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.memory import offloaded_bytes
@@ -25,6 +24,7 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.jobs.edits import brought_along
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
+from gpumodel.vectorized.arrays import GB, GIB, Array, anywhere
 
 Caveats = Iterator[tuple[Array, Note]]
 """Notes, each with the points of a grid at which it applies."""

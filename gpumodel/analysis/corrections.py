@@ -10,7 +10,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from gpumodel.core.arrays import GB, GIB
 from gpumodel.core.op import Op
 from gpumodel.core.operators import forward_flops
 from gpumodel.core.roofline import Timed
@@ -19,6 +18,7 @@ from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.reports.words import count, data_size, duration, number
 from gpumodel.textbook import TextbookStep
+from gpumodel.vectorized.arrays import GB, GIB
 
 _STRATEGIES: Final = ("ddp", "zero1", "zero2", "fsdp")  # by ZeRO stage
 _MATMULS = ("linear", "matmul", "convolution")
@@ -101,7 +101,8 @@ def textbook_lines(step: Step) -> list[TextbookLine]:
 
 
 def _sent_formula(page: TextbookStep) -> str:
-    ring, repeats = f"{page.gpus - 1}/{page.gpus}", f"{page.micro_batches:g} x " * (page.micro_batches != 1)
+    ring = f"{page.gpus - 1}/{page.gpus}"
+    repeats = f"{page.micro_batches:g} micro-batches x " * (page.micro_batches != 1)
     gradients = f"{count(page.trained_params)} x {page.grad_bytes:g} bytes of gradients"
     weights = f"{count(page.params if page.strategy == 'fsdp' else page.trained_params)} x {page.weight_bytes:g} bytes"
     return {
@@ -134,17 +135,17 @@ def corrections_of(step: Step) -> Corrections:
         mixed_gpus=kept(*_mixed_gpu_terms(step)),
         compute=kept(*_kernel_terms(slowest, page), *_host_terms(slowest)),
         communication=kept(*_communication_terms(slowest, page)),
-        overlap=kept(*_overlap_terms(slowest, page), bubble),
+        overlap=kept(*_overlap_terms(slowest, textbook_of(step)), bubble),
     )
 
 
 def _mixed_gpu_terms(step: Step) -> Iterator[Correction]:
-    mean_s, slowest_s = textbook_of(step).step_s, textbook_of(step.slowest).step_s
-    own_s = _gpu_s(textbook_of(step.slowest))
-    why = f"it computes for {duration(own_s)}, its step takes {duration(slowest_s)}, and all others wait for it"
-    yield Correction("slowest card", slowest_s - mean_s, why)
+    mean, own = textbook_of(step), textbook_of(step.slowest)
+    why = f"all wait for it. At {number(own.flops_per_s / 1e12)} TFLOP/s it computes for {duration(_gpu_s(own))}"
+    yield Correction("slowest card", _gpu_s(own) + own.communication_s - _gpu_s(mean) - mean.communication_s, why)
     all_s, own_s = (one.schedule.step_s - one.times()["bubble_s"] for one in (step, step.slowest))
-    yield Correction("other cards", all_s - own_s, "with its communication, another kind of card finishes later still")
+    why = f"with its communication, another kind of card is busy for {duration(all_s)}, and not {duration(own_s)}"
+    yield Correction("other cards", all_s - own_s, why)
 
 
 def _gpu_s(page: TextbookStep) -> float:
@@ -196,7 +197,8 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     usual = page.compute_s * rated - again
     counted = f"{_tflop(plain)} of matmuls, not {number(usual / 1e12)}"
     causes = ["embeddings are only looked up"] * bool(plain < usual and step.inputs.shape.embedding_params)
-    causes += ["8-bit FLOPs count half"] * bool(step.inputs.recipe.int8)
+    causes += ["bitsandbytes' 8-bit FLOPs count half"] * bool(step.inputs.recipe.int8)
+    causes += ["peft computes the experts' whole gradient"] * bool(step.inputs.recipe.merges_adapters)
     yield Correction("exact FLOPs", (plain - usual) / rated, f"{counted}: {'; '.join(causes)}".removesuffix(": "))
     why = f"checkpointing repeats {_tflop(recomputed)} of matmuls, not {number(again / 1e12)}"
     yield Correction("recomputation", (recomputed - again) / rated, why)
@@ -211,7 +213,8 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     yield Correction("small matmuls", small_s, "they fill their last tiles only in part, and take time to start")
     why = f"they wait {duration(memory_s)} for memory, not {duration(before_s)}"
     yield Correction("memory-bound matmuls", memory_s - before_s, why)
-    yield Correction("LoRA adapters", seconds("adapters"), "they have few FLOPs, but read and write the activations")
+    moved = "copy the experts' weights" if step.inputs.recipe.merges_adapters else "read and write the activations"
+    yield Correction("LoRA adapters", seconds("adapters"), f"they have few FLOPs, but {moved}")
     yield Correction("attention", seconds("attention"), "the attention scores use no weights, so 6PT leaves them out")
     yield Correction("elementwise traffic", seconds("elementwise"), "norms, activations and the loss only move memory")
     yield Correction("other arithmetic", seconds("other"), "it does not run on the tensor cores")
@@ -221,7 +224,7 @@ def _kernel_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
 
 def _host_terms(step: Step) -> Iterator[Correction]:
     """What the GPU would wait for even if communication were free."""
-    kernels, free, repeats = step.kernels, step.free, step.micro_batches
+    kernels, free, repeats = step.kernels, step.without_communication, step.micro_batches
     passes_s = repeats * (free.forward_s + free.backward_s)
     launches_s = repeats * (kernels.launch_forward_s + kernels.launch_backward_s)
     idle_s = passes_s - repeats * (kernels.forward_s + kernels.backward_s)
@@ -250,7 +253,7 @@ def _communication_terms(step: Step, page: TextbookStep) -> Iterator[Correction]
     sent, wire_s = total.bytes - activations.bytes, total.seconds - activations.seconds
     why = f"{data_size(sent)} are sent, not {data_size(page.sent_bytes)}: see the list of transfers"
     yield Correction("exact bytes", (sent - page.sent_bytes) / bus, why)
-    why = f"these GPUs' own links give {number(sent / wire_s / GB) if wire_s else 0} GB/s, not {number(bus / GB)}"
+    why = f"the transfers' own links average {number(sent / wire_s / GB) if wire_s else 0} GB/s, not {number(bus / GB)}"
     yield Correction("other links", wire_s - sent / bus, why)
     why = f"splitting the model or its samples sends {data_size(activations.bytes)} of activations"
     yield Correction("activations sent", activations.seconds, why)
@@ -265,19 +268,16 @@ def waits_s(step: Step, schedule: Schedule) -> float:
 
 def _overlap_terms(step: Step, page: TextbookStep) -> Iterator[Correction]:
     """The next layer waits for the activations that are sent, except for a ring's. Weights and gradients can hide."""
-    sent, schedule, free = step.communication, step.schedule, step.free
+    sent, schedule, free = step.communication, step.schedule, step.without_communication
     activations_s = step.micro_batches * (sent.forward.seconds + sent.backward.seconds)
     state_s = step.comm_s - activations_s
     before_s, ideal_s = min(_gpu_s(page), page.communication_s), min(free.busy_s, state_s)
-    why = f"perfect overlap now hides {duration(ideal_s)}, where it hid {duration(before_s)}"
+    why = f"perfect overlap hides {duration(ideal_s)}, where the textbook took off {duration(before_s)}"
     yield Correction("hidden by overlap", before_s - ideal_s, why)
 
     possible_s = min(free.busy_s, state_s - sent.update.seconds - sent.exchange.seconds) if sent.overlap else 0.0
-    why = (
-        "the updated weights are sent after the passes"
-        if sent.overlap
-        else "this setup does not send during the passes"
-    )
+    waits = "DeepSpeed" if step.inputs.sharding.bucket_bytes else "this setup"
+    why = "the updated weights are sent after the passes" if sent.overlap else f"{waits} does not send during a pass"
     yield Correction("no overlap", ideal_s - possible_s, why)
 
     perfect = dataclasses.replace(sent, overlap=float(sent.overlap > 0), hideable=1.0)

@@ -23,12 +23,12 @@ from gpumodel.analysis.corrections import textbook_of
 from gpumodel.analysis.explain import crossover_explanation, explanation
 from gpumodel.analysis.host_advice import other_hosts, other_hosts_heading
 from gpumodel.analysis.scenario import DAY_S, Scenario
-from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.jobs.notes import job_naming, job_notes
 from gpumodel.reports.notes import Naming, keyword, sentences
 from gpumodel.reports.words import apart, count, counted, duration, lined_up, number, wrapped
+from gpumodel.vectorized.arrays import GIB
 
 
 class Crossover(BreakEven):

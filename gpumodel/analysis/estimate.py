@@ -16,12 +16,12 @@ from gpumodel.analysis.explain import explanation
 from gpumodel.analysis.host_advice import other_host_rows, other_hosts_heading
 from gpumodel.analysis.scenario import DAY_S
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.arrays import GIB
 from gpumodel.jobs.notes import job_notes
 from gpumodel.reports.notes import Naming, Note, keyword
 from gpumodel.reports.palette import COLORS, GREEN, VERMILION
 from gpumodel.reports.render import render
 from gpumodel.reports.words import apart, count, data_size, duration, number
+from gpumodel.vectorized.arrays import GIB
 
 
 class Estimate(Answer):

@@ -9,11 +9,11 @@ from gpumodel.analysis.corrections import corrections_of, counts_samples, textbo
 from gpumodel.analysis.explain_communication import bus_derivation, transfer_lines
 from gpumodel.analysis.explain_compute import card_rates, launch_lines, operator_table, optimizer_lines
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import GIB
-from gpumodel.core.memory import MemoryBreakdown, saved_of
+from gpumodel.core.memory import MemoryBreakdown, cast_bytes, in_flight, saved_of
 from gpumodel.core.schedule import ring_hidden_s
 from gpumodel.core.step import Step
-from gpumodel.reports.words import Report, count, counted, data_size, duration, lined_up, number, wrapped
+from gpumodel.reports.words import Report, count, counted, data_size, duration, lined_up, listed, number, wrapped
+from gpumodel.vectorized.arrays import GIB
 
 
 def explanation(scenario: Scenario, step: Step) -> str:
@@ -44,13 +44,24 @@ def _textbook(scenario: Scenario, step: Step) -> Iterator[str]:
         yield f"Each GPU has 1/{cp:g} of each sample's tokens."
     if step.inputs.recipe.dpo:
         yield "Under DPO a sample has two sequences: the chosen answer and the rejected one."
+    if step.inputs.recipe.longest_over_mean != 1:
+        yield f"Times are those of the mean sample, of {number(step.inputs.recipe.seq_len)} tokens."
     if step.inputs.dims.shards < step.inputs.dims.replicas:
-        yield "The textbook treats all GPUs as one group. This job shards inside each node, which the corrections add."
+        period = step.inputs.sharding.local_steps
+        own = f"exchanges weights between nodes every {period:g} steps" if period > 1 else "shards inside each node"
+        yield f"The textbook treats all GPUs as one group. This job {own}, which the corrections add."
     if step.slowest is not step:
-        yield "Mixed GPUs count as cards of their mean FLOP/s. Other rates, and later sections, are the slowest card's."
+        own_recipe = step.slowest.inputs.recipe
+        yield (
+            "Mixed GPUs count as cards of their mean FLOP/s. Other rates, and later sections, are those of the slowest "
+            f"card, which takes {counted(own_recipe.grad_accum, 'micro-batch', 'micro-batches')} of "
+            f"{counted(own_recipe.micro_batch, 'sample')}."
+        )
     for name, formula, result in textbook_lines(step):
         yield f"{name:<19}{formula} = {result}"
     yield "That recipe has 16-bit weights and gradients, and Adam's state in fp32. A job's settings may change it."
+    if (page := textbook_of(step)).memory_s > page.communication_s > 0:
+        yield "Memory traffic outlasts communication here, so below that crossover the step is limited by memory."
 
 
 def _signed(seconds: float) -> str:
@@ -110,7 +121,7 @@ def _sources(scenario: Scenario, step: Step) -> list[Iterator[str]]:
 
 
 def _rates(scenario: Scenario, step: Step) -> Iterator[str]:
-    yield "The rates. Each factor is fitted to published measurements (data/constants.csv)"
+    yield "The rates. Their factors come from constants that are fitted to published measurements (data/constants.csv)"
     yield from card_rates(step.slowest)
     if step.communication.link.ranks > 1:
         yield from bus_derivation(scenario, step)
@@ -139,9 +150,12 @@ def _schedule(step: Step) -> Iterator[str]:
         yield f"The data loader needs {duration(step.inputs.recipe.loader_s)} per step, and no step is shorter."
     if sent.reduce.bytes:
         yield from _waits(step)
+    if step.slowest is step and not kernels.copies_s and schedule.step_s > step.inputs.recipe.loader_s:
+        yield _whole_step(step)
     yield (
         "The results split the kernels' time in two. compute_s is that of the operators whose FLOPs take longer than "
-        "their bytes, and memory_s is the rest, with the optimizer. overhead_s is the GPU's wait for the CPU."
+        "their bytes, and memory_s is the rest, with the optimizer. overhead_s is how long the GPU would wait for the "
+        "CPU if communication were free. exposed_comm_s is what communication adds to that, with the activations."
     )
     yield f"step_time_s = {' + '.join(PARTS)}"
     yield f"            = {' + '.join(number(results[part]) for part in PARTS)} = {number(results['step_time_s'])} s"
@@ -149,6 +163,18 @@ def _schedule(step: Step) -> Iterator[str]:
     yield f"samples_per_s_per_gpu = {number(step.samples_per_gpu)} / {number(schedule.step_s)} = {number(samples)}"
     if not counts_samples(step):
         yield f"tokens_per_s_per_gpu = {number(samples)} x {number(round(tokens / samples, 6))} = {number(tokens)}"
+
+
+def _whole_step(step: Step) -> str:
+    schedule, sent = step.schedule, step.communication
+    parts = {
+        "for the optimizer": step.kernels.optimizer_s + step.kernels.offload_s,
+        "of waits": waits_s(step, schedule) + sent.update.seconds + sent.exchange.seconds,
+        "of bubble": schedule.bubble_s,
+    }
+    passes = f"{number(step.micro_batches)} x ({duration(schedule.forward_s)} + {duration(schedule.backward_s)})"
+    others = "".join(f" + {duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
+    return f"step = {passes}{others} = {duration(schedule.step_s)}"
 
 
 def _bubble(step: Step) -> str:
@@ -187,7 +213,7 @@ def _waits(step: Step) -> Iterator[str]:
             terms.append(f"{number(times)} x " * bool(times != 1) + duration(wait_s))
     if after_s := sent.update.seconds + sent.exchange.seconds:
         terms.append(f"{duration(after_s)} after the optimizer")
-    if len(terms) > 1 or repeats > 1:
+    if len(terms) > 1 or " x " in "".join(terms):
         yield f"all these waits = {' + '.join(terms)} = {duration(waits_s(own, schedule) + after_s)}"
 
 
@@ -197,9 +223,9 @@ def _overlap_rule(step: Step) -> Iterator[str]:
     embedding = max(0, 1 - sent.hideable / (1 - 1 / parts))
     first = "the first gather or " * bool(sent.gather.bytes)
     yield (
-        f"Nothing overlaps with {first}the last reduction. That is the embedding, which is {embedding:.3f} of what is "
-        f"sent, and one of {number(parts)} parts: the {number(parts - 2)} layers, the embedding and the head. The "
-        f"share that can be hidden is (1 - {embedding:.3f}) x (1 - 1/{number(parts)}) = {sent.hideable:.2f}."
+        f"Nothing overlaps with {first}the last reduction. That holds the embedding, which is {embedding:.3f} of what "
+        f"is sent, and about one layer, or 1/{number(parts)} of the rest. The share that can be hidden is "
+        f"(1 - {embedding:.3f}) x (1 - 1/{number(parts)}) = {sent.hideable:.2f}."
     )
     gained = f"only {sent.overlap:.2f} of their overlap is gained"
     yield f"A transfer and a pass slow each other down, so {gained}, as in a benchmark on an RTX 4090."
@@ -214,11 +240,24 @@ def _bytes_held(step: Step) -> Iterator[str]:
         f"{recipe.weight_bytes:g} bytes, its gradient {recipe.grad_bytes:g}, and its optimizer state "
         f"{recipe.optimizer_bytes:g}.{frozen}"
     )
+    sharding, dims = inputs.sharding, inputs.dims
+    sharded = ("optimizer state", "gradients", "weights")[: int(sharding.stage)]
+    if sharded and dims.shards > 1:
+        yield f"Each GPU keeps 1/{dims.shards:g} of the {listed(sharded[::-1])}."
+    if recipe.grad_accum == 1 and not recipe.keeps_grads:
+        yield "PyTorch frees the gradients after each step, so there are none until the backward pass."
+    longest = " of the longest samples" * bool(step.inputs.recipe.longest_over_mean != 1)
+    at_once = f" The first stage holds {number(in_flight(recipe))} at once." * bool(in_flight(recipe) > 1)
     yield (
-        f"One micro-batch saves {number(inputs.stage_layers)} layers x {data_size(saved.layer)} of activations, and "
-        f"{data_size(saved.embedding_and_head)} outside the layers. Buffers are gathered weights, gradient buckets and "
-        "autocast's 16-bit copies."
+        f"One micro-batch{longest} saves {number(inputs.stage_layers)} layers x {data_size(saved.layer)} of "
+        f"activations, and {data_size(saved.embedding_and_head)} outside the layers.{at_once}"
     )
+    state = inputs.workload.state
+    buffers = {"gathered weights": state.gathered, "their gradients": state.whole_grads}
+    buffers |= {"gradient buckets": state.buckets, "autocast's 16-bit copies": cast_bytes(inputs)}
+    if held := [f"{name} ({number(size / GIB)})" for name, size in buffers.items() if size]:
+        yield f"Buffers are, while they are needed, {listed(held)}."
+    yield "Temporaries are those of the loss, of one layer's backward pass, or of the optimizer."
 
 
 def _memory(step: Step) -> Iterator[str]:
@@ -235,7 +274,7 @@ def _memory(step: Step) -> Iterator[str]:
     )
     tensors, reserve, cache = (number(size / GIB) for size in sizes)
     yield (
-        f"device_gib = {tensors} + {reserve} for the CUDA context and the allocator's slack + {cache} cached "
-        f"= {number(memory.device_bytes / GIB)}"
+        f"device_gib = {tensors} + {reserve} for the CUDA context and the allocator's slack + {cache} of freed "
+        f"temporaries that it caches while there is room = {number(memory.device_bytes / GIB)}"
     )
     yield f"That {'fits' if step.fits else 'does not fit'} in {number(step.capacity_bytes / GIB)}."

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from gpumodel.analysis.corrections import without_latency
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import GB
 from gpumodel.core.collectives import Transfer
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import UNLIMITED, Fabric, HostMemory, Link, network_speed, p2p_limits, shm_limits
@@ -26,6 +25,7 @@ from gpumodel.core.strategies import (
 )
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.reports.words import count, counted, data_size, duration, gb_s, number
+from gpumodel.vectorized.arrays import GB
 
 _ACTIVATIONS = {  # for each kind of model parallelism: what it sends, and its group
     "tensor": ("activations of tp", "tensor_group"),
@@ -64,7 +64,7 @@ def bus_derivation(scenario: Scenario, step: Step) -> list[str]:
         lines.append(f"the network carries {number(8 * wire / GB)} Gbit/s / 8 = {gb_s(wire)}, by {transport}")
         if not fabric.bus_bytes_per_s:
             gets = network_speed(fabric, 1, constants, step.inputs.factors, step.inputs.uncertainty).middle
-            lines.append(f"NCCL gets {gets / wire:.2f} (fitted) of that = {gb_s(gets)}")
+            lines.append(f"NCCL gets {gets / wire:.2f} of that = {gb_s(gets)}")
     measured = " and the rig's measured factor" if scenario.rig is not None else ""
     return [*lines, f"bus bandwidth = the lowest limit{measured} = {gb_s(bus)}"]
 
@@ -143,6 +143,8 @@ def transfer_lines(step: Step) -> Iterator[str]:
         if (key := (row.group, row.all_to_all)) not in explained:
             explained.add(key)
             yield from (f"{'':<32}{line}" for line in _group_rate(step, row))
+            if row.name.startswith(_ACTIVATIONS["experts"][0]):
+                yield f"{'':<32}Each layer makes a third, tiny call, which sends the tokens' counts."
         rate = gb_s(transfer.bytes / wire_s)
         yield f"{'':<32}{size} / {rate} + {latency} = {duration(transfer.seconds)}, {often} per step"
     total = sent.total(step.micro_batches)
@@ -236,7 +238,7 @@ def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) ->
         "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
     }[kind]
     size = recipe.residual_bytes if kind == "pipeline" else recipe.value_bytes
-    tensor, sent, gradients = f"{number(recipe.tokens)} tokens x {width:g}", transfer.bytes, ""
+    tensor, sent, gradients = f"{number(recipe.tokens)} tokens x {width:g} values", transfer.bytes, ""
     if (kind, way) == ("ring", "backward"):
         sends = shape.layers / dims.pp * dims.cp
         sent, gradients = sent - sends * recipe.tokens * width * 4, f" + {number(sends)} x {tensor} x 4 bytes"

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Iterator
 
 from gpumodel.core import host
-from gpumodel.core.arrays import GB
-from gpumodel.core.roofline import Cost, Timed, matmul_flops_per_s, padding_of
+from gpumodel.core.recipe import Recipe
+from gpumodel.core.roofline import Cost, Timed, capped_clock, matmul_flops_per_s, padding_of
 from gpumodel.core.step import Step
+from gpumodel.core.traffic import FOREACH_ADAM, FUSED_ADAM
 from gpumodel.reports.words import count, data_size, duration, gb_s, number
+from gpumodel.vectorized.arrays import GB
 
 _CALLS = (  # in the order of host.Calls
     "kernels launched from Python",
@@ -29,10 +33,16 @@ def card_rates(step: Step) -> Iterator[str]:
     rated, alone = device.linear.flops_per_s, matmul_flops_per_s(device, device.linear, constants)
     reached, kinds = roof.flops_per_s["linear"], {one.op.kind for one in step.kernels.timed if one.op.flops}
     boost = " A card can beat its rating, since it boosts above its rated clock." if reached > rated else ""
-    yield (
-        f"Large matmuls: {_tflop_s(rated)} rated x {alone / rated:.3f} for a matmul alone on this kind of card x "
-        f"{reached / alone:.3f} within a training step = {_tflop_s(reached)}.{boost}"
-    )
+    unlimited = dataclasses.replace(device, watts=math.inf, power_share=1.0)
+    cool, capped = matmul_flops_per_s(unlimited, device.linear, constants), capped_clock(device.power_share)
+    factors = {
+        "for a matmul alone on this kind of card": cool / rated,
+        "since it lacks the power to hold its clock": alone / cool / capped,
+        f"at {device.power_share:.0%} of its rated power": capped,
+        "within a training step": reached / alone,
+    }
+    product = " x ".join(f"{factor:.3f} {why}" for why, factor in factors.items() if abs(factor - 1) > 1e-9)
+    yield f"Large matmuls: {_tflop_s(rated)} rated x {product} = {_tflop_s(reached)}.{boost}"
     for kind, name in (
         ("matmul", "The head and other matmuls that stay in 16 bits"),
         ("attention", "Attention kernels"),
@@ -56,7 +66,14 @@ def operator_table(step: Step) -> Iterator[str]:
         f"One run takes max(FLOPs x tiles / rate, bytes x slower / bandwidth) + {number(constants.kernel_us)} us for "
         "each kernel, or half that for an elementwise one."
     )
-    yield "tiles: a matmul computes whole tiles, and a short side leaves part of them unused."
+    side, keys = number(constants.tile_side), number(constants.attention_keys)
+    grouped = f" Grouped experts have {number(constants.grouped_tile_side)} in place of {side}."
+    yield (
+        f"tiles: a matmul's short sides leave part of each tile unused, which gives 1 + {side} / (side + {side}) "
+        f"summed over its three sides. For attention it is 1 + {keys} / keys."
+        + grouped
+        * any(one.op.grouped and one.op.sides for one in shown)
+    )
     yield (
         f"slower: elementwise kernels take {number(roof.traffic)} times as long as a copy, less up to "
         f"{constants.cached_share:.0%} while their tensors fit in L2."
@@ -66,8 +83,8 @@ def operator_table(step: Step) -> Iterator[str]:
     again = any(one.again or one.forwards > 1 for one in shown)
     yield f"total = runs x ({'forwards x ' * again}forward + backward)"
     passes = "{:>8}{:>7}{:>7}{:>8}"
-    line = ("{:<30.30}{:>6}{:>6}{:>7}" + 2 * passes + "{:>8}").format
-    yield f"{'':<49}{'one run, forward':>30}{'one run, backward':>30}"
+    line = ("{:<34.34}{:>6}{:>6}{:>7}" + 2 * passes + "{:>8}").format
+    yield f"{'':<53}{'one run, forward':>30}{'one run, backward':>30}"
     yield line("", "runs", "tiles", "slower", *2 * ("kernels", "GFLOP", "MB", "time"), "total")
     for one in shown:
         op, tiles = one.op, "" if not one.op.flops else f"{padding_of(one.op, constants):.2f}"
@@ -116,10 +133,19 @@ def _optimizer_formula(step: Step) -> str:
     return f"{count(own.params)} parameters x ({moved}) bytes / {gb_s(roof.bytes_per_s)}{muon}"
 
 
+def _update_rule(recipe: Recipe) -> str:
+    moved = f"{recipe.grad_bytes:g} + 2 x {recipe.weight_bytes:g} + 2 x {recipe.optimizer_bytes:g} bytes"
+    unfused = f" PyTorch's foreach kernels move {FOREACH_ADAM.tensors:g}/{FUSED_ADAM.tensors:g} of that."
+    rule = f"The update reads a gradient, and reads and writes a weight and its state: {moved}."
+    return rule + unfused * bool(recipe.foreach)
+
+
 def optimizer_lines(step: Step) -> Iterator[str]:
     kernels, inputs = step.kernels, step.inputs
     if kernels.optimizer_s:
         yield f"optimizer = {_optimizer_formula(step)} = {duration(kernels.optimizer_s)}"
+    if inputs.workload.optimizer.update_bytes:
+        yield _update_rule(inputs.recipe)
     if not kernels.offload_s and not kernels.copies_s:
         return
     offload, fabric, rate = inputs.workload.offload, inputs.fabric, host.copy_bytes_per_s(inputs, step.constants)
@@ -128,18 +154,21 @@ def optimizer_lines(step: Step) -> Iterator[str]:
     memory = f"{gb_s(step.constants.host_copy_gb_s * GB)} per node / {fabric.gpus_per_node:g}"
     yield f"Copies to and from host memory run at min({lanes}, {memory}) = {gb_s(rate)}."
     if kernels.offload_s:
-        terms = [f"{data_size(offload.step_bytes)} / {gb_s(rate)}"]
+        each = number(offload.step_bytes / inputs.workload.optimizer.params)
+        terms = [f"{count(inputs.workload.optimizer.params)} parameters x {each} bytes there and back / {gb_s(rate)}"]
         if offload.cpu_params:
             per_s = count(step.constants.cpu_params_per_s / inputs.factors.host_overhead)
             terms.append(f"{count(offload.cpu_params * fabric.gpus_per_node)} parameters per node / {per_s} per second")
         yield f"offloaded optimizer = {' + '.join(terms)} = {duration(kernels.offload_s)}"
     if kernels.copies_s:
         state = offload.micro_batch_bytes
-        sizes = {"weights and gradients": state, "checkpoints": kernels.copies_s * rate - state}
+        recipe = inputs.recipe
+        offloaded = ["weights"] * bool(recipe.offload_params) + ["gradients"] * bool(recipe.offload_optimizer)
+        sizes = {" and ".join(offloaded): state, "checkpoints": kernels.copies_s * rate - state}
         moved = " + ".join(f"{data_size(size)} of {name}" for name, size in sizes.items() if size > 1e-9 * rate)
         yield (
             f"offload copies = ({moved}) / {gb_s(rate)} = {duration(kernels.copies_s)} per micro-batch. Of that time, "
-            f"{kernels.copy_overlap:.2f} x min(copies, the passes' time with idle lanes) is hidden."
+            f"{kernels.copy_overlap:.2f} is hidden, for as long as the passes run and no collective uses the lanes."
         )
 
 
@@ -156,3 +185,5 @@ def launch_lines(step: Step) -> Iterator[str]:
         waits = (duration(waited * seconds) for seconds in (kernels.forward_s, kernels.backward_s))
         yield line(f"  waits for the GPU: {waited:g} x its time", "", *waits)
     yield line("  launches", "", duration(kernels.launch_forward_s), duration(kernels.launch_backward_s))
+    if step.inputs.dims.model_parallel > 1:
+        yield "An all-reduce of tp takes two calls, to gather and to scatter. A handover of pp is a send and a receive."

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.arrays import GB
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
@@ -14,6 +13,7 @@ from gpumodel.inputs.cluster import FABRIC_PEERS, Cluster
 from gpumodel.inputs.hosts import KINDS
 from gpumodel.reports.notes import Naming, Note, settings_words
 from gpumodel.reports.words import lined_up, number
+from gpumodel.vectorized.arrays import GB
 
 Settings = dict[str, Any]
 

@@ -13,10 +13,8 @@ import numpy as np
 from gpumodel.analysis.caveats import MAY_NOT_FIT, applying, caveats
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
-from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.step import BOTTLENECKS, Step
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.cluster import COUNTS, with_counts
@@ -24,6 +22,8 @@ from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.tables import own_gpus, read_table
 from gpumodel.reports.words import with_progress
+from gpumodel.vectorized.arrays import Array, anywhere
+from gpumodel.vectorized.tables import stack
 
 if TYPE_CHECKING:
     import pandas as pd

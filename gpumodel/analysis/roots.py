@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gpumodel.core.arrays import Array
+from gpumodel.vectorized.arrays import Array
 
 POINTS = 1500
 

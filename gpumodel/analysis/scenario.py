@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, any_of, anywhere, maximum, minimum
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError, shown
@@ -29,6 +28,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.jobs import Job
 from gpumodel.jobs.edits import brought_along, derived_settings, filled_settings
 from gpumodel.readers.models import read_model
+from gpumodel.vectorized.arrays import Array, any_of, anywhere, maximum, minimum
 
 ModelLike = Model | str | os.PathLike[str]
 

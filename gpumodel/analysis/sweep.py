@@ -12,7 +12,6 @@ import numpy as np
 from gpumodel.analysis.caveats import MAY_NOT_FIT, caveats
 from gpumodel.analysis.scenario import DAYS, RESULTS, SETTINGS, WORK, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import may_not_fit, results_with_ranges
-from gpumodel.core.arrays import Array, anywhere
 from gpumodel.core.step import BOTTLENECKS
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
@@ -26,6 +25,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.readers.models import read_model
 from gpumodel.readers.tables import own_gpus
 from gpumodel.reports.words import with_progress
+from gpumodel.vectorized.arrays import Array, anywhere
 
 if TYPE_CHECKING:
     import pandas as pd

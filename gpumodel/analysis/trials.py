@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from gpumodel.analysis.host_advice import Settings, host_remedies
 from gpumodel.analysis.scenario import SETTINGS, Scenario
-from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.step import Step
 from gpumodel.inputs.cluster import USUAL_NODE
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
-from gpumodel.inputs.runnable import TRAINERS, usual_precision, wide_heads
+from gpumodel.inputs.runnable import TRAINERS, flash_beats_sdpa, usual_precision, wide_heads
 from gpumodel.inputs.training import ATTENTION
 
 FAST_LOADER = {"loader_samples_per_s": None}
@@ -49,7 +48,7 @@ def _better_attention(scenario: Scenario) -> list[Settings]:
     trials = [{"attention": "sdpa"}] * (not inputs.recipe.flash)
     if inputs.recipe.sdpa or not inputs.recipe.flash:
         trials += [{"attention": "flash"}] * flash_beats_sdpa(inputs.shape, inputs.recipe)
-    return trials + [{"linear_attention": "fused"}] * inputs.recipe.delta_loop
+    return trials + [{"linear_attention": "fused"}] * inputs.recipe.eager_linear_attention
 
 
 def _tuned_attention(scenario: Scenario) -> list[Settings]:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import GIB, Array, anywhere, log, maximum, minimum
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Fabric
 from gpumodel.core.memory import Memory, shown_bytes
 from gpumodel.core.recipe import ExpertsKernel
 from gpumodel.core.step import Step
+from gpumodel.vectorized.arrays import GIB, Array, anywhere, log, maximum, minimum
 
 TRACED_SPREAD = 1.1  # no constant was fitted on a trace. This holds the runs of data/measurements/diffusion.csv
 ABOVE_RATED = 1.13  # the most by which a measured matmul beats its card's rated rate
@@ -86,8 +86,8 @@ def shifts(step: Step, ends: Scales | None = None) -> Scales:
     """The log of the step's time at each of the four scales, over its estimate."""
     step_s, ends = step.schedule.step_s, ends or scales(step)
     sends = anywhere(step.communication.link.ranks > 1)
-    gpu = (log(step.scaled(gpu=scale).step_s / step_s) for scale in ends[:2])
-    link = (log(step.scaled(link=scale).step_s / step_s) if sends else 0.0 for scale in ends[2:])
+    gpu = (log(step.scaled(gpu_scale=scale).step_s / step_s) for scale in ends[:2])
+    link = (log(step.scaled(comm_scale=scale).step_s / step_s) if sends else 0.0 for scale in ends[2:])
     return Scales(*gpu, *link)
 
 

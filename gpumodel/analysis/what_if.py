@@ -12,7 +12,6 @@ from gpumodel.analysis.caveats import BATCH_TOLERANCE, learning_notes
 from gpumodel.analysis.host_advice import Settings
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, may_not_fit, memory_ends
-from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import MixedStep, step_of
@@ -21,6 +20,7 @@ from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.jobs.edits import config_edits
 from gpumodel.reports.notes import Note
+from gpumodel.vectorized.arrays import GIB
 
 _SENDING_LESS = ("local_steps", "compression")
 KINDS = {
@@ -115,7 +115,7 @@ def helpful_changes(scenario: Scenario, step: Step, keep: Collection[str] = ()) 
 def speed_ups(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> list[Change]:
     """The changes that fit and gain enough to tell, the fastest first, and only the best of each setting."""
     changes = list(tried(scenario, step, trials.less_compute(scenario)))
-    if step.free.step_s * LEAST_LEAD < step.schedule.step_s:
+    if step.without_communication.step_s * LEAST_LEAD < step.schedule.step_s:
         changes += tried(
             scenario, step, [*trials.less_communication(scenario, step), *trials.better_links(scenario, step)]
         )

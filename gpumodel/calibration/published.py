@@ -12,14 +12,14 @@ import numpy as np
 from gpumodel.analysis.predict import Batch
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.uncertainty import memory_ends
-from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.constants import Constants
 from gpumodel.core.memory import memory_of, shown_bytes
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.tables import stack
 from gpumodel.inference.infer import INFERENCE_SETTINGS, parsed, serving_inputs, serving_results
 from gpumodel.inputs.constants import fitted
 from gpumodel.paths import data_rows
+from gpumodel.vectorized.arrays import GIB, Array
+from gpumodel.vectorized.tables import stack
 
 Folds = dict[str, Constants]
 """For each family of sources, the constants fitted without it. Only validation reads them."""

@@ -26,7 +26,6 @@ from gpumodel.calibration.published import (
     training_runs,
 )
 from gpumodel.calibration.rigs.factors import fit_factors
-from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants
 from gpumodel.core.step import BOTTLENECKS
 from gpumodel.core.step_inputs import StepInputs
@@ -35,6 +34,7 @@ from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.hosts import host_measurements
 from gpumodel.paths import DATA
 from gpumodel.reports.words import lined_up
+from gpumodel.vectorized.arrays import GB, Array
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,4 +1,4 @@
-"""The model of one training step. Numbers go in and numbers come out; it imports nothing but NumPy.
+"""The model of one training step. Numbers go in and numbers come out; it needs no library but NumPy.
 
 textbook.py, one folder up, has the idea on one page. Read the full model in this order:
 
@@ -6,22 +6,23 @@ What is run
     shape.py          a model's dimensions and parameter counts
     recipe.py         the training settings, and the data, tensor and pipeline parallel groups
 What one GPU has to do: FLOPs, bytes and kernel launches
-    op.py             one operator: a matmul, attention or some elementwise kernels, with its costs
     traffic.py        the memory traffic of norms, activations and the other elementwise kernels
-    transformer.py    a transformer's operators; other_models.py and trace.py have those of other models
-    attention.py      its attention: over the whole sequence, over a window, or linear
+    op.py             one operator: a matmul, attention or some elementwise kernels, with its costs
+    attention.py      a layer's attention: over the whole sequence, over a window, or linear
     experts.py        a mixture of experts, in the three ways that libraries run one
+    transformer.py    all of a transformer's operators; other_models.py and trace.py have those of other models
     parallel.py       what context and expert parallelism leave to one GPU
     operators.py      LoRA, quantisation, FP8 and tensor parallelism, each as a change to that list
     state.py          weights, gradients and the optimizer: what a GPU holds, updates and offloads
-    step_inputs.py    all of the above, with the hardware
-How long that takes
+How fast the hardware is
     constants.py      the fitted constants, and a measured machine's factors
     roofline.py       the time of one operator on one card
-    host.py           the CPU's time to launch kernels, and the cost of offloading
-    kernels.py        the time of all operators, and of the optimizer
     links.py          the bus bandwidth of a group of GPUs, over PCIe, NVLink or the network
     collectives.py    the time of an all-reduce or an all-gather
+How long a step takes
+    step_inputs.py    the job and the hardware together
+    host.py           the CPU's time to launch kernels, and the cost of offloading
+    kernels.py        the time of all operators, and of the optimizer
     strategies.py     what DDP, ZeRO, FSDP and model parallelism send, and when
     schedule.py       how communication overlaps with compute, and the pipeline bubble
     memory.py         the peak memory
@@ -30,7 +31,7 @@ How long that takes
 "The host" is the CPU side of a machine, a "replica" is one data-parallel copy of the model, and a "share" is a fraction
 from 0 to 1. A name that ends in _s is a time in seconds.
 
-Any size may be a NumPy array, so that one call times a whole sweep. Code that counts FLOPs and bytes branches with a
-plain `if`. Code that turns them into times uses `where(condition, yes, no)`, an `if` that also takes arrays. arrays.py
-and tables.py (with its `@grouped_by`) make that work. You can skip both, since they hold nothing about training.
+Any number may be a NumPy array, so that one call times a whole sweep. Read `where(condition, yes, no)` as an `if` that
+also takes arrays, and `if anywhere(x)` as `if x`. A function under `@grouped_by` uses a plain `if` on the choices that
+it lists there. Those three come from gpumodel/vectorized, which you can skip.
 """

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, ceil, minimum, where
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, in_share, linear, traffic_of
 from gpumodel.core.recipe import Projection, Recipe
 from gpumodel.core.shape import Attention, Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
+from gpumodel.vectorized.arrays import Number, anywhere, ceil, minimum, where
 
 WIDEST_FLASH_HEAD = 256  # wider heads go to SDPA's memory-efficient kernel
 CHUNK = 64  # linear attention processes this many tokens at a time
@@ -137,7 +137,7 @@ def _projections(kind: Attention, shape: Shape, recipe: Recipe, tokens: Tokens) 
 
 
 def _around_scores(kind: Attention, shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
-    """Copies, biases, rotary positions and the output's gate."""
+    """Copies, rotary positions, the output's gate, and all of a layer's biases, with those of its MLP."""
     size, ops, kernels = recipe.value_bytes, [], KernelList()
     if not recipe.fused or (recipe.compiled and not recipe.flash):
         # q, k, v and the output are copied into another layout. Rotary positions do that for q and k on their way
@@ -184,7 +184,7 @@ def _keys_per_query(kind: Attention, shape: Shape, recipe: Recipe) -> tuple[Numb
         queries = (1 - decoder) * source + 2 * decoder * target
         keys = ((1 - decoder) * source * source + decoder * target * (target + source)) / queries
         causal = causal * shape.attentions * target / queries
-    # A causal query sees half of its sequence on average. With a sliding window it sees at most that many
+    # On average a causal query sees half of its s keys, or w (1 - w / 2s) of them under a sliding window of w
     window = minimum(kind.window, target)
     seen = window * (1 - window / target / 2)
     return keys, keys - causal * (target - seen)
@@ -194,13 +194,6 @@ def _is_masked(kind: Attention, shape: Shape, recipe: Recipe) -> Number:
     """Whether SDPA gets a mask. transformers passes one for padding, and for a sequence that fills its window."""
     by_sdpa = where(recipe.sdpa, True, kind.width / shape.heads > WIDEST_FLASH_HEAD)
     return where(by_sdpa, where(recipe.padded, 1, recipe.seq_len >= kind.window), 0)
-
-
-def flash_beats_sdpa(shape: Shape, recipe: Recipe) -> bool:
-    """Whether FlashAttention can run all of this model's layers, and skips work that SDPA would do."""
-    kinds = shape.attention_kinds if shape.kind == "transformer" else []
-    masked = any(recipe.padded or recipe.seq_len >= kind.window for kind in kinds)
-    return masked and all(kind.width / shape.heads <= WIDEST_FLASH_HEAD for kind in kinds)
 
 
 def _fused_attention(kind: Attention, shape: Shape, recipe: Recipe, tokens: Tokens) -> list[Op]:
@@ -290,15 +283,15 @@ def _linear_attention(shape: Shape, recipe: Recipe, tokens: Number) -> list[Op]:
     """Gated DeltaNet: a short convolution over q, k and v, the delta rule, and a gate. Its cost per token is fixed."""
     size, mixed = recipe.value_bytes, tokens * shape.linear_qkv_width
     kernels: KernelList = [(size, traffic.ACTIVATION)]  # causal-conv1d's one kernel moves as much as an activation
-    if recipe.delta_loop:
+    if recipe.eager_linear_attention:
         kernels += [(size, traffic.RESHAPE), (size, traffic.ACTIVATION)]
     decay = traffic.ACTIVATION if recipe.fused else traffic.DECAY
-    saved = size * mixed * (1 + recipe.delta_loop)
+    saved = size * mixed * (1 + recipe.eager_linear_attention)
     return [
         *(_matmul(group, tokens, recipe) for group in _linear_matrices(shape)),
         elementwise("short convolution", mixed, kernels, part="attention", saved_bytes=saved),
         elementwise("decay", tokens * shape.linear_heads, [(FP32, decay)], part="attention"),
-        *(_delta_loop if recipe.delta_loop else _delta_kernels)(shape, recipe, tokens),
+        *(_delta_loop if recipe.eager_linear_attention else _delta_kernels)(shape, recipe, tokens),
         _gate("DeltaNet's gate", tokens * shape.linear_width, recipe, FP32),
     ]
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, log, maximum, minimum
 from gpumodel.core.links import Link
+from gpumodel.vectorized.arrays import Number, log, maximum, minimum
 
 
 class Transfer(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 from types import SimpleNamespace
 
-from gpumodel.core.arrays import Array, Number
+from gpumodel.vectorized.arrays import Array, Number
 
 
 class Constants(SimpleNamespace):

@@ -7,10 +7,10 @@ launches if they are grouped, and well over a thousand in a Python loop.
 from __future__ import annotations
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, maximum, minimum
 from gpumodel.core.op import Op, Split, Weight, amended, elementwise, linear
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
+from gpumodel.vectorized.arrays import Number, maximum, minimum
 
 MERGE_LAUNCHES = 30  # peft adds a parametrization to the weights and removes it, which costs this many launches
 

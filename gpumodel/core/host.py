@@ -5,16 +5,16 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GB, Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.roofline import Timed
 from gpumodel.core.state import layer_tensors
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.vectorized.arrays import GB, Number, anywhere, maximum, minimum, where
 
 NATIVE_LAUNCH_US = 3.0  # from C++: 1.6-3.6 us in the latency tests of four Linux hosts
 LOOPED_LAUNCH_US = 7.0  # of each expert's matmul in PyTorch's grouped_mm, as transformers measured it
-# Autograd runs in C++. On a CPU, a traced layer's operators take half as long backward as forward, and the call to the
-# driver is the same in both
+# A backward launch costs this share of a forward one. Autograd runs in C++, which on a CPU halves an operator's
+# overhead, while the call to the driver takes as long as before
 BACKWARD_LAUNCH = 0.58
 # Python's work around the kernels, counted in launches. Both were timed on a CPU, beside a layer's own operators
 LOOP_LAUNCHES = 150  # in a transformer's micro-batch: the Trainer's loop, fetching data, and code outside the layers
@@ -41,15 +41,15 @@ class Calls(NamedTuple):
 
 
 def call_seconds(inputs: StepInputs, constants: Constants) -> Calls:
-    native, seconds = inputs.recipe.native, 1e-6 * inputs.factors.host_overhead
-    launch_s = seconds * where(native, NATIVE_LAUNCH_US, constants.launch_us)
+    custom_cuda, seconds = inputs.recipe.custom_cuda, 1e-6 * inputs.factors.host_overhead
+    launch_s = seconds * where(custom_cuda, NATIVE_LAUNCH_US, constants.launch_us)
     return Calls(
         pytorch=launch_s,
-        autograd=launch_s * where(native, 1, BACKWARD_LAUNCH),
-        custom=seconds * where(native, NATIVE_LAUNCH_US, constants.fused_launch_us),
+        autograd=launch_s * where(custom_cuda, 1, BACKWARD_LAUNCH),
+        custom=seconds * where(custom_cuda, NATIVE_LAUNCH_US, constants.fused_launch_us),
         looped=minimum(seconds * LOOPED_LAUNCH_US, launch_s),
-        python=where(native, 0, launch_s),
-        collectives=seconds * where(native, 0, constants.collective_launch_us),
+        python=where(custom_cuda, 0, launch_s),
+        collectives=seconds * where(custom_cuda, 0, constants.collective_launch_us),
     )
 
 
@@ -88,11 +88,13 @@ def _collective_calls(inputs: StepInputs) -> tuple[Number, Number]:
     shape, recipe, sharding, dims = inputs.shape, inputs.recipe, inputs.sharding, inputs.dims
     gathers = where(sharding.gathers_each_matrix, layer_tensors(shape, recipe) + shape.layer_norms, 1)
     gathers = where(sharding.shards_weights & (dims.shards > 1), gathers, 0)
-    activations: Number = where(dims.tp > 1, 4, 0)  # before and after both the attention and the MLP
+    activations: Number = where(dims.tp > 1, 4, 0)  # each of two all-reduces is a gather and a scatter
     if anywhere(dims.cp * dims.ep > 1):
         activations = activations + where(dims.cp > 1, where(recipe.ulysses, 4, dims.cp - 1), 0)
         activations = activations + where(dims.ep > 1, 3 * shape.routed_share, 0)
     backward = (1 + recipe.full_recompute) * activations + 2 * gathers  # FSDP gathers again, and scatters
+    if anywhere(dims.cp > 1):  # a ring also passes on the gradients of its keys and values
+        backward = backward + where(recipe.ulysses, 0, (dims.cp > 1) * dims.cp)
     layers, handovers = shape.layers / dims.pp, where(dims.pp > 1, 2 * dims.virtual_stages, 0)
     return layers * (activations + gathers) + handovers, layers * backward + handovers
 

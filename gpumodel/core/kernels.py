@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 
 from gpumodel.core import host
-from gpumodel.core.arrays import Number, anywhere, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Roof, Timed, cost, roof
 from gpumodel.core.step_inputs import StepInputs
+from gpumodel.vectorized.arrays import Number, anywhere, where
 
 
 @dataclasses.dataclass
@@ -67,7 +67,7 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
             compute_s = compute_s + runs * ((forwards + again) * forward.compute_s + backward.compute_s)
             flops = flops + runs * ((forwards + again) * op.flops + op.backward_flops)
         timed.append(Timed(op, runs, forwards, again, forward, backward, own_forward_s, own_backward_s))
-    if anywhere(stages > 1):  # traffic over the weights is left out, since it falls on every stage
+    if anywhere(stages > 1):  # weight casts and gradient sums happen on every stage, so they are not the head's time
         outside_s = sum(one.forward_s + one.backward_s for one in timed[: len(workload.ops)] if not one.op.in_layers)
 
     optimizer_compute_s = workload.optimizer.flops / rates.flops_per_s["matmul"]
@@ -88,7 +88,7 @@ def kernel_times(inputs: StepInputs, constants: Constants) -> KernelTimes:
         launch_forward_s=launch_forward_s,
         launch_backward_s=launch_backward_s,
         copies_s=copies_s,
-        copy_overlap=where(recipe.native, host.NATIVE_COPY_OVERLAP, constants.copy_overlap),
+        copy_overlap=where(recipe.custom_cuda, host.NATIVE_COPY_OVERLAP, constants.copy_overlap),
         optimizer_s=workload.optimizer.bytes / rates.bytes_per_s + optimizer_compute_s,
         optimizer_compute_s=optimizer_compute_s,
         offload_s=offload_s,

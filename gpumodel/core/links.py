@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from numpy import ndarray
 
-from gpumodel.core.arrays import GB, Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
+from gpumodel.vectorized.arrays import GB, Number, anywhere, ceil, maximum, minimum, where
 
 BEST_PCIE = 0.9  # the share of PCIe's rated speed that is left after packet headers. No measured copy gets more
+BEST_SHM = 0.68  # the highest share of PCIe's rated speed that was measured on any machine without P2P
 UNLIMITED = float("inf")
-BEST_SHM = 0.68  # the highest share of it that was measured on any machine without P2P
 
 
 class HostMemory(enum.IntEnum):
@@ -141,7 +141,8 @@ def _cpu_limit(fabric: Fabric, constants: Constants, spread: Number) -> Speed:
         _around(rome, maximum(spread, constants.rome_spread)),
         _around(nps4, constants.borrowed_spread),  # that NPS4 is the cause is an inference
     )
-    # An unknown machine gets the middle of all measured ones. That falls with more cards, and with fewer lanes
+    # An unknown machine gets the middle of all measured ones. That falls with more cards. Fewer lanes limit only the
+    # faster machines, so they are assumed to count by their square root
     crowding = (maximum(fabric.gpus_per_node, 2) / 2) ** -constants.host_crowding
     middle = constants.host_efficiency * fabric.pcie_bytes_per_s * crowding * (16 / fabric.pcie_lanes) ** 0.5
     unknown = Speed(middle, middle / constants.host_slow, middle * constants.host_fast)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GIB, Number, anywhere, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import recomputed
 from gpumodel.core.parallel import ring_width
 from gpumodel.core.recipe import ExpertsKernel, Recipe
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.traffic import FP32, HALF
+from gpumodel.vectorized.arrays import GIB, Number, anywhere, maximum, minimum, most_of, where
 
 LAYER_GRADIENTS = 0.25  # a layer's live gradients, as a share of its activations: about its widest tensor
 INPUT_SHARE = 0.25  # in a model that is not a transformer, about a quarter of what a block saves is its input
@@ -118,14 +118,14 @@ def _phases(inputs: StepInputs, saved: SavedBytes) -> dict[str, MemoryBreakdown]
 
 
 def memory_of(inputs: StepInputs, constants: Constants) -> Memory:
-    state, saved, native = inputs.workload.state, saved_of(inputs, constants), inputs.recipe.native
+    state, saved, custom_cuda = inputs.workload.state, saved_of(inputs, constants), inputs.recipe.custom_cuda
     phases = _phases(inputs, saved)
     allocated: Number = most_of(map(sum, phases.values()))
-    needed = allocated * (1 + where(native, 0, constants.allocator_slack)) + constants.context_gib * GIB
+    needed = allocated * (1 + where(custom_cuda, 0, constants.allocator_slack)) + constants.context_gib * GIB
     # PyTorch's allocator caches freed blocks that it cannot reuse, and releases them only when memory runs short.
     # A recomputed layer leaves two sets of them: its activations, and their gradients
     freed = state.gathered + state.whole_grads + saved.loss + 2 * saved.recomputed + saved.layer
-    cached = where(native, 0.0, minimum(freed * constants.allocator_cache, allocated * constants.most_cached))
+    cached = where(custom_cuda, 0.0, minimum(freed * constants.allocator_cache, allocated * constants.most_cached))
     device = shown_bytes(needed, cached, inputs.device.capacity_bytes)
     return Memory(phases, allocated, device, needed, state.weights + state.optimizer, cached)
 

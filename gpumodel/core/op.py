@@ -7,9 +7,9 @@ import enum
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from gpumodel.core.arrays import Number, anywhere
 from gpumodel.core.recipe import Projection
 from gpumodel.core.traffic import Tensors
+from gpumodel.vectorized.arrays import Number, anywhere
 
 Kind = Literal["linear", "matmul", "convolution", "attention", "vector", "elementwise"]
 """Which of the card's FLOP/s rates applies. Only the layers' own matmuls are "linear", and may use 8 bits."""
@@ -57,7 +57,7 @@ class Op:
     grouped: bool = False  # it takes the tokens of all experts at once, by their indices
     waits: bool = False  # the host reads a result back, and so waits until the GPU has caught up
     sides: tuple[Number, ...] = ()  # a matmul's rows, inputs and outputs: a short side wastes part of each tile
-    masked_flops: Number = 0.0  # FLOPs that it skips, but that MFU still counts
+    masked_flops: Number = 0.0  # FLOPs that take no time but that MFU counts: masked scores, half of an int8 matmul
     # Its place in the model
     count: Number = 1  # how many times it runs in each layer, or in the whole model if not `in_layers`
     in_layers: bool = True

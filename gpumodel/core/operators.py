@@ -8,7 +8,6 @@ from __future__ import annotations
 import dataclasses
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, maximum, where
 from gpumodel.core.attention import tokens_of
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, in_share, matmul_costs, traffic_of
@@ -16,10 +15,11 @@ from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
 from gpumodel.core.parallel import with_expert_parallelism, with_own_experts, with_ring, with_ulysses
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
-from gpumodel.core.tables import grouped_by
 from gpumodel.core.trace import traced_ops
 from gpumodel.core.traffic import CAST, FP8, HALF
 from gpumodel.core.transformer import transformer_ops
+from gpumodel.vectorized.arrays import Number, anywhere, maximum, where
+from gpumodel.vectorized.tables import grouped_by
 
 _SIZES = (  # the fields of an operator that grow with its tensors
     *("flops", "bytes", "backward_flops", "backward_bytes", "masked_flops"),
@@ -47,8 +47,8 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
 @grouped_by(
     shape="joint_qkv rotary gated routed unfused_gelu rms_norm qk_norm post_norms biased dropout has_head fp32_loss "
     "gated_attention latent",
-    recipe="value_bytes autocast fp8 flash delta_loop fused compiled native megatron eager_loss stops_early "
-    "lora lora_targets trains_head casts_adapters quantized int8 "
+    recipe="value_bytes autocast fp8 flash eager_linear_attention fused compiled custom_cuda megatron eager_loss "
+    "stops_early lora lora_targets trains_head casts_adapters quantized int8 "
     "experts_kernel clamped_swiglu expert_targets merges_adapters adapts_by_name plain_experts",
 )
 def _whole_model_ops(shape: Shape, recipe: Recipe) -> list[Op]:
@@ -210,7 +210,7 @@ def with_fp8(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Both operands of each linear layer are cast to 8 bits. Backward, so is its output's gradient."""
     weights, params, tensors = _linear_sizes([op for op in ops if op.kind == "linear"], recipe)
     inputs, outputs = (tokens_of(shape, recipe).layer * width for width in _widths_per_token(weights))
-    reads = 1 if recipe.native else 2  # PyTorch first reads a tensor to find its largest value
+    reads = 1 if recipe.custom_cuda else 2  # PyTorch first reads a tensor to find its largest value
     cast = reads * recipe.value_bytes + FP8
     casts = Op(
         "FP8 casts",

@@ -9,11 +9,11 @@ from __future__ import annotations
 import dataclasses
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, maximum, where
 from gpumodel.core.op import Op, amended, elementwise, matmul_costs
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import FP32
+from gpumodel.vectorized.arrays import Number, maximum, where
 
 
 def ring_width(shape: Shape) -> Number:

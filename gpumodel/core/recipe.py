@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, ceil, maximum, minimum, where
+from gpumodel.vectorized.arrays import Number, ceil, maximum, minimum, where
 
 
 class Group(NamedTuple):
@@ -27,7 +27,7 @@ class ParallelDims:
     replicas: Number = 1  # data-parallel copies of the model
     tp: Number = 1
     pp: Number = 1
-    shards: Number = 1  # how many replicas ZeRO or FSDP shards across: all, or one node's under HSDP and local steps
+    shards: Number = 1  # the replicas that share gradients in each pass: all, or one node's under HSDP and local steps
     cp: Number = 1  # the replicas that share a micro-batch
     ep: Number = 1  # the replicas that hold one set of experts between them
     virtual_stages: Number = 1  # the chunks of layers on each GPU of an interleaved pipeline
@@ -141,10 +141,10 @@ class Recipe:
     sdpa: bool = False  # attention is PyTorch's SDPA, which computes every score when it is given a mask
     tuned_attention: bool = False  # FlashAttention-3 or 4, or cuDNN, which are written for Hopper and Blackwell
     padded: bool = False  # the samples of a micro-batch differ in length
-    delta_loop: bool = False  # linear attention is a loop in PyTorch, rather than flash-linear-attention's kernels
+    eager_linear_attention: bool = False  # a loop in PyTorch, rather than flash-linear-attention's kernels
     fused: bool = True  # norms and activations are one kernel each
     compiled: bool = False
-    native: bool = False  # hand-picked kernels are launched from C++
+    custom_cuda: bool = False  # hand-picked kernels are launched from C++
     megatron: bool = False  # the layers are those of Megatron and Transformer Engine
     any_code: bool = False  # nothing is known of how the model is written
     eager_loss: bool = False
@@ -176,7 +176,7 @@ class Recipe:
     optimizer_bytes: Number = 0
     # The optimizer
     keeps_grads: bool = False  # gradients live in a buffer that is never freed
-    steps: bool = False  # there is an optimizer
+    has_optimizer: bool = False
     foreach: bool = False  # PyTorch's foreach implementation, which makes many passes and needs a temporary
     widens_grads: bool = False  # the optimizer makes an fp32 copy of the gradients
     muon: bool = False
@@ -209,7 +209,7 @@ class Recipe:
         return self.grad_accum * self.micro_batch / self.loader_samples_per_s
 
 
-class Stage(enum.IntEnum):
+class ZeroStage(enum.IntEnum):
     """What the replicas shard among them. Each of ZeRO's stages adds one thing to the stage before."""
 
     NOTHING = 0  # DDP
@@ -221,28 +221,28 @@ class Stage(enum.IntEnum):
 class Staged:
     """What follows from a stage."""
 
-    stage: Stage
+    stage: ZeroStage
 
     @property
     def shards_optimizer(self) -> bool:
-        return self.stage >= Stage.OPTIMIZER
+        return self.stage >= ZeroStage.OPTIMIZER
 
     @property
     def shards_grads(self) -> bool:
         """A GPU keeps only its own part, so gradients are reduced after every micro-batch and not once per step."""
-        return self.stage >= Stage.GRADIENTS
+        return self.stage >= ZeroStage.GRADIENTS
 
     @property
     def shards_weights(self) -> bool:
         """Each layer's weights are gathered before it runs, and its gradients are reduce-scattered."""
-        return self.stage >= Stage.WEIGHTS
+        return self.stage >= ZeroStage.WEIGHTS
 
 
 @dataclasses.dataclass
 class Sharding(Staged):
     """The data-parallel settings: what is sharded, and how weights and gradients are sent."""
 
-    stage: Stage
+    stage: ZeroStage
     reshard: bool  # FSDP frees the gathered weights after the forward pass
     regathers_root: Number  # the share of the embedding and head that is gathered again for the backward pass
     kept_params: Number  # how many parameters stay gathered between the passes while the rest are resharded

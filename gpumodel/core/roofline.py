@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
+from gpumodel.vectorized.arrays import Number, anywhere, maximum, minimum, where
 
 # From the consumer cards of data/specs.csv, which all hold their clocks: FP32 TFLOP/s per watt in 2020, and how
 # much that grew each year until 2022 (0.054 on a 2080 Ti, 0.10 on a 3090, 0.18 on a 4090 and a 5090).
@@ -79,7 +79,7 @@ def matmul_flops_per_s(device: Device, rate: Rate, constants: Constants, power: 
 
 def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors = Factors()) -> Roof:
     # PyTorch's usual kernels leave the fastest instructions of the newest datacenter cards unused
-    untuned = where(recipe.native, False, where(device.matmul.tensor_cores, device.hopper_class, False))
+    untuned = where(recipe.custom_cuda, False, where(device.matmul.tensor_cores, device.hopper_class, False))
     speed = factors.kernel_speed * where(untuned, constants.hopper_efficiency, constants.training_efficiency)
     # A GeForce has a large cooler and holds its clock. Passive and blower cards throttle as they warm up
     power = where(device.hbm, 1, where(device.consumer, 1, constants.sustained_power))
@@ -99,7 +99,7 @@ def roof(device: Device, recipe: Recipe, constants: Constants, factors: Factors 
     gddr = where(device.ecc, constants.ecc_efficiency, constants.gddr_efficiency)
     memory = device.bytes_per_s * where(device.hbm, constants.hbm_efficiency, gddr) * factors.memory_speed
     fused = where(recipe.compiled, constants.compiled_traffic, constants.fused_traffic)
-    traffic = where(recipe.native, 1, where(recipe.fused, fused, constants.eager_traffic))
+    traffic = where(recipe.custom_cuda, 1, where(recipe.fused, fused, constants.eager_traffic))
     return Roof(rates, memory, traffic, device.cache_bytes)
 
 
@@ -156,7 +156,7 @@ def _longer(arithmetic_s: Number, traffic_s: Number, start_s: Number) -> Cost:
 
 
 def padding_of(op: Op, constants: Constants) -> Number:
-    """The FLOPs executed, divided by those needed. A matmul works in whole tiles, which short sides do not fill."""
+    """The FLOPs executed, divided by those needed. This fitted curve stands for a matmul's partly filled tiles."""
     if op.kind == "attention":
         return 1 + constants.attention_keys / op.sides[0]
     padding, tile = 1.0, constants.tile_side

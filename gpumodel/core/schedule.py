@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.kernels import KernelTimes
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.strategies import Communication
+from gpumodel.vectorized.arrays import Number, anywhere, ceil, maximum, minimum, where
 
 
 class Schedule(NamedTuple):
@@ -34,56 +34,58 @@ def _pass_s(kernels_s: Number, sending_s: Number, launches_s: Number) -> Number:
 
 
 def ring_hidden_s(
-    inputs: StepInputs, kernels: KernelTimes, sent: Communication, gpu: Number = 1.0, link: Number = 1.0
+    inputs: StepInputs, kernels: KernelTimes, comm: Communication, gpu_scale: Number = 1.0, comm_scale: Number = 1.0
 ) -> tuple[Number, Number]:
     """The time that each pass hides of ring attention's sends. Computing a block overlaps with receiving the next."""
-    if not anywhere(sent.ring_overlap):
+    if not anywhere(comm.ring_overlap):
         return 0.0, 0.0
-    attention, share = [one for one in kernels.timed if one.op.kind == "attention"], gpu * (1 - 1 / inputs.dims.cp)
-    forward_s = minimum(link * sent.ring_forward_s, share * sum(one.forward_s for one in attention))
-    backward_s = minimum(link * sent.ring_backward_s, share * sum(one.backward_s for one in attention))
-    return sent.ring_overlap * forward_s, sent.ring_overlap * backward_s
+    attention = [one for one in kernels.timed if one.op.kind == "attention"]
+    share = gpu_scale * (1 - 1 / inputs.dims.cp)
+    forward_s = minimum(comm_scale * comm.ring_forward_s, share * sum(one.forward_s for one in attention))
+    backward_s = minimum(comm_scale * comm.ring_backward_s, share * sum(one.backward_s for one in attention))
+    return comm.ring_overlap * forward_s, comm.ring_overlap * backward_s
 
 
 def schedule_of(
-    inputs: StepInputs, kernels: KernelTimes, sent: Communication, gpu: Number = 1.0, link: Number = 1.0
+    inputs: StepInputs, kernels: KernelTimes, comm: Communication, gpu_scale: Number = 1.0, comm_scale: Number = 1.0
 ) -> Schedule:
-    """The step, with GPU and host times scaled by `gpu`, and communication times by `link`."""
+    """The step, with GPU and host times scaled by `gpu_scale`, and communication times by `comm_scale`."""
     recipe, count = inputs.recipe, inputs.recipe.grad_accum
 
     def sending_s(seconds: Number) -> Number:
-        return link * seconds if anywhere(link) and anywhere(seconds) else 0.0  # a plain 0 keeps a sweep's arrays small
+        """Nothing takes a plain 0, which keeps a sweep's arrays small."""
+        return comm_scale * seconds if anywhere(comm_scale) and anywhere(seconds) else 0.0
 
-    forward_sending_s, backward_sending_s = sending_s(sent.forward.seconds), sending_s(sent.backward.seconds)
-    forward_hidden_s, backward_hidden_s = ring_hidden_s(inputs, kernels, sent, gpu, link)
+    forward_sending_s, backward_sending_s = sending_s(comm.forward.seconds), sending_s(comm.backward.seconds)
+    forward_hidden_s, backward_hidden_s = ring_hidden_s(inputs, kernels, comm, gpu_scale, comm_scale)
     forward_waits_s, backward_waits_s = forward_sending_s - forward_hidden_s, backward_sending_s - backward_hidden_s
-    forward_s = _pass_s(gpu * kernels.forward_s, forward_waits_s, gpu * kernels.launch_forward_s)
-    backward_s = _pass_s(gpu * kernels.backward_s, backward_waits_s, gpu * kernels.launch_backward_s)
+    forward_s = _pass_s(gpu_scale * kernels.forward_s, forward_waits_s, gpu_scale * kernels.launch_forward_s)
+    backward_s = _pass_s(gpu_scale * kernels.backward_s, backward_waits_s, gpu_scale * kernels.launch_backward_s)
     passes_s = forward_s + backward_s
 
     # Sending weights and gradients overlaps with a pass, except while that pass is itself sending activations
-    gather_s, regather_s, reduce_s = map(sending_s, (sent.gather.seconds, sent.regather.seconds, sent.reduce.seconds))
-    gather_wait_s = exposed_s(gather_s, forward_s - forward_sending_s, sent.overlap, sent.hideable)
+    gather_s, regather_s, reduce_s = map(sending_s, (comm.gather.seconds, comm.regather.seconds, comm.reduce.seconds))
+    gather_wait_s = exposed_s(gather_s, forward_s - forward_sending_s, comm.overlap, comm.hideable)
     computing_s = backward_s - backward_sending_s
-    last_wait_s = backward_wait_s = exposed_s(regather_s + reduce_s, computing_s, sent.overlap, sent.hideable)
-    once_a_step = sent.reductions < count
+    last_wait_s = backward_wait_s = exposed_s(regather_s + reduce_s, computing_s, comm.overlap, comm.hideable)
+    once_a_step = comm.reductions < count
     if anywhere(once_a_step):  # with no_sync, gradients are sent only during the last backward pass
-        regather_wait_s = exposed_s(regather_s, computing_s, sent.overlap, sent.hideable)
+        regather_wait_s = exposed_s(regather_s, computing_s, comm.overlap, comm.hideable)
         backward_wait_s = where(once_a_step, regather_wait_s, last_wait_s)
 
-    optimizer_s = gpu * (kernels.optimizer_s + kernels.offload_s)
-    updates_s = sending_s(sent.update.seconds + sent.exchange.seconds)
+    optimizer_s = gpu_scale * (kernels.optimizer_s + kernels.offload_s)
+    updates_s = sending_s(comm.update.seconds + comm.exchange.seconds)
     busy_s = (count * passes_s + optimizer_s + updates_s) + count * gather_wait_s + last_wait_s
     if anywhere(count > 1):
         busy_s = busy_s + (count - 1) * backward_wait_s
     if anywhere(kernels.copies_s):  # offload copies use the same PCIe lanes, so they hide only while those are idle
-        lanes_idle_s = busy_s - optimizer_s - sending_s(sent.total(count).seconds)
+        lanes_idle_s = busy_s - optimizer_s - sending_s(comm.total(count).seconds)
         busy_s = busy_s + exposed_s(count * kernels.copies_s, lanes_idle_s, kernels.copy_overlap)
 
     step_s, bubble_s = busy_s, 0.0
     if anywhere(recipe.dims.pp > 1):
         kernels_s, launches_s = _fullest_stage_s(inputs, kernels)
-        fullest_s = _pass_s(gpu * kernels_s, forward_waits_s + backward_waits_s, gpu * launches_s)
+        fullest_s = _pass_s(gpu_scale * kernels_s, forward_waits_s + backward_waits_s, gpu_scale * launches_s)
         bubble_s = _bubble_s(inputs, passes_s, fullest_s)
         step_s = busy_s + bubble_s
     if anywhere(recipe.loader_s):

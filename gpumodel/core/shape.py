@@ -6,8 +6,8 @@ import dataclasses
 import math
 from typing import Literal, NamedTuple
 
-from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.trace import Trace
+from gpumodel.vectorized.arrays import Number, anywhere, ceil, maximum, minimum, where
 
 Kind = Literal["transformer", "resnet", "mlp", "custom", "traced"]
 """Which list of operators a model has."""
@@ -49,7 +49,7 @@ class Shape:
     hidden: Number = 1  # the hidden size, which is the width of the residual stream
     # Attention
     heads: Number = 1
-    width: Number = 0  # of the queries: heads x head_dim
+    width: Number = 0  # of the queries: heads x head_dim. For the mlp family, of its input
     kv_width: Number = 0  # of the keys, and of the values
     attentions: Number = 1  # attention blocks per layer, on average: T5's decoder layers have two
     causal: Number = 0  # the share of those that have a causal mask
@@ -116,7 +116,7 @@ class Shape:
     def attention_kinds(self) -> list[Attention]:
         """The kinds of softmax attention that the model has: over the whole sequence, and over a sliding window."""
         full_share = 1 - self.sliding_share - self.linear_share
-        shared_full = ceil(self.shared_kv_layers * full_share - 1e-9)  # every few layers end in a full one
+        shared_full = ceil(self.shared_kv_layers * full_share - 1e-9)  # layers come in groups that end with a full one
         full = self.global_width, self.global_kv_width, self.keys_as_values
         sliding = self.sliding_window, self.width, self.kv_width, False
         kinds = []
@@ -179,14 +179,13 @@ class Shape:
         return self.layers * self.routed_share * self.experts * self.mlp_weights
 
     @property
+    def has_own_head(self) -> bool:
+        """Whether the head has a matrix of its own, rather than being tied to the embedding."""
+        return self.params - self.layer_params - self.embedding_params >= 2 / 3 * self.embedding_params
+
+    @property
     def active_params(self) -> Number:
         """The parameters that one token passes through."""
         if self.trace is not None:
             return self.params - self.trace.idle_params
         return self.params - minimum(self.expert_params, self.layer_params) * (1 - self.active_experts / self.experts)
-
-    @property
-    def kv_bytes_per_token(self) -> Number:
-        """The size of the KV cache per token, in 16 bits. Only causal attention has one."""
-        width = sum(kind.share * kind.cache_width for kind in self.attention_kinds)
-        return 2 * width * self.layers * self.attentions * self.causal

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import ExpertsKernel, Recipe, Sharding
 from gpumodel.core.shape import Shape
-from gpumodel.core.tables import grouped_by
 from gpumodel.core.traffic import (
     BUCKET_COPIES,
     CAST,
@@ -20,6 +18,8 @@ from gpumodel.core.traffic import (
     PAIR,
     POWERSGD_HOOK,
 )
+from gpumodel.vectorized.arrays import Number, anywhere, ceil, maximum, minimum, where
+from gpumodel.vectorized.tables import grouped_by
 
 OUTER_OPTIMIZER_BYTES = 4 + 4  # DiLoCo keeps the last exchange's weights and a momentum, in fp32
 # Muon's FLOPs per weight, divided by the matrix's shorter side: five rounds of A = X.X', A.A (half as many), and A.X
@@ -78,10 +78,10 @@ def kept_share(shape: Shape, recipe: Recipe, sharding: Sharding) -> Number:
     return minimum(1, sharding.kept_params * recipe.dims.model_parallel / maximum(1, shape.params))
 
 
-@grouped_by(recipe="native offload_optimizer", sharding="stage syncs_each_micro_batch")
+@grouped_by(recipe="custom_cuda offload_optimizer", sharding="stage syncs_each_micro_batch")
 def holds_whole_grads(recipe: Recipe, sharding: Sharding) -> bool:
     """Gradients stay unsharded on the GPU until they are reduced. Only custom CUDA code offloads them before that."""
-    if recipe.native and recipe.offload_optimizer:
+    if recipe.custom_cuda and recipe.offload_optimizer:
         return False
     if not sharding.shards_grads:
         return recipe.dims.replicas > 1
@@ -106,15 +106,14 @@ class ModelState(NamedTuple):
 
 
 @grouped_by(
-    recipe="lora dpo native offload_optimizer offload_params",
+    recipe="lora dpo custom_cuda offload_optimizer offload_params",
     sharding="stage reshard syncs_each_micro_batch copies_grads powersgd",
 )
 def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, shared_memory: bool) -> ModelState:
     """The state on the first pipeline stage, which has a full share of the layers, and the embedding."""
     dims, layers_here, root_params = recipe.dims, stage_layers(shape, recipe), shape.params - shape.layer_params
-    own_head = shape.embedding_params <= 0.6 * root_params  # an untied head is about half, and on the last stage
     layer_share = layers_here / shape.layers / dims.tp
-    root_share = where(own_head, 1 / minimum(dims.pp, 2), 1) / dims.tp
+    root_share = where(shape.has_own_head, 1 / minimum(dims.pp, 2), 1) / dims.tp  # the head is on the last stage
     layers, root = params.in_use.layers * layer_share, params.in_use.root * root_share
 
     def kept(sharded: bool, offloaded: bool) -> Number:
@@ -162,7 +161,7 @@ def state_of(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params, s
 # The cost of casting, updating and offloading that state, on an average GPU
 
 
-@grouped_by(recipe="autocast native", sharding="stage reshard")
+@grouped_by(recipe="autocast custom_cuda", sharding="stage reshard")
 def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> list[Op]:
     """Memory traffic per micro-batch that grows with the weights: gradient accumulation, casts and FSDP's copies."""
     dims, trained = recipe.dims, params.trained / recipe.dims.tp
@@ -172,7 +171,7 @@ def weight_traffic(shape: Shape, recipe: Recipe, sharding: Sharding, params: Par
     if recipe.autocast:
         forward, backward = CAST * trained, backward + CAST * trained
         launches = shape.layers * layer_tensors(shape, recipe)
-    if sharding.shards_weights and not recipe.native:  # weights are copied out of a buffer, and gradients into one
+    if sharding.shards_weights and not recipe.custom_cuda:  # weights are copied out of a buffer, and gradients into one
         copy = where(dims.shards > 1, MAP.tensors, 0)
         weights = copy * sum(params.in_use) / dims.tp
         forward = forward + weights
@@ -208,11 +207,13 @@ class OptimizerStep(NamedTuple):
         return self.params * self.muon_flops
 
 
-@grouped_by(recipe="steps foreach widens_grads muon offload_optimizer cpu_step", sharding="stage copies_grads powersgd")
+@grouped_by(
+    recipe="has_optimizer foreach widens_grads muon offload_optimizer cpu_step", sharding="stage copies_grads powersgd"
+)
 def optimizer_step(shape: Shape, recipe: Recipe, sharding: Sharding, params: Params) -> OptimizerStep:
     replicated = recipe.dims.replicas > 1
     update = clipping = copies = compression = flops = 0.0
-    if recipe.steps and not (recipe.offload_optimizer and recipe.cpu_step):
+    if recipe.has_optimizer and not (recipe.offload_optimizer and recipe.cpu_step):
         # A fused step reads each gradient, and reads and writes each weight and its state
         update = recipe.grad_bytes + 2 * recipe.weight_bytes + 2 * recipe.optimizer_bytes
         if recipe.foreach:
@@ -237,7 +238,7 @@ class Offload(NamedTuple):
     cpu_params: Number  # how many parameters the CPU's optimizer updates
 
 
-@grouped_by(recipe="native offload_optimizer offload_params cpu_step", sharding="stage syncs_each_micro_batch")
+@grouped_by(recipe="custom_cuda offload_optimizer offload_params cpu_step", sharding="stage syncs_each_micro_batch")
 def offload_of(recipe: Recipe, sharding: Sharding, params: Params) -> Offload:
     dims, own = recipe.dims, _optimized_params(recipe, sharding, params)
     copied = step_bytes = cpu_params = 0.0

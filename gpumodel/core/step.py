@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from functools import cached_property
 
-from gpumodel.core.arrays import GIB, Array, Number, anywhere, maximum, minimum, where
 from gpumodel.core.collectives import Transfer
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes, kernel_times
@@ -15,6 +14,7 @@ from gpumodel.core.recipe import Recipe
 from gpumodel.core.schedule import Schedule, schedule_of
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.strategies import Communication, communication_of
+from gpumodel.vectorized.arrays import GIB, Array, Number, anywhere, maximum, minimum, where
 
 
 class Bottleneck(enum.IntEnum):
@@ -32,7 +32,7 @@ class Step:
     """The terms of one step on identical GPUs. Each is computed when it is first read."""
 
     def __init__(self, inputs: StepInputs, constants: Constants) -> None:
-        assert type(inputs) is StepInputs or type(self) is not Step, "Use step_of, since the GPUs are mixed."
+        assert type(inputs) is StepInputs or type(self) is not Step, "Mixed GPUs need heterogeneous.step.step_of."
         self.inputs, self.constants, recipe = inputs, constants, inputs.recipe
         self.samples_per_gpu = recipe.micro_batch * recipe.grad_accum / recipe.dims.gpus_per_sample
 
@@ -48,18 +48,17 @@ class Step:
     def memory(self) -> Memory:
         return memory_of(self.inputs.at_longest, self.constants)
 
-    def scaled(self, gpu: Number = 1.0, link: Number = 1.0) -> Schedule:
-        """The schedule if GPU and host times were `gpu` times as long, and communication `link` times."""
-        return schedule_of(self.inputs, self.kernels, self.communication, gpu, link)
+    def scaled(self, gpu_scale: Number = 1.0, comm_scale: Number = 1.0) -> Schedule:
+        """The schedule with GPU and host times multiplied by `gpu_scale`, and communication by `comm_scale`."""
+        return schedule_of(self.inputs, self.kernels, self.communication, gpu_scale, comm_scale)
 
     @cached_property
     def schedule(self) -> Schedule:
         return self.scaled()
 
     @cached_property
-    def free(self) -> Schedule:
-        """The schedule if communication took no time."""
-        return self.scaled(link=0.0)
+    def without_communication(self) -> Schedule:
+        return self.scaled(comm_scale=0.0)
 
     # On mixed GPUs (heterogeneous/), each kind of card has a step of its own
 
@@ -120,12 +119,12 @@ class Step:
     @property
     def compute_time_s(self) -> Number:
         """All that the GPU and its host do: the step without communication or a pipeline's bubble."""
-        return self.free.step_s - self.free.bubble_s
+        return self.without_communication.step_s - self.without_communication.bubble_s
 
-    def comm_over_compute(self, gpu: Number = 1.0, link: Number = 1.0) -> Number:
-        """Communication time x `link`, divided by compute time x `gpu`. Compute is all that the GPU and its host do."""
-        free = self.scaled(gpu, 0.0) if anywhere(gpu != 1) else self.free
-        return link * self.comm_s / (free.step_s - free.bubble_s)
+    def comm_over_compute(self, gpu_scale: Number = 1.0, comm_scale: Number = 1.0) -> Number:
+        """Communication time x `comm_scale`, divided by `compute_time_s` x `gpu_scale`."""
+        free = self.scaled(gpu_scale, 0.0) if anywhere(gpu_scale != 1) else self.without_communication
+        return comm_scale * self.comm_s / (free.step_s - free.bubble_s)
 
     @property
     def communication_bound(self) -> bool:
@@ -156,7 +155,7 @@ class Step:
 
     def times(self) -> dict[str, Number]:
         """The step's time, the five parts that add up to it, and all communication."""
-        schedule, free = self.schedule, self.free
+        schedule, free = self.schedule, self.without_communication
         compute_s = self.micro_batches * self.kernels.compute_s + self.kernels.optimizer_compute_s
         slower_s = schedule.step_s - free.step_s
         exposed_s = minimum(schedule.busy_s - free.busy_s, slower_s)
@@ -183,7 +182,7 @@ class Step:
             "tokens_per_s_per_gpu": samples_per_s * (recipe.tokens * recipe.dims.cp / recipe.micro_batch),
             "samples_per_s_per_gpu": samples_per_s,
             "mfu": self.model_flops / self.rated_flops_per_s / step_s,
-            "scaling_efficiency": self.free.step_s / step_s,
+            "scaling_efficiency": self.without_communication.step_s / step_s,
             "allocated_gib": self.memory.allocated_bytes / GIB,
             "device_gib": self.memory.device_bytes / GIB,
             "fits": self.fits,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from functools import cached_property
 
-from gpumodel.core.arrays import Number, anywhere, where
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric
 from gpumodel.core.op import Op
@@ -27,8 +26,9 @@ from gpumodel.core.state import (
     state_of,
     weight_traffic,
 )
-from gpumodel.core.tables import grouped_by, picked
 from gpumodel.core.trace import block_input_bytes
+from gpumodel.vectorized.arrays import Number, anywhere, where
+from gpumodel.vectorized.tables import grouped_by, picked
 
 
 @grouped_by(recipe="autocast value_bytes")

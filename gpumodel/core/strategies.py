@@ -6,18 +6,18 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
 from gpumodel.core.attention import tokens_of
 from gpumodel.core.collectives import Transfer, all_gather, all_reduce, all_to_all, send
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Link, link_of
 from gpumodel.core.op import Split
 from gpumodel.core.parallel import ring_width, ulysses_width
-from gpumodel.core.recipe import Group, Sharding, Stage
+from gpumodel.core.recipe import Group, Sharding, ZeroStage
 from gpumodel.core.state import kept_share
 from gpumodel.core.step_inputs import StepInputs, Workload
-from gpumodel.core.tables import grouped_by
 from gpumodel.core.traffic import FP32
+from gpumodel.vectorized.arrays import Number, anywhere, maximum, minimum, where
+from gpumodel.vectorized.tables import grouped_by
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default
 POWERSGD_LEAST_GAIN = 2  # a matrix that would not shrink by more than this is sent whole
@@ -47,7 +47,7 @@ class Transfers(NamedTuple):
 # Data parallelism
 
 
-def ddp(payload: Payload, sharding: Sharding, link: Link) -> Transfers:
+def ddp(payload: Payload, link: Link) -> Transfers:
     """Nothing is sharded. Gradients are all-reduced in buckets, as the backward pass fills them."""
     return Transfers(reduce=all_reduce(payload.grads, link, calls=1 + payload.grads / BUCKET_BYTES))
 
@@ -58,9 +58,7 @@ def zero(payload: Payload, sharding: Sharding, link: Link) -> Transfers:
     Each GPU updates its own 1/N of the weights, and then gathers the rest. It needs only that part of the gradients,
     which is what Megatron sends. DeepSpeed all-reduces them as DDP does.
     """
-    reduce = (
-        all_gather(payload.grads, link, payload.units) if sharding.scatters else ddp(payload, sharding, link).reduce
-    )
+    reduce = all_gather(payload.grads, link, payload.units) if sharding.scatters else ddp(payload, link).reduce
     return Transfers(reduce=reduce, update=all_gather(payload.updated_weights, link))
 
 
@@ -88,11 +86,11 @@ def hsdp(payload: Payload, shards: Number, link: Link) -> Transfer:
 
 @grouped_by(sharding="stage reshard scatters powersgd")
 def _data_parallel(payload: Payload, sharding: Sharding, link: Link, sent_share: Number) -> Transfers:
-    if sharding.stage == Stage.WEIGHTS:
+    if sharding.stage == ZeroStage.WEIGHTS:
         return fsdp(payload, sharding, link)
-    if sharding.stage != Stage.NOTHING:
+    if sharding.stage != ZeroStage.NOTHING:
         return zero(payload, sharding, link)
-    return powersgd(payload, link, sent_share) if sharding.powersgd else ddp(payload, sharding, link)
+    return powersgd(payload, link, sent_share) if sharding.powersgd else ddp(payload, link)
 
 
 def payload_of(workload: Workload) -> Payload:
@@ -139,10 +137,9 @@ def _trained_matrices(inputs: StepInputs) -> Iterator[tuple[Number, Number, Numb
         if op.part not in ("embedding", "router", "head"):
             copies = where(op.trains, shape.layers if op.in_layers else 1, 0)
             yield from ((copies * weight.count, weight.inputs, weight.outputs) for weight in op.weights)
-    if shape.kind == "transformer":  # a head that is tied to the embedding has no matrix of its own
-        own_head = shape.params - shape.layer_params - shape.embedding_params >= shape.vocab * shape.hidden
+    if shape.kind == "transformer":
         yield where(recipe.lora, recipe.trains_embedding, True), shape.embedding_params / shape.hidden, shape.hidden
-        yield where(recipe.lora, recipe.trains_head, own_head), shape.vocab, shape.hidden
+        yield where(recipe.lora, recipe.trains_head, shape.has_own_head), shape.vocab, shape.hidden
 
 
 def _powersgd_share(inputs: StepInputs) -> Number:
@@ -163,7 +160,8 @@ def tensor_parallel(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]
     calls = shape.layers / recipe.dims.pp * shape.blocks
     forward = all_reduce(calls * tokens_of(shape, recipe).layer * shape.hidden * recipe.value_bytes, link, calls)
     skipped = sum(where(op.repeated, 0, minimum(1, op.count)) for op in inputs.ops if op.split is Split.BY_ROWS)
-    again = where(recipe.full_recompute, 1 - skipped / shape.blocks, 0)  # checkpointing repeats the forward pass's
+    # Checkpointing repeats the forward all-reduces, except after a matmul that it skips
+    again = where(recipe.full_recompute, 1 - skipped / shape.blocks, 0)
     return forward, forward.times(where(inputs.sharding.reduces_each_matrix, shape.block_inputs, 1) + again)
 
 
@@ -282,7 +280,8 @@ def communication_of(inputs: StepInputs, constants: Constants) -> Communication:
             sent.exchange = across.times(where(period > 1, 1 / period, 0))
         sent.overlap = where(sharding.overlap, overlap, 0)
         # Nothing overlaps with the first gather or the last reduction, which carry the embedding and one layer
-        embedding = where(recipe.lora, 0, shape.embedding_params / maximum(1, shape.params))
+        stays_home = where(sharding.shards_weights, False, recipe.lora)  # a frozen embedding is sent only by FSDP
+        embedding = where(stays_home, 0, shape.embedding_params / maximum(1, shape.params))
         sent.hideable = (1 - embedding) * (1 - 1 / (payload.units + 1))
     for name, own, forward, backward in model_parallel(inputs, constants):
         sent.forward, sent.backward = sent.forward.plus(forward), sent.backward.plus(backward)

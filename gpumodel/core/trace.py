@@ -6,10 +6,10 @@ import dataclasses
 import functools
 from typing import Literal
 
-from gpumodel.core.arrays import Number, maximum, where
 from gpumodel.core.op import Op, amended
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.traffic import FP32
+from gpumodel.vectorized.arrays import Number, maximum, where
 
 Polynomial = tuple[float, ...]
 """The coefficients of 1, b, s, b s, s^2 and b s^2, for a batch of b samples of s tokens, without trailing zeros."""

@@ -54,7 +54,7 @@ MAP = Traffic(reads=1, writes=1)  # f(x): a copy, an activation, or x times a ro
 PAIR = Traffic(reads=2, writes=1)  # x + y or x * y; also a gradient that needs its function's input
 SUM = Traffic(reads=1)
 FILL = Traffic(writes=1)
-HALF_MAP = Traffic(reads=0.5, writes=0.5)
+MAP_OF_HALF = Traffic(reads=0.5, writes=0.5)
 
 # A cast is counted as one tensor of CAST bytes. Its gradient is the cast back
 ONE_CAST = passes(Traffic(reads=1), Traffic(reads=1))
@@ -86,8 +86,8 @@ DROPOUT_MASK = passes(Traffic(writes=1, launches=0), SUM)
 
 # x * cos + rotate_half(x) * sin, for the queries and the keys, which take half of the elements each
 EAGER_ROTARY = passes(
-    MAP + (HALF_MAP + MAP) + MAP + PAIR,  # rotate_half negates one half, then joins the two
-    MAP + HALF_MAP + 2 * Traffic(reads=0.5, writes=1) + PAIR + MAP + PAIR,  # each half's gradient is padded and added
+    MAP + (MAP_OF_HALF + MAP) + MAP + PAIR,  # rotate_half negates one half, then joins the two
+    MAP + MAP_OF_HALF + 2 * Traffic(reads=0.5, writes=1) + PAIR + MAP + PAIR,  # the halves are padded and added
 )._replace(launches=2 * 5)
 FUSED_ROTARY = passes(MAP, MAP)._replace(launches=2)
 RESHAPE = passes(MAP, MAP)  # heads are copied into place, or back
@@ -105,7 +105,7 @@ DECAY = passes(7 * MAP, 7 * PAIR)  # a sigmoid, and -exp(A) * softplus(a + bias)
 # transformers' own code, in fp32: what comes before its loop over the chunks, and one round of that loop
 DELTA_SETUP = Tensors(62, 130, launches=45)
 DELTA_ROUND = Tensors(32, 70, launches=9)
-DELTA_SAVED = 17
+DELTA_SAVED = 17  # the fp32 tensors, each as large as the values, that this code saves for the backward pass
 DELTA_SLICES = passes(NOTHING, 5.5 * (FILL + PAIR))  # a slice's gradient is padded to the whole sequence, and added
 
 # The MLP's activation function. A tensor here is tokens x ffn

@@ -9,13 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 from gpumodel.core import traffic
-from gpumodel.core.arrays import Number, anywhere, maximum, minimum, where
 from gpumodel.core.attention import Tokens, attention_ops, tokens_of
 from gpumodel.core.experts import expert_batches, mixture_of_experts
 from gpumodel.core.op import KernelList, Op, Part, Split, Weight, elementwise, in_share, linear
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.traffic import CAST, FP32, HALF, MASK
+from gpumodel.vectorized.arrays import Number, anywhere, maximum, minimum, where
 
 
 def transformer_ops(shape: Shape, recipe: Recipe) -> list[Op]:

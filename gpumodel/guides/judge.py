@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from gpumodel.analysis import roots
-from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.guides.metrics import Value, metric_named, value_of
 from gpumodel.guides.subject import CLAIM_SETTINGS, MissingError, Settings, Subject, checked, overlaid
@@ -18,6 +17,7 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.settings import refuse_unknown
 from gpumodel.readers.saved import rounded
+from gpumodel.vectorized.arrays import GB
 
 if TYPE_CHECKING:
     from gpumodel.guides.claims_file import Check

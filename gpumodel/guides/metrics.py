@@ -10,11 +10,11 @@ import numpy as np
 
 from gpumodel.analysis import break_even, crossover, uncertainty
 from gpumodel.analysis.uncertainty import Scales, likeness, range_around, ratio_moves
-from gpumodel.core.arrays import GB, GIB, Array
 from gpumodel.errors import InputError, shown, suggestion
 from gpumodel.guides.subject import MissingError, Subject
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.planning import power
+from gpumodel.vectorized.arrays import GB, GIB, Array
 
 MOST_TP = 64
 EVEN = 1.01  # two results within this factor are a tie

@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import pcie_bytes_per_s
 from gpumodel.inputs.gpu import GPU
 from gpumodel.reports.words import number
+from gpumodel.vectorized.arrays import GB
 
 ROUNDING = 0.025  # data sheets and their readers round: PCIe's 63 GB/s is quoted as 64
 ARITHMETIC, BANDWIDTH = "TFLOP/s", "GB/s"

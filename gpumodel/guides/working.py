@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.calibration.published import Row, measured_rows, scenario_of, settings_in
-from gpumodel.core.arrays import GB
 from gpumodel.errors import InputError, shown
 from gpumodel.guides.judge import NAMED, ONLY_IF, UNJUDGED, Point, Ruling, Solved, Trial, accepted, ruling_on, tried
 from gpumodel.guides.metrics import Value, metric_named
@@ -20,6 +19,7 @@ from gpumodel.inference.infer import INFERENCE_SETTINGS, infer
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.notes import sentences, value_words
 from gpumodel.reports.words import listed, number
+from gpumodel.vectorized.arrays import GB
 
 if TYPE_CHECKING:
     from gpumodel.guides.claims_file import Check

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.machines import Machines
+from gpumodel.vectorized.arrays import GIB
 
 
 class Cards(NamedTuple):

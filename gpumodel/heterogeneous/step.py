@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.kernels import KernelTimes
 from gpumodel.core.memory import Memory
@@ -20,10 +19,11 @@ from gpumodel.core.schedule import Schedule
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.core.strategies import Communication, communication_of
-from gpumodel.core.tables import picked
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import Kind, Machines
+from gpumodel.vectorized.arrays import Array, anywhere, ceil, least_of, maximum, minimum, most_of, where
+from gpumodel.vectorized.tables import picked
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -229,7 +229,7 @@ class MixedStep(Step):
             unit_s, replicas = unit * _passes_s(step) / recipe.micro_batch, len(kind.ranks) / inputs.dims.tp
             fixed_s = step.kernels.optimizer_s
             if inputs.whole and anywhere(inputs.in_nodes):  # a fuller node waits longer for its own links
-                fixed_s = fixed_s + where(inputs.in_nodes, step.schedule.busy_s - step.free.busy_s, 0)
+                fixed_s = fixed_s + where(inputs.in_nodes, step.schedule.busy_s - step.without_communication.busy_s, 0)
             workers.append(Worker(replicas, unit_s, fixed_s, where(by_count, np.inf, room)))
         total = recipe.micro_batch * recipe.grad_accum * inputs.dims.replicas / unit
         shares, up = [], ceil if inputs.whole else lambda size: size
@@ -328,8 +328,8 @@ class MixedStep(Step):
         kinds = zip(self._kinds, self.inputs.devices, strict=True)
         return sum(len(kind.ranks) * device.linear.flops_per_s for kind, device in kinds) / self.inputs.machines.gpus
 
-    def scaled(self, gpu: Array = 1.0, link: Array = 1.0) -> Schedule:
-        return self._together([share.timed.scaled(gpu, link) for share in self.shares])
+    def scaled(self, gpu_scale: Array = 1.0, comm_scale: Array = 1.0) -> Schedule:
+        return self._together([share.timed.scaled(gpu_scale, comm_scale) for share in self.shares])
 
     @functools.cached_property
     def schedule(self) -> Schedule:

@@ -17,7 +17,6 @@ from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.predict import Rows, answered_table
 from gpumodel.analysis.scenario import SETTINGS, ModelLike, Scenario
 from gpumodel.analysis.uncertainty import combined
-from gpumodel.core.arrays import GIB, Array, anywhere, maximum, minimum, where
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import HostMemory
 from gpumodel.core.step import Bottleneck
@@ -36,6 +35,7 @@ from gpumodel.inputs.training import Training
 from gpumodel.readers.tables import own_gpus
 from gpumodel.reports.notes import Naming, Note, keyword, sentences, settings_words
 from gpumodel.reports.words import listed, number, wrapped
+from gpumodel.vectorized.arrays import GIB, Array, anywhere, maximum, minimum, where
 
 if TYPE_CHECKING:
     import pandas as pd

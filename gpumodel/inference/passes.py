@@ -6,7 +6,6 @@ import dataclasses
 from functools import cached_property
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GIB, Number, ceil, maximum, minimum, where
 from gpumodel.core.attention import CONVOLUTION_TAPS
 from gpumodel.core.collectives import all_reduce, send
 from gpumodel.core.constants import Constants, Factors
@@ -19,6 +18,7 @@ from gpumodel.core.roofline import Device, Roof, cost, roof
 from gpumodel.core.shape import Attention, Shape
 from gpumodel.core.traffic import FP32, HALF
 from gpumodel.inference.settings import Serving
+from gpumodel.vectorized.arrays import GIB, Number, ceil, maximum, minimum, where
 
 CONTEXT_GIB = 0.5  # a bare CUDA context, as assumed: training's fitted one includes PyTorch's and NCCL's workspaces
 PREFILL_TOKENS = 2048  # engines bound their working memory by prefilling about this many tokens at once
@@ -93,7 +93,7 @@ def _recipe(serving: Serving, batch: Number, seq_len: Number, flash: bool = True
         value_bytes=where(serving.fp32_graph, FP32, HALF),
         flash=flash,
         fused=where(serving.eager + serving.fp32_graph, False, True),
-        native=where(serving.eager, False, True),
+        custom_cuda=where(serving.eager, False, True),
     )
 
 

@@ -6,9 +6,9 @@ import dataclasses
 import re
 from typing import NamedTuple
 
-from gpumodel.core.arrays import Array, Number
 from gpumodel.core.recipe import ParallelDims
 from gpumodel.inputs.settings import check_settings, setting, settings_class, squeezed
+from gpumodel.vectorized.arrays import Array, Number
 
 GGUF_BITS = {
     "Q1_0": (1.125, 3.84),

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gpumodel.core.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.links import Fabric, HostMemory
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.gpu import GPU, find_gpu, listed_gpus
@@ -24,6 +23,7 @@ from gpumodel.inputs.hosts import (
 )
 from gpumodel.inputs.machines import CardRun, Machines, read_machines, split_counts
 from gpumodel.inputs.settings import check_settings, setting, settings_class, settings_of, squeezed
+from gpumodel.vectorized.arrays import GB, Array, anywhere, ceil, maximum, minimum, where
 
 FABRIC_PEERS = {"nvswitch": 1, "nvlink-bridge": 1, "nvlink-mesh": 3, "xgmi": 7}
 """How many peers a GPU must talk to at once to use all of its links."""

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpumodel.core.recipe import Stage, Staged
+from gpumodel.core.recipe import Staged, ZeroStage
 
 
 class Framework(NamedTuple):
@@ -118,7 +118,7 @@ class Strategy(Staged):
     label: str
     spellings: str  # a pattern for what other tools call it, without case or punctuation
     replicates: bool  # several GPUs, or groups of them, each take a part of the batch
-    stage: Stage  # what it shards
+    stage: ZeroStage  # what it shards
     hybrid: bool  # shards inside a node, and replicates across nodes
 
     @property
@@ -128,10 +128,12 @@ class Strategy(Staged):
 
 
 STRATEGIES = {
-    "single": Strategy("one copy", "", replicates=False, stage=Stage.NOTHING, hybrid=False),
-    "ddp": Strategy("DDP", "noshard|zero(stage)?0", replicates=True, stage=Stage.NOTHING, hybrid=False),
-    "zero1": Strategy("ZeRO-1", "zerostage1", replicates=True, stage=Stage.OPTIMIZER, hybrid=False),
-    "zero2": Strategy("ZeRO-2", "zerostage2", replicates=True, stage=Stage.GRADIENTS, hybrid=False),
-    "fsdp": Strategy("FSDP", "fsdp[12]|zero(stage)?3|fullshard", replicates=True, stage=Stage.WEIGHTS, hybrid=False),
-    "hsdp": Strategy("HSDP", "hybridshard", replicates=True, stage=Stage.WEIGHTS, hybrid=True),
+    "single": Strategy("one copy", "", replicates=False, stage=ZeroStage.NOTHING, hybrid=False),
+    "ddp": Strategy("DDP", "noshard|zero(stage)?0", replicates=True, stage=ZeroStage.NOTHING, hybrid=False),
+    "zero1": Strategy("ZeRO-1", "zerostage1", replicates=True, stage=ZeroStage.OPTIMIZER, hybrid=False),
+    "zero2": Strategy("ZeRO-2", "zerostage2", replicates=True, stage=ZeroStage.GRADIENTS, hybrid=False),
+    "fsdp": Strategy(
+        "FSDP", "fsdp[12]|zero(stage)?3|fullshard", replicates=True, stage=ZeroStage.WEIGHTS, hybrid=False
+    ),
+    "hsdp": Strategy("HSDP", "hybridshard", replicates=True, stage=ZeroStage.WEIGHTS, hybrid=True),
 }

@@ -11,10 +11,10 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from gpumodel.core.arrays import Array
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.settings import check_settings, choice, setting, settings_class, settings_of
 from gpumodel.paths import DATA, ON_SITE
+from gpumodel.vectorized.arrays import Array
 
 
 def _figure(help: str) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, printable, shown
 from gpumodel.inputs.settings import (
@@ -23,6 +22,7 @@ from gpumodel.inputs.settings import (
     stated,
 )
 from gpumodel.paths import data_rows
+from gpumodel.vectorized.arrays import Array, anywhere, ceil, maximum, minimum, where
 
 Kind = Literal["transformer", "resnet", "mlp", "custom", "traced"]
 """Which list of operators a model has (operators.py)."""

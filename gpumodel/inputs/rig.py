@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from gpumodel.core.arrays import GB, anywhere, where
 from gpumodel.core.constants import Factors
 from gpumodel.inputs.cluster import FABRIC_PEERS, HOST_SETTINGS, Cluster, pcie_bytes_per_s
 from gpumodel.inputs.gpu import GPU, listed_gpus
 from gpumodel.inputs.hosts import read_cpu
+from gpumodel.vectorized.arrays import GB, anywhere, where
 
 Reading = dict[str, Any]  # one input of a rig; calibration/rigs/rig_schema.py has the keys of each kind
 BORROWED_BUS_DOUBT = 2.0  # a bus that was measured with another card has twice the range

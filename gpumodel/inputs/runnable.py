@@ -14,9 +14,8 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from gpumodel.core.arrays import Array, anywhere, maximum
 from gpumodel.core.attention import WIDEST_FLASH_HEAD
-from gpumodel.core.recipe import ParallelDims
+from gpumodel.core.recipe import ParallelDims, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown
@@ -26,6 +25,7 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import Machines, size_of
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.training import Training
+from gpumodel.vectorized.arrays import Array, anywhere, maximum
 
 Refusals = Iterator[tuple[Array, str]]
 """Where settings are impossible, and the message that says why."""
@@ -47,6 +47,13 @@ def usual_precision(gpu: GPU) -> str:
 def wide_heads(shape: Shape) -> Array:
     """Whether FlashAttention cannot run some layers, as with Gemma 4's full ones."""
     return shape.kind == "transformer" and shape.global_width > WIDEST_FLASH_HEAD * shape.heads
+
+
+def flash_beats_sdpa(shape: Shape, recipe: Recipe) -> bool:
+    """Whether FlashAttention can run all of this model's layers, and skips work that SDPA would do."""
+    kinds = shape.attention_kinds if shape.kind == "transformer" else []
+    masked = any(recipe.padded or recipe.seq_len >= kind.window for kind in kinds)
+    return masked and all(kind.width / shape.heads <= WIDEST_FLASH_HEAD for kind in kinds)
 
 
 def refuse(refusals: Iterable[tuple[Array, str]]) -> None:

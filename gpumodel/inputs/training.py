@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from gpumodel.core.arrays import Array
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.settings import YES, check_settings, choice, setting, settings_class
+from gpumodel.vectorized.arrays import Array
 
 PRECISIONS = ("fp32", "tf32", "fp16-mixed", "bf16-mixed", "bf16", "fp8")
 DEGREES = ("tp", "pp", "virtual_stages", "ep", "cp")  # of parallelism, beside the replicas

@@ -13,14 +13,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.core.attention import flash_beats_sdpa
 from gpumodel.core.recipe import Projection
 from gpumodel.heterogeneous.shares import rank_shares
 from gpumodel.heterogeneous.step import MixedStep
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.machines import size_of
-from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, on_deepspeed, wide_heads
+from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, flash_beats_sdpa, on_deepspeed, wide_heads
 from gpumodel.reports.render import render
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree

@@ -22,7 +22,6 @@ from gpumodel.analysis.uncertainty import (
     surely_faster,
 )
 from gpumodel.analysis.what_if import Change, fit_remedies
-from gpumodel.core.arrays import GIB, Array
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
@@ -30,6 +29,7 @@ from gpumodel.jobs.edits import brought_along
 from gpumodel.planning.launch import launch_settings
 from gpumodel.planning.search import NEAR, POINT, SEARCHED, Mix, Search, effort
 from gpumodel.reports.words import Report, listed
+from gpumodel.vectorized.arrays import GIB, Array
 
 CLOSE_CALL = 1.1  # a smaller lead is too close to call, unless it is sure
 _SAME_KIND = ("offload", "loss", "balance")  # plans that differ only in these are listed once

@@ -18,11 +18,9 @@ import numpy as np
 from gpumodel.analysis.scenario import SETTINGS, Scenario
 from gpumodel.analysis.trials import LEAST_CP_TOKENS
 from gpumodel.analysis.uncertainty import may_not_fit
-from gpumodel.core.arrays import GIB, Array, any_of
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
-from gpumodel.core.tables import stack
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.as_numbers.model import shape_of
@@ -31,6 +29,8 @@ from gpumodel.inputs.runnable import on_deepspeed
 from gpumodel.inputs.training import DEGREES
 from gpumodel.jobs.edits import config_edits, in_configs
 from gpumodel.reports.words import with_progress
+from gpumodel.vectorized.arrays import GIB, Array, any_of
+from gpumodel.vectorized.tables import stack
 
 SEARCHED = ("strategy", *DEGREES, "micro_batch", "grad_accum", "checkpointing", "offload")
 WHERE_THEY_APPLY = ("loss", "balance")  # for a language model; on mixed GPUs

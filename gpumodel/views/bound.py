@@ -12,9 +12,9 @@ from gpumodel.analysis.answer_text import limit
 from gpumodel.analysis.break_even import step_at, tokens_of_sample
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate
-from gpumodel.core.arrays import GB, Array
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import duration, number
+from gpumodel.vectorized.arrays import GB, Array
 from gpumodel.views.screens import Headline
 from gpumodel.views.theme import COLORS, GREY, INK, Figure, faint, label, line, plain_figure
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from gpumodel.core.arrays import Array
 from gpumodel.inference.infer import Served
 from gpumodel.inputs.cluster import Cluster, with_counts
 from gpumodel.planning.compare import compare
@@ -17,6 +16,7 @@ from gpumodel.planning.prices import listed_price
 from gpumodel.planning.ranking import Plan
 from gpumodel.planning.recommendation import DETAILED_PLANS, Plans, label, plans_html, shown_plans
 from gpumodel.planning.rigs import read_rigs
+from gpumodel.vectorized.arrays import Array
 from gpumodel.views.display import Live, live, slider
 from gpumodel.views.theme import BLUE, GREEN, INK, SERIES, Figure, blank, faint, figure
 

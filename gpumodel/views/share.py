@@ -12,7 +12,6 @@ from gpumodel.analysis.answer_text import cluster_words, rates, title
 from gpumodel.analysis.crossover import solve
 from gpumodel.analysis.estimate import Estimate, answer_html
 from gpumodel.analysis.scenario import RESULTS, SETTINGS, Scenario
-from gpumodel.core.arrays import GB
 from gpumodel.inputs.cluster import SIZE
 from gpumodel.inputs.gpu import FIGURES, GPU, listed_gpus
 from gpumodel.inputs.machines import Machines
@@ -22,6 +21,7 @@ from gpumodel.planning.ranking import lead_words
 from gpumodel.readers.saved import non_default
 from gpumodel.readers.tables import csv_text
 from gpumodel.reports.words import duration, number
+from gpumodel.vectorized.arrays import GB
 from gpumodel.views.answers import still
 from gpumodel.views.display import picture
 from gpumodel.views.examples import BOUND, MACHINE

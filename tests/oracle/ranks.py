@@ -145,7 +145,7 @@ class Block(nn.Module):
         return self.layer(hidden, position_embeddings=self.rotary(hidden, torch.arange(hidden.shape[1])[None]))
 
 
-class Stage(nn.Module):
+class ZeroStage(nn.Module):
     """A part of a Llama, under the whole one's names."""
 
     def __init__(self, llama, index, sizes):
@@ -190,7 +190,7 @@ def part_of(llama, case):
         blocks = [Block(layer, body.rotary_emb) for layer in body.layers]
         return {"layers": [body.embed_tokens, *blocks, body.norm, llama.lm_head]}
     sizes = case["stage_layers"] or [len(body.layers) // stages] * stages
-    stage = Stage(llama, dist.get_rank() * stages // dist.get_world_size(), sizes)
+    stage = ZeroStage(llama, dist.get_rank() * stages // dist.get_world_size(), sizes)
     return {"model": stage, "layers": [block.layer for block in stage.model["blocks"]]}
 
 

@@ -7,7 +7,7 @@ import functools
 import io
 from collections.abc import Callable, Iterable, Sequence
 
-from tqdm import tqdm
+from tqdm.contrib.concurrent import process_map
 
 from gpumodel.calibration.fit.benchmarks import fit_collectives, fit_hosts, fit_kernels
 from gpumodel.calibration.fit.runs import (
@@ -54,8 +54,10 @@ SUBJECTS: dict[str, tuple[Callable[[str | None], Constants], Callable[[Constants
 def refit(subject: str) -> None:
     """Fit the constants of training or of inference, and rewrite their two files."""
     layers, ranges = SUBJECTS[subject]
-    folds = {family: layers(family) for family in tqdm(families_in(subject), subject, leave=False, disable=None)}
-    ranged = {family: ranges(constants, folds, family) for family, constants in folds.items()}
+    families, progress = families_in(subject), {"desc": subject, "leave": False, "disable": None}
+    folds = dict(zip(families, process_map(layers, families, **progress), strict=True))
+    with_ranges = process_map(ranges, folds.values(), [folds] * len(folds), families, **progress)
+    ranged = dict(zip(families, with_ranges, strict=True))
     constants, files = ranges(layers(None), folds, None), FILES[subject]
 
     rows = [{**row, "value": f"{getattr(constants, row['name']):.4g}"} for row in constant_rows([files.constants])]

@@ -12,18 +12,18 @@ import numpy as np
 
 from gpumodel.calibration.fit.solver import names_of, robust, solve
 from gpumodel.calibration.published import Row, column, family_of, measured_rows, quantile, source_weights
-from gpumodel.core.arrays import GB, Array
 from gpumodel.core.collectives import all_gather, all_reduce
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Fabric, HostMemory, link_of, pcie_speed
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
 from gpumodel.core.roofline import Device, cost, roof
-from gpumodel.core.tables import stack
 from gpumodel.inputs.as_numbers.hardware import device_of
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.hosts import MeasuredHost, cards_per_uplink, host_measurements, is_firsthand
+from gpumodel.vectorized.arrays import GB, Array
+from gpumodel.vectorized.tables import stack
 
 # Rows that time something else than a training kernel on the GPU: the host too, another algorithm or an unstated cap
 _OTHER_SUBJECTS = ("launch cost included", "eager;", "power-capped", "application", "launch-bound")
@@ -58,7 +58,7 @@ def _attention(constants: Constants) -> Array:
     rows, cards = _rows("attention")
     keys = column(rows, "seq_len") / np.array([2 if row["causal"] == "yes" else 1 for row in rows])
     flops = 4 * _LARGE * column(rows, "seq_len") * keys * column(rows, "head_dim")
-    job = Recipe(1, 1, native=_tagged(rows, "FlashAttention-3"))
+    job = Recipe(1, 1, custom_cuda=_tagged(rows, "FlashAttention-3"))
     passes = cost(Op("", "attention", flops, 0, 2.5 * flops, sides=(keys,)), roof(cards, job, constants), constants)
     forward, backward = (np.array([way in row["direction"] for row in rows]) for way in ("forward", "backward"))
     rate = flops * (forward + 2.5 * backward) / (forward * passes[0].seconds + backward * passes[1].seconds)

@@ -23,12 +23,12 @@ from gpumodel.calibration.published import (
     timed_runs,
     training_runs,
 )
-from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.links import pcie_speed
 from gpumodel.core.step import Step
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.heterogeneous.step import step_of
+from gpumodel.vectorized.arrays import Array
 
 # How hard each machine's own factors are pulled toward the default, and from where on that pull stops growing. It is
 # weak where machines differ most. Code bases have a long slow tail, so the default is their median and not their mean
@@ -71,12 +71,12 @@ def fit_training(constants: Constants, without: str | None) -> Constants:
 
     def slowing(inputs: StepInputs, _: Array) -> dict[str, Array]:
         step = step_of(inputs, constants)
-        return {"felt": step.scaled(link=2).step_s > FELT * step.schedule.step_s}
+        return {"felt": step.scaled(comm_scale=2).step_s > FELT * step.schedule.step_s}
 
     implied, felt = {}, runs.batch.map(slowing)["felt"]
     for row, inputs, own, log in compress(zip(runs.rows, runs.all_inputs, shared, hosts, strict=True), felt):
         # A hand-written trainer may bring collectives of its own, so it says nothing about NCCL
-        if own["host"] and inputs.fabric.nodes == 1 and not inputs.recipe.native:
+        if own["host"] and inputs.fabric.nodes == 1 and not inputs.recipe.custom_cuda:
             speed = pcie_speed(inputs.fabric, constants, np.exp(log)).middle
             host = HostBus(family_of(row["source"]), inputs.fabric, speed)
             implied[own["host"], row["gpus_per_node"]] = host

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from gpumodel.core.arrays import Array
 from gpumodel.core.constants import Constants
 from gpumodel.inputs.constants import constant_rows
+from gpumodel.vectorized.arrays import Array
 
 ROBUST_SCALE = 0.1  # beyond a 10% miss, a row's pull stops growing
 PULL = 0.08  # toward each constant's starting value, so that one without evidence stays there

@@ -13,7 +13,6 @@ from gpumodel.analysis.roots import root
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import rate_range
 from gpumodel.analysis.what_if import step_with, tried
-from gpumodel.core.arrays import GB, Array
 from gpumodel.core.links import BEST_SHM, Fabric
 from gpumodel.core.step import Step
 from gpumodel.heterogeneous.step import step_of
@@ -21,6 +20,7 @@ from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.hosts import KINDS
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import duration, number
+from gpumodel.vectorized.arrays import GB, Array
 
 MATCH = 1.1  # a cause gives the measured time to within this ratio
 NEAR = 1.3  # one that only comes this near explains most of the gap

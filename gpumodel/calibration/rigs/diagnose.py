@@ -15,7 +15,6 @@ from gpumodel.analysis.what_if import step_with
 from gpumodel.calibration.rigs.causes import NEAR, Cause, Causes, Discrepancy, causes_of, shows_p2p
 from gpumodel.calibration.rigs.factors import RigLike, as_rig
 from gpumodel.calibration.rigs.runs import MEASURES, Run, measurement, runs_on, step_time_of
-from gpumodel.core.arrays import GIB
 from gpumodel.core.constants import Factors
 from gpumodel.core.links import Fabric
 from gpumodel.core.step import Step
@@ -31,6 +30,7 @@ from gpumodel.reports import palette
 from gpumodel.reports.notes import Naming, Note, flag, keyword, sentences
 from gpumodel.reports.render import render
 from gpumodel.reports.words import duration, listed, number, wrapped
+from gpumodel.vectorized.arrays import GIB
 
 WELL_BELOW = 0.8  # of the expected speed: worth explaining even inside a wide range
 SHOWN = 3  # causes in a short answer

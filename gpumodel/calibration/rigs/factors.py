@@ -24,7 +24,6 @@ from gpumodel.calibration.rigs.hardware import modelled_speed
 from gpumodel.calibration.rigs.probe_reading import probed
 from gpumodel.calibration.rigs.rig_file import read_rig, rig_from_dict, rig_text
 from gpumodel.calibration.rigs.runs import Cells, Run, runs_on
-from gpumodel.core.arrays import GB, Array
 from gpumodel.core.constants import Constants, Factors
 from gpumodel.core.step_inputs import StepInputs
 from gpumodel.errors import InputError
@@ -32,6 +31,7 @@ from gpumodel.heterogeneous.step import step_of
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.rig import Rig
 from gpumodel.readers.saved import rounded
+from gpumodel.vectorized.arrays import GB, Array
 
 RigLike = Rig | str | os.PathLike[str] | None
 

@@ -11,7 +11,6 @@ from typing import Any
 from gpumodel.calibration.rigs.probe_reading import as_tools
 from gpumodel.calibration.rigs.rig_file import hardware_settings
 from gpumodel.calibration.rigs.runs import Cells, stored_runs
-from gpumodel.core.arrays import GB
 from gpumodel.core.links import Speed, link_of
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import (
@@ -31,6 +30,7 @@ from gpumodel.inputs.machines import Machines, read_machines
 from gpumodel.inputs.rig import Bus, Reading, Rig
 from gpumodel.readers.saved import rounded
 from gpumodel.reports.words import listed, number
+from gpumodel.vectorized.arrays import GB
 
 LEAST_BYTES = 4 * 2**20  # smaller messages measure latency, not bandwidth
 _TRAINING_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")

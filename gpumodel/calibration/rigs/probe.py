@@ -25,10 +25,10 @@ import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException
 
 from gpumodel.calibration.rigs.nccl_output import transports_in
-from gpumodel.core.arrays import GB, GIB
 from gpumodel.errors import InputError
 from gpumodel.inputs.rig import Reading
 from gpumodel.readers.saved import rounded
+from gpumodel.vectorized.arrays import GB, GIB
 
 MIB = 2**20
 ROUNDS = 5  # of each measurement; the median counts

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpumodel.core.arrays import GB
 from gpumodel.core.constants import Factors
 from gpumodel.core.op import Op
 from gpumodel.core.recipe import Recipe
@@ -18,6 +17,7 @@ from gpumodel.inputs.cluster import (
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.rig import Reading, Rig
+from gpumodel.vectorized.arrays import GB
 
 USUAL_LAUNCH_US = 6.0  # a 128 x 128 matmul in a Python loop takes 3.2 to 10.4 us in kernels.csv
 LAUNCH_SHARE = 0.5  # of the log of that ratio: in training, much of a launch is the code around it

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from gpumodel.core.arrays import GB, GIB, Number, minimum, where
 from gpumodel.core.links import Fabric
 from gpumodel.core.roofline import Device, Rate
 from gpumodel.errors import InputError
 from gpumodel.inputs.as_numbers.cache import remembered
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.gpu import GPU
+from gpumodel.vectorized.arrays import GB, GIB, Number, minimum, where
 
 FORMAT_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "fp8": 8, "int8": 8}
 HOPPER_OPERATIONS = 4096  # 16-bit, for each SM and clock. The H20 has a quarter of them

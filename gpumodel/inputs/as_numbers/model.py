@@ -6,7 +6,6 @@ import dataclasses
 from typing import Any
 
 from gpumodel.core import other_models
-from gpumodel.core.arrays import Number, anywhere, ceil, maximum, minimum, where
 from gpumodel.core.attention import CONVOLUTION_TAPS, attention_weights
 from gpumodel.core.shape import CustomOp, Shape
 from gpumodel.core.trace import Trace
@@ -14,6 +13,7 @@ from gpumodel.errors import InputError, shown
 from gpumodel.inputs.as_numbers.cache import remembered
 from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.model import Model, typical_widths
+from gpumodel.vectorized.arrays import Number, anywhere, ceil, maximum, minimum, where
 
 
 def _given(value: Any, default: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from gpumodel.core.arrays import Number, anywhere, where
 from gpumodel.core.recipe import ExpertsKernel, ParallelDims, Projection, Recipe, Sharding
 from gpumodel.core.step_inputs import Workload, workload_of
 from gpumodel.inputs.as_numbers.cache import remembered
@@ -15,6 +14,7 @@ from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.runnable import on_deepspeed, uses_ulysses
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
+from gpumodel.vectorized.arrays import Number, anywhere, where
 
 NF4_BYTES = 4.127 / 8  # 4 bits and doubly quantised scales (Dettmers et al. 2023)
 NVFP4_BYTES = 4.5 / 8  # an 8-bit scale for each 16 weights
@@ -87,10 +87,10 @@ def _recipe(run: Training, precision: str, seq_len: Number, dims: ParallelDims) 
         sdpa=(run.attention or framework.attention) == "sdpa",
         tuned_attention=(run.attention or framework.attention) in ("flash3", "sdpa"),
         padded=run.mean_seq_len is not None and run.micro_batch * (2 if run.objective == "dpo" else 1) > 1,
-        delta_loop=run.linear_attention == "eager",
+        eager_linear_attention=run.linear_attention == "eager",
         fused=run.kernels != "eager",
         compiled=run.kernels == "compiled",
-        native=native,
+        custom_cuda=native,
         megatron=framework.megatron_models,
         any_code=framework.any_code,
         eager_loss=loss == "eager" or unchunked,
@@ -112,7 +112,7 @@ def _recipe(run: Training, precision: str, seq_len: Number, dims: ParallelDims) 
         grad_bytes=4 if engine.fp32_grads and precision == "bf16-mixed" else weight_bytes,
         optimizer_bytes=OPTIMIZER_STATES[run.optimizer] * state_bytes + master_bytes,
         keeps_grads=master or engine.flat_grads,
-        steps=steps,
+        has_optimizer=steps,
         foreach=not one_pass,
         widens_grads=master and engine.widens_grads,
         muon=run.optimizer == "muon",

@@ -10,9 +10,9 @@ import pandas as pd
 
 from gpumodel.analysis.estimate import MEMORY_PARTS
 from gpumodel.api import estimate
-from gpumodel.core.arrays import GIB
 from gpumodel.core.step import Step
 from gpumodel.reports.words import duration, number
+from gpumodel.vectorized.arrays import GIB
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import bars, fit_words, line_and_dots, stacked, upright
 from gpumodel.views.theme import SERIES, VERMILION, Figure, faint, figure

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from gpumodel.api import estimate
-from gpumodel.core.arrays import GB, Array
 from gpumodel.core.collectives import all_reduce
 from gpumodel.core.links import link_of
 from gpumodel.inputs.cluster import Cluster, fabric
 from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.hosts import host_measurements, read_cpu
 from gpumodel.reports.words import number
+from gpumodel.vectorized.arrays import GB, Array
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import (
     bars,

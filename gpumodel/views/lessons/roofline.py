@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from gpumodel.core.arrays import Array
 from gpumodel.inputs.as_numbers.hardware import FORMAT_BITS, device_of
 from gpumodel.inputs.gpu import GPU
 from gpumodel.reports.words import duration, number
+from gpumodel.vectorized.arrays import Array
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, published
 from gpumodel.views.theme import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SKY, VERMILION, Figure, figure

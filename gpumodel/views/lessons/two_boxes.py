@@ -9,7 +9,7 @@ import numpy as np
 
 from gpumodel.analysis.estimate import Estimate
 from gpumodel.api import estimate
-from gpumodel.core.arrays import Array
+from gpumodel.vectorized.arrays import Array
 from gpumodel.views.display import Live, choice, live, slider
 from gpumodel.views.lessons.common import Trace, curve, dots, fit_words, unmeasured
 from gpumodel.views.theme import BLUE, GREEN, ORANGE, SERIES, VERMILION, Figure, faint, figure

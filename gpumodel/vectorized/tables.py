@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from gpumodel.core.arrays import Array
+from gpumodel.vectorized.arrays import Array
 
 T = TypeVar("T")
 P = ParamSpec("P")
