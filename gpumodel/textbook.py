@@ -12,7 +12,6 @@ an amount divided by a rate, and the slowest sets the time. For Llama 3 8B on ei
 """
 
 from dataclasses import dataclass
-from numbers import Real
 from typing import Literal
 
 
@@ -54,8 +53,9 @@ class TextbookStep:
         for name, value in vars(self).items():
             least = 1 if name in ("gpus", "micro_batches") else 1e-9 if name.endswith("_per_s") else 0
             exempt = name == "strategy" or (value is None and name in ("bus_bytes_per_s", "active_params"))
-            if not exempt and not (isinstance(value, Real) and float(value) >= least):  # NaN fails this too
-                wanted = "True or False" if name == "checkpointing" else f"one number of at least {least}"
+            too_low = isinstance(value, int | float) and not value >= least  # written so, it catches NaN too
+            if too_low or (isinstance(value, str | list | None) and not exempt):
+                wanted = "True or False" if name == "checkpointing" else f"a number of at least {least}"
                 raise ValueError(f"{name}: {value!r} is not allowed. Use {wanted}.")
 
     @property

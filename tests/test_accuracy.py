@@ -22,7 +22,7 @@ from gpumodel.paths import DATA
 
 ROOT = Path(__file__).resolve().parents[1]
 # Targets that are not met, and what is
-MISSED = {"Inference: decode": 0.14, "After two of its own runs": 0.072, CURRENT: 0.28}
+MISSED = {"Inference: decode": 0.14, "After two of its own runs": 0.072}
 
 
 @pytest.fixture(scope="module")

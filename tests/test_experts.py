@@ -191,3 +191,17 @@ def test_a_tool_that_shards_only_16_bit_weights_is_offered_that():
     assert {"finetune": "lora", "strategy": "fsdp"}.items() <= answer.changes[0].settings.items()
     assert "give its FSDP config" in " ".join(answer.notes)
     assert gm.estimate(job=[job, "distributed_type: FSDP\nnum_processes: 8\n"], gpu="4090").fits
+
+
+def test_a_job_on_deepspeed_is_offered_quantised_experts():
+    job = AXOLOTL.replace("meta-llama/Meta-Llama-3-8B", "mixtral-8x7b") + "deepspeed: deepspeed_configs/zero2.json\n"
+    assert "quantize_moe_experts: true" in " ".join(repr(gm.estimate(job=job, gpu="2xL40S")).split())
+
+
+def test_attention_sinks_are_never_timed_on_sdpa():
+    job = {"model": "gpt-oss-20b", "gpu": "H200", "finetune": "lora", "framework": "hf-trainer", "seq_len": 32768}
+    found = gm.estimate(**job, checkpointing="full", loss="fused")
+    assert found.device_gib == gm.estimate(**job, checkpointing="full", loss="fused", attention="eager").device_gib
+    assert found.changes[0].settings == {"attention": "flash"} and "attention sinks" in " ".join(found.notes)
+    with pytest.raises(gm.InputError, match="SDPA cannot run attention sinks"):
+        gm.estimate(**job, attention="sdpa")

@@ -279,3 +279,15 @@ def test_transformers_groups_the_experts_and_loops_in_cpp_on_other_cards(gpu, ea
     job = {"gpu": gpu, "engine": "hf-transformers", "prompt_tokens": 64, "ffn": 8}  # the host is the limit
     few, many = (64 / gm.infer("qwen3-30b-a3b", experts=count, **job).prefill_tokens_per_s for count in (8, 128))
     assert many - few == pytest.approx(48 * 120 * each_us * 1e-6, abs=1e-6)
+
+
+@pytest.mark.parametrize(("tp", "heads_per_gpu"), [(1, 4), (2, 2), (4, 1), (8, 1)])
+def test_a_kv_head_is_never_split_between_gpus(tp, heads_per_gpu):
+    found = gm.infer("qwen3-30b-a3b", gpu=f"{tp}x4090", tp=tp, prompt_tokens=32000, new_tokens=0, batch=32)
+    assert found.kv_cache_gib == pytest.approx(48 * heads_per_gpu * 128 * 2 * 2 * 32000 * 32 / 2**30)
+
+
+def test_a_servers_quantised_experts_are_not_copied_for_a_prompt():
+    """To unpack 115B weights of 4.25 bits into 16, and read them again, takes 105 ms at an H100's rated 3,350 GB/s."""
+    prefill_s = 512 / gm.infer("gpt-oss-120b", gpu="H100 SXM", engine="vllm").prefill_tokens_per_s
+    assert prefill_s < 115e9 * (2 * 4.25 / 8 + 2) / 3350e9

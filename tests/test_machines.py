@@ -106,10 +106,10 @@ def test_fsdp_shards_equally_and_keeps_the_count_of_micro_batches():
 
 
 def test_a_pipeline_deals_layers_by_speed_and_memory():
-    job = {**JOB, **FREE_LINKS, "machines": "3090; 4090", "pp": 2, "grad_accum": 256}
+    job = {**JOB, **FREE_LINKS, "machines": "3090; 4090", "pp": 2, "grad_accum": 256, "seq_len": 2048}
     equal, dealt = gm.estimate(**job), gm.estimate(**job, balance="speed")
     assert sum(cards.layers for cards in dealt.cards) == 22
-    both = sum(alone(gpu, grad_accum=256).tokens_per_s_per_gpu for gpu in ("3090", "4090"))
+    both = sum(alone(gpu, grad_accum=256, seq_len=2048).tokens_per_s_per_gpu for gpu in ("3090", "4090"))
     assert equal.tokens_per_s_per_gpu * 1.2 < dealt.tokens_per_s_per_gpu == pytest.approx(both / 2, rel=0.07)
     large = {**job, "model": "llama-3.2-3b", "machines": "4070; A6000"}
     assert (gm.estimate(**large).fits, gm.estimate(**large, balance="speed").fits) == (False, True)

@@ -281,3 +281,8 @@ def test_an_answer_says_that_cp_is_not_modelled_for_linear_attention():
     job = {"model": "qwen3.5-9b", "gpu": "8x4090", "seq_len": 131072, "finetune": "lora"}
     for answer in (gm.estimate(**job), gm.plan(**job, global_batch_samples=8)):
         assert any("not modelled for linear-attention" in note for note in answer.notes)
+
+
+def test_a_crossover_that_the_host_decides_says_so_without_a_value():
+    text = repr(gm.crossover("qwen3-8b", gpu="8x4090", seq_len=32768, finetune="lora", checkpointing="full", cp=8))
+    assert all(words in text for words in ("did not name", "never communication-bound", "always communication-bound"))

@@ -1,5 +1,6 @@
 """config.json files. tests/oracle checks every architecture against transformers; these need no PyTorch."""
 
+import dataclasses
 import json
 import sys
 from types import SimpleNamespace
@@ -218,7 +219,8 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
     ],
 )
 def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
-    assert read_model(name, hub=False) == presets()[preset]
+    bits = 4 if name.endswith("4bit") else 0
+    assert read_model(name, hub=False) == dataclasses.replace(presets()[preset], stored_bits=bits)
 
 
 @pytest.mark.parametrize(

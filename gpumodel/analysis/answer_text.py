@@ -166,7 +166,7 @@ def change_rate(change: Change) -> str:
 
 def change_cost(change: Change) -> str:
     """What it takes besides the setting, if anything."""
-    ram_gib = offloaded_bytes(change.step.inputs) / GIB if "offload" in change.settings else 0
+    ram_gib = offloaded_bytes(change.step.inputs) / GIB if change.settings.keys() & {"offload", "checkpointing"} else 0
     ram = f"{number(ram_gib)} GiB of host RAM" if ram_gib else ""
     tight = "may not fit" if change.changes_memory and may_not_fit(change.step) else ""
     return ", ".join(filter(None, [_COSTS[change.kind], ram, tight]))

@@ -21,6 +21,7 @@ from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
+from gpumodel.inputs.runnable import attention_of
 from gpumodel.jobs.edits import brought_along
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
@@ -332,6 +333,9 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         if cluster.machines.uneven:
             words = "NCCL accepts nodes with different numbers of GPUs, but torchrun does not promise to."
             yield Note("detail", "unequal_nodes", words)
+    if scenario.training.attention != "eager" and attention_of(scenario.training, scenario.model) == "eager":
+        eager = "transformers has no SDPA for this model's attention sinks, so it runs eager attention"
+        yield Note("assumed", "sinks", lambda name: f"{eager}. For a fused kernel, give {name('attention', 'flash')}.")
     if step.inputs.shape.routed:
         yield from _expert_notes(scenario, step.inputs)
     if not step.fits:

@@ -255,9 +255,11 @@ def _on_other_hosts(found: Crossover, naming: Naming) -> str:
     for host in hosts:
         there = solve(found.scenario.replace(**host.settings), found.over, found.efficiency)
         without = f"never {_goal(there)}" if there.cause == "always_met" else "no crossover"
+        if there.cause in ("activations", "each_micro_batch", "network", "inside_nodes", "fewest_nodes"):
+            without = f"always {_goal(there)}"
         amount = without if there.value is None else _amount(there, there.value)
         rows.append(("", amount + ", which does not fit" * (there.fits is False), *host.words(naming)))
-        values.add(there.value)
+        values.add(there.value or without)
     return f"{wrapped(other_hosts_heading(hosts))}\n{lined_up(rows)}" if len(values) > 1 else ""
 
 

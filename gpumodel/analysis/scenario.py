@@ -345,6 +345,8 @@ class Scenario:
             )
             unknown = bits not in (4, 8) and self.training.base_bits is None
             yield unknown, f"base_bits: {stored}, which is not modelled. Give 4 or 8 for the nearest job that is."
+        if self.model.attention_sinks and "attention" not in self.from_job:
+            yield self.training.attention == "sdpa", "attention: SDPA cannot run attention sinks. Use flash or eager."
         if self.job and self.job.facts.get("narrow_heads") and "attention" in self.from_job:
             yield (
                 runnable.wide_heads(inputs.shape),

@@ -45,8 +45,8 @@ def by_speed(scenario: Scenario) -> list[Settings]:
 def _better_attention(scenario: Scenario) -> list[Settings]:
     """SDPA comes with PyTorch, so FlashAttention-2 is worth installing only where it does less."""
     inputs = scenario.step_inputs()
-    trials = [{"attention": "sdpa"}] * (not inputs.recipe.flash)
-    if inputs.recipe.sdpa or not inputs.recipe.flash:
+    trials = [{"attention": "flash" if scenario.model.attention_sinks else "sdpa"}] * (not inputs.recipe.flash)
+    if (inputs.recipe.sdpa or not inputs.recipe.flash) and not scenario.model.attention_sinks:
         trials += [{"attention": "flash"}] * flash_beats_sdpa(inputs.shape, inputs.recipe)
     return trials + [{"linear_attention": "fused"}] * inputs.recipe.eager_linear_attention
 
@@ -179,7 +179,7 @@ def bases(scenario: Scenario) -> list[list[Settings]]:
     qlora: Settings = {"finetune": "qlora", **({"base_bits": 4} if run.base_bits else {})}
     groups = [*short_of_qlora * (run.finetune == "full"), [qlora]]
     if scenario.model.experts > 1:  # they hold most of the weights, and most of the adapters
-        can_quantize = run.framework in TRAINERS or "framework" not in scenario.stated
+        can_quantize = run.framework in TRAINERS or "framework" not in scenario.stated or scenario.job is not None
         smallest = qlora | ({"quantize_experts": True} if can_quantize else {})
         spared: Settings = {"lora_on_experts": False}
         if scenario.job:  # a config has no key for that alone: peft finds the experts by the MLP's names

@@ -32,7 +32,7 @@ def register(commands: options.Commands) -> None:
         help="rigs side by side: days, energy, owning against renting",
         description="Flags apply to every rig that does not give its own value.",
     )
-    about = "such as 4x4090, 2x8x4090 (two nodes), '2x3090; 4x4090', 8x4090,host=NAME, a rig.json or a table"
+    about = "4x4090, 2x8x4090 (two nodes), '2x3090; 4x4090', 8x4090,host=NAME, a rig.json or a table"
     rigs.add_argument("rigs", nargs="*", metavar="RIG", help=about)
     options.add_flags(rigs, WORK)
     options.add_flags(rigs, PRICES, "prices and power", rare=True)

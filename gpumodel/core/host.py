@@ -75,7 +75,7 @@ def calls_of(inputs: StepInputs, timed: list[Timed]) -> tuple[Calls, Calls]:
     # torch.utils.checkpoint needs those hooks to stop early. Reentrant checkpointing and compiled code have none
     hooked = where(recipe.compiled, 0, recipe.full_recompute * recipe.stops_early)
     hooks = hooked * CHECKPOINT_LAUNCHES * inputs.shape.layers / inputs.dims.pp
-    loop = LOOP_LAUNCHES / inputs.dims.pp if inputs.shape.kind == "transformer" else 0
+    loop = LOOP_LAUNCHES if inputs.shape.kind == "transformer" else 0  # every stage of a pipeline runs its own loop
     collectives = _collective_calls(inputs)
     return (
         Calls(forward, 0, custom_forward, looped_forward, loop + hooks, collectives[0]),

@@ -149,12 +149,20 @@ def _cached_tokens(kind: Attention, tokens: Number) -> Number:
     return minimum(tokens, kind.window - 1)
 
 
+def _cache_copies(inputs: ServingInputs, kind: Attention) -> Number:
+    """How many GPUs of a tp group keep each KV head, which cannot be split. A latent vector serves all heads."""
+    kv_heads = where(inputs.shape.latent, 1, inputs.shape.heads * kind.key_width / kind.width)
+    return maximum(1, inputs.serving.dims.tp / kv_heads)
+
+
 def _cache_bytes(inputs: ServingInputs, tokens: Number) -> Number:
     """The keys and values of all requests, each so many tokens long, and linear attention's states."""
     shape, serving = inputs.shape, inputs.serving
-    values = sum(kind.share * kind.cache_width * _cached_tokens(kind, tokens) for kind in shape.attention_kinds)
-    copies = where(shape.latent, serving.dims.tp, 1)  # a latent vector serves all heads, so every GPU keeps it
-    layer = serving.batch * values * serving.kv_bytes * copies + shape.linear_share * _state_bytes(inputs)
+    values = sum(
+        kind.share * kind.cache_width * _cached_tokens(kind, tokens) * _cache_copies(inputs, kind)
+        for kind in shape.attention_kinds
+    )
+    layer = serving.batch * values * serving.kv_bytes + shape.linear_share * _state_bytes(inputs)
     return shape.layers * layer
 
 
@@ -172,7 +180,8 @@ def _over_the_cache(inputs: ServingInputs, tokens: Number) -> list[Op]:
     ops = [Op("linear attention's state", "vector", bytes=state, count=shape.linear_share)]
     for kind in shape.attention_kinds:
         cached = serving.batch * _cached_tokens(kind, tokens)
-        read = where(shape.latent, kind.cache_width, (kind.key_width + kind.value_width) / tp)
+        read = where(shape.latent, kind.cache_width, kind.key_width + kind.value_width)
+        read = read * _cache_copies(inputs, kind) / tp
         # Each query head multiplies and adds each value that it reads. Engines let it read the latent vector itself
         used = where(shape.latent, shape.heads * (kind.cache_width + shape.kv_rank), kind.width + kind.out_width) / tp
         costs = 2 * cached * used, cached * read * serving.kv_bytes
@@ -220,7 +229,9 @@ def prefill(inputs: ServingInputs, constants: Constants) -> Pass:
     """All prompts. Cards that split the layers work in turn, unless chunks of the prompt follow each other."""
     shape, serving, device = inputs.shape, inputs.serving, inputs.device
     recipe, chunks = inputs.prompt_recipe, inputs.chunks
-    unpacked = shape.layer_params / shape.layers / serving.dims.tp * (serving.linear_bytes + HALF)
+    # A server's kernel for a mixture unpacks the experts in its registers, and writes no 16-bit copy
+    packed = where(serving.scheduler, shape.routed * minimum(shape.expert_params, shape.layer_params), 0)
+    unpacked = (shape.layer_params - packed) / shape.layers / serving.dims.tp * (serving.linear_bytes + HALF)
     unpack = Op("unpacking", "elementwise", bytes=where(serving.unpacks, unpacked, 0), launches=0)
     each_chunk = [*_with_grouped_experts(inputs.chunk_ops, inputs, recipe.tokens / chunks, constants), unpack]
     ops = [amended(op, count=op.count * chunks) for op in each_chunk]

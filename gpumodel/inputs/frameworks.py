@@ -20,7 +20,7 @@ class Framework(NamedTuple):
     # The model's code
     transformers_models: bool = False  # its models are those of Hugging Face transformers
     megatron_models: bool = False  # its models are Megatron's, whose grouped matmul loops over the experts on any card
-    attention: str = "flash"  # its kernel, unless one is named
+    attention: str = "flash3"  # its kernel, unless one is named. PyTorch's own picks cuDNN where that is faster
     dropout: bool = False  # it runs the dropout of a family that has some by default
     fp32_adapters: bool = False  # even beside bf16 weights
     recomputes_whole_layer: bool = False  # torch.utils.checkpoint stops at the last tensor that backward needs
@@ -94,7 +94,6 @@ FRAMEWORKS = {
         recomputes_whole_layer=True,
         unchunked_loss=True,
         megatron_models=True,
-        attention="flash3",
         own_experts=True,
         dropout=True,
     ),

@@ -132,6 +132,7 @@ class Model:
     global_kv_heads: Array = setting(None, int, "kv_heads of the layers without a window", most=1e5)
     keys_as_values: bool = setting(False, bool, "The layers without a window have no projection for their values")
     shared_kv_layers: Array = setting(0, int, "The last layers, which reuse keys and values", least=0, most=1e5)
+    attention_sinks: bool = setting(False, bool, "Each head has a learned sink, which SDPA cannot run (gpt-oss)")
     gated_attention: bool = setting(False, bool, "The query projection also makes a gate for the output (Qwen3.5)")
     linear_layers: Array = setting(0, int, "Layers with linear attention: Gated DeltaNet (Qwen3.5)", least=0, most=1e5)
     linear_heads: Array = setting(None, int, "Their value heads. Default: heads", most=1e5)

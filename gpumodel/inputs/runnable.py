@@ -20,7 +20,7 @@ from gpumodel.core.shape import Shape
 from gpumodel.core.trace import Trace
 from gpumodel.errors import InputError, shown
 from gpumodel.inputs.cluster import Cluster
-from gpumodel.inputs.frameworks import STRATEGIES
+from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.machines import Machines, size_of
 from gpumodel.inputs.model import Model
@@ -42,6 +42,12 @@ LACKS: dict[str, dict[str, tuple[str, ...]]] = {  # the choices that a framework
 def usual_precision(gpu: GPU) -> str:
     """Cards from before Ampere have no bf16."""
     return "fp16-mixed" if gpu.bf16_tflops is None else "bf16-mixed"
+
+
+def attention_of(run: Training, model: Model) -> str:
+    """The kernel that runs. transformers has no SDPA for attention sinks, and falls back to eager attention."""
+    kernel = run.attention or FRAMEWORKS[run.framework].attention
+    return "eager" if kernel == "sdpa" and model.attention_sinks else kernel
 
 
 def wide_heads(shape: Shape) -> Array:

@@ -136,6 +136,9 @@ def _fastest(entries: Sequence[Entry]) -> Iterator[str]:
 
 
 def _with_custom_code(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
+    by_flags = (entry for entry in entries if entry.plans.scenario.job is None)  # a job's own tool has the key
+    if names := [entry.name for entry in by_flags if entry.plan and entry.plan.choices["cp"] > 1]:
+        yield f"On {listed(names)}, each sample is split over the GPUs, which needs axolotl, ms-swift or accelerate."
     times, splits = [], set[str]()
     for entry in entries:
         if plan := entry.plans.ranking.best_by_hand:

@@ -33,6 +33,9 @@ _TORCH_OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
 _DEEPSPEED_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam"}
 _COPIED_MODULES = {"embedding": ["embed_tokens"], "head": ["lm_head"], "both": ["embed_tokens", "lm_head"]}
 _ATTENTION_MODULES = ".*attn[.].*proj.*"
+_LATENT_MODULES = {"q": ["q_proj", "q_a_proj", "q_b_proj"], "k": ["kv_a_proj_with_mqa"], "v": ["kv_b_proj"]}
+_LINEAR_ATTENTION_MODULES = [*(f"in_proj_{name}" for name in ("qkv", "z", "a", "b", "qkvz", "ba")), "out_proj"]
+_FLASH_3_WITH_SINKS = "kernels-community/vllm-flash-attn3"
 _EXPERT_WEIGHTS = {Projection.GATE_UP: "experts.gate_up_proj", Projection.DOWN: "experts.down_proj"}
 
 
@@ -80,10 +83,13 @@ class Launch:
         if not recipe.flash:
             return "eager"
         if recipe.sdpa or recipe.value_bytes == 4 or wide_heads(self.shape):
-            return "sdpa"
+            return "flex_attention" if self.scenario.model.attention_sinks else "sdpa"
         masked, has_tuned = flash_beats_sdpa(self.shape, recipe), self.device.hopper_class and not self.device.amd
-        if has_tuned and recipe.tuned_attention:
-            return f"flash_attention_{3 if self.cluster.gpu.architecture == 'Hopper' else 4}" if masked else "sdpa"
+        tuned, hopper = has_tuned and recipe.tuned_attention, self.cluster.gpu.architecture == "Hopper"
+        if self.scenario.model.attention_sinks:  # transformers lists the few kernels that have them
+            return "flex_attention" if not tuned else _FLASH_3_WITH_SINKS if hopper else "flash_attention_4"
+        if tuned:
+            return f"flash_attention_{3 if hopper else 4}" if masked else "sdpa"
         return "flash_attention_2" if masked or has_tuned else "sdpa"
 
     @property
@@ -208,9 +214,15 @@ class Launch:
 
     # Arguments
 
+    def _modules(self, target: str) -> list[str]:
+        """transformers' names for one of lora_targets. They are Llama's, except in latent and linear attention."""
+        if target == "other":
+            return _LINEAR_ATTENTION_MODULES
+        return _LATENT_MODULES[target] if self.shape.latent and target in _LATENT_MODULES else [f"{target}_proj"]
+
     @property
     def lora(self) -> dict[str, Any]:
-        """LoraConfig's, with Llama's names."""
+        """The arguments of LoraConfig."""
         run = self.run
         if run.finetune == "full":
             return {}
@@ -218,7 +230,7 @@ class Launch:
         stated = model.experts > 1 and run.lora_on_experts is not None
         if stated and model.experts_by_name:  # peft would take any MLP's name for the experts too
             everything, targets = _ATTENTION_MODULES, [name for name in targets if name not in ("gate", "up", "down")]
-        names = everything if run.lora_targets == "all" else [f"{name}_proj" for name in targets]
+        names = everything if run.lora_targets == "all" else [one for name in targets for one in self._modules(name)]
         config = {"r": run.lora_rank, "target_modules": names}
         if stated and run.lora_on_experts:
             adapted = self.recipe.expert_targets

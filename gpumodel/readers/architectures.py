@@ -131,6 +131,7 @@ def shape_settings(keys: Keys, family: str) -> Settings:
         "head_dim": keys.count("head_dim", hidden // heads),
         "ffn": keys.count("intermediate_size", 4 * hidden if keys.defaults["intermediate_size"] is None else None),
         "qk_norm": keys.flag("qk_layernorm"),
+        "attention_sinks": keys.flag("attention_sinks"),
         "post_norms": _norms(keys) == 4,
         "dropout": keys.drops("hidden_dropout") | keys.drops("attention_dropout"),
         "unfused_gelu": keys.word("hidden_act") in ("gelu_new", "gelu_fast"),

@@ -280,7 +280,8 @@ def read_model(source: object, hub: bool = True, files: bool = True) -> Model:
         return read_config(path)
     if hub and re.fullmatch(r"[\w.-]+/[\w.-]+", name):
         return read_hub_config(name)
-    near = suggestion(name, preset_names())
+    longer = [preset for preset in preset_names() if preset.startswith(f"{name.lower()}-")]
+    near = suggestion(name, longer) or suggestion(name, preset_names())
     raise InputError(f"model: {shown(name)} is not known.{near} Give a preset, a size such as 8B, or a config.json.")
 
 

@@ -102,3 +102,26 @@ def test_the_printed_lora_config_adapts_the_experts_that_were_timed(kind, asked,
     real = sum(weight.numel() for name, weight in model.named_parameters() if ".experts." in name and "lora_" in name)
     timed, without = (one.step_inputs().trained_params for one in (scenario, scenario.replace(lora_on_experts=False)))
     assert timed - without == pytest.approx(real, rel=0.01)  # all-linear takes the router too
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"), [("deepseek_v3", "attention"), ("deepseek_v3", "q+v"), ("qwen3_5_text", "q+other")]
+)
+def test_the_printed_lora_config_names_the_attention_that_was_timed(kind, targets, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
+    scenario = Scenario.of(str(tmp_path), gpu="B200", finetune="lora", lora_targets=targets)
+    with torch.device("meta"):
+        model = peft.get_peft_model(
+            transformers.AutoModel.from_config(config), peft.LoraConfig(**Launch(scenario).lora)
+        )
+    real = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    assert scenario.step_inputs().trained_params == pytest.approx(real)
+
+
+@pytest.mark.parametrize("gpu", ["4090", "H200", "B200"])
+def test_the_printed_attention_for_sinks_is_one_that_transformers_lists(gpu):
+    listed = transformers.GptOssForCausalLM
+    assert listed._supports_flex_attn and not listed._supports_sdpa
+    name = Launch(Scenario.of("gpt-oss-20b", gpu=gpu, finetune="lora")).attention
+    assert name in ("flex_attention", *listed._compatible_flash_implementations)

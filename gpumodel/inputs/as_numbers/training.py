@@ -12,7 +12,7 @@ from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES, Framework
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.runnable import on_deepspeed, uses_ulysses
+from gpumodel.inputs.runnable import attention_of, on_deepspeed, uses_ulysses
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
 from gpumodel.vectorized.arrays import Number, anywhere, where
 
@@ -28,7 +28,7 @@ def workload_for(
     model: Model, run: Training, gpu: GPU, precision: str, seq_len: Number, dims: ParallelDims
 ) -> Workload:
     """A job's FLOPs and bytes on one card. Another host, link or rig leaves them the same, so they are kept."""
-    shape, recipe = shape_of(model, run.framework), _recipe(run, precision, seq_len, dims)
+    shape, recipe = shape_of(model, run.framework), _recipe(run, precision, attention_of(run, model), seq_len, dims)
     recipe = _with_experts(recipe, run, gpu, precision, shape.routed, model)
     if model.stored_format == "nvfp4":
         recipe.frozen_bytes = where(recipe.frozen_bytes < 1, NVFP4_BYTES, recipe.frozen_bytes)
@@ -46,7 +46,7 @@ def _projections(names: str) -> Projection:
     return Projection(sum(Projection[name.upper()] for name in names.split("+")))
 
 
-def _recipe(run: Training, precision: str, seq_len: Number, dims: ParallelDims) -> Recipe:
+def _recipe(run: Training, precision: str, attention: str, seq_len: Number, dims: ParallelDims) -> Recipe:
     framework, engine, strategy = FRAMEWORKS[run.framework], engine_of(run), STRATEGIES[run.strategy]
     if precision == "bf16" and run.finetune != "full" and framework.fp32_adapters:
         precision = "bf16-mixed"
@@ -83,9 +83,9 @@ def _recipe(run: Training, precision: str, seq_len: Number, dims: ParallelDims) 
         value_bytes=value_bytes,
         autocast=casts & full | upcast,
         fp8=precision == "fp8",
-        flash=run.attention != "eager",
-        sdpa=(run.attention or framework.attention) == "sdpa",
-        tuned_attention=(run.attention or framework.attention) in ("flash3", "sdpa"),
+        flash=attention != "eager",
+        sdpa=attention == "sdpa",
+        tuned_attention=attention in ("flash3", "sdpa"),
         padded=run.mean_seq_len is not None and run.micro_batch * (2 if run.objective == "dpo" else 1) > 1,
         eager_linear_attention=run.linear_attention == "eager",
         fused=run.kernels != "eager",
