@@ -13,7 +13,7 @@ import gpumodel as gm
 from gpumodel.analysis.scenario import RESULTS
 from gpumodel.cli import main
 from gpumodel.core.step import Step
-from gpumodel.heterogeneous.step import Worker, partition
+from gpumodel.heterogeneous.partition import Worker, partition
 
 BOXES = "2x3090; 4x4090"
 JOB = {"model": "tinyllama-1.1b", "precision": "bf16", "seq_len": 1024}

@@ -1,16 +1,15 @@
-"""An estimate's notes: its warnings, where it extrapolates, what it assumed, and what makes its range wide."""
+"""An estimate's notes: its warnings, where it extrapolates, and what it assumed."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
-from gpumodel.analysis import uncertainty
 from gpumodel.analysis.host_advice import host_notes
+from gpumodel.analysis.range_notes import bus_exceeds_network, range_notes
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.trials import LONG_SAMPLE
-from gpumodel.core.constants import Factors
-from gpumodel.core.links import Fabric, HostMemory
+from gpumodel.core.links import Fabric
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.recipe import ExpertsKernel
 from gpumodel.core.shape import Shape
@@ -25,7 +24,7 @@ from gpumodel.inputs.runnable import attention_of
 from gpumodel.jobs.edits import brought_along
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
-from gpumodel.vectorized.arrays import GB, GIB, Array, anywhere
+from gpumodel.vectorized.arrays import GIB, Array, anywhere
 
 Caveats = Iterator[tuple[Array, Note]]
 """Notes, each with the points of a grid at which it applies."""
@@ -258,12 +257,7 @@ def _measured_bus_notes(cluster: Cluster, fabric: Fabric) -> Caveats:
     only_pcie = _on_pcie(cluster, fabric) & (fabric.nvlink_gpus == 0)
     yield only_pcie & (fabric.bus_bytes_per_s > fabric.pcie_bytes_per_s), Note("warning", "bus_above_pcie", above_pcie)
     yield (fabric.bus_nodes > 1) & (not fabric.network_stated), Note("assumed", "bus_across_nodes", across_nodes)
-    yield (cluster.nodes > 1) & _above_wire(fabric), Note("warning", "bus_above_wire", above_wire)
-
-
-def _above_wire(fabric: Fabric) -> Array:
-    """Whether a bus that is said to cross the nodes is faster than their stated network."""
-    return (fabric.bus_nodes > 1) & fabric.network_stated & (fabric.bus_bytes_per_s > fabric.network_bytes_per_s)
+    yield (cluster.nodes > 1) & bus_exceeds_network(fabric), Note("warning", "bus_above_wire", above_wire)
 
 
 def _rig_caveats(rig: Rig, given: Cluster, uses_bus: Array) -> Caveats:
@@ -374,50 +368,3 @@ def _network_assumptions(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
     elif cluster.rdma is None:
         lead = f"Assumed: the network uses {used}. For {other}, give"
         yield Note("assumed", "transport", lambda name: f"{lead} {name('rdma', not fabric.rdma)}.")
-
-
-def range_notes(step: Step, on_link: bool | None = None) -> Iterator[Note]:
-    """What makes the range as wide as it is, and the one measurement that would narrow it."""
-    if on_link is None:
-        shifts = uncertainty.shifts(step)
-        on_link = shifts.link_slow - shifts.link_fast > shifts.gpu_slow - shifts.gpu_fast
-    cause = _link_range(step) if on_link else _gpu_range(step)
-    yield cause
-    if (not on_link or cause.topic == "range_measured_bus") and step.inputs.factors == Factors():
-        yield Note("range", "time_a_run", "To narrow the range, time one run and give it to `gpumodel rig`.")
-
-
-def _gpu_range(step: Step) -> Note:
-    if step.inputs.recipe.experts_kernel is not ExpertsKernel.LOOP:
-        topic, cause = "range_experts", "the experts' kernels, whose speed differs severalfold between libraries"
-    elif step.host_s <= 0.8 * step.gpu_s:
-        topic, cause = "range_kernels", "how kernel speed varies between code bases"
-    elif step.kernels.offload_s > step.host_s / 2:
-        topic, cause = "range_optimizer", "the CPU, whose speed at stepping the optimizer varies widely"
-    else:
-        topic, cause = "range_launches", "the CPU, whose speed at launching kernels varies widely"
-    return Note("range", topic, f"The range comes mostly from {cause}.")
-
-
-def _link_range(step: Step) -> Note:
-    fabric, speed = step.inputs.fabric, step.communication.link.speed
-    bus = f"{number(speed.middle / GB)} GB/s ({number(speed.low / GB)} to {number(speed.high / GB)})"
-    if fabric.bus_bytes_per_s and fabric.bus_nodes >= fabric.nodes and not _above_wire(fabric):
-        words = f"The range comes mostly from how much of the measured bus bandwidth training gets: {bus}."
-        return Note("range", "range_measured_bus", words)
-    measure = "run `gpumodel probe` on the machine, or give the busbw of nccl-tests' all_reduce_perf"
-    if fabric.nodes > 1:
-        topic, cause = "range_network", "the network"
-        measure = "run nccl-tests' all_reduce_perf across the nodes and give its busbw"
-    elif fabric.host_memory == HostMemory.UNKNOWN and not fabric.p2p and fabric.nvlink_gpus < fabric.gpus_per_node:
-        lead = f"The range comes mostly from the unknown host: the bus bandwidth is taken as {bus}. To narrow it, give"
-        ways = "a machine from `gpumodel hosts` as"
-        return Note(
-            "range",
-            "range_unknown_host",
-            lambda name: f"{lead} {name('cpu', None)}, {ways} {name('host', None)}, or {name('bus_gb_s', None)}.",
-        )
-    else:
-        topic, cause = "range_links", "the host's links"
-    lead = f"The range comes mostly from {cause}: the bus bandwidth is taken as {bus}."
-    return Note("range", topic, lambda name: f"{lead} To narrow it, {measure} as {name('bus_gb_s', None)}.")
