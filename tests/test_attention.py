@@ -30,7 +30,9 @@ def ops_of(model, **settings):
     ],
 )
 def test_hub_names_resolve_offline(name, preset):
-    assert read_model(name, hub=False).name == preset
+    found = read_model(name, hub=False)
+    assert found.name == (name if name.endswith("FP8") else preset)
+    assert model_figures(found, 1)["params"] == model_figures(read_model(preset), 1)["params"]
 
 
 def test_gemma_4_agrees_with_its_saved_trace():

@@ -205,3 +205,24 @@ def test_attention_sinks_are_never_timed_on_sdpa():
     assert found.changes[0].settings == {"attention": "flash"} and "attention sinks" in " ".join(found.notes)
     with pytest.raises(gm.InputError, match="SDPA cannot run attention sinks"):
         gm.estimate(**job, attention="sdpa")
+
+
+def test_a_sweep_over_checkpoints_can_be_predicted_again():
+    job = {"gpu": "H200", "finetune": "lora"}
+    table = gm.sweep(model=[MODEL, "Qwen/Qwen3-30B-A3B-GPTQ-Int4", "nvidia/Qwen3-30B-A3B-NVFP4"], **job)
+    assert table.allocated_gib.nunique() == 3
+    assert gm.predict(table[["model"]], **job).allocated_gib.tolist() == pytest.approx(table.allocated_gib.tolist())
+
+
+def test_a_checkpoint_of_8_bit_weights_multiplies_in_16_bits_and_is_loaded_as_it_is():
+    job = {"gpu": "H200", "finetune": "lora", "global_batch_samples": 1, "checkpointing": "none"}
+    stored, plain = (gm.plan(name, **job).recommended for name in ("Qwen/Qwen3-8B-GPTQ-Int8", "qwen3-8b"))
+    assert stored.step.kernels.flops == pytest.approx(plain.step.kernels.flops)
+    assert "as it is stored" in stored.launch_settings() and "bitsandbytes" not in stored.launch_settings()
+
+
+def test_settings_that_the_jobs_tool_refuses_are_named():
+    job = f"model_name_or_path: {MODEL}\nstage: sft\nquantization_bit: 4\nper_device_train_batch_size: 1\nbf16: true\n"
+    for strategy, refused in (("zero2", False), ("fsdp", True)):
+        notes = " ".join(gm.estimate(job=job, gpu="8xH200", strategy=strategy).notes)
+        assert ("LLaMA-Factory refuses" in notes) == refused

@@ -291,3 +291,14 @@ def test_a_servers_quantised_experts_are_not_copied_for_a_prompt():
     """To unpack 115B weights of 4.25 bits into 16, and read them again, takes 105 ms at an H100's rated 3,350 GB/s."""
     prefill_s = 512 / gm.infer("gpt-oss-120b", gpu="H100 SXM", engine="vllm").prefill_tokens_per_s
     assert prefill_s < 115e9 * (2 * 4.25 / 8 + 2) / 3350e9
+
+
+def test_each_note_keeps_its_own_words():
+    notes = gm.infer("llama-3-8b", gpu="2x4090", tp=2, weight_format="int4").notes
+    assert [note[:18] for note in notes if "bits per weight" in note] == ["Assumed 4.16 bits "]
+
+
+def test_a_gguf_repository_needs_its_file_named():
+    with pytest.raises(gm.InputError, match="GGUF repository"):
+        gm.infer("Qwen/Qwen3-30B-A3B-GGUF", gpu="5090")
+    assert gm.infer("Qwen/Qwen3-30B-A3B-GGUF", gpu="5090", weight_format="Q4_K_M").fits

@@ -304,6 +304,7 @@ def test_checkpoints_are_offloaded_only_if_nothing_else_fits():
     for memory_gib, expected in ((least + 0.1, {"full"}), (least - 0.1, {"offloaded"})):
         plans = gm.plan("llama-3-8b", **job | {"memory_gib": memory_gib})
         assert {plan.settings["checkpointing"] for plan in plans} == expected
+        assert ("checkpointing=offloaded, which few tools have" in plans.why) == (expected == {"full"})
 
 
 @pytest.mark.parametrize(("settings", "tokens"), [({"mean_seq_len": 256}, 256), ({"objective": "dpo"}, 2 * 1024)])

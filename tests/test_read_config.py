@@ -219,8 +219,8 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
     ],
 )
 def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
-    bits = 4 if name.endswith("4bit") else 0
-    assert read_model(name, hub=False) == dataclasses.replace(presets()[preset], stored_bits=bits)
+    quantised = {"stored_bits": 4, "name": name} if name.endswith("4bit") else {}
+    assert read_model(name, hub=False) == dataclasses.replace(presets()[preset], **quantised)
 
 
 @pytest.mark.parametrize(

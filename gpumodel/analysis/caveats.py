@@ -21,7 +21,7 @@ from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
 from gpumodel.inputs.runnable import attention_of
-from gpumodel.jobs.edits import brought_along
+from gpumodel.jobs.edits import brought_along, refusing_tool
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
 from gpumodel.vectorized.arrays import GIB, Array, anywhere
@@ -159,6 +159,8 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         else:  # a degree of parallelism
             yield value > 1, _unavailable(framework, setting, None)
     yield from ((where, _gap(names)) for where, names in scenario.gaps() if anywhere(where))
+    if scenario.job and not scenario.arrays() and (tool := refusing_tool(scenario)):
+        yield True, Note("warning", "tool_refuses", f"{tool} refuses this mix of settings. It is timed as if it ran.")
     if longest is not None:
         beyond = "is beyond the limit that the model was built for."
         note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
@@ -327,9 +329,7 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         if cluster.machines.uneven:
             words = "NCCL accepts nodes with different numbers of GPUs, but torchrun does not promise to."
             yield Note("detail", "unequal_nodes", words)
-    if scenario.training.attention != "eager" and attention_of(scenario.training, scenario.model) == "eager":
-        eager = "transformers has no SDPA for this model's attention sinks, so it runs eager attention"
-        yield Note("assumed", "sinks", lambda name: f"{eager}. For a fused kernel, give {name('attention', 'flash')}.")
+    yield from attention_notes(scenario)
     if step.inputs.shape.routed:
         yield from _expert_notes(scenario, step.inputs)
     if not step.fits:
@@ -339,6 +339,12 @@ def assumptions(scenario: Scenario, step: Step) -> Iterator[Note]:
         words = f"Offloading needs at least {number(ram_gib)} GiB of RAM in each host, which is not checked."
         yield Note("assumed", "host_ram", words)
     yield from _network_assumptions(cluster, step.inputs.fabric)
+
+
+def attention_notes(scenario: Scenario) -> Iterator[Note]:
+    if scenario.training.attention != "eager" and attention_of(scenario.training, scenario.model) == "eager":
+        eager = "transformers has no SDPA for this model's attention sinks, so it runs eager attention"
+        yield Note("assumed", "sinks", lambda name: f"{eager}. For a fused kernel, give {name('attention', 'flash')}.")
 
 
 def _expert_notes(scenario: Scenario, inputs: StepInputs) -> Iterator[Note]:

@@ -242,6 +242,12 @@ def _bytes_held(step: Step) -> Iterator[str]:
     )
     sharding, dims = inputs.sharding, inputs.dims
     sharded = ("optimizer state", "gradients", "weights")[: int(sharding.stage)]
+    if dims.ep > 1:
+        own = inputs.workload.own.shape.params
+        yield (
+            f"A GPU runs 1/{dims.expert_replicas:g} of the {count(inputs.shape.expert_params)} parameters in experts, "
+            f"so it holds {count(own)} in place of {count(inputs.shape.params)} wherever it does not shard."
+        )
     if sharded and dims.shards > 1:
         yield f"Each GPU keeps 1/{dims.shards:g} of the {listed(sharded[::-1])}."
     if recipe.grad_accum == 1 and not recipe.keeps_grads:

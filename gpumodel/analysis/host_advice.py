@@ -135,8 +135,8 @@ def host_notes(cluster: Cluster, fabric: Fabric) -> Iterator[Note]:
     if cluster.intra_link is not None and cluster.link not in (*FABRIC_PEERS, agreed):
         yield Note("detail", "slot", f"The {cluster.linked.name} runs a {cluster.link} slot at {agreed}.")
     if cluster.host == "risers" and cluster.intra_link is None:
-        lead = f"Assumed: {KINDS['risers'].description}. For x8 or x16 riser cables, give"
-        yield Note("assumed", "host", lambda name: f"{lead} {name('intra_link', 'pcie4x16')} or the like instead.")
+        risers = f"Assumed: {KINDS['risers'].description}. For x8 or x16 riser cables, give"
+        yield Note("assumed", "host", lambda name: f"{risers} {name('intra_link', 'pcie4x16')} or the like instead.")
     elif cluster.host in KINDS and _is_of_its_kind(cluster, cluster.host):
         yield Note("detail", "host", f"Host: {KINDS[cluster.host].description}.")
     if not fabric.on_pcie or cluster.bus_gb_s is not None:

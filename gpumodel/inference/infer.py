@@ -60,7 +60,9 @@ def parsed(settings: dict[str, Any], **objects: Any) -> tuple[Scenario, Inferenc
         and anywhere(run.tp * _or_one(run.pp) > 1)
     ):
         others["gpus_per_node"] = None if others.get("nodes") or objects.get("rig") else run.tp * _or_one(run.pp)
-    scenario = Scenario.of(**objects, **others)
+    scenario, name = Scenario.of(**objects, **others), objects.get("model") or others.get("model")
+    if settings.get("weight_format") is None and isinstance(name, str) and name.lower().endswith("-gguf"):
+        raise InputError("weight_format: a GGUF repository holds files of several sizes. Name one, such as Q4_K_M.")
     if settings.get("weight_format") is None and (stored := _stored_format(scenario)):
         run = changed(run, {"weight_format": stored})
     return scenario, run
@@ -261,8 +263,8 @@ def _notes(scenario: Scenario, run: Inference, inputs: ServingInputs) -> Iterato
         yield from (note for note in host_notes(cluster, inputs.fabric) if note.kind != "detail")
         links = inputs.fabric
         if links.host_memory == HostMemory.UNKNOWN and not (links.p2p or links.nvlink_gpus or links.bus_bytes_per_s):
-            lead = "Assumed: a middling host. Without P2P its CPU decides the speed of prefill, so give"
-            yield Note("assumed", "unknown_host", lambda name: f"{lead} {name('cpu', None)} if you know it.")
+            host = "Assumed: a middling host. Without P2P its CPU decides the speed of prefill, so give"
+            yield Note("assumed", "unknown_host", lambda name: f"{host} {name('cpu', None)} if you know it.")
     if run.pp is None and anywhere(dims.pp > 1):
         split = "The layers are split among the GPUs, which take turns"
         yield Note("assumed", "layer_split", lambda name: f"{split}; {name('tp', None)} splits the tensors instead.")

@@ -105,6 +105,14 @@ def config_edits(scenario: JobScenario, settings: Settings, whole: bool = False)
     return edits_between(job, earlier, asked, gpus, whole)
 
 
+def refusing_tool(scenario: JobScenario) -> str | None:
+    """The tool that would reject the job's configs, once what the user chose beside them is written in."""
+    if (job := scenario.job) is None:
+        return None
+    edited, framework = _edited(job, _single(_chosen(scenario))), _in_effect(_edited(job, {}))["framework"]
+    return next(iter(_conflicts(edited, framework, scenario.cluster.gpus).values()), None)
+
+
 def edits_between(job: Job, earlier: Settings, asked: Settings, gpus: int, whole: bool = False) -> list[str] | None:
     """The edits from the `earlier` settings to those and the `asked` ones. What was wrong before is not their fault."""
     both = {**earlier, **asked}
@@ -164,9 +172,14 @@ def _faults(job: Job, edited: Job, chosen: Settings, gpus: int) -> set[str]:
     wanted = {name: value for name, value in old.items() if name not in FOLLOWING + ADAPTER_SETTINGS} | dict(chosen)
     faults = {name for name in in_configs(job, wanted) if new[name] != wanted[name]}
     faults |= {one.reason for one in edited.unmodelled}
-    facts = edited.facts | new | {"gpus": gpus, "old.framework": old["framework"]}
-    files = _configs(edited)
-    return faults | {rule for file in files for rule in tools()[file.tool].conflicts if holds(rule, facts, file.values)}
+    return faults | _conflicts(edited, old["framework"], gpus).keys()
+
+
+def _conflicts(edited: Job, old_framework: str, gpus: int) -> dict[str, str]:
+    """The rules of data/tools.toml that the configs break, each with its tool."""
+    facts = edited.facts | _in_effect(edited) | {"gpus": gpus, "old.framework": old_framework}
+    rules = ((rule, file) for file in _configs(edited) for rule in tools()[file.tool].conflicts)
+    return {rule: tools()[file.tool].label for rule, file in rules if holds(rule, facts, file.values)}
 
 
 def _edited(job: Job, chosen: Settings, force: bool = False) -> Job:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpumodel.analysis import answer_text as words
-from gpumodel.analysis.caveats import learning_notes, unmodelled_remedies
+from gpumodel.analysis.caveats import attention_notes, learning_notes, unmodelled_remedies
 from gpumodel.analysis.scenario import Scenario
 from gpumodel.analysis.uncertainty import LEAST_LEAD, cluster_rate, surely_faster
 from gpumodel.errors import InputError
@@ -173,17 +173,22 @@ def _why(plans: Plans, naming: Naming) -> Iterator[str]:
     yield f"  {_how(best, plans.scenario, naming)}"
     if not best.surely_fits:
         yield "It may not fit: try it before you buy."
-        yield from _without_expert_adapters(plans, best, naming)
+        yield from _ways_to_make_room(plans, best, naming)
     yield from _rivals(plans.ranking, best, naming)
     yield from _without_slowest(plans, best, naming)
 
 
-def _without_expert_adapters(plans: Plans, best: Plan, naming: Naming) -> Iterator[str]:
+def _ways_to_make_room(plans: Plans, best: Plan, naming: Naming) -> Iterator[str]:
+    """What the search left out, but would surely fit."""
+    ways: list[tuple[str, Any, str]] = []
+    if "checkpointing" in plans.search.free and not plans.search.offloads_checkpoints:
+        ways.append(("checkpointing", "offloaded", "which few tools have"))
     if best.step.inputs.recipe.expert_targets and "lora_on_experts" not in plans.scenario.stated:
-        other = plans.ranking.fixing(lora_on_experts=False).best_printed
-        if other and other.surely_fits and plans.scenario.job is None:
-            way = f"{naming('lora_on_experts', False)}, which changes what is learned"
-            yield f"With {way}, it surely fits and is {as_fast(other.speed_over(best))}."
+        ways.append(("lora_on_experts", False, "which changes what is learned"))
+    for name, value, cost in ways if plans.scenario.job is None else ():
+        other = plans.ranking.fixing(**{name: value}).best_printed
+        if other and other.surely_fits:
+            yield f"With {naming(name, value)}, {cost}, it surely fits and is {as_fast(other.speed_over(best))}."
 
 
 def _rivals(ranking: Ranking, best: Plan, naming: Naming) -> Iterator[str]:
@@ -242,7 +247,7 @@ def plan_notes(plans: Plans) -> Iterator[Note]:
     """Of the recommended plan. A comparison repeats these."""
     best, wanted = plans.recommended, plans.search.samples
     if best is None:
-        yield from unmodelled_remedies(plans.scenario)
+        yield from (*attention_notes(plans.scenario), *unmodelled_remedies(plans.scenario))
         return
     if best.choices["checkpointing"] == "offloaded" and "checkpointing" in plans.search.free:
         yield Note("assumed", "offloaded_checkpoints", "This plan keeps its activation checkpoints in the host's RAM.")

@@ -239,7 +239,10 @@ def bits_in_name(name: str) -> int:
 
 
 def preset_named(name: str) -> Model | None:
-    """The preset that a hub's or a folder's name means. Any word that might change the shape rules a preset out."""
+    """The preset that a hub's or a folder's name means. Any word that might change the shape rules a preset out.
+
+    A quantised checkpoint keeps its own name, which tells it from the preset in a table.
+    """
     last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
     words = re.split(r"[-_ ]", last.removeprefix("meta-"))
     sized = next((place + 1 for place, word in enumerate(words) if _SIZE.fullmatch(word)), None)
@@ -250,7 +253,8 @@ def preset_named(name: str) -> Model | None:
         keys += [_key("-".join(words[:end] + ending)) for ending in (rest, unversioned)]
     found = map(_names_as_typed().get, keys)
     preset = next(map(_preset, filter(None, found)), None)
-    return preset and _as_stored(preset, bits_in_name(name), last)
+    stored = preset and _as_stored(preset, bits_in_name(name), last)
+    return stored and (preset if stored == preset else dataclasses.replace(stored, name=name))
 
 
 def read_model(source: object, hub: bool = True, files: bool = True) -> Model:

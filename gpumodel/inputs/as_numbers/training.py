@@ -32,6 +32,8 @@ def workload_for(
     recipe = _with_experts(recipe, run, gpu, precision, shape.routed, model)
     if model.stored_format == "nvfp4":
         recipe.frozen_bytes = where(recipe.frozen_bytes < 1, NVFP4_BYTES, recipe.frozen_bytes)
+    if model.stored_bits:  # GPTQ and AWQ quantise only the weights, and not the inputs as bitsandbytes' 8 bits do
+        recipe.int8 = False
     recipe.ulysses = uses_ulysses(shape, run)
     return workload_of(shape, recipe, _sharding(run, recipe), gpu.shared_memory)
 
