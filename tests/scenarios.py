@@ -46,6 +46,7 @@ RARE = {  # many scenarios refuse these
     "local_steps": (2, 500),
     "cp": (2, 4),
     "cp_kind": SETTINGS["cp_kind"].choices,
+    "linear_cp": SETTINGS["linear_cp"].choices,
     "ep": (2, 4),
     "virtual_stages": (2,),
 }

@@ -31,7 +31,7 @@ def ops_of(model, **settings):
 )
 def test_hub_names_resolve_offline(name, preset):
     found = read_model(name, hub=False)
-    assert found.name == (name if name.endswith("FP8") else preset)
+    assert found.name == (name if name.endswith(("FP8", "0924")) else preset)
     assert model_figures(found, 1)["params"] == model_figures(read_model(preset), 1)["params"]
 
 

@@ -225,4 +225,6 @@ def test_settings_that_the_jobs_tool_refuses_are_named():
     job = f"model_name_or_path: {MODEL}\nstage: sft\nquantization_bit: 4\nper_device_train_batch_size: 1\nbf16: true\n"
     for strategy, refused in (("zero2", False), ("fsdp", True)):
         notes = " ".join(gm.estimate(job=job, gpu="8xH200", strategy=strategy).notes)
-        assert ("LLaMA-Factory refuses" in notes) == refused
+        assert (
+            "LLaMA-Factory cannot run this mix: strategy=fsdp, framework=deepspeed, base_bits=4" in notes
+        ) == refused

@@ -18,6 +18,8 @@ JOBS = [
     {"model": "llama-3-70b", "gpu": "8x8xH100 SXM", "strategy": "zero1", "tp": 4, "pp": 4, "framework": "megatron"},
     {"model": "tinyllama-1.1b", "gpu": "2xL4", "power_limit_w": 50, "mean_seq_len": 300, "finetune": "lora"},
     {"model": "mixtral-8x7b", "gpu": "4x8xH100 SXM", "strategy": "fsdp", "ep": 8},
+    {"model": "qwen3.5-9b", "gpu": "8x4090", "seq_len": 32768, "cp": 8, "checkpointing": "full"},
+    {"model": "qwen3.5-9b", "gpu": "8xH100 SXM", "seq_len": 32768, "cp": 4, "tp": 2, "framework": "megatron"},
     {"model": "llama-3-8b", "gpu": "2x4x4090", "strategy": "zero2", "offload": "optimizer", "local_steps": 30},
 ]
 

@@ -2,6 +2,7 @@
 
 import math
 
+import pandas as pd
 import pytest
 
 import gpumodel as gm
@@ -9,12 +10,15 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.published import measured_rows
 from gpumodel.core.collectives import all_to_all
 from gpumodel.core.links import Link, Speed
+from gpumodel.planning.launch import launch_settings
 from tests.job_files import ACCELERATE, FULL, SWIFT
 from tests.scenarios import PARTS, step_of
 
 EIGHT = {"gpu": "4090", "gpus_per_node": 8, "precision": "bf16"}
 LLAMA = {"model": "llama-3.1-8b", "seq_len": 32768, **EIGHT}  # 32 layers, 32 heads and 8 KV heads of 128
 QWEN = {"model": "qwen3-30b-a3b", "seq_len": 4096, **EIGHT}  # 48 layers, hidden 2048, 8 of 128 experts of width 768
+# 8 layers have 16 heads and 4 KV heads of 256. The other 24 have linear attention: 32 heads and 16 key heads of 128
+HYBRID = {"model": "qwen3.5-9b", "seq_len": 32768, **EIGHT}
 EXPERTS = 48 * 128 * 3 * 2048 * 768
 DENSE = 30_532_122_624 - EXPERTS
 MIXES = [
@@ -24,6 +28,9 @@ MIXES = [
     QWEN | {"ep": 16, "strategy": "zero1", "nodes": 2, "finetune": "qlora", "objective": "dpo"},
     QWEN | {"ep": 8, "tp": 4, "framework": "megatron"},
     LLAMA | {"model": "gemma-4-31b", "cp": 8},
+    HYBRID | {"cp": 8, "checkpointing": "full"},
+    HYBRID | {"cp": 4, "linear_cp": "heads"},
+    HYBRID | {"cp": 4, "tp": 2, "framework": "megatron"},
 ]
 
 
@@ -44,6 +51,62 @@ def test_a_ring_passes_keys_and_values_round_and_their_gradients_in_fp32():
 def test_ulysses_exchanges_q_k_v_and_the_output_with_a_kv_head_for_each_gpu(cp, kv_heads):
     each = 32 * 4 * (32768 / cp) * (32 + kv_heads) * 128 * (cp - 1) / cp
     assert activations(**LLAMA, nodes=2, cp=cp) == pytest.approx((each, each))
+
+
+@pytest.mark.parametrize(
+    ("settings", "each_linear_layer"),
+    [
+        ({}, 3 * 32 * 128 * (128 + 128) * 4),  # three other GPUs' heads x K x (K + V), in fp32
+        ({"linear_cp": "heads"}, 3 / 4 * 8192 * (2 * 2048 + 4096 + 2 * 32 + 4096) * 2),  # q, k, v, a, b, the output
+        ({"framework": "megatron"}, 3 / 4 * 8192 * (2 * 2048 + 4096 + 4096 + 2 * 32 + 4096) * 2),  # and z
+    ],
+)
+def test_linear_attention_exchanges_its_states_or_its_heads(settings, each_linear_layer):
+    each = 8 * 3 / 4 * 8192 * 2 * (16 + 4) * 256 * 2 + 24 * each_linear_layer
+    assert activations(**HYBRID, cp=4, **settings) == pytest.approx((each, each))
+    assert activations(**HYBRID, cp=4, **settings, checkpointing="full") == pytest.approx((each, 2 * each))
+    plain, split = step_of(**HYBRID, **settings), step_of(**HYBRID, cp=4, **settings)
+    assert split.kernels.flops == pytest.approx(plain.kernels.flops / 4)
+
+
+def test_a_table_of_linear_and_plain_models_gives_each_rows_own_estimate():
+    rows = [mix for mix in MIXES if "cp" in mix] + [HYBRID]
+    times = [gm.estimate(**row).step_time_s for row in rows]
+    assert list(gm.predict(pd.DataFrame(rows)).step_time_s) == pytest.approx(times)
+
+
+def test_a_job_splits_linear_attention_as_its_tool_does():
+    axolotl, swift = FULL + "context_parallel_size: 4\n", SWIFT + " --sequence_parallel_size 4\n"
+    for text, linear_cp in (axolotl, "states"), (swift, "heads"):
+        sent = gm.estimate(**HYBRID, job=gm.read_job(text)).step.communication.forward.bytes
+        assert sent == pytest.approx(activations(**HYBRID, cp=4, linear_cp=linear_cp)[0])
+    accelerate = gm.read_job(ACCELERATE + "parallelism_config:\n  parallelism_config_sp_size: 4\n")
+    with pytest.raises(gm.InputError, match="accelerate and DeepSpeed cannot split linear-attention"):
+        gm.estimate(**HYBRID, job=accelerate)
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        (SWIFT + " --sequence_parallel_size 3\n", "sequence_parallel_size: 3"),
+        (FULL + "tensor_parallel_size: 3\n", "tensor_parallel_size: 3"),
+        (FULL + "expert_parallel_size: 2\n", "expert_parallel_size: 2"),
+    ],
+)
+def test_a_refusal_names_the_jobs_key(text, key):
+    with pytest.raises(gm.InputError, match=f"It comes from {key} in "):
+        gm.estimate(gpu="8x4090", job=gm.read_job(text))
+
+
+@pytest.mark.parametrize(("gpus", "warned"), [(4, False), (8, True), (2, True)])
+def test_a_shard_size_for_other_gpus_is_named(gpus, warned):
+    job = gm.read_job(FULL + "fsdp_version: 2\nfsdp_config: {reshard_after_forward: true}\ndp_shard_size: 4\n")
+    assert ("dp_shard_size: 4" in str(gm.estimate(gpu=f"{gpus}x4090", job=job))) == warned
+
+
+@pytest.mark.parametrize(("tp", "framework", "warned"), [(4, "pytorch", 0), (8, "pytorch", 1), (8, "megatron", 0)])
+def test_only_megatron_runs_tp_over_more_gpus_than_kv_heads(tp, framework, warned):
+    assert ("does not divide the KV heads" in str(gm.estimate(**QWEN, tp=tp, framework=framework))) == warned
 
 
 def test_each_token_goes_to_its_experts_and_comes_back():
@@ -145,7 +208,10 @@ def test_a_sweep_gives_each_points_own_estimate(strategy):
         ({"cp": 6, "gpus_per_node": 6, "cp_kind": "ulysses"}, "Ulysses cannot divide 32 attention heads"),
         ({"cp": 2, "cp_kind": "ring", "model": "gpt-oss-20b"}, "ring cannot run sliding-window"),
         ({"cp": 2, "cp_kind": "ring", "attention": "eager"}, "ring cannot run attention=eager"),
-        ({"cp": 2, "model": "qwen3.5-9b"}, "linear-attention"),
+        (HYBRID | {"cp": 2, "cp_kind": "ring"}, "a ring is modelled only as Megatron runs it"),
+        (HYBRID | {"cp": 8, "linear_cp": "heads"}, "a cp that divides the 4 KV heads"),
+        (HYBRID | {"cp": 32, "nodes": 4, "framework": "megatron"}, "16 key heads of linear attention"),
+        (HYBRID | {"cp": 2, "linear_attention": "eager"}, "only flash-linear-attention passes states"),
         ({"cp": 8, "seq_len": 8}, "two tokens each"),
         ({"cp": 2, "model": "resnet-50", "seq_len": 224}, "cp: it needs a transformer"),
         ({"cp": 2, "gpu": None, "gpus_per_node": None, "machines": "1x4090+1x3090"}, "identical GPUs"),
@@ -277,10 +343,23 @@ def test_a_jobs_own_ep_takes_no_setting_up():
     assert "no library" not in repr(plans)
 
 
-def test_an_answer_says_that_cp_is_not_modelled_for_linear_attention():
-    job = {"model": "qwen3.5-9b", "gpu": "8x4090", "seq_len": 131072, "finetune": "lora"}
-    for answer in (gm.estimate(**job), gm.plan(**job, global_batch_samples=8)):
-        assert any("not modelled for linear-attention" in note for note in answer.notes)
+def test_a_long_sample_of_a_linear_attention_model_is_split_to_fit():
+    job = {"model": "qwen3.5-9b", "gpu": "8x4090", "seq_len": 131072, "finetune": "qlora"}
+    assert "cp=8" in str(gm.estimate(**job))
+    assert "8-way CP" in str(gm.plan(**job, global_batch_samples=8))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"cp": 4}, "axolotl"),
+        ({"cp": 4, "linear_cp": "heads"}, "ms-swift"),
+        ({"cp": 8, "framework": "megatron"}, "Ring attention: Megatron"),
+        ({"cp": 4, "seq_len": 30001}, "a multiple of 4 tokens"),
+    ],
+)
+def test_launch_names_the_library_that_splits_linear_attention_that_way(settings, words):
+    assert words in launch_settings(Scenario.of(**HYBRID | settings))
 
 
 def test_a_crossover_that_the_host_decides_says_so_without_a_value():

@@ -206,7 +206,6 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
     [
         ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama-3.1-8b"),
         ("NousResearch/Meta-Llama-3-8B", "llama-3-8b"),
-        ("Qwen/Qwen3-4B-Instruct-2507", "qwen3-4b"),
         ("Qwen/Qwen3-30B-A3B-Base", "qwen3-30b-a3b"),
         ("unsloth/gemma-3-12b-it-unsloth-bnb-4bit", "gemma-3-12b"),
         ("someone/llama-3-70b-fp16", "llama-3-70b"),
@@ -221,6 +220,13 @@ def test_refusals_name_the_file_and_the_key(kind, keys, words):
 def test_a_name_that_means_a_preset_needs_no_hub(name, preset):
     quantised = {"stored_bits": 4, "name": name} if name.endswith("4bit") else {}
     assert read_model(name, hub=False) == dataclasses.replace(presets()[preset], **quantised)
+
+
+def test_a_dated_release_has_its_presets_shape_but_not_its_longest_sample():
+    name = "Qwen/Qwen3-4B-Instruct-2507"  # it takes 262,144 tokens, and Qwen3-4B 40,960
+    assert read_model(name, hub=False) == dataclasses.replace(presets()["qwen3-4b"], name=name, max_seq_len=None)
+    warned = ["beyond the limit" in str(gm.estimate(one, gpu="4090", seq_len=65536)) for one in (name, "qwen3-4b")]
+    assert warned == [False, True]
 
 
 @pytest.mark.parametrize(

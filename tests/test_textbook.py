@@ -69,7 +69,8 @@ def mixed_scenarios(count):
 
 def test_the_corrections_add_up_and_each_applies_only_to_its_own_cause():
     seen = set()
-    for settings in [*scenarios(250), *mixed_scenarios(30)]:
+    ring = {"model": "llama-3.1-8b", "gpu": "8x4090", "seq_len": 32768, "cp": 8, "cp_kind": "ring"}  # seldom drawn
+    for settings in [*scenarios(250), *mixed_scenarios(30), ring]:
         answer = gm.estimate(**settings)
         terms, step, run = answer.corrections, answer.step, answer.scenario.training
         assert answer.textbook_s + sum(terms.values()) == pytest.approx(answer.step_time_s, rel=1e-9), settings

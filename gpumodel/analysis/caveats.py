@@ -8,7 +8,6 @@ from typing import Any
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.range_notes import bus_exceeds_network, range_notes
 from gpumodel.analysis.scenario import Scenario
-from gpumodel.analysis.trials import LONG_SAMPLE
 from gpumodel.core.links import Fabric
 from gpumodel.core.memory import offloaded_bytes
 from gpumodel.core.recipe import ExpertsKernel
@@ -20,8 +19,8 @@ from gpumodel.inputs.frameworks import FRAMEWORKS
 from gpumodel.inputs.gpu import variant_words
 from gpumodel.inputs.model import Model
 from gpumodel.inputs.rig import Rig
-from gpumodel.inputs.runnable import attention_of
-from gpumodel.jobs.edits import brought_along, refusing_tool
+from gpumodel.inputs.runnable import attention_of, cuts_kv_heads
+from gpumodel.jobs.edits import brought_along, tool_refusal
 from gpumodel.reports.notes import Naming, Note, names_words, settings_words
 from gpumodel.reports.words import count, number
 from gpumodel.vectorized.arrays import GIB, Array, anywhere
@@ -38,6 +37,11 @@ UNEVEN_HEADS = Note(
     "uneven_heads",
     lambda name: f"{name('tp', None)} does not divide the heads, which most frameworks refuse.",
 )
+UNEVEN_KV_HEADS = Note(
+    "warning",
+    "uneven_heads",
+    lambda name: f"{name('tp', None)} does not divide the KV heads, so the GPUs cannot take equal slices of them.",
+)
 
 
 def notes_of(scenario: Scenario, step: Step, on_link: bool | None = None) -> list[Note]:
@@ -50,7 +54,7 @@ def applying(scenario: Scenario, inputs: StepInputs) -> list[Note]:
 
 
 def caveats(scenario: Scenario, inputs: StepInputs) -> Caveats:
-    yield from _extrapolations(scenario, inputs.fabric)
+    yield from _extrapolations(scenario, inputs)
     yield from _idle_settings(scenario, inputs)
     yield from _job_warnings(scenario, inputs)
     if scenario.global_batch_tokens is not None:
@@ -68,8 +72,8 @@ def _on_pcie(cluster: Cluster, fabric: Fabric) -> Array:
     return (cluster.gpus > 1) & (fabric.nvlink_gpus < cluster.gpus_per_node)
 
 
-def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
-    cluster, gpu, family = scenario.cluster, scenario.cluster.gpu, scenario.model.family
+def _extrapolations(scenario: Scenario, inputs: StepInputs) -> Caveats:
+    cluster, gpu, family, fabric = scenario.cluster, scenario.cluster.gpu, scenario.model.family, inputs.fabric
     recent_consumer = gpu.segment == "consumer" and gpu.year >= 2020 and not cluster.machines
     larger = (cluster.gpus_per_node > fabric.bus_gpus_per_node) | (cluster.nodes > fabric.bus_nodes)
     for applies, topic, words in (
@@ -97,6 +101,11 @@ def _extrapolations(scenario: Scenario, fabric: Fabric) -> Caveats:
         ),
         (scenario.training.base_bits == 8, "unmeasured_int8", "no published run times training on 8-bit weights."),
         (scenario.training.objective == "dpo", "unmeasured_dpo", "no published run times DPO."),
+        (
+            (scenario.training.cp > 1) & (inputs.shape.linear_share > 0),
+            "unmeasured_linear_cp",
+            "no published run splits linear attention over GPUs.",
+        ),
         (not gpu.source, "own_gpu", f"the {gpu.name} is your own definition, timed like listed cards of its kind."),
         (
             (fabric.bus_bytes_per_s > 0) & larger,
@@ -121,7 +130,8 @@ def _idle_settings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         (inputs.dims.replicas == 1, ("compression", "sync", "grad_bits"), "on one copy of the model", {}),
         (not inputs.sharding.shards_weights, ("reshard",), "without", {"strategy": "fsdp"}),
         (not cluster.machines, ("balance",), "on identical GPUs", {}),
-        (run.cp == 1, ("cp_kind",), "without context parallelism", {}),
+        (run.cp == 1, ("cp_kind", "linear_cp"), "without context parallelism", {}),
+        (inputs.shape.linear_share == 0, ("linear_cp",), "on a model without linear attention", {}),
         (cluster.cpu_family is None, ("numa_nodes",), "on an unknown CPU", {}),
         (run.pp == 1, ("pipeline",), "without pipeline stages", {}),
     ):
@@ -159,13 +169,18 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         else:  # a degree of parallelism
             yield value > 1, _unavailable(framework, setting, None)
     yield from ((where, _gap(names)) for where, names in scenario.gaps() if anywhere(where))
-    if scenario.job and not scenario.arrays() and (tool := refusing_tool(scenario)):
-        yield True, Note("warning", "tool_refuses", f"{tool} refuses this mix of settings. It is timed as if it ran.")
+    if scenario.job and not scenario.arrays() and (refusal := tool_refusal(scenario)):
+        yield True, Note("warning", "tool_refuses", f"{refusal} It is timed as if it ran.")
+    if scenario.job and "strategy" in scenario.from_job and (key := scenario.job.key_of("shards")):
+        dims, shards = scenario.dims, scenario.job.facts["shards"]
+        words = f"{key} is for another number of GPUs. The job is timed without that key, so remove it."
+        yield (shards > 1) & (shards * dims.cp * dims.ep != dims.shards), Note("warning", "other_shards", words)
     if longest is not None:
         beyond = "is beyond the limit that the model was built for."
         note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
         yield scenario.seq_len > longest, note
-    yield inputs.shape.heads % inputs.dims.tp != 0, UNEVEN_HEADS
+    yield inputs.shape.heads % run.tp != 0, UNEVEN_HEADS
+    yield (inputs.shape.heads % run.tp == 0) & cuts_kv_heads(inputs.shape, run), UNEVEN_KV_HEADS
     even = "All experts are taken to get equally many tokens. With a skewed router, all GPUs wait for the busiest."
     yield run.ep > 1, Note("assumed", "even_routing", even)
 
@@ -187,9 +202,6 @@ def unmodelled_remedies(scenario: Scenario) -> Iterator[Note]:
     run, model = scenario.training, scenario.model
     if scenario.dims.replicas == 1:
         return
-    if model.linear_layers and scenario.seq_len >= LONG_SAMPLE:
-        words = "Splitting each sample over the GPUs may fit, but is not modelled for linear-attention layers."
-        yield Note("assumed", "no_cp", words)
     shards_with_deepspeed = brought_along(scenario, {"strategy": "fsdp"}).get("framework") == "deepspeed"
     if run.finetune == "qlora" and not model.stored_bits and shards_with_deepspeed:
         words = "FSDP can shard 4-bit weights if accelerate starts the job. To time that, give its FSDP config too."

@@ -11,7 +11,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.core.collectives import Transfer
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import UNLIMITED, Fabric, HostMemory, Link, network_speed, p2p_limits, shm_limits
-from gpumodel.core.parallel import ring_width, ulysses_width
+from gpumodel.core.parallel import regrouped_linear_width, ring_width, state_values, ulysses_width
 from gpumodel.core.recipe import Group
 from gpumodel.core.step import Step
 from gpumodel.core.strategies import (
@@ -32,6 +32,8 @@ _ACTIVATIONS = {  # for each kind of model parallelism: what it sends, and its g
     "pipeline": ("activations of pp", "pipeline_group"),
     "ring": ("keys and values", "context_group"),
     "Ulysses": ("q, k, v and output", "context_group"),
+    "heads": ("DeltaNet heads", "context_group"),
+    "states": ("DeltaNet states", "context_group"),
     "experts": ("routed tokens", "expert_group"),
 }
 _STATE = {
@@ -203,7 +205,8 @@ def _rows(step: Step, constants: Constants) -> Iterator[_Row]:
     for kind, _, *passes in model_parallel(inputs, constants):
         name, among = _ACTIVATIONS[kind]
         for way, transfer in zip(("forward", "backward"), passes, strict=True):
-            formula, all_to_all = _activations_formula(step, kind, way, transfer), kind in ("Ulysses", "experts")
+            formula = _states_formula(step, transfer) if kind == "states" else _sent_formula(step, kind, way, transfer)
+            all_to_all = kind in ("Ulysses", "heads", "experts")
             yield _Row(f"{name}, {way}", formula, transfer, getattr(dims, among), repeats, all_to_all)
 
 
@@ -227,7 +230,14 @@ def _state_formula(step: Step, part: str, payload: Payload, link: Link, transfer
     return f"{ring} x ({formula} - {data_size(kept)} that stay gathered)"
 
 
-def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
+def _states_formula(step: Step, transfer: Transfer) -> str:
+    shape, dims = step.inputs.shape, step.inputs.dims
+    times = transfer.bytes / ((dims.cp - 1) * state_values(shape) / dims.tp * 4)
+    matrices = f"{shape.linear_heads / dims.tp:g} heads x 2 x {shape.linear_head_dim:g} x {shape.linear_head_dim:g}"
+    return f"{number(times)} all-gathers x {dims.cp - 1:g} other GPUs x {matrices} x 4 bytes"
+
+
+def _sent_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
     """One tensor's bytes, the share of it that leaves the GPU, and how often."""
     shape, recipe, dims = step.inputs.shape, step.inputs.recipe, step.inputs.dims
     calls, width, share, ranks = {
@@ -235,6 +245,7 @@ def _activations_formula(step: Step, kind: str, way: str, transfer: Transfer) ->
         "pipeline": ("handovers per GPU", shape.hidden / dims.tp, 1, None),
         "ring": ("sends", ring_width(shape) / dims.tp, 1, None),
         "Ulysses": ("exchanges", ulysses_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
+        "heads": ("exchanges", regrouped_linear_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
         "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
     }[kind]
     size = recipe.residual_bytes if kind == "pipeline" else recipe.value_bytes

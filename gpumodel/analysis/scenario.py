@@ -335,7 +335,15 @@ class Scenario:
         )
 
     def impossible(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
-        """Where the settings contradict each other, and why."""
+        """Where the settings contradict each other, and why. If a job's key gave the setting, that is named too."""
+        for applies, why in self._contradictions(inputs):
+            if self.job and anywhere(applies):
+                settings = self.from_job.intersection(why.partition(":")[0].split())
+                if keys := sorted(filter(None, map(self.job.key_of, settings))):
+                    why = f"{why} It comes from {' and '.join(keys)}."
+            yield applies, why
+
+    def _contradictions(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
         yield from runnable.impossible(self.model, inputs.shape, self.cluster, self.training, self.dims, self.seq_len)
         if bits := self.model.stored_bits:
             stored = f"this checkpoint is quantised to {bits} bits"
@@ -352,6 +360,11 @@ class Scenario:
                 runnable.wide_heads(inputs.shape),
                 "attention: the job names FlashAttention, which cannot run this model's heads of over 256. Set sdpa "
                 "there, or axolotl's gemma4_hybrid_attn_impl: true.",
+            )
+        if self.job and "cp" in self.from_job and not self.job.stated.keys().isdisjoint(("ring", "ulysses")):
+            yield (
+                (self.training.cp > 1) & (inputs.shape.linear_share > 0),
+                "cp: accelerate and DeepSpeed cannot split linear-attention layers. Use cp=1, or axolotl or ms-swift.",
             )
         if self.global_batch_tokens is not None:
             yield from runnable.impossible_batch(self.samples_per_replica, self.training, self.dims)

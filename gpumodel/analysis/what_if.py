@@ -16,6 +16,7 @@ from gpumodel.core.step import Step
 from gpumodel.errors import InputError
 from gpumodel.heterogeneous.step import MixedStep, step_of
 from gpumodel.inputs.cluster import Cluster
+from gpumodel.inputs.runnable import cuts_kv_heads
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import Training
 from gpumodel.jobs.edits import config_edits
@@ -210,6 +211,8 @@ def _fits(scenario: Scenario, settings: Settings, surely: bool) -> bool:
     except InputError:
         return False
     if _lacks(scenario, after, settings) or inputs.shape.heads % inputs.dims.tp:
+        return False
+    if "tp" in settings and cuts_kv_heads(inputs.shape, after.training):
         return False
     step = step_of(inputs)
     if not surely:

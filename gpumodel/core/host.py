@@ -90,11 +90,13 @@ def _collective_calls(inputs: StepInputs) -> tuple[Number, Number]:
     gathers = where(sharding.shards_weights & (dims.shards > 1), gathers, 0)
     activations: Number = where(dims.tp > 1, 4, 0)  # each of two all-reduces is a gather and a scatter
     if anywhere(dims.cp * dims.ep > 1):
-        activations = activations + where(dims.cp > 1, where(recipe.ulysses, 4, dims.cp - 1), 0)
+        # Linear attention takes two all-to-alls, or gathers its states and the last tokens for its convolution
+        context = (1 - shape.linear_share) * where(recipe.ulysses, 4, dims.cp - 1) + shape.linear_share * 2
+        activations = activations + where(dims.cp > 1, context, 0)
         activations = activations + where(dims.ep > 1, 3 * shape.routed_share, 0)
     backward = (1 + recipe.full_recompute) * activations + 2 * gathers  # FSDP gathers again, and scatters
     if anywhere(dims.cp > 1):  # a ring also passes on the gradients of its keys and values
-        backward = backward + where(recipe.ulysses, 0, (dims.cp > 1) * dims.cp)
+        backward = backward + where(recipe.ulysses, 0, (dims.cp > 1) * dims.cp * (1 - shape.linear_share))
     layers, handovers = shape.layers / dims.pp, where(dims.pp > 1, 2 * dims.virtual_stages, 0)
     return layers * (activations + gathers) + handovers, layers * backward + handovers
 

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from gpumodel.core import traffic
+from gpumodel.core import parallel, traffic
 from gpumodel.core.attention import tokens_of
 from gpumodel.core.experts import expert_batches, grouped_adapters, merged_adapters, stacked_weights
 from gpumodel.core.op import KernelList, Op, Split, Weight, amended, elementwise, in_share, matmul_costs, traffic_of
 from gpumodel.core.other_models import custom_ops, mlp_ops, resnet_ops
-from gpumodel.core.parallel import with_expert_parallelism, with_own_experts, with_ring, with_ulysses
 from gpumodel.core.recipe import ExpertsKernel, Projection, Recipe
 from gpumodel.core.shape import Shape
 from gpumodel.core.trace import traced_ops
@@ -32,13 +31,16 @@ def operators(shape: Shape, recipe: Recipe) -> list[Op]:
     if shape.kind != "transformer":
         return _whole_model_ops(shape, recipe)
     if anywhere(recipe.dims.ep > 1):
-        ops = with_expert_parallelism(_whole_model_ops(with_own_experts(shape, recipe), recipe), shape, recipe)
+        ops = _whole_model_ops(parallel.with_own_experts(shape, recipe), recipe)
+        ops = parallel.with_expert_parallelism(ops, shape, recipe)
     else:
         ops = _whole_model_ops(shape, recipe)
     if anywhere(recipe.dims.cp > 1) and anywhere(recipe.ulysses):
-        ops = with_ulysses(ops, shape, recipe)
+        ops = parallel.with_ulysses(ops, shape, recipe)
     if anywhere(recipe.dims.cp > 1) and anywhere(recipe.ulysses == 0):
-        ops = with_ring(ops, shape, recipe)
+        ops = parallel.with_ring(ops, shape, recipe)
+    if anywhere(recipe.dims.cp > 1) and anywhere(shape.linear_share):
+        ops = parallel.with_split_linear_attention(ops, shape, recipe)
     if anywhere(recipe.dims.tp > 1):
         ops = with_tensor_parallelism(ops, recipe)
     return ops

@@ -30,6 +30,17 @@ def ulysses_width(shape: Shape, recipe: Recipe) -> Number:
     return width
 
 
+def regrouped_linear_width(shape: Shape, recipe: Recipe) -> Number:
+    """The same for linear attention: q, k, v, two rates for each head, and the output. Megatron sends the gate too."""
+    width = shape.linear_qkv_width + 2 * shape.linear_heads + where(recipe.megatron, 2, 1) * shape.linear_width
+    return where(recipe.passes_states, 0, shape.linear_share * width)
+
+
+def state_values(shape: Shape) -> Number:
+    """What a GPU's tokens do to a linear-attention state: for each head, a matrix to multiply it by, and one to add."""
+    return 2 * shape.linear_heads * shape.linear_head_dim**2
+
+
 def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Attention runs once for each GPU's block of keys, and the partial outputs are merged in fp32.
 
@@ -41,16 +52,29 @@ def with_ring(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
         moved = {"bytes": blocks * op.bytes, "backward_bytes": blocks * op.backward_bytes}
         return amended(op, **moved, launches=blocks * op.launches, sides=(op.sides[0] / blocks,))
 
-    outputs = recipe.tokens * shape.width
-    merges = elementwise("merging blocks", outputs, [(FP32, traffic.RING_MERGE)], count=blocks - 1, part="attention")
+    outputs, count = recipe.tokens * shape.width, (blocks - 1) * (1 - shape.linear_share)
+    merges = elementwise("merging blocks", outputs, [(FP32, traffic.RING_MERGE)], count=count, part="attention")
     return [*(in_blocks(op) if op.kind == "attention" else op for op in ops), merges]
 
 
 def with_ulysses(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
     """Attention takes all tokens and 1/cp of the heads, so its FLOPs are the same. Regrouping them takes copies."""
-    elements, used = recipe.tokens * ulysses_width(shape, recipe), where(recipe.ulysses, recipe.dims.cp > 1, False)
+    exchanges = maximum(1e-9, 4 * (1 - shape.linear_share))  # of q, k, v and the output, in an average layer
+    elements = recipe.tokens * ulysses_width(shape, recipe) / exchanges
+    count = where(recipe.ulysses, recipe.dims.cp > 1, False) * exchanges
     kernels = [(1.0 * recipe.value_bytes, traffic.AROUND_ALL_TO_ALL)]
-    return [*ops, elementwise("regrouping heads", elements / 4, kernels, count=4 * used, part="attention")]
+    return [*ops, elementwise("regrouping heads", elements, kernels, count=count, part="attention")]
+
+
+def with_split_linear_attention(ops: list[Op], shape: Shape, recipe: Recipe) -> list[Op]:
+    """A GPU either takes all tokens of some heads, or first sums up what its own tokens do to the state."""
+    share, size = where(recipe.dims.cp > 1, shape.linear_share, 0), 1.0 * recipe.value_bytes
+    regrouped = recipe.tokens * regrouped_linear_width(shape, recipe) / maximum(1e-9, shape.linear_share)
+    kernels = [
+        (size * regrouped, traffic.AROUND_ALL_TO_ALL),
+        (size * recipe.tokens * shape.linear_width * recipe.passes_states, traffic.STATE_SUMMARY),
+    ]
+    return [*ops, elementwise("splitting linear attention", 1.0, kernels, count=share, part="attention")]
 
 
 def with_own_experts(shape: Shape, recipe: Recipe) -> Shape:

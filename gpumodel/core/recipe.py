@@ -131,6 +131,7 @@ class Recipe:
     dpo: bool = False  # a sample is two sequences, and a frozen reference model scores them too
     sequential: bool = False  # pipeline stages take turns
     ulysses: bool = False  # context parallelism exchanges heads, rather than passing keys and values round a ring
+    passes_states: bool = False  # under context parallelism, linear attention exchanges its states and not its heads
     loader_samples_per_s: Number = float("inf")
     # Number formats
     value_bytes: int = 2  # bytes per activation value, and per weight as a matmul reads it

@@ -11,7 +11,7 @@ from gpumodel.core.collectives import Transfer, all_gather, all_reduce, all_to_a
 from gpumodel.core.constants import Constants
 from gpumodel.core.links import Link, link_of
 from gpumodel.core.op import Split
-from gpumodel.core.parallel import ring_width, ulysses_width
+from gpumodel.core.parallel import regrouped_linear_width, ring_width, state_values, ulysses_width
 from gpumodel.core.recipe import Group, Sharding, ZeroStage
 from gpumodel.core.state import kept_share
 from gpumodel.core.step_inputs import StepInputs, Workload
@@ -189,8 +189,24 @@ def ulysses(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Tr
     """Three all-to-alls give each GPU all tokens of some heads of q, k and v. A fourth brings the output back."""
     shape, recipe, dims = inputs.shape, inputs.recipe, inputs.dims
     each, layers = recipe.tokens * ulysses_width(shape, recipe) / dims.tp * recipe.value_bytes, shape.layers / dims.pp
-    forward = all_to_all(layers * each, link, network, calls=4 * layers)
+    forward = all_to_all(layers * each, link, network, calls=4 * layers * (1 - shape.linear_share))
     return forward, forward.times(1 + recipe.full_recompute)
+
+
+def linear_heads(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Transfer]:
+    """Linear attention split as Ulysses splits attention: one all-to-all before it, and one after."""
+    shape, recipe, layers = inputs.shape, inputs.recipe, inputs.shape.layers / inputs.dims.pp
+    each = recipe.tokens * regrouped_linear_width(shape, recipe) / inputs.dims.tp * recipe.value_bytes
+    forward = all_to_all(layers * each, link, network, calls=2 * layers * shape.linear_share)
+    return forward, forward.times(1 + recipe.full_recompute)
+
+
+def linear_states(inputs: StepInputs, link: Link) -> tuple[Transfer, Transfer]:
+    """Each GPU keeps its tokens, and gathers what the others' tokens do to the state. No length changes that size."""
+    shape, dims = inputs.shape, inputs.dims
+    layers = shape.layers * shape.linear_share / dims.pp
+    forward = all_gather(layers * dims.cp * state_values(shape) / dims.tp * FP32, link, calls=layers)
+    return forward, forward.times(1 + inputs.recipe.full_recompute)
 
 
 def expert_parallel(inputs: StepInputs, link: Link, network: Link) -> tuple[Transfer, Transfer]:
@@ -207,17 +223,20 @@ def model_parallel(inputs: StepInputs, constants: Constants) -> Iterator[tuple[s
     dims, fabric, by_heads = inputs.dims, inputs.fabric, inputs.recipe.ulysses
     if not anywhere(dims.gpus_per_sample * dims.ep > 1):
         return
+    linear, by_states = (dims.cp > 1) & (inputs.shape.linear_share > 0), inputs.recipe.passes_states
     kinds: list[tuple[str, object, Group, Callable[..., tuple[Transfer, Transfer]]]] = [
         ("tensor", dims.tp > 1, dims.tensor_group, tensor_parallel),
         ("pipeline", dims.pp > 1, dims.pipeline_group, pipeline_parallel),
         ("ring", (dims.cp > 1) & (by_heads == 0), dims.context_group, ring),
         ("Ulysses", (dims.cp > 1) & (by_heads == 1), dims.context_group, ulysses),
+        ("heads", linear & (by_states == 0), dims.context_group, linear_heads),
+        ("states", linear & (by_states == 1), dims.context_group, linear_states),
         ("experts", dims.ep > 1, dims.expert_group, expert_parallel),
     ]
     for name, used, group, strategy in kinds:
         if anywhere(used):
             links = [group_link(inputs, group, constants)]
-            if strategy in (ulysses, expert_parallel):
+            if strategy in (ulysses, linear_heads, expert_parallel):
                 links.append(group_link(inputs, Group(fabric.nodes, fabric.gpus_per_node), constants))
             forward, backward = (one.times(where(used, 1, 0)) for one in strategy(inputs, *links))
             yield name, links[0], forward.times(inputs.recipe.forward_passes), backward

@@ -129,6 +129,7 @@ FUSED_DISPATCH = passes(4 * SMALL + SUM, SUM + FILL + SUM)  # its matmuls gather
 # Ring attention: out - sigmoid(...) * (out - the block's), and the same for the sums. Backward, gradients are added up
 RING_MERGE = passes(PAIR + MAP + PAIR + 6 * SMALL, PAIR)
 AROUND_ALL_TO_ALL = passes(2 * MAP, 2 * MAP)  # a copy into rank order before sending, and one back afterwards
+STATE_SUMMARY = passes(Traffic(reads=3) + 3 * SMALL, Traffic(reads=5))  # one more pass over linear attention's inputs
 
 # A LoRA adapter: y + scale * B(A(x)). The rank-sized tensor between A and B is negligible
 ADAPTER_INPUT = passes(SUM, SUM + FILL + PAIR)  # A reads x; backward, A's gradient reads it, and x's is made and added

@@ -140,8 +140,8 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
-    yield shape.linear_share > 0, "cp: it is not modelled for linear-attention layers. Use cp=1."
     ulysses = uses_ulysses(shape, run)
+    yield from (((shape.linear_share > 0) & applies, why) for applies, why in _impossible_linear_cp(shape, run))
     yield (
         ulysses & (_divides_heads(shape, run) == 0),
         f"cp: Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(shape.kv_heads)}KV heads among "
@@ -152,10 +152,42 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield (ulysses == 0) & (run.attention == "eager"), f"cp: a ring cannot run attention=eager. {instead}"
 
 
+def _impossible_linear_cp(shape: Shape, run: Training) -> Refusals:
+    parts = run.cp * run.tp
+    yield (
+        passes_states(run) and run.linear_attention == "eager",
+        "cp: only flash-linear-attention passes states between GPUs. Use linear_attention=fused.",
+    )
+    yield (
+        (shape.linear_key_heads % parts != 0) & (not passes_states(run)),
+        f"cp: the {_one(shape.linear_key_heads)}key heads of linear attention do not divide among {_one(parts)}GPUs "
+        "(cp x tp). Use a divisor.",
+    )
+    yield (
+        (uses_ulysses(shape, run) == 0) & (run.framework != "megatron" or passes_states(run)),
+        "cp: beside linear-attention layers, a ring is modelled only as Megatron runs it. Use Ulysses, with a cp that "
+        f"divides the {_one(shape.kv_heads)}KV heads.",
+    )
+
+
+def passes_states(run: Training) -> bool:
+    """axolotl splits linear attention as flash-linear-attention does. Megatron and ms-swift regroup its heads."""
+    return run.framework != "megatron" if run.linear_cp is None else run.linear_cp == "states"
+
+
 def _divides_heads(shape: Shape, run: Training) -> Array:
-    """Whether each GPU gets whole heads. A KV head may be copied to several."""
+    """Whether each GPU gets whole heads. A KV head may be copied, except by the libraries that regroup linear heads."""
     parts, kv_heads = run.cp * run.tp, (shape.kv_heads + 0.5) // 1
-    return (shape.heads % parts == 0) & ((kv_heads % parts == 0) | (parts % kv_heads == 0))
+    copied = (parts % kv_heads == 0) & ((shape.linear_share == 0) | passes_states(run))
+    return (shape.heads % parts == 0) & ((kv_heads % parts == 0) | copied)
+
+
+def cuts_kv_heads(shape: Shape, run: Training) -> Array:
+    """Whether tensor parallelism would cut a KV head. Where the GPUs outnumber them, Megatron copies them instead."""
+    if shape.kind != "transformer" or not anywhere(run.tp > 1):
+        return False
+    kv_heads = (shape.kv_heads + 0.5) // 1
+    return (kv_heads % run.tp != 0) & ((run.tp % kv_heads != 0) | (run.framework in LAUNCHED))
 
 
 def uses_ulysses(shape: Shape, run: Training) -> Array:

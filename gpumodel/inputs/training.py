@@ -126,6 +126,9 @@ class Training:
         ("ring", "ulysses"),
         _CP_NAMES,
     )
+    linear_cp: str | None = choice(
+        None, "What those GPUs exchange in linear attention. Default: states, or heads in Megatron", ("states", "heads")
+    )
     ep: Array = setting(1, int, "Expert-parallel degree: the replicas that divide the experts among them", most=1e5)
     precision: str | None = choice(
         None, "Default: bf16-mixed, or fp16-mixed on a card without bf16", PRECISIONS, _PRECISION_NAMES

@@ -21,7 +21,7 @@ from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import ATTENTION, Training
 from gpumodel.jobs.documents import Document, flattened, typed
 from gpumodel.jobs.facts import ADAPTER_SETTINGS, LAUNCHER, TRAINER, JobFile, checked
-from gpumodel.jobs.job import SHARDING, Job
+from gpumodel.jobs.job import SHARDING, Job, key_words, pairs
 from gpumodel.jobs.tools import holds, read_config, tests_in, tools
 from gpumodel.readers.models import read_model
 
@@ -105,12 +105,25 @@ def config_edits(scenario: JobScenario, settings: Settings, whole: bool = False)
     return edits_between(job, earlier, asked, gpus, whole)
 
 
-def refusing_tool(scenario: JobScenario) -> str | None:
-    """The tool that would reject the job's configs, once what the user chose beside them is written in."""
+def tool_refusal(scenario: JobScenario) -> str | None:
+    """What the job's tool would reject in its configs, once what the user chose beside them is written in."""
     if (job := scenario.job) is None:
         return None
     edited, framework = _edited(job, _single(_chosen(scenario))), _in_effect(_edited(job, {}))["framework"]
-    return next(iter(_conflicts(edited, framework, scenario.cluster.gpus).values()), None)
+    conflicts = _conflicts(edited, framework, scenario.cluster.gpus)
+    return next((_conflict_words(rule, *found) for rule, found in conflicts.items()), None)
+
+
+def _conflict_words(rule: str, file: JobFile, facts: Settings) -> str:
+    """The keys and the settings that a rule names, with the values that they have in this job."""
+    parts = []
+    for name in dict.fromkeys(name for name, _, _ in tests_in(rule) if not name.startswith("old.")):
+        key = name.removeprefix("has.")
+        if (value := (facts if key == name else file.values).get(key)) is None:
+            parts.append(f"no {key}")
+        else:
+            parts.append(pairs(facts, [key]) if key == name else key_words(key, value))
+    return f"{tools()[file.tool].label} cannot run this mix: {', '.join(parts)}."
 
 
 def edits_between(job: Job, earlier: Settings, asked: Settings, gpus: int, whole: bool = False) -> list[str] | None:
@@ -175,11 +188,11 @@ def _faults(job: Job, edited: Job, chosen: Settings, gpus: int) -> set[str]:
     return faults | _conflicts(edited, old["framework"], gpus).keys()
 
 
-def _conflicts(edited: Job, old_framework: str, gpus: int) -> dict[str, str]:
-    """The rules of data/tools.toml that the configs break, each with its tool."""
+def _conflicts(edited: Job, old_framework: str, gpus: int) -> dict[str, tuple[JobFile, Settings]]:
+    """The rules of data/tools.toml that the configs break, each with the file and the facts that break it."""
     facts = edited.facts | _in_effect(edited) | {"gpus": gpus, "old.framework": old_framework}
     rules = ((rule, file) for file in _configs(edited) for rule in tools()[file.tool].conflicts)
-    return {rule: tools()[file.tool].label for rule, file in rules if holds(rule, facts, file.values)}
+    return {rule: (file, facts) for rule, file in rules if holds(rule, facts, file.values)}
 
 
 def _edited(job: Job, chosen: Settings, force: bool = False) -> Job:

@@ -149,8 +149,13 @@ def parse_facts(text: str) -> Mapping[str, Any]:
     return {name: checked(name, value, name) for name, value in map(name_and_value, text.split())}
 
 
+def facts_of(setting: str) -> tuple[str, ...]:
+    """The facts that state this setting."""
+    return setting, *_MADE_OF.get(setting, ())
+
+
 def is_stated(name: str, stated: Mapping[str, Any]) -> bool:
-    return any(fact in stated for fact in (name, *_MADE_OF.get(name, ())))
+    return any(fact in stated for fact in facts_of(name))
 
 
 def settings_from(facts: Facts) -> dict[str, Any]:
@@ -174,6 +179,7 @@ def settings_from(facts: Facts) -> dict[str, Any]:
         if chosen := [value for fact, value in pair.items() if facts.get(fact)]:
             settings[name] = chosen[0] if len(chosen) == 1 else "both"
     unused = [*ADAPTER_SETTINGS] if settings.get("finetune") == "full" else []
+    unused += ["linear_cp"] if settings.get("cp", 1) == 1 else []
     unused += ["loss"] if settings.get("loss") == settings.get("kernels") else []
     return {name: settings[name] for name in SETTINGS if name in settings and name not in unused}
 

@@ -14,6 +14,7 @@ from gpumodel.jobs.facts import (
     Facts,
     JobFile,
     Unmodelled,
+    facts_of,
     gpus_per_sample,
     is_stated,
     parse_facts,
@@ -179,14 +180,22 @@ class Job(dict[str, Any]):
             if flags:
                 in_terminal = "" if ON_SITE else f" ({settings_words(flags, flag)})"
                 remedy = f"For the nearest job that is, give {settings_words(flags)}{in_terminal}."
-            return f"{file}: {_key_words(key, value)} {why.says}. Such a job is not modelled. {remedy}"
+            return f"{file}: {key_words(key, value)} {why.says}. Such a job is not modelled. {remedy}"
+        return None
+
+    def key_of(self, name: str) -> str | None:
+        """The key whose value a setting or a fact is, with that value and its file."""
+        for file in reversed(self.files):
+            for key, rule in tools()[file.tool].keys.items() if file.tool else ():
+                if rule in facts_of(name) and key in file.values and self.stated.get(rule) == file.stated.get(rule):
+                    return f"{key_words(key, file.values[key])} in {printable(file.name)}"
         return None
 
     def file_words(self) -> str:
         return listed(dict.fromkeys(f"{printable(file.name)} ({file.label})" for file in self.files))
 
     def warnings(self) -> list[str]:
-        named = [_key_words(key, value) for key, value in list(self._ignored.items())[:_MOST_KEYS]]
+        named = [key_words(key, value) for key, value in list(self._ignored.items())[:_MOST_KEYS]]
         named += [f"{len(self._ignored) - _MOST_KEYS} more"] * (len(self._ignored) > _MOST_KEYS)
         lines = [f"Not modelled: {'; '.join(named)}."] if named else []
         for fact, loser, winner in self.overruled:
@@ -232,6 +241,6 @@ def pairs(settings: Mapping[str, Any], names: Iterable[str]) -> str:
     return ", ".join(f"{name}={printable(value_words(settings[name]))}" for name in names)
 
 
-def _key_words(key: str, value: Any) -> str:
+def key_words(key: str, value: Any) -> str:
     text = str(value).lower() if isinstance(value, bool) else shown(value).strip("'")
     return f"{printable(key[:60])}: {text}"

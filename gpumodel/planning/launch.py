@@ -338,7 +338,15 @@ def _keywords(arguments: Mapping[str, Any]) -> str:
 def _other_libraries_keys(launch: Launch) -> Iterator[str]:
     """For the kinds of parallelism that the printed scripts do not have."""
     cp, ep, virtual = launch.run.cp, launch.run.ep, launch.run.virtual_stages
-    if cp > 1 and launch.run.framework == "unsloth":
+    if cp > 1 and launch.shape.linear_share:
+        if launch.recipe.passes_states:
+            yield f"#   Linear attention's states: context_parallel_size: {cp} in axolotl[fla,ringmaster] 0.21 or later"
+        elif launch.recipe.ulysses:
+            yield f"#   Linear attention's heads: ms-swift's --sequence_parallel_size {cp},"
+            yield f'#     or Megatron\'s TransformerConfig(context_parallel_size={cp}, cp_comm_type="a2a")'
+        else:
+            yield f"#   Ring attention: Megatron's TransformerConfig(context_parallel_size={cp})"
+    elif cp > 1 and launch.run.framework == "unsloth":
         kind = "ulysses" if launch.recipe.ulysses else "ring"
         yield f"#   Unsloth's context_parallel_size={cp} and context_parallel_backend=\"{kind}\", in TRL's config"
     elif cp > 1 and launch.recipe.ulysses:
@@ -348,6 +356,8 @@ def _other_libraries_keys(launch: Launch) -> Iterator[str]:
     elif cp > 1:
         yield f"#   Ring attention: accelerate's ParallelismConfig(cp_size={cp}) with FSDP2,"
         yield f"#     or Megatron's TransformerConfig(context_parallel_size={cp})"
+    if cp > 1 and launch.scenario.seq_len % (multiple := cp if launch.recipe.ulysses else 2 * cp):
+        yield f"#   Pad the samples to a multiple of {multiple} tokens"
     if ep > 1:
         yield f"#   Expert parallelism: axolotl's expert_parallel_size: {ep}, with its ExpertParallelPlugin and DeepEP,"
         if not launch.lora:  # it does not divide peft's adapters
@@ -359,12 +369,14 @@ def _other_libraries_keys(launch: Launch) -> Iterator[str]:
 
 
 def launch_settings(scenario: Scenario) -> str:
-    launch = Launch(nearest(scenario))
+    own = Launch(scenario)
+    keys = list(_other_libraries_keys(own))
+    launch = own if keys else Launch(nearest(scenario))
     run = launch.run
     if launch.missing:
         mix = ", ".join(f"{name}={getattr(run, name)}" for name in launch.missing)
         return f"# No library runs this mix as it was timed: {mix}.\n# Change one of these to get the code."
-    if keys := list(_other_libraries_keys(launch)):
+    if keys:
         return "\n".join(["# No code is printed for this plan. These settings of other libraries give it:", *keys])
     library = "trainer" if launch.trainer else "deepspeed" if launch.deepspeed else "pytorch"
     helpers = {"literal": _literal, "keywords": _keywords, "tuple": tuple}

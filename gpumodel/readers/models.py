@@ -202,8 +202,9 @@ TRACES = DATA / "traces"
 
 _SIZE = re.compile(r"e?[\dx.]+[bm]")
 # Words that follow a model's size and leave its shape alone: its tuning, its number format, its month of release
+_MONTH = re.compile(r"2\d[01]\d|[01]\d2\d")
 _SAME_SHAPE = re.compile(
-    r"instruct|it|chat|base|pt|thinking|hf|unsloth|2\d[01]\d|[01]\d2\d|"
+    rf"instruct|it|chat|base|pt|thinking|hf|unsloth|{_MONTH.pattern}|"
     r"bnb|awq|gptq|gguf|qat|(?:b?f|(?:mx|nv)?fp|int|nf)\d+|\d+bit|w\da\d+"
 )
 _FIRST_VERSION = re.compile(r"v0\.1|v1(?:\.0)?")
@@ -241,7 +242,7 @@ def bits_in_name(name: str) -> int:
 def preset_named(name: str) -> Model | None:
     """The preset that a hub's or a folder's name means. Any word that might change the shape rules a preset out.
 
-    A quantised checkpoint keeps its own name, which tells it from the preset in a table.
+    A quantised or dated checkpoint keeps its own name, which tells it from the preset in a table.
     """
     last = re.split(r"[/\\]", name.lower().rstrip("/\\"))[-1]
     words = re.split(r"[-_ ]", last.removeprefix("meta-"))
@@ -254,6 +255,9 @@ def preset_named(name: str) -> Model | None:
     found = map(_names_as_typed().get, keys)
     preset = next(map(_preset, filter(None, found)), None)
     stored = preset and _as_stored(preset, bits_in_name(name), last)
+    # With rotary positions a later release may take longer samples, as Qwen3's 2507 does
+    if stored and stored.family in ("llama", "moe") and any(map(_MONTH.fullmatch, words)):
+        stored = dataclasses.replace(stored, max_seq_len=None)
     return stored and (preset if stored == preset else dataclasses.replace(stored, name=name))
 
 

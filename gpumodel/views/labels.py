@@ -77,6 +77,7 @@ GROUPS = {  # under "More settings"
         "virtual_stages": "Virtual stages",
         "cp": "Context parallel",
         "cp_kind": "Context parallel by",
+        "linear_cp": "Linear attention sends",
         "ep": "Expert parallel",
         "sync": "Sync gradients",
         "grad_bits": "Gradient bits",

@@ -12,7 +12,7 @@ from gpumodel.inputs.as_numbers.model import shape_of
 from gpumodel.inputs.frameworks import FRAMEWORKS, STRATEGIES, Framework
 from gpumodel.inputs.gpu import GPU
 from gpumodel.inputs.model import Model
-from gpumodel.inputs.runnable import attention_of, on_deepspeed, uses_ulysses
+from gpumodel.inputs.runnable import attention_of, on_deepspeed, passes_states, uses_ulysses
 from gpumodel.inputs.training import OPTIMIZER_STATES, Training
 from gpumodel.vectorized.arrays import Number, anywhere, where
 
@@ -34,7 +34,7 @@ def workload_for(
         recipe.frozen_bytes = where(recipe.frozen_bytes < 1, NVFP4_BYTES, recipe.frozen_bytes)
     if model.stored_bits:  # GPTQ and AWQ quantise only the weights, and not the inputs as bitsandbytes' 8 bits do
         recipe.int8 = False
-    recipe.ulysses = uses_ulysses(shape, run)
+    recipe.ulysses, recipe.passes_states = uses_ulysses(shape, run), passes_states(run)
     return workload_of(shape, recipe, _sharding(run, recipe), gpu.shared_memory)
 
 
