@@ -136,7 +136,9 @@ def test_seq_len_defaults_to_2048_or_the_limit(name, seq_len):
 
 
 def test_a_sequence_beyond_the_limit_is_a_warning():
-    assert any("seq_len is beyond" in note for note in gm.estimate("gpt2", gpu="4090", seq_len=4096).notes)
+    assert any(
+        "beyond the limit of 1,024 tokens" in note for note in gm.estimate("gpt2", gpu="4090", seq_len=4096).notes
+    )
 
 
 def test_mfu_is_three_forward_passes_over_the_rated_rate():

@@ -10,6 +10,7 @@ from gpumodel.analysis.scenario import Scenario
 from gpumodel.calibration.published import measured_rows
 from gpumodel.core.collectives import all_to_all
 from gpumodel.core.links import Link, Speed
+from gpumodel.jobs.edits import config_edits
 from gpumodel.planning.launch import launch_settings
 from tests.job_files import ACCELERATE, FULL, SWIFT
 from tests.scenarios import PARTS, step_of
@@ -109,6 +110,62 @@ def test_only_megatron_runs_tp_over_more_gpus_than_kv_heads(tp, framework, warne
     assert ("does not divide the KV heads" in str(gm.estimate(**QWEN, tp=tp, framework=framework))) == warned
 
 
+LONG_JOB = """base_model: {model}
+sequence_len: 131072
+micro_batch_size: 1
+gradient_accumulation_steps: 4
+gradient_checkpointing: true
+flash_attention: true
+cut_cross_entropy: true
+fsdp_version: 2
+fsdp_config: {{reshard_after_forward: true}}
+"""
+
+
+def test_advice_for_linear_attention_keeps_to_what_axolotl_splits():
+    job = gm.read_job(LONG_JOB.format(model="Qwen/Qwen3.5-27B") + "context_parallel_size: 4\n")
+    found = [*gm.plan(job=job, gpu="8xH200"), *gm.estimate(job=job, gpu="8xH100 SXM").changes]
+    split = [one.scenario.training for one in found if one.scenario.training.cp > 1]
+    assert split and {(run.framework, run.micro_batch) for run in split} == {("hf-trainer", 1)}
+    assert "no library runs this mix" in str(gm.estimate(**HYBRID, cp=4, strategy="zero2"))
+    assert "no library runs this mix" not in str(gm.estimate(**HYBRID, cp=4, strategy="zero2", linear_cp="heads"))
+
+
+def test_axolotl_gives_experts_and_samples_their_own_gpus():
+    job = gm.read_job(LONG_JOB.format(model="Qwen/Qwen3-30B-A3B") + "expert_parallel_size: 8\n")
+    assert max(plan.choices["cp"] * plan.choices["ep"] for plan in gm.plan(job=job, gpu="8xH200")) == 8
+    assert "axolotl cannot run this mix: ep=8, cp=2, gpus=8" in str(gm.estimate(job=job, gpu="8xH200", cp=2))
+    assert ["axolotl" in launch_settings(Scenario.of(**QWEN, cp=cp, ep=4)) for cp in (2, 4)] == [True, False]
+
+
+@pytest.mark.parametrize(("gpu", "size", "degrees"), [("6xH200", 4, {1, 2}), ("8xH200", 8, {1, 2, 4})])
+def test_a_plan_replaces_a_jobs_degree_that_cannot_run(gpu, size, degrees):
+    command = f"swift sft --model Qwen/Qwen3.5-9B --dataset mine --max_length 32768 --sequence_parallel_size {size}"
+    command += " --gradient_accumulation_steps 24"  # a batch that every degree divides
+    assert {plan.choices["cp"] for plan in gm.plan(job=gm.read_job(command + "\n"), gpu=gpu)} == degrees
+
+
+def test_ms_swifts_default_accumulation_counts_gpus_and_not_groups():
+    job = gm.read_job(f"NPROC_PER_NODE=8 {SWIFT} --sequence_parallel_size 4\n")
+    assert job["settings"]["grad_accum"] == 2  # ceil(16 / micro-batch / world size), in swift/trainers/arguments.py
+    assert [Scenario.of(job=job, gpu="8x4090", cp=cp).training.grad_accum for cp in (None, 1, 8)] == [2, 2, 2]
+    assert gm.plan(job=job, gpu="6xH200").recommended.choices["cp"] == 1
+
+
+def test_splitting_is_offered_where_the_other_remedies_may_not_fit():
+    job = {"gpu": "8xH100 SXM", "seq_len": 131072, "strategy": "fsdp", "checkpointing": "full", "loss": "fused"}
+    assert any("cp" in change.settings for change in gm.estimate("qwen3.5-9b", **job).changes)
+
+
+def test_an_edit_switches_off_what_the_edit_before_it_added():
+    start = Scenario.of(job=gm.read_job(FULL), gpu="8x4090").replace(strategy="fsdp", offload="optimizer")
+    assert "offload_optimizer: null" in " ".join(config_edits(start, {"offload": "params"}))
+
+
+def test_a_misspelt_key_gets_a_suggestion():
+    assert "did you mean context_parallel_size?" in " ".join(gm.read_job(FULL + "context_paralel_size: 8").warnings())
+
+
 def test_each_token_goes_to_its_experts_and_comes_back():
     each = 48 * 2 * (2 * 4096 * 8 * 2048) * 3 / 4
     assert activations(**QWEN, ep=4) == pytest.approx((each, each))
@@ -203,21 +260,22 @@ def test_a_sweep_gives_each_points_own_estimate(strategy):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"cp": 3}, "cp: 3 does not divide the replicas"),
+        ({"cp": 3}, "cp: 3 does not divide the 8 data-parallel replicas"),
         ({"cp": 2, "strategy": "single"}, "strategy: single|cp: its GPUs"),
         ({"cp": 6, "gpus_per_node": 6, "cp_kind": "ulysses"}, "Ulysses cannot divide 32 attention heads"),
-        ({"cp": 2, "cp_kind": "ring", "model": "gpt-oss-20b"}, "ring cannot run sliding-window"),
-        ({"cp": 2, "cp_kind": "ring", "attention": "eager"}, "ring cannot run attention=eager"),
-        (HYBRID | {"cp": 2, "cp_kind": "ring"}, "a ring is modelled only as Megatron runs it"),
-        (HYBRID | {"cp": 8, "linear_cp": "heads"}, "a cp that divides the 4 KV heads"),
+        ({"cp": 2, "cp_kind": "ring", "model": "gpt-oss-20b"}, "ring is not modelled with sliding-window"),
+        ({"cp": 2, "cp_kind": "ring", "attention": "eager"}, "ring is not modelled with attention=eager"),
+        (HYBRID | {"cp": 2, "cp_kind": "ring"}, "a ring is not modelled with linear-attention.* Use cp_kind=ulysses"),
+        (HYBRID | {"cp": 8, "linear_cp": "heads"}, "4 KV heads among the 8 GPUs.* Use cp=2 or cp=4.$"),
         (HYBRID | {"cp": 32, "nodes": 4, "framework": "megatron"}, "16 key heads of linear attention"),
         (HYBRID | {"cp": 2, "linear_attention": "eager"}, "only flash-linear-attention passes states"),
+        ({"cp": 6, "gpus_per_node": 6, "model": "gpt-oss-20b"}, "sliding-window layers. Use cp=2.$"),
         ({"cp": 8, "seq_len": 8}, "two tokens each"),
         ({"cp": 2, "model": "resnet-50", "seq_len": 224}, "cp: it needs a transformer"),
         ({"cp": 2, "gpu": None, "gpus_per_node": None, "machines": "1x4090+1x3090"}, "identical GPUs"),
         ({"ep": 2}, "no experts"),
         (QWEN | {"ep": 3, "gpus_per_node": 6}, "does not divide the 128 experts"),
-        (QWEN | {"ep": 8, "tp": 2}, "ep: 8 does not divide the replicas"),
+        (QWEN | {"ep": 8, "tp": 2}, "ep: 8 does not divide the 4 data-parallel replicas"),
         (QWEN | {"ep": 16, "nodes": 2, "strategy": "hsdp"}, "replicas in a node"),
         ({"virtual_stages": 2}, "Give pp too"),
         ({"virtual_stages": 2, "pp": 2, "framework": "deepspeed"}, "DeepSpeed has no interleaved"),
@@ -272,6 +330,7 @@ def test_a_crossover_counts_the_tokens_on_one_gpu():
     ("files", "expected"),
     [
         ([FULL + "context_parallel_size: 4\n"], {"cp": 4}),
+        ([FULL + "context_parallel: {size: 4, backend: ring, load_balance: auto}\n"], {"cp": 4, "cp_kind": "ring"}),
         ([FULL + "context_parallel_size: 2\ndp_shard_size: 2\n"], {"cp": 2, "gpus_per_node": 4}),
         ([FULL + "expert_parallel_size: 2\ndp_shard_size: 4\n"], {"ep": 2, "gpus_per_node": 8}),
         ([SWIFT + " --sequence_parallel_size 2\n"], {"cp": 2}),
@@ -354,7 +413,7 @@ def test_a_long_sample_of_a_linear_attention_model_is_split_to_fit():
     [
         ({"cp": 4}, "axolotl"),
         ({"cp": 4, "linear_cp": "heads"}, "ms-swift"),
-        ({"cp": 8, "framework": "megatron"}, "Ring attention: Megatron"),
+        ({"cp": 8, "framework": "megatron"}, "Ring attention in Megatron"),
         ({"cp": 4, "seq_len": 30001}, "a multiple of 4 tokens"),
     ],
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from gpumodel.analysis.host_advice import host_notes
 from gpumodel.analysis.range_notes import bus_exceeds_network, range_notes
 from gpumodel.analysis.scenario import Scenario
@@ -176,11 +178,15 @@ def _job_warnings(scenario: Scenario, inputs: StepInputs) -> Caveats:
         words = f"{key} is for another number of GPUs. The job is timed without that key, so remove it."
         yield (shards > 1) & (shards * dims.cp * dims.ep != dims.shards), Note("warning", "other_shards", words)
     if longest is not None:
-        beyond = "is beyond the limit that the model was built for."
-        note = Note("warning", "beyond_max_seq_len", lambda name: f"{name('seq_len', None)} {beyond}")
-        yield scenario.seq_len > longest, note
+        limit = "limit" if np.ndim(longest) else f"limit of {longest:,.0f} tokens"
+        words = f"the samples are beyond the {limit} that the model was built for."
+        yield scenario.seq_len > longest, Note("warning", "beyond_max_seq_len", words)
     yield inputs.shape.heads % run.tp != 0, UNEVEN_HEADS
     yield (inputs.shape.heads % run.tp == 0) & cuts_kv_heads(inputs.shape, run), UNEVEN_KV_HEADS
+    if anywhere(inputs.recipe.ulysses):
+        copied = inputs.recipe.ulysses & (run.cp > 1) & (run.cp * run.tp > inputs.shape.kv_heads + 0.5)
+        words = "Ulysses is timed with copied KV heads, as in DeepSpeed. axolotl and ms-swift add a ring instead."
+        yield copied, Note("assumed", "copied_kv_heads", words)
     even = "All experts are taken to get equally many tokens. With a skewed router, all GPUs wait for the busiest."
     yield run.ep > 1, Note("assumed", "even_routing", even)
 

@@ -204,7 +204,7 @@ def _by_length(found: Crossover, naming: Naming) -> str:
     if length.value is None:
         return ""
     amount = f"{_goal(found)} under {_amount(length, length.value)}"
-    return f"That holds at this length only. With shorter samples it is {amount} ({naming('over', 'seq_len')})."
+    return f"That holds at this length only. As the length changes, it is {amount} ({naming('over', 'seq_len')})."
 
 
 def verdict(found: Crossover, naming: Naming = keyword) -> str:

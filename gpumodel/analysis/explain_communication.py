@@ -147,6 +147,9 @@ def transfer_lines(step: Step) -> Iterator[str]:
             yield from (f"{'':<32}{line}" for line in _group_rate(step, row))
             if row.name.startswith(_ACTIVATIONS["experts"][0]):
                 yield f"{'':<32}Each layer makes a third, tiny call, which sends the tokens' counts."
+        if row.name == f"{_ACTIVATIONS['Ulysses'][0]}, forward":
+            layers = step.inputs.shape.layers * (1 - step.inputs.shape.linear_share) / step.inputs.dims.pp
+            yield f"{'':<32}Each of {number(layers)} layers exchanges all four, with at least one KV head for each GPU."
         rate = gb_s(transfer.bytes / wire_s)
         yield f"{'':<32}{size} / {rate} + {latency} = {duration(transfer.seconds)}, {often} per step"
     total = sent.total(step.micro_batches)
@@ -240,12 +243,19 @@ def _states_formula(step: Step, transfer: Transfer) -> str:
 def _sent_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
     """One tensor's bytes, the share of it that leaves the GPU, and how often."""
     shape, recipe, dims = step.inputs.shape, step.inputs.recipe, step.inputs.dims
+    softmax_width = ulysses_width(shape, recipe) / (1 - shape.linear_share or 1)  # in a layer of that kind
+    linear_width = regrouped_linear_width(shape, recipe) / (shape.linear_share or 1)
     calls, width, share, ranks = {
         "tensor": ("all-reduces x 2", shape.hidden, 2 * (1 - 1 / dims.tp), dims.tp),
         "pipeline": ("handovers per GPU", shape.hidden / dims.tp, 1, None),
         "ring": ("sends", ring_width(shape) / dims.tp, 1, None),
-        "Ulysses": ("exchanges", ulysses_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
-        "heads": ("exchanges", regrouped_linear_width(shape, recipe) / dims.tp, 1 - 1 / dims.cp, dims.cp),
+        "Ulysses": ("exchanges", softmax_width / dims.tp, 1 - 1 / dims.cp, dims.cp),
+        "heads": (
+            "exchanges",
+            linear_width / dims.tp,
+            1 - 1 / dims.cp,
+            dims.cp,
+        ),
         "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
     }[kind]
     size = recipe.residual_bytes if kind == "pipeline" else recipe.value_bytes

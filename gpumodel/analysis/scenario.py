@@ -260,7 +260,7 @@ class Scenario:
 
     def gaps(self) -> Iterator[tuple[Array, tuple[str, ...]]]:
         """Where no library has this mix of settings ready made, and the settings that make it up."""
-        return runnable.gaps(self.training, self.dims, self.given.machines)
+        return runnable.gaps(self.model, self.training, self.dims, self.given.machines)
 
     def ready_made(self) -> Array:
         """Where the stated framework, or else PyTorch or DeepSpeed, runs this mix of settings as it stands."""
@@ -344,6 +344,11 @@ class Scenario:
             yield applies, why
 
     def _contradictions(self, inputs: StepInputs) -> Iterator[tuple[Array, str]]:
+        if self.job and "cp" in self.from_job and not self.job.stated.keys().isdisjoint(("ring", "ulysses")):
+            yield (
+                (self.training.cp > 1) & (inputs.shape.linear_share > 0),
+                "cp: accelerate and DeepSpeed cannot split linear-attention layers. Use cp=1, or axolotl or ms-swift.",
+            )
         yield from runnable.impossible(self.model, inputs.shape, self.cluster, self.training, self.dims, self.seq_len)
         if bits := self.model.stored_bits:
             stored = f"this checkpoint is quantised to {bits} bits"
@@ -360,11 +365,6 @@ class Scenario:
                 runnable.wide_heads(inputs.shape),
                 "attention: the job names FlashAttention, which cannot run this model's heads of over 256. Set sdpa "
                 "there, or axolotl's gemma4_hybrid_attn_impl: true.",
-            )
-        if self.job and "cp" in self.from_job and not self.job.stated.keys().isdisjoint(("ring", "ulysses")):
-            yield (
-                (self.training.cp > 1) & (inputs.shape.linear_share > 0),
-                "cp: accelerate and DeepSpeed cannot split linear-attention layers. Use cp=1, or axolotl or ms-swift.",
             )
         if self.global_batch_tokens is not None:
             yield from runnable.impossible_batch(self.samples_per_replica, self.training, self.dims)

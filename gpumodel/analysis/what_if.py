@@ -157,6 +157,7 @@ def fit_remedies(scenario: Scenario, step: Step, keep: Collection[str] = ()) -> 
     more_gpus = first_fit(trials.more_gpus(scenario)) if all("offload" in trial for trial in found) else []
     if found and not any(_fits(scenario, trial, surely=True) for trial in found):
         found += first_fit(places, surely=True)
+        found += split_samples(places) if scenario.seq_len >= trials.LONG_SAMPLE else []
     for *milder, base in trials.bases(scenario):
         alone = [one for one in milder if one.keys().isdisjoint(keep) and _fits(scenario, one, surely=True)]
         starts = [base | place for place in places]

@@ -67,7 +67,7 @@ def _plan(args: argparse.Namespace) -> int:
         options.print_json([files | row for row in plans.to_dicts()])
         print(plans.why, *plans.notes, sep="\n", file=sys.stderr)
     else:
-        print(plans_text(plans, flag, args.details))
+        print(plans_text(plans, flag, args.details, args.launch))
         if args.launch and plans.recommended:
             print(f"\n{plans.recommended.launch_settings()}")
     return 0

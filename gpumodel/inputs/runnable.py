@@ -128,7 +128,7 @@ def impossible(
 def _not_among_replicas(name: str, degree: Array, run: Training, dims: ParallelDims) -> Refusals:
     yield (
         dims.replicas % degree != 0,
-        f"{name}: {_one(degree)}does not divide the replicas that {_one(dims.gpus)}GPUs hold (GPUs / tp / pp). "
+        f"{name}: {_one(degree)}does not divide the {_one(dims.replicas)}data-parallel replicas (GPUs / tp / pp). "
         f"Change {name} or the GPU count.",
     )
     yield not STRATEGIES[run.strategy].replicates, f"{name}: its GPUs must share their gradients. Use ddp or fsdp."
@@ -140,34 +140,38 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
     yield from _not_among_replicas("cp", cp, run, dims)
     yield model.traits.stack == "encoder-decoder", "cp: it is not estimated for an encoder-decoder. Use cp=1."
     yield seq_len < 2 * cp, f"cp: {_one(cp)}GPUs need two tokens each of a sample. Raise seq_len, or lower cp."
-    ulysses = uses_ulysses(shape, run)
-    yield from (((shape.linear_share > 0) & applies, why) for applies, why in _impossible_linear_cp(shape, run))
+    linear, ulysses, states = shape.linear_share > 0, uses_ulysses(shape, run), passes_states(run)
     yield (
-        ulysses & (_divides_heads(shape, run) == 0),
-        f"cp: Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(shape.kv_heads)}KV heads among "
-        f"{_one(cp * run.tp)}GPUs (cp x tp). Change cp, or use cp_kind=ring.",
-    )
-    instead = "Use cp_kind=ulysses, with a cp that divides the heads."
-    yield (ulysses == 0) & (shape.sliding_share > 0), f"cp: a ring cannot run sliding-window layers. {instead}"
-    yield (ulysses == 0) & (run.attention == "eager"), f"cp: a ring cannot run attention=eager. {instead}"
-
-
-def _impossible_linear_cp(shape: Shape, run: Training) -> Refusals:
-    parts = run.cp * run.tp
-    yield (
-        passes_states(run) and run.linear_attention == "eager",
+        linear & (states and run.linear_attention == "eager"),
         "cp: only flash-linear-attention passes states between GPUs. Use linear_attention=fused.",
     )
     yield (
-        (shape.linear_key_heads % parts != 0) & (not passes_states(run)),
-        f"cp: the {_one(shape.linear_key_heads)}key heads of linear attention do not divide among {_one(parts)}GPUs "
-        "(cp x tp). Use a divisor.",
+        linear & (shape.linear_key_heads % (cp * run.tp) != 0) & (not states),
+        f"cp: the {_one(shape.linear_key_heads)}key heads of linear attention do not divide among the "
+        f"{_one(cp * run.tp)}GPUs (cp x tp). Use a divisor, or linear_cp=states.",
     )
-    yield (
-        (uses_ulysses(shape, run) == 0) & (run.framework != "megatron" or passes_states(run)),
-        "cp: beside linear-attention layers, a ring is modelled only as Megatron runs it. Use Ulysses, with a cp that "
-        f"divides the {_one(shape.kv_heads)}KV heads.",
+    divides, degrees = _divides_heads(shape, run, cp), _ulysses_degrees(shape, run, dims)
+    uneven = (
+        f"Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(shape.kv_heads)}KV heads among the "
+        f"{_one(cp * run.tp)}GPUs (cp x tp)"
     )
+    for no_ring, what in (
+        (shape.sliding_share > 0, "sliding-window layers"),
+        (run.attention == "eager", "attention=eager"),
+        (linear & (states or run.framework != "megatron"), "linear-attention layers, except as Megatron runs them"),
+    ):
+        yield no_ring & (divides == 0), f"cp: {uneven}, and a ring is not modelled with {what}. Use {degrees}."
+        yield no_ring & (ulysses == 0), f"cp: a ring is not modelled with {what}. Use cp_kind=ulysses."
+    yield ulysses & (divides == 0), f"cp: {uneven}. Use {degrees}, or cp_kind=ring."
+
+
+def _ulysses_degrees(shape: Shape, run: Training, dims: ParallelDims) -> str:
+    """The values of cp that Ulysses can run on these GPUs, for a message."""
+    if np.ndim(_divides_heads(shape, run, dims.replicas)):
+        return "a cp that divides the heads"
+    fewer = range(2, int(min(dims.replicas, shape.heads)) + 1)
+    degrees = [cp for cp in fewer if dims.replicas % cp == 0 and _divides_heads(shape, run, cp)]
+    return " or ".join(f"cp={cp}" for cp in degrees or [1])
 
 
 def passes_states(run: Training) -> bool:
@@ -175,9 +179,9 @@ def passes_states(run: Training) -> bool:
     return run.framework != "megatron" if run.linear_cp is None else run.linear_cp == "states"
 
 
-def _divides_heads(shape: Shape, run: Training) -> Array:
+def _divides_heads(shape: Shape, run: Training, cp: Array) -> Array:
     """Whether each GPU gets whole heads. A KV head may be copied, except by the libraries that regroup linear heads."""
-    parts, kv_heads = run.cp * run.tp, (shape.kv_heads + 0.5) // 1
+    parts, kv_heads = cp * run.tp, (shape.kv_heads + 0.5) // 1
     copied = (parts % kv_heads == 0) & ((shape.linear_share == 0) | passes_states(run))
     return (shape.heads % parts == 0) & ((kv_heads % parts == 0) | copied)
 
@@ -194,7 +198,7 @@ def uses_ulysses(shape: Shape, run: Training) -> Array:
     """Unless the kind is given, wherever it can run, as in axolotl and ms-swift. It sends less than a ring."""
     if shape.kind != "transformer" or not anywhere(run.cp > 1):
         return False
-    return _divides_heads(shape, run) if run.cp_kind is None else run.cp_kind == "ulysses"
+    return _divides_heads(shape, run, run.cp) if run.cp_kind is None else run.cp_kind == "ulysses"
 
 
 def _impossible_ep(model: Model, shape: Shape, run: Training, dims: ParallelDims, seq_len: Array) -> Refusals:
@@ -330,7 +334,7 @@ def on_deepspeed(run: Training) -> bool:
 
 
 def gaps(
-    run: Training, dims: ParallelDims, machines: Machines | None = None
+    model: Model, run: Training, dims: ParallelDims, machines: Machines | None = None
 ) -> Iterator[tuple[Array, tuple[str, ...]]]:
     """Where the library lacks a mix, and the settings that make up that mix."""
     if run.framework not in LAUNCHED:
@@ -363,6 +367,8 @@ def gaps(
         yield replicated & strategy.hybrid, ("strategy", "offload" if offloads else "framework")  # MiCS was removed
         yield pp & tp, ("tp", "pp")
         yield (dims.cp > 1) & pp, ("cp", "pp")
+        # Under DeepSpeed axolotl hands cp to its Ulysses, which cannot split linear attention. ms-swift has its own
+        yield (dims.cp > 1) & (anywhere(model.linear_layers) and passes_states(run)), ("cp", "strategy", "framework")
         if run.precision == "bf16":  # only ZeRO does without fp32 master weights, and when offloading only with Adam
             yield pp | (replicated & (strategy.stage == 0)), ("precision", "strategy", "pp")
             yield offloads and run.optimizer not in ("adamw", "adam"), ("precision", "offload", "optimizer")

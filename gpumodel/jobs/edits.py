@@ -10,13 +10,14 @@ import dataclasses
 import functools
 import string
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gpumodel.errors import InputError
 from gpumodel.inputs.cluster import Cluster
 from gpumodel.inputs.gpu import GPU
+from gpumodel.inputs.model import Model
 from gpumodel.inputs.settings import settings_of
 from gpumodel.inputs.training import ATTENTION, Training
 from gpumodel.jobs.documents import Document, flattened, typed
@@ -24,6 +25,7 @@ from gpumodel.jobs.facts import ADAPTER_SETTINGS, LAUNCHER, TRAINER, JobFile, ch
 from gpumodel.jobs.job import SHARDING, Job, key_words, pairs
 from gpumodel.jobs.tools import holds, read_config, tests_in, tools
 from gpumodel.readers.models import read_model
+from gpumodel.vectorized.arrays import anywhere
 
 Settings = Mapping[str, Any]
 
@@ -44,9 +46,18 @@ class JobScenario(Protocol):
     @property
     def stated(self) -> dict[str, Any]: ...
     @property
+    def model(self) -> Model: ...
+    @property
     def training(self) -> Training: ...
     @property
     def cluster(self) -> Cluster: ...
+
+
+class Setup(NamedTuple):
+    """What a tool's conflicts may depend on besides its configs."""
+
+    gpus: int
+    linear_attention: bool = False
 
 
 def filled_settings(job: Job, chosen: Settings) -> dict[str, Any]:
@@ -72,7 +83,9 @@ def derived_settings(
     derived: dict[str, Any] = {}
     if batch is not None:
         micro_batch, seq_len, replicas = batch
-        now = {"micro_batch": micro_batch, "seq_len": seq_len}
+        now = {"micro_batch": micro_batch, "seq_len": seq_len} | _single(
+            {name: chosen.get(name) for name in ("tp", "cp")}
+        )
         derived = job.batch(job.settings | now, replicas, "seq_len" in chosen or "seq_len" in filled)
     if job.facts.get("or_fp16") and gpu.bf16_tflops is None:
         derived["precision"] = "fp16-mixed"
@@ -102,7 +115,7 @@ def config_edits(scenario: JobScenario, settings: Settings, whole: bool = False)
     if not asked.keys().isdisjoint(("micro_batch", "grad_accum")):  # a file may give only their product
         asked = _single({name: getattr(scenario.training, name) for name in ("micro_batch", "grad_accum")}) | asked
     gpus = max(scenario.cluster.gpus, settings.get("gpus_per_node", 1), settings.get("nodes", 1))
-    return edits_between(job, earlier, asked, gpus, whole)
+    return edits_between(job, earlier, asked, Setup(gpus, anywhere(scenario.model.linear_layers)), whole)
 
 
 def tool_refusal(scenario: JobScenario) -> str | None:
@@ -110,14 +123,14 @@ def tool_refusal(scenario: JobScenario) -> str | None:
     if (job := scenario.job) is None:
         return None
     edited, framework = _edited(job, _single(_chosen(scenario))), _in_effect(_edited(job, {}))["framework"]
-    conflicts = _conflicts(edited, framework, scenario.cluster.gpus)
+    conflicts = _conflicts(edited, framework, Setup(scenario.cluster.gpus, anywhere(scenario.model.linear_layers)))
     return next((_conflict_words(rule, *found) for rule, found in conflicts.items()), None)
 
 
 def _conflict_words(rule: str, file: JobFile, facts: Settings) -> str:
     """The keys and the settings that a rule names, with the values that they have in this job."""
     parts = []
-    for name in dict.fromkeys(name for name, _, _ in tests_in(rule) if not name.startswith("old.")):
+    for name in dict.fromkeys(name for name, _, _ in tests_in(rule) if not name.startswith(("old.", "is."))):
         key = name.removeprefix("has.")
         if (value := (facts if key == name else file.values).get(key)) is None:
             parts.append(f"no {key}")
@@ -126,12 +139,12 @@ def _conflict_words(rule: str, file: JobFile, facts: Settings) -> str:
     return f"{tools()[file.tool].label} cannot run this mix: {', '.join(parts)}."
 
 
-def edits_between(job: Job, earlier: Settings, asked: Settings, gpus: int, whole: bool = False) -> list[str] | None:
+def edits_between(job: Job, earlier: Settings, asked: Settings, setup: Setup, whole: bool = False) -> list[str] | None:
     """The edits from the `earlier` settings to those and the `asked` ones. What was wrong before is not their fault."""
     both = {**earlier, **asked}
     before, after = _edited(job, earlier), _edited(job, both)
-    excused = _faults(job, before, earlier, gpus) - {name for name in asked if asked[name] != earlier.get(name)}
-    if _faults(job, after, both, gpus) - excused:
+    excused = _faults(job, before, earlier, setup) - {name for name in asked if asked[name] != earlier.get(name)}
+    if _faults(job, after, both, setup) - excused:
         return None
     old, new = _configs(job if whole else before), _configs(after)
     edits = []
@@ -179,18 +192,20 @@ def _in_effect(job: Job) -> dict[str, Any]:
     return settings | {"loss": settings["loss"] or settings["kernels"], "base_bits": bits}
 
 
-def _faults(job: Job, edited: Job, chosen: Settings, gpus: int) -> set[str]:
+def _faults(job: Job, edited: Job, chosen: Settings, setup: Setup) -> set[str]:
     """The settings that the edited configs get wrong or change unasked, and the conflicts that they meet."""
     old, new = _in_effect(_edited(job, {})), _in_effect(edited)
     wanted = {name: value for name, value in old.items() if name not in FOLLOWING + ADAPTER_SETTINGS} | dict(chosen)
     faults = {name for name in in_configs(job, wanted) if new[name] != wanted[name]}
     faults |= {one.reason for one in edited.unmodelled}
-    return faults | _conflicts(edited, old["framework"], gpus).keys()
+    return faults | _conflicts(edited, old["framework"], setup).keys()
 
 
-def _conflicts(edited: Job, old_framework: str, gpus: int) -> dict[str, tuple[JobFile, Settings]]:
+def _conflicts(edited: Job, old_framework: str, setup: Setup) -> dict[str, tuple[JobFile, Settings]]:
     """The rules of data/tools.toml that the configs break, each with the file and the facts that break it."""
-    facts = edited.facts | _in_effect(edited) | {"gpus": gpus, "old.framework": old_framework}
+    facts = edited.facts | _in_effect(edited)
+    facts |= {"gpus": setup.gpus, "old.framework": old_framework, "is.linear": setup.linear_attention}
+    facts["is.divided"] = bool(np.all(setup.gpus % (facts["tp"] * facts["cp"] * facts["ep"]) == 0))
     rules = ((rule, file) for file in _configs(edited) for rule in tools()[file.tool].conflicts)
     return {rule: (file, facts) for rule, file in rules if holds(rule, facts, file.values)}
 
@@ -290,6 +305,8 @@ def _merged(document: Document, edit: Document) -> Document:
 
 
 def _difference(old: Document, new: Document) -> Document:
+    """The keys to set. One that an earlier edit added, and that is no longer wanted, is switched off."""
     changed = {key: value for key, value in new.items() if value is not old.get(key) and value != old.get(key)}
-    sections = (key for key in changed if isinstance(old.get(key), dict) and isinstance(new[key], dict))
+    changed |= {key: False if value is True else None for key, value in old.items() if value and key not in new}
+    sections = (key for key in changed if isinstance(old.get(key), dict) and isinstance(new.get(key), dict))
     return changed | {key: _difference(old[key], new[key]) for key in sections}

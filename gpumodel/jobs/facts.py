@@ -46,6 +46,7 @@ _FACTS = {  # what tools say, and no single setting does
     "gpus": Setting(int, "In all nodes"),
     "samples_per_replica": Setting(int, "In one optimizer step"),
     "samples_per_step": Setting(int, "Of all replicas"),
+    "counts_every_gpu": Setting(bool, "Those samples are divided by all GPUs, even by ones that share a micro-batch"),
     "tokens_per_step": Setting(float, "Of all replicas", most=1e12),
 }
 _MADE_OF = {  # a setting is stated if one of these facts is
@@ -179,7 +180,6 @@ def settings_from(facts: Facts) -> dict[str, Any]:
         if chosen := [value for fact, value in pair.items() if facts.get(fact)]:
             settings[name] = chosen[0] if len(chosen) == 1 else "both"
     unused = [*ADAPTER_SETTINGS] if settings.get("finetune") == "full" else []
-    unused += ["linear_cp"] if settings.get("cp", 1) == 1 else []
     unused += ["loss"] if settings.get("loss") == settings.get("kernels") else []
     return {name: settings[name] for name in SETTINGS if name in settings and name not in unused}
 

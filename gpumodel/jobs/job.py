@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import difflib
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -156,6 +157,8 @@ class Job(dict[str, Any]):
         samples = facts.get("samples_per_step", 0)
         if "tokens_per_step" in facts and "seq_len" in settings:
             samples = facts["tokens_per_step"] / settings["seq_len"]
+        if facts.get("counts_every_gpu"):
+            samples /= gpus_per_sample(dict(settings))
         each = facts.get("samples_per_replica") or (replicas and samples / replicas)
         if each and "grad_accum" not in self.stated and "micro_batch" in settings:
             found["grad_accum"] = max(1, math.ceil(round(each / settings["micro_batch"], 1)))
@@ -194,8 +197,14 @@ class Job(dict[str, Any]):
     def file_words(self) -> str:
         return listed(dict.fromkeys(f"{printable(file.name)} ({file.label})" for file in self.files))
 
+    def _meant(self, key: str) -> str:
+        """For a key that looks like a misspelling of one that is read. The tool passes over it too."""
+        known = {name for file in self.files if file.tool for name in tools()[file.tool].keys}
+        near = [] if key in known else difflib.get_close_matches(key[:80], sorted(known), n=1, cutoff=0.92)
+        return f" (did you mean {near[0]}?)" if near else ""
+
     def warnings(self) -> list[str]:
-        named = [key_words(key, value) for key, value in list(self._ignored.items())[:_MOST_KEYS]]
+        named = [key_words(key, value) + self._meant(key) for key, value in list(self._ignored.items())[:_MOST_KEYS]]
         named += [f"{len(self._ignored) - _MOST_KEYS} more"] * (len(self._ignored) > _MOST_KEYS)
         lines = [f"Not modelled: {'; '.join(named)}."] if named else []
         for fact, loser, winner in self.overruled:

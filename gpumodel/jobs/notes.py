@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from gpumodel.jobs.edits import JobScenario, Settings, config_edits, edits_between, in_configs
+from gpumodel.jobs.edits import JobScenario, Settings, Setup, config_edits, edits_between, in_configs
 from gpumodel.jobs.job import Job, pairs
 from gpumodel.reports.notes import Naming, keyword, settings_words
+from gpumodel.vectorized.arrays import anywhere
 
 
 def edit_words(
@@ -30,7 +31,9 @@ def job_naming(job: Job | None, otherwise: Naming = keyword) -> Naming:
     """Name one setting in the keys of the job's own tool, where it has any."""
 
     def naming(name: str, value: Any) -> str:
-        edits = job and value is not None and in_configs(job, [name]) and edits_between(job, {}, {name: value}, gpus=2)
+        if job is None or value is None or not in_configs(job, [name]):
+            return otherwise(name, value)
+        edits = edits_between(job, {}, {name: value}, Setup(gpus=2))
         return ", ".join(edits) if edits else otherwise(name, value)
 
     return naming
@@ -42,6 +45,8 @@ def job_notes(scenario: JobScenario, naming: Naming = keyword, hidden: Iterable[
     if job is None:
         return []
     values = job.settings | scenario.stated
+    if not (anywhere(scenario.model.linear_layers) and anywhere(scenario.training.cp > 1)):
+        hidden = {*hidden, "linear_cp"}
     names = [name for name in values if name in scenario.from_job and name not in hidden]
     read = [name for name in names if name in job.settings and name not in job.assumed]
     assumed = [name for name in names if name not in read]

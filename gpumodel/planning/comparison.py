@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gpumodel.jobs.notes import job_notes
 from gpumodel.planning import buying
 from gpumodel.planning.buying import Entry, close_to, days_words, least, roughly
+from gpumodel.planning.other_libraries import cp_tools
 from gpumodel.planning.prices import HOST_USD_PER_CARD, LISTED, PRICES
 from gpumodel.planning.ranking import lead_words
 from gpumodel.planning.recommendation import choices_words, label
@@ -138,7 +139,8 @@ def _fastest(entries: Sequence[Entry]) -> Iterator[str]:
 def _with_custom_code(entries: Sequence[Entry], naming: Naming) -> Iterator[str]:
     by_flags = (entry for entry in entries if entry.plans.scenario.job is None)  # a job's own tool has the key
     if names := [entry.name for entry in by_flags if entry.plan and entry.plan.choices["cp"] > 1]:
-        yield f"On {listed(names)}, each sample is split over the GPUs, which needs axolotl, ms-swift or accelerate."
+        tools = listed(cp_tools(entries[0].plans.scenario), "or")
+        yield f"On {listed(names)}, each sample is split over the GPUs, which needs {tools}."
     times, splits = [], set[str]()
     for entry in entries:
         if plan := entry.plans.ranking.best_by_hand:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gpumodel.analysis.scenario import Scenario
@@ -20,6 +20,7 @@ from gpumodel.inputs.constants import fitted
 from gpumodel.inputs.frameworks import STRATEGIES
 from gpumodel.inputs.machines import size_of
 from gpumodel.inputs.runnable import LAUNCHED, TRAINERS, flash_beats_sdpa, on_deepspeed, wide_heads
+from gpumodel.planning.other_libraries import keys_of_other_libraries
 from gpumodel.reports.render import render
 
 LEARNING_RATE = 1e-4  # a placeholder, on which the Trainer and DeepSpeed must agree
@@ -335,43 +336,9 @@ def _keywords(arguments: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_literal(value)}" for name, value in arguments.items())
 
 
-def _other_libraries_keys(launch: Launch) -> Iterator[str]:
-    """For the kinds of parallelism that the printed scripts do not have."""
-    cp, ep, virtual = launch.run.cp, launch.run.ep, launch.run.virtual_stages
-    if cp > 1 and launch.shape.linear_share:
-        if launch.recipe.passes_states:
-            yield f"#   Linear attention's states: context_parallel_size: {cp} in axolotl[fla,ringmaster] 0.21 or later"
-        elif launch.recipe.ulysses:
-            yield f"#   Linear attention's heads: ms-swift's --sequence_parallel_size {cp},"
-            yield f'#     or Megatron\'s TransformerConfig(context_parallel_size={cp}, cp_comm_type="a2a")'
-        else:
-            yield f"#   Ring attention: Megatron's TransformerConfig(context_parallel_size={cp})"
-    elif cp > 1 and launch.run.framework == "unsloth":
-        kind = "ulysses" if launch.recipe.ulysses else "ring"
-        yield f"#   Unsloth's context_parallel_size={cp} and context_parallel_backend=\"{kind}\", in TRL's config"
-    elif cp > 1 and launch.recipe.ulysses:
-        yield f"#   Ulysses: axolotl's context_parallel_size: {cp}, ms-swift's --sequence_parallel_size {cp},"
-        yield f"#     accelerate's ParallelismConfig(sp_size={cp}) with DeepSpeed,"
-        yield f'#     or Megatron\'s TransformerConfig(context_parallel_size={cp}, cp_comm_type="a2a")'
-    elif cp > 1:
-        yield f"#   Ring attention: accelerate's ParallelismConfig(cp_size={cp}) with FSDP2,"
-        yield f"#     or Megatron's TransformerConfig(context_parallel_size={cp})"
-    if cp > 1 and launch.scenario.seq_len % (multiple := cp if launch.recipe.ulysses else 2 * cp):
-        yield f"#   Pad the samples to a multiple of {multiple} tokens"
-    if ep > 1:
-        yield f"#   Expert parallelism: axolotl's expert_parallel_size: {ep}, with its ExpertParallelPlugin and DeepEP,"
-        if not launch.lora:  # it does not divide peft's adapters
-            yield f"#     transformers' DistributedConfig(ep_size={ep}),"
-        yield f"#     or Megatron's TransformerConfig(expert_model_parallel_size={ep})"
-    if virtual > 1:
-        yield f"#   Interleaving: PyTorch's ScheduleInterleaved1F1B with {virtual} stages on each rank,"
-        yield f"#     or Megatron's TransformerConfig(virtual_pipeline_model_parallel_size={virtual})"
-
-
 def launch_settings(scenario: Scenario) -> str:
-    own = Launch(scenario)
-    keys = list(_other_libraries_keys(own))
-    launch = own if keys else Launch(nearest(scenario))
+    keys = list(keys_of_other_libraries(scenario))
+    launch = Launch(scenario if keys else nearest(scenario))
     run = launch.run
     if launch.missing:
         mix = ", ".join(f"{name}={getattr(run, name)}" for name in launch.missing)

@@ -89,10 +89,12 @@ def _free(scenario: Scenario, typed: Iterable[str], asked: Sequence[str]) -> fro
 
 
 def _for_these_gpus(scenario: Scenario) -> Scenario:
-    """Without the degrees of a job's file that were meant for another number of GPUs, where an edit removes them."""
+    """Without the degrees of a job's file that cannot run on these GPUs, where an edit removes them."""
     run, gpus = scenario.training, scenario.cluster.gpus
-    degrees = scenario.from_job.intersection(("tp", "cp", "ep"))
-    undone = {name: 1 for name in sorted(degrees) if gpus % getattr(run, name)}
+    if not (degrees := scenario.from_job.intersection(("tp", "cp", "ep"))):
+        return scenario
+    refused = {why.partition(":")[0] for applies, why in scenario.impossible(scenario.unchecked_inputs()) if applies}
+    undone = {name: 1 for name in sorted(degrees) if gpus % getattr(run, name) or name in refused}
     return scenario.replace(**undone) if undone and config_edits(scenario, undone) else scenario
 
 

@@ -297,8 +297,7 @@ def _table(plans: Plans, count: int) -> list[list[str]]:
     """Searched settings that do not vary are left out."""
     best, shown = plans.recommended, shown_plans(plans, count)
     asked = [name for name in ON_REQUEST[:4] if len({plan.choices.get(name) for plan in shown}) > 1]
-    alike = [(label(plan), plan.choices["micro_batch"], plan.choices["checkpointing"]) for plan in shown]
-    if len(set(alike)) < len(shown) and len({plan.choices["offload"] for plan in shown}) > 1:
+    if len({plan.choices["offload"] for plan in shown} - {"none"}) > 1:  # their labels do not say what is offloaded
         asked.append("offload")
     rows = [["", "plan", "batch", "checkpoint", *asked, f"{shown[0].unit}/s per GPU", "step", "GiB"]]
     for plan in shown:
@@ -316,7 +315,7 @@ def _caption(plans: Plans) -> str:
     return f"The fastest plans (* recommended{custom}; batch is micro-batch x accumulation):"
 
 
-def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) -> str:
+def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False, launch: bool = False) -> str:
     count, best = DETAILED_PLANS if details else SHOWN_PLANS, plans.recommended
     blocks, said = [wrapped("\n".join(_why(plans, naming)), "  ")], _notes(plans, naming, details)
     if best:
@@ -325,7 +324,8 @@ def plans_text(plans: Plans, naming: Naming = keyword, details: bool = False) ->
         if details:
             said.insert(0, ": ".join(words.limit(best)))
         if naming is flag:
-            said.append("More: --launch prints the code that runs it, --details the reasons, --json every plan.")
+            code = "" if launch else "--launch shows how to run it, "
+            said.append(f"More: {code}--details gives the reasons, and --json every plan.")
     return "\n\n".join(filter(None, [*blocks, wrapped("\n".join(said), "  ")]))
 
 
