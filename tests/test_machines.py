@@ -65,11 +65,11 @@ def test_with_equal_batches_all_wait_for_the_slowest():
 
 @pytest.mark.parametrize("machines, counts", [(BOXES, (2, 4)), ("3x3090+5x4090", (3, 5))])
 def test_balanced_cards_add_their_rates(machines, counts):
-    found = gm.estimate(**JOB, **FREE_LINKS, machines=machines, grad_accum=256, balance="speed")
-    rates = counts * np.array([alone(gpu, grad_accum=256).tokens_per_s_per_gpu for gpu in ("3090", "4090")])
+    found = gm.estimate(**JOB, **FREE_LINKS, machines=machines, grad_accum=64, balance="speed")
+    rates = counts * np.array([alone(gpu, grad_accum=64).tokens_per_s_per_gpu for gpu in ("3090", "4090")])
     assert sum(counts) * found.tokens_per_s_per_gpu == pytest.approx(rates.sum(), rel=0.03)
     assert [cards.share for cards in found.cards] == pytest.approx(rates / rates.sum(), abs=0.02)
-    assert found.samples_per_s_per_gpu * found.step_time_s == pytest.approx(256)
+    assert found.samples_per_s_per_gpu * found.step_time_s == pytest.approx(64)
 
 
 def test_dealing_is_as_good_as_trying_every_split():
