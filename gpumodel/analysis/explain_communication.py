@@ -120,7 +120,12 @@ class _Row(NamedTuple):
     transfer: Transfer
     group: Group
     times: float  # per step
-    all_to_all: bool = False
+    kind: str = ""  # of model parallelism, as in _ACTIVATIONS
+    way: str = ""  # forward or backward
+
+    @property
+    def all_to_all(self) -> bool:
+        return self.kind in ("Ulysses", "heads", "experts")
 
 
 def transfer_lines(step: Step) -> Iterator[str]:
@@ -145,9 +150,9 @@ def transfer_lines(step: Step) -> Iterator[str]:
         if (key := (row.group, row.all_to_all)) not in explained:
             explained.add(key)
             yield from (f"{'':<32}{line}" for line in _group_rate(step, row))
-            if row.name.startswith(_ACTIVATIONS["experts"][0]):
+            if row.kind == "experts":
                 yield f"{'':<32}Each layer makes a third, tiny call, which sends the tokens' counts."
-        if row.name == f"{_ACTIVATIONS['Ulysses'][0]}, forward":
+        if (row.kind, row.way) == ("Ulysses", "forward"):
             layers = step.inputs.shape.layers * (1 - step.inputs.shape.linear_share) / step.inputs.dims.pp
             yield f"{'':<32}Each of {number(layers)} layers exchanges all four, with at least one KV head for each GPU."
         rate = gb_s(transfer.bytes / wire_s)
@@ -209,8 +214,7 @@ def _rows(step: Step, constants: Constants) -> Iterator[_Row]:
         name, among = _ACTIVATIONS[kind]
         for way, transfer in zip(("forward", "backward"), passes, strict=True):
             formula = _states_formula(step, transfer) if kind == "states" else _sent_formula(step, kind, way, transfer)
-            all_to_all = kind in ("Ulysses", "heads", "experts")
-            yield _Row(f"{name}, {way}", formula, transfer, getattr(dims, among), repeats, all_to_all)
+            yield _Row(f"{name}, {way}", formula, transfer, getattr(dims, among), repeats, kind, way)
 
 
 def _state_formula(step: Step, part: str, payload: Payload, link: Link, transfer: Transfer) -> str:
@@ -250,12 +254,7 @@ def _sent_formula(step: Step, kind: str, way: str, transfer: Transfer) -> str:
         "pipeline": ("handovers per GPU", shape.hidden / dims.tp, 1, None),
         "ring": ("sends", ring_width(shape) / dims.tp, 1, None),
         "Ulysses": ("exchanges", softmax_width / dims.tp, 1 - 1 / dims.cp, dims.cp),
-        "heads": (
-            "exchanges",
-            linear_width / dims.tp,
-            1 - 1 / dims.cp,
-            dims.cp,
-        ),
+        "heads": ("exchanges", linear_width / dims.tp, 1 - 1 / dims.cp, dims.cp),
         "experts": ("all-to-alls", shape.active_experts * shape.hidden / dims.tp, 1 - 1 / dims.ep, dims.ep),
     }[kind]
     size = recipe.residual_bytes if kind == "pipeline" else recipe.value_bytes

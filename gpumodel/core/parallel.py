@@ -25,7 +25,7 @@ def ulysses_width(shape: Shape, recipe: Recipe) -> Number:
     """The values per token that Ulysses sends: q, k, v and the output. KV heads are copied if GPUs outnumber them."""
     width, gpus = 0.0, recipe.dims.cp * recipe.dims.tp
     for kind in shape.attention_kinds:
-        copies = maximum(1, gpus / (shape.heads * kind.key_width / kind.width))
+        copies = maximum(1, gpus / shape.kv_heads_of(kind))
         width = width + kind.share * (kind.width + kind.out_width + copies * (kind.key_width + kind.value_width))
     return width
 

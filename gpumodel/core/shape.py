@@ -112,6 +112,9 @@ class Shape:
     def kv_heads(self) -> Number:
         return self.heads * self.kv_width / self.width
 
+    def kv_heads_of(self, kind: Attention) -> Number:
+        return self.heads * kind.key_width / kind.width
+
     @property
     def attention_kinds(self) -> list[Attention]:
         """The kinds of softmax attention that the model has: over the whole sequence, and over a sliding window."""

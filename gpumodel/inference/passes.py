@@ -151,7 +151,7 @@ def _cached_tokens(kind: Attention, tokens: Number) -> Number:
 
 def _cache_copies(inputs: ServingInputs, kind: Attention) -> Number:
     """How many GPUs of a tp group keep each KV head, which cannot be split. A latent vector serves all heads."""
-    kv_heads = where(inputs.shape.latent, 1, inputs.shape.heads * kind.key_width / kind.width)
+    kv_heads = where(inputs.shape.latent, 1, inputs.shape.kv_heads_of(kind))
     return maximum(1, inputs.serving.dims.tp / kv_heads)
 
 

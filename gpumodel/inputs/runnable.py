@@ -150,7 +150,8 @@ def _impossible_cp(model: Model, shape: Shape, run: Training, dims: ParallelDims
         f"cp: the {_one(shape.linear_key_heads)}key heads of linear attention do not divide among the "
         f"{_one(cp * run.tp)}GPUs (cp x tp). Use a divisor, or linear_cp=states.",
     )
-    divides, degrees = _divides_heads(shape, run, cp), _ulysses_degrees(shape, run, dims)
+    divides = _divides_heads(shape, run, cp)
+    degrees = _ulysses_degrees(shape, run, dims) if anywhere(divides == 0) else ""
     uneven = (
         f"Ulysses cannot divide {_one(shape.heads)}attention heads and {_one(shape.kv_heads)}KV heads among the "
         f"{_one(cp * run.tp)}GPUs (cp x tp)"
@@ -179,9 +180,13 @@ def passes_states(run: Training) -> bool:
     return run.framework != "megatron" if run.linear_cp is None else run.linear_cp == "states"
 
 
+def _whole_kv_heads(shape: Shape) -> Array:
+    return (shape.kv_heads + 0.5) // 1
+
+
 def _divides_heads(shape: Shape, run: Training, cp: Array) -> Array:
     """Whether each GPU gets whole heads. A KV head may be copied, except by the libraries that regroup linear heads."""
-    parts, kv_heads = cp * run.tp, (shape.kv_heads + 0.5) // 1
+    parts, kv_heads = cp * run.tp, _whole_kv_heads(shape)
     copied = (parts % kv_heads == 0) & ((shape.linear_share == 0) | passes_states(run))
     return (shape.heads % parts == 0) & ((kv_heads % parts == 0) | copied)
 
@@ -190,7 +195,7 @@ def cuts_kv_heads(shape: Shape, run: Training) -> Array:
     """Whether tensor parallelism would cut a KV head. Where the GPUs outnumber them, Megatron copies them instead."""
     if shape.kind != "transformer" or not anywhere(run.tp > 1):
         return False
-    kv_heads = (shape.kv_heads + 0.5) // 1
+    kv_heads = _whole_kv_heads(shape)
     return (kv_heads % run.tp != 0) & ((run.tp % kv_heads != 0) | (run.framework in LAUNCHED))
 
 

@@ -83,9 +83,8 @@ def derived_settings(
     derived: dict[str, Any] = {}
     if batch is not None:
         micro_batch, seq_len, replicas = batch
-        now = {"micro_batch": micro_batch, "seq_len": seq_len} | _single(
-            {name: chosen.get(name) for name in ("tp", "cp")}
-        )
+        degrees = _single({name: chosen.get(name) for name in ("tp", "cp")})
+        now = {"micro_batch": micro_batch, "seq_len": seq_len} | degrees
         derived = job.batch(job.settings | now, replicas, "seq_len" in chosen or "seq_len" in filled)
     if job.facts.get("or_fp16") and gpu.bf16_tflops is None:
         derived["precision"] = "fp16-mixed"
@@ -286,6 +285,10 @@ def _parsed(edit: str) -> Document:
     return yaml.safe_load(f"{{{edit}}}")
 
 
+def _switched_off(value: Any) -> bool | None:
+    return False if value is True else None
+
+
 def _merged(document: Document, edit: Document) -> Document:
     """None switches a key off if it is there. Sections are merged, and lists of plugins are joined."""
     merged = dict(document)
@@ -298,7 +301,7 @@ def _merged(document: Document, edit: Document) -> Document:
         elif key == "plugins" and isinstance(old, list):
             merged[key] = old + [item for item in value if item not in old]
         elif value is None and old:
-            merged[key] = False if old is True else None
+            merged[key] = _switched_off(old)
         elif value is not None and str(value).lower() != str(old).lower():
             merged[key] = value
     return merged
@@ -307,6 +310,6 @@ def _merged(document: Document, edit: Document) -> Document:
 def _difference(old: Document, new: Document) -> Document:
     """The keys to set. One that an earlier edit added, and that is no longer wanted, is switched off."""
     changed = {key: value for key, value in new.items() if value is not old.get(key) and value != old.get(key)}
-    changed |= {key: False if value is True else None for key, value in old.items() if value and key not in new}
+    changed |= {key: _switched_off(value) for key, value in old.items() if value and key not in new}
     sections = (key for key in changed if isinstance(old.get(key), dict) and isinstance(new.get(key), dict))
     return changed | {key: _difference(old[key], new[key]) for key in sections}

@@ -180,12 +180,14 @@ def _why(plans: Plans, naming: Naming) -> Iterator[str]:
 
 def _ways_to_make_room(plans: Plans, best: Plan, naming: Naming) -> Iterator[str]:
     """What the search left out, but would surely fit."""
+    if plans.scenario.job is not None:
+        return
     ways: list[tuple[str, Any, str]] = []
     if "checkpointing" in plans.search.free and not plans.search.offloads_checkpoints:
         ways.append(("checkpointing", "offloaded", "which few tools have"))
     if best.step.inputs.recipe.expert_targets and "lora_on_experts" not in plans.scenario.stated:
         ways.append(("lora_on_experts", False, "which changes what is learned"))
-    for name, value, cost in ways if plans.scenario.job is None else ():
+    for name, value, cost in ways:
         other = plans.ranking.fixing(**{name: value}).best_printed
         if other and other.surely_fits:
             yield f"With {naming(name, value)}, {cost}, it surely fits and is {as_fast(other.speed_over(best))}."
